@@ -1,0 +1,1 @@
+"""Clipping, noise, sampling and accounting: everything a guarantee rests on."""

@@ -1,0 +1,132 @@
+"""Epsilon of Poisson-sampled Gaussian steps, for add/remove neighbours, and its inverse."""
+
+import contextlib
+import functools
+import logging
+import math
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import dp_accounting
+from dp_accounting import rdp
+from scipy import optimize
+
+from dpshift import checks
+from dpshift.checks import DpshiftError
+from dpshift.privacy import gaussian, pld
+
+_SIGMA_RANGE = (1e-4, 1e6)
+# The PLD works with exp(-epsilon), which underflows not far beyond this.
+_LARGEST_PLD_EPSILON = 600
+# What float64 round-off may take from a step's Renyi divergence, or add to its probability mass.
+_ROUND_OFF = 1e-15
+
+
+class Bound(NamedTuple):
+    epsilon: float
+    accountant: str
+
+
+def check_mechanism(noise_multiplier: float, rate: float, steps: int) -> tuple[float, float, int]:
+    return (
+        checks.number("noise_multiplier", noise_multiplier, at_least=0, at_most=1e12),
+        checks.number("sampling_rate", rate, at_least=0, at_most=1),
+        checks.integer("steps", steps, at_least=0, at_most=10**12),
+    )
+
+
+def epsilon(*, noise_multiplier: float, sampling_rate: float, steps: int, delta: float) -> float:
+    """An upper bound on the epsilon of DP-SGD, where a neighbour adds or removes one example.
+
+    Args:
+      noise_multiplier: the noise's standard deviation over the clip norm; 0 gives `inf`.
+      sampling_rate: the probability that an example is in a batch, independently of all others.
+      steps: the number of noisy updates.
+      delta: the probability with which the bound may fail; well below 1 / examples.
+    """
+    return epsilon_bound(noise_multiplier, sampling_rate, steps, delta).epsilon
+
+
+def epsilon_bound(noise_multiplier: float, sampling_rate: float, steps: int, delta: float) -> Bound:
+    """The least of the valid bounds, with the accountant that gave it."""
+    mechanism = check_mechanism(noise_multiplier, sampling_rate, steps)
+    return _least_bound(*mechanism, checks.number("delta", delta, above=0, below=1))
+
+
+@functools.lru_cache(maxsize=1024)
+def _least_bound(sigma: float, rate: float, steps: int, delta: float) -> Bound:
+    bound = _quick_bound(sigma, rate, steps, delta)
+    is_resolved = delta >= max(1e-12, 100 * steps * _ROUND_OFF)
+    if rate == 1 or not is_resolved or not 0 < bound.epsilon < _LARGEST_PLD_EPSILON:
+        return bound
+    distribution = pld.composed(sigma, rate, steps, "add/remove")
+    if distribution is None:
+        return bound
+    return min(bound, Bound(float(distribution.get_epsilon_for_delta(delta)), "PLD"))
+
+
+def _quick_bound(sigma: float, rate: float, steps: int, delta: float) -> Bound:
+    if steps == 0 or rate == 0:
+        return Bound(0.0, "none")
+    if sigma < 1e-100:
+        return Bound(math.inf, "none")
+    # Sampling never costs privacy, so the full-batch value holds at every rate.
+    full_batch = Bound(gaussian.gaussian_epsilon(math.sqrt(steps) / sigma, delta), "Gaussian DP")
+    if rate == 1:
+        return full_batch
+    step = dp_accounting.PoissonSampledDpEvent(rate, dp_accounting.GaussianDpEvent(sigma))
+    with _quiet_about_skipped_orders():
+        accountant = rdp.RdpAccountant().compose(step, steps)
+    # dp-accounting reads a divergence that rounded below zero as epsilon 0.
+    divergences = accountant.rdp.clip(0) + steps * _ROUND_OFF
+    value, _ = rdp.compute_epsilon(accountant.orders, divergences, delta)
+    return min(full_batch, Bound(float(value), "RDP"))
+
+
+@contextlib.contextmanager
+def _quiet_about_skipped_orders() -> Iterator[None]:
+    """An RDP order whose series does not converge is left out, which is safe."""
+
+    def keep(record: logging.LogRecord) -> bool:
+        return "failed to converge" not in str(record.msg)
+
+    logging.getLogger("absl").addFilter(keep)
+    try:
+        yield
+    finally:
+        logging.getLogger("absl").removeFilter(keep)
+
+
+def calibrate_noise(*, epsilon: float, delta: float, sampling_rate: float, steps: int) -> float:
+    """A noise multiplier that meets the target, within 0.1% of the smallest that does.
+
+    `dpshift.epsilon` of the result never exceeds the target.
+    """
+    target = checks.number("epsilon", epsilon, above=0)
+    delta = checks.number("delta", delta, above=0, below=1)
+    rate = checks.number("sampling_rate", sampling_rate, above=0, at_most=1)
+    steps = checks.integer("steps", steps, at_least=1, at_most=10**12)
+
+    def excess(bound: Callable[..., Bound]) -> Callable[[float], float]:
+        return lambda log_sigma: math.log(
+            max(bound(math.exp(log_sigma), rate, steps, delta).epsilon / target, 1e-9)
+        )
+
+    quick, exact = excess(_quick_bound), excess(_least_bound)
+    lowest, highest = map(math.log, _SIGMA_RANGE)
+    if quick(lowest) <= 0:
+        return _SIGMA_RANGE[0]
+    if quick(highest) > 0:
+        raise DpshiftError(
+            f"no noise multiplier up to {_SIGMA_RANGE[1]:g} reaches epsilon {target:g}; "
+            "raise epsilon or delta, or take fewer steps"
+        )
+    # The quick bound is never the lower one, so its root starts the search from above.
+    high = optimize.brentq(quick, lowest, highest, xtol=1e-2) + 2e-2
+    stride = 0.15
+    while exact(high - stride) <= 0:
+        high, stride = high - stride, 2 * stride
+    log_sigma = optimize.brentq(exact, high - stride, high, xtol=4e-4)
+    while _least_bound(math.exp(log_sigma), rate, steps, delta).epsilon > target:
+        log_sigma += 4e-4
+    return math.exp(log_sigma)

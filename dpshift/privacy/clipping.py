@@ -1,0 +1,164 @@
+"""The sum of per-example gradients, each clipped to a norm."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from dpshift import checks
+from dpshift.checks import DpshiftError
+from dpshift.privacy.onepass import gradients, norms
+
+METHODS = ("auto", "vmap")
+UPDATED_STATISTICS = (
+    "the model updates its state (BatchNorm statistics, say), which would leak examples outside "
+    "the clipped gradient; freeze it with use_running_average=True, or use GroupNorm"
+)
+
+
+class ClipInfo(NamedTuple):
+    """Diagnostics with one entry an example. They carry no noise: no guarantee covers them.
+
+    Attributes:
+      losses: each example's loss; 0 where masked.
+      norms: each gradient's norm before clipping; 0 where masked.
+      weights: the factor each gradient was summed with; 0 where masked or not finite.
+      aux: what the loss returned beside its value, masked rows included; None without `has_aux`.
+    """
+
+    losses: jax.Array
+    norms: jax.Array
+    weights: jax.Array
+    aux: Any
+
+
+def clipped_grad_sum(
+    loss_fn: Callable[..., Any],
+    params: Any,
+    batch: Any,
+    *,
+    clip_norm: float | jax.Array = 1.0,
+    mask: Any = None,
+    method: str = "auto",
+    key: jax.Array | None = None,
+    has_aux: bool = False,
+) -> tuple[Any, ClipInfo]:
+    """Sums the gradients of a batch, after scaling each down to a norm of at most `clip_norm`.
+
+    Adding or removing one example moves the sum by at most `clip_norm`. An example whose gradient
+    or squared norm is not finite contributes zero.
+
+    Args:
+      loss_fn: `loss_fn(params, example)`, the scalar loss of one example.
+      params: a pytree of floating-point arrays.
+      batch: a pytree of arrays with a common leading axis.
+      clip_norm: the bound on each example's L2 norm over all parameters; `inf` for none.
+      mask: one boolean an example; False marks padding.
+      method: "auto" takes one backward pass; "vmap" writes out every gradient, as a reference.
+      key: if given, the loss is called as `loss_fn(params, example, key)`, one key an example.
+      has_aux: whether the loss returns `(loss, aux)`.
+
+    Returns:
+      The sum, shaped like `params` and in float32 or better, and a `ClipInfo`.
+    """
+    checks.one_of("method", method, METHODS)
+    if not isinstance(clip_norm, jax.core.Tracer):
+        checks.number("clip_norm", clip_norm, above=0, allow_inf=True)
+    loss, leaves, examples, size = _prepare(loss_fn, params, batch, key, has_aux)
+    mask = jnp.ones(size, bool) if mask is None else jnp.asarray(mask) != 0
+    if mask.shape != (size,):
+        raise DpshiftError(f"mask has shape {mask.shape}; give one entry for each of {size} rows")
+
+    if size == 0:
+        losses, aux = jax.vmap(loss, (None, 0))(leaves, examples)
+        zeros = jax.tree.map(lambda p: norms.widen(jnp.zeros_like(p)), params)
+        return zeros, ClipInfo(losses, jnp.zeros(0), jnp.zeros(0), aux)
+
+    differentiate = gradients.in_one_pass if method == "auto" else gradients.by_vmap
+    grads, (losses, aux) = differentiate(loss, leaves, examples)
+    squared = sum((g.squared_norms for g in grads), start=jnp.zeros(size))
+    underflow = sum(leaf.size for leaf in leaves) * float(jnp.finfo(jnp.float32).tiny)
+    bounds = jnp.sqrt(squared + underflow)
+    weights = jnp.where(mask & jnp.isfinite(bounds), jnp.minimum(1, clip_norm / bounds), 0)
+    total = jax.tree.unflatten(jax.tree.structure(params), [g.weighted_sum(weights) for g in grads])
+    info = ClipInfo(jnp.where(mask, losses, 0), jnp.where(mask, jnp.sqrt(squared), 0), weights, aux)
+    return total, info
+
+
+def clipping_routes(
+    loss_fn: Callable[..., Any],
+    params: Any,
+    batch: Any,
+    *,
+    key: jax.Array | None = None,
+    has_aux: bool = False,
+) -> dict[str, str]:
+    """How `clipped_grad_sum` treats each parameter: "dense", "convolution", "embedding" or "vmap".
+
+    "vmap" writes the parameter's gradient out for every example. That is cheap for biases and
+    scales; on a large kernel it means that the kernel is used twice or inside control flow.
+    """
+    loss, leaves, examples, _ = _prepare(loss_fn, params, batch, key, has_aux)
+    routes = gradients.trace(loss, leaves, examples).routes
+    return {
+        jax.tree_util.keystr(path, simple=True, separator="/"): r.layer.name if r else "vmap"
+        for (path, _), r in zip(jax.tree.leaves_with_path(params), routes, strict=True)
+    }
+
+
+def count_rows(batch: Any, name: str = "batch") -> int:
+    """The length of the leading axis that all of a pytree's arrays share."""
+    shapes = [jnp.shape(leaf) for leaf in jax.tree.leaves(batch)]
+    if not shapes or not all(shapes) or len({shape[0] for shape in shapes}) > 1:
+        raise DpshiftError(f"every array in {name} needs the same leading axis, not {shapes}")
+    return shapes[0][0]
+
+
+def checked_loss(loss_fn: Callable[..., Any], has_aux: bool) -> Callable[..., tuple[Any, Any]]:
+    """The same loss, always returning (scalar, aux), with the usual mistakes explained."""
+
+    def loss(*arguments: Any) -> tuple[jax.Array, Any]:
+        try:
+            result = loss_fn(*arguments)
+        except Exception as error:
+            if _is_state_update(error):
+                raise DpshiftError(UPDATED_STATISTICS) from error
+            raise
+        is_pair = isinstance(result, tuple | list) and len(result) == 2
+        if is_pair != has_aux:
+            raise DpshiftError("set has_aux=True exactly when the loss returns (loss, aux)")
+        value, aux = result if has_aux else (result, None)
+        if jnp.shape(value) != ():
+            raise DpshiftError(f"the loss must be one example's scalar, not {jnp.shape(value)}")
+        return value, aux
+
+    return loss
+
+
+def _prepare(
+    loss_fn: Callable[..., Any], params: Any, batch: Any, key: jax.Array | None, has_aux: bool
+) -> tuple[gradients.LeafLoss, list[jax.Array], Any, int]:
+    """Brings every form of loss to one: (leaves, example) -> (loss, aux)."""
+    size = count_rows(batch)
+    leaves, structure = jax.tree.flatten(jax.tree.map(jnp.asarray, params))
+    for leaf in leaves:
+        if not jnp.issubdtype(leaf.dtype, jnp.floating):
+            raise DpshiftError(
+                f"params holds a {leaf.dtype} array; cast it to a float type, or let the loss "
+                "close over what is not trained"
+            )
+
+    def loss(leaves: list[jax.Array], arguments: Any) -> tuple[jax.Array, Any]:
+        return checked_loss(loss_fn, has_aux)(jax.tree.unflatten(structure, leaves), *arguments)
+
+    batch = jax.tree.map(jnp.asarray, batch)
+    return loss, leaves, (batch,) if key is None else (batch, jax.random.split(key, size)), size
+
+
+def _is_state_update(error: Exception) -> bool:
+    from flax import errors  # slow to import, and needed only on failure
+
+    if isinstance(error, errors.ModifyScopeVariableError):
+        return True
+    return isinstance(error, errors.TraceContextError) and "BatchStat" in str(error)

@@ -1,0 +1,12 @@
+"""Keys that nobody knows. A run whose key is known has no guarantee."""
+
+import os
+
+import jax
+import numpy as np
+
+
+def secret_key() -> jax.Array:
+    """A key filled from the operating system; an integer seed would keep only 32 bits."""
+    words = np.frombuffer(os.urandom(8), np.uint32)
+    return jax.random.wrap_key_data(words, impl="threefry2x32")

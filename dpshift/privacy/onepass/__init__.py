@@ -1,0 +1,1 @@
+"""Per-example gradient norms and their weighted sum, from one backward pass."""

@@ -1,0 +1,130 @@
+"""The layers whose per-example gradient follows from their input and their output's gradient.
+
+A rule takes the op, the parameter's place among its two operands, and a batch of the other
+operand and of output gradients. It gives gradients in the shape of the parameter's operand.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from dpshift.privacy.onepass import norms
+from dpshift.privacy.onepass.graph import Op
+from dpshift.privacy.onepass.norms import ExampleGrads
+
+
+class Layer(NamedTuple):
+    name: str
+    accepts: Callable[[Op, int], bool]
+    grads: Callable[[Op, int, jax.Array, jax.Array], ExampleGrads]
+
+
+def _operand_shape(op: Op, place: int) -> tuple[int, ...]:
+    return op.eqn.invars[place].aval.shape  # type: ignore[attr-defined]
+
+
+def _merge_axes(x: jax.Array, *groups: Sequence[int]) -> jax.Array:
+    """Turns each group of an example's axes into one axis."""
+    order = [0, *(axis + 1 for group in groups for axis in group)]
+    sizes = [math.prod(x.shape[axis + 1] for axis in group) for group in groups]
+    return x.transpose(order).reshape(len(x), *sizes)
+
+
+def _laid_out(grads: ExampleGrads, shape: Sequence[int], axes: Sequence[int]) -> ExampleGrads:
+    """Restores `shape` to gradients whose entries run over `axes` in that order."""
+
+    def weighted_sum(weights: jax.Array) -> jax.Array:
+        total = grads.weighted_sum(weights).reshape([shape[axis] for axis in axes])
+        return total.transpose(np.argsort(axes).tolist())
+
+    return grads._replace(weighted_sum=weighted_sum)
+
+
+def _dense(op: Op, place: int, inputs: jax.Array, cotangents: jax.Array) -> ExampleGrads:
+    contracted, batched = op.eqn.params["dimension_numbers"]
+    free = [
+        [a for a in range(len(_operand_shape(op, i))) if a not in (*contracted[i], *batched[i])]
+        for i in (0, 1)
+    ]
+    # A product's axes are the batched ones, then the left operand's free ones, then the right's.
+    left, right = len(batched[0]), len(batched[0]) + len(free[0])
+    output_axes = range(left, right), range(right, right + len(free[1]))
+    other = 1 - place
+    grads = norms.outer_products(
+        _merge_axes(inputs, batched[other], free[other], contracted[other]),
+        _merge_axes(cotangents, range(left), output_axes[other], output_axes[place]),
+    )
+    axes = [*batched[place], *contracted[place], *free[place]]
+    return _laid_out(grads, _operand_shape(op, place), axes)
+
+
+def _patches(op: Op, images: jax.Array, window: Sequence[int], steps: Sequence[int]) -> jax.Array:
+    """Maps (n, *space, channels) to (n, *steps, window size * channels)."""
+    params = op.eqn.params
+    spread = zip(params["padding"], params["lhs_dilation"], strict=True)
+    padding = [(0, 0, 0), *((low, high, gap - 1) for (low, high), gap in spread), (0, 0, 0)]
+    x = lax.pad(images, jnp.zeros((), images.dtype), padding)
+    # One axis at a time takes sum(window) slices, not prod(window).
+    for i in reversed(range(len(window))):
+        stride, dilation = params["window_strides"][i], params["rhs_dilation"][i]
+        span = (steps[i] - 1) * stride + 1
+        starts = range(0, window[i] * dilation, dilation)
+        x = jnp.concatenate([lax.slice_in_dim(x, s, s + span, stride, i + 1) for s in starts], -1)
+    return x
+
+
+def _convolution(op: Op, place: int, inputs: jax.Array, cotangents: jax.Array) -> ExampleGrads:
+    image_spec, kernel_spec, output_spec = op.eqn.params["dimension_numbers"]
+    groups, size = op.eqn.params["feature_group_count"], len(inputs)
+    shape = _operand_shape(op, place)
+    fan_out, channels, *window = (shape[axis] for axis in kernel_spec)
+
+    def channels_last(x: jax.Array, spec: Sequence[int]) -> jax.Array:
+        x = x.transpose(0, *(axis + 1 for axis in (spec[0], *spec[2:], spec[1])))
+        return x.reshape(-1, *x.shape[2:])
+
+    g = channels_last(cotangents, output_spec)
+    a = _patches(op, channels_last(inputs, image_spec), window, g.shape[1:-1])
+    a = a.reshape(size, -1, math.prod(window), groups, channels)
+    g = g.reshape(size, -1, groups, fan_out // groups)
+    grads = norms.outer_products(_merge_axes(a, [2], [0], [1, 3]), _merge_axes(g, [1], [0], [2]))
+    # A kernel's output axis runs over the groups first.
+    regrouped = grads._replace(weighted_sum=lambda w: grads.weighted_sum(w).swapaxes(0, 1))
+    return _laid_out(regrouped, shape, [*kernel_spec[2:], kernel_spec[1], kernel_spec[0]])
+
+
+def _is_kernel(op: Op, place: int) -> bool:
+    return place == 1 and op.eqn.params["batch_group_count"] == 1
+
+
+def _is_row_lookup(op: Op, place: int) -> bool:
+    numbers, table = op.eqn.params["dimension_numbers"], _operand_shape(op, 0)
+    first_offset = len(_operand_shape(op, 1)) - 1
+    return (
+        place == 0
+        and numbers.start_index_map == numbers.collapsed_slice_dims == (0,)
+        and not numbers.operand_batching_dims
+        and numbers.offset_dims == tuple(range(first_offset, first_offset + len(table) - 1))
+        and tuple(op.eqn.params["slice_sizes"]) == (1, *table[1:])
+    )
+
+
+def _embedding(op: Op, place: int, rows: jax.Array, cotangents: jax.Array) -> ExampleGrads:
+    shape = _operand_shape(op, place)
+    rows = rows.reshape(len(rows), -1).astype(int)
+    if op.eqn.params["mode"] == lax.GatherScatterMode.CLIP:
+        rows = jnp.clip(rows, 0, shape[0] - 1)
+    grads = norms.table_rows(rows, cotangents.reshape(*rows.shape, -1), shape[0])
+    return _laid_out(grads, shape, range(len(shape)))
+
+
+LAYERS = {
+    "dot_general": Layer("dense", lambda op, place: True, _dense),
+    "conv_general_dilated": Layer("convolution", _is_kernel, _convolution),
+    "gather": Layer("embedding", _is_row_lookup, _embedding),
+}

@@ -1,0 +1,127 @@
+"""Per-example gradients held in whichever form makes their norms and their sum cheap.
+
+Whatever bounds a contribution is computed in float32 or better at the highest matrix precision,
+so neither half-precision layers nor TF32 can push an example past the clip norm.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+# Gram matrices are used while they cost fewer multiply-adds than this for each gradient entry.
+_GRAM_BUDGET = 8
+# The most by which a Gram estimate of a squared norm can fall short, whatever the rounding.
+_WORST_SHORTFALL = 2e-2
+
+_exact_einsum = functools.partial(jnp.einsum, precision=jax.lax.Precision.HIGHEST)
+
+
+class ExampleGrads(NamedTuple):
+    """One parameter's gradients for a batch. An example of weight 0 adds 0, even if it is NaN."""
+
+    squared_norms: jax.Array
+    weighted_sum: Callable[[jax.Array], jax.Array]
+
+
+def widen(x: jax.Array) -> jax.Array:
+    return x.astype(jnp.promote_types(x.dtype, jnp.float32))
+
+
+def _per_example(weights: jax.Array, x: jax.Array) -> jax.Array:
+    return weights.astype(x.dtype).reshape(-1, *[1] * (x.ndim - 1))
+
+
+def _kept(weights: jax.Array, x: jax.Array) -> jax.Array:
+    return jnp.where(_per_example(weights, x) > 0, x, 0)
+
+
+def _scaled(weights: jax.Array, x: jax.Array) -> jax.Array:
+    return _kept(weights, x) * _per_example(weights, x)
+
+
+def explicit(grads: jax.Array) -> ExampleGrads:
+    """Gradients written out along a leading example axis."""
+    grads = widen(grads)
+    flat = grads.reshape(len(grads), -1)
+
+    def weighted_sum(weights: jax.Array) -> jax.Array:
+        total = _exact_einsum("b,bp->p", weights.astype(flat.dtype), _kept(weights, flat))
+        return total.reshape(grads.shape[1:])
+
+    return ExampleGrads(jnp.sum(flat * flat, axis=1), weighted_sum)
+
+
+def prefers_gram(positions: int, fan_in: int, fan_out: int) -> bool:
+    gram_cost = positions**2 * (fan_in + fan_out)
+    return positions == 1 or gram_cost < _GRAM_BUDGET * fan_in * fan_out
+
+
+def outer_products(inputs: jax.Array, cotangents: jax.Array) -> ExampleGrads:
+    """Gradients that are sums over positions of input times cotangent.
+
+    Args:
+      inputs: (examples, groups, positions, fan_in).
+      cotangents: (examples, groups, positions, fan_out).
+
+    Returns:
+      Gradients of shape (groups, fan_in, fan_out).
+    """
+    a, g = widen(inputs), widen(cotangents)
+    if not prefers_gram(*a.shape[2:], g.shape[3]):
+        return explicit(jnp.einsum("bgtk,bgto->bgko", a, g))
+
+    def weighted_sum(weights: jax.Array) -> jax.Array:
+        return _exact_einsum("bgtk,bgto->gko", _kept(weights, a), _scaled(weights, g))
+
+    return ExampleGrads(_gram_squared_norms(a, g).sum(axis=1), weighted_sum)
+
+
+def _gram_squared_norms(a: jax.Array, g: jax.Array) -> jax.Array:
+    positions, fan_in, fan_out = a.shape[2], a.shape[3], g.shape[3]
+    limits = jnp.finfo(jnp.result_type(a, g))
+    # A square that underflows can still matter once the other factor multiplies it.
+    a_lost, g_lost = fan_in * limits.tiny, fan_out * limits.tiny
+    a_squares = jnp.sum(a * a, axis=-1) + a_lost
+    g_squares = jnp.sum(g * g, axis=-1) + g_lost
+    if positions == 1:
+        return (a_squares * g_squares)[..., 0]
+
+    grams = _exact_einsum("bgtk,bgsk->bgts", a, a) * _exact_einsum("bgto,bgso->bgts", g, g)
+    estimate = jnp.maximum(grams.sum(axis=-1).sum(axis=-1), 0)
+    estimate += positions * (a_lost * g_squares + g_lost * a_squares).sum(axis=-1)
+    # Positions can cancel, so rounding error scales with their uncancelled total.
+    total = jnp.sum(jnp.sqrt(a_squares) * jnp.sqrt(g_squares), axis=-1)
+    usual = (jnp.sqrt(estimate + 4 * limits.eps * total**2) + limits.eps * total / 2) ** 2
+    # `usual` is not enough for crafted inputs. The worst-case error is, but it would shrink
+    # ordinary gradients, so waive the part of it that unrelated positions would incur too.
+    worst_error = (fan_in + fan_out + 2 * positions + 4) * float(limits.eps) / 2
+    waived = min(2 * positions * worst_error, _WORST_SHORTFALL)
+    return jnp.maximum(usual, (1 - waived) * estimate + worst_error * total**2)
+
+
+def table_rows(rows: jax.Array, cotangents: jax.Array, num_rows: int) -> ExampleGrads:
+    """Gradients of a lookup table; a row number outside the table is dropped.
+
+    Args:
+      rows: (examples, positions) row numbers.
+      cotangents: (examples, positions, width).
+      num_rows: the table's length.
+    """
+    positions = rows.shape[1]
+    rows = jnp.where((rows >= 0) & (rows < num_rows), rows, num_rows)
+
+    def merge_repeats(row: jax.Array, g: jax.Array) -> tuple[jax.Array, jax.Array]:
+        distinct, slot = jnp.unique(row, return_inverse=True, size=positions, fill_value=num_rows)
+        merged = jax.ops.segment_sum(g, slot, positions)
+        return distinct, jnp.where((distinct < num_rows)[:, None], merged, 0)
+
+    rows, merged = jax.vmap(merge_repeats)(rows, widen(cotangents))
+
+    def weighted_sum(weights: jax.Array) -> jax.Array:
+        table = jnp.zeros((num_rows, merged.shape[2]), merged.dtype)
+        return table.at[rows].add(_scaled(weights, merged), mode="drop")
+
+    return ExampleGrads(jnp.sum(merged * merged, axis=(1, 2)), weighted_sum)
