@@ -1,0 +1,1 @@
+"""The update step and the loop that ERM and DP-SGD share."""

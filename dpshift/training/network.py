@@ -1,0 +1,107 @@
+"""Linen and NNX models behind one functional interface."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from dpshift.checks import DpshiftError
+from dpshift.privacy.clipping import UPDATED_STATISTICS
+
+Model = nn.Module | nnx.Module
+
+
+def as_inputs(x: jax.Array) -> jax.Array:
+    """uint8 means pixels, and becomes floats in [0, 1]; anything else is left alone."""
+    return x.astype(jnp.float32) / 255 if x.dtype == jnp.uint8 else x
+
+
+@dataclasses.dataclass(frozen=True)
+class Network:
+    """A model's structure. Its variables are a dict whose "params" entry alone is trained."""
+
+    apply_fn: Callable[[Any, jax.Array, jax.Array | None], jax.Array]
+
+    def apply(self, variables: Any, x: jax.Array, key: jax.Array | None = None) -> jax.Array:
+        """The outputs for a batch: in training mode with a key, in evaluation mode without."""
+        return self.apply_fn(variables, x, key)
+
+
+def split(key: jax.Array, model: Model, x: jax.Array) -> tuple[Network, dict[str, Any]]:
+    """A model as structure and variables. Linen is initialised; NNX keeps its values."""
+    if isinstance(model, nnx.Module):
+        return _split_nnx(model)
+    if isinstance(model, nn.Module):
+        linen = _Linen(model if _is_hashable(model) else _ByIdentity(model))
+        return Network(linen), dict(_init_linen(linen, key, x))
+    raise DpshiftError(f"model must be a Flax linen or NNX module, not {type(model).__name__}")
+
+
+def _is_hashable(value: Any) -> bool:
+    try:
+        hash(value)
+    except TypeError:
+        return False
+    return True
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _ByIdentity:
+    value: nn.Module
+
+
+@dataclasses.dataclass(frozen=True)
+class _Linen:
+    held: nn.Module | _ByIdentity
+
+    @property
+    def model(self) -> nn.Module:
+        return self.held.value if isinstance(self.held, _ByIdentity) else self.held
+
+    def mode(self, is_training: bool) -> dict[str, bool]:
+        names = inspect.signature(self.model.__call__).parameters
+        flags = {"train": is_training, "training": is_training, "deterministic": not is_training}
+        return {name: value for name, value in flags.items() if name in names}
+
+    def __call__(self, variables: Any, x: jax.Array, key: jax.Array | None) -> Any:
+        rngs = None if key is None else {"dropout": key}
+        return self.model.apply(variables, x, rngs=rngs, **self.mode(key is not None))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _init_linen(linen: _Linen, key: jax.Array, x: jax.Array) -> Any:
+    return linen.model.init(key, as_inputs(x), **linen.mode(False))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Nnx:
+    graphdef: Any
+
+    def __call__(self, variables: Any, x: jax.Array, key: jax.Array | None) -> Any:
+        state = (variables["params"], variables["rngs"], variables["constants"])
+        model = nnx.merge(self.graphdef, *state, copy=True)
+        if key is None:
+            model.eval()
+        else:
+            _rekey(model, key)
+        return model(x)
+
+
+def _rekey(model: nnx.Module, key: jax.Array) -> None:
+    streams = [node for _, node in nnx.iter_graph(model) if isinstance(node, nnx.RngStream)]
+    for number, stream in enumerate(streams):
+        stream.key[...] = jax.random.split(jax.random.fold_in(key, number), stream.key.shape)
+
+
+def _split_nnx(model: nnx.Module) -> tuple[Network, dict[str, Any]]:
+    for _, node in nnx.iter_graph(model):
+        if isinstance(node, nnx.BatchNorm) and not node.use_running_average:
+            raise DpshiftError(UPDATED_STATISTICS)
+    graphdef, params, rngs, constants = nnx.split(model, nnx.Param, nnx.RngState, ...)
+    return Network(_Nnx(graphdef)), {"params": params, "rngs": rngs, "constants": constants}

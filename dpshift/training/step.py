@@ -1,0 +1,266 @@
+"""One update of DP-SGD: sample, clip, sum, add noise once, divide by the expected batch size."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from dpshift import checks
+from dpshift.checks import DpshiftError
+from dpshift.privacy import clipping, noise, sampling
+from dpshift.privacy.onepass.norms import widen
+from dpshift.privacy.plan import Plan
+from dpshift.training import chunking
+
+
+class TrainState(NamedTuple):
+    """What a run carries from step to step. The plan's guarantee covers all of it."""
+
+    params: Any
+    opt_state: optax.OptState
+    step: jax.Array
+
+
+class StepInfo(NamedTuple):
+    """Diagnostics of one step. They carry no noise: no guarantee covers them.
+
+    Attributes:
+      loss: the mean over the drawn examples; 0 for an empty draw.
+      aux: the mean of the loss's aux output likewise; None without `has_aux`.
+      batch_size: how many examples were drawn.
+    """
+
+    loss: jax.Array
+    aux: Any
+    batch_size: jax.Array
+
+
+@dataclasses.dataclass(frozen=True)
+class _Objective:
+    """All that compilation depends on. Plans that differ in sigma or clip norm share it."""
+
+    loss_fn: Callable[..., Any]
+    frozen: tuple[bool, ...]
+    has_aux: bool
+    has_key: bool
+    method: str | None  # None leaves clipping out
+
+    def trainable(self, params: Any) -> Any:
+        leaves, structure = jax.tree.flatten(params)
+        kept = [None if frozen else p for p, frozen in zip(leaves, self.frozen, strict=True)]
+        return jax.tree.unflatten(structure, kept)
+
+    def merged(self, trainable: Any, params: Any) -> Any:
+        leaves, structure = jax.tree.flatten(params)
+        new = iter(jax.tree.leaves(trainable))
+        merged = [p if frozen else next(new) for p, frozen in zip(leaves, self.frozen, strict=True)]
+        return jax.tree.unflatten(structure, merged)
+
+
+@dataclasses.dataclass(frozen=True)
+class PrivateStep:
+    """DP-SGD with any optax optimiser, as a pure function of a key, a state and the whole dataset.
+
+    The step draws its own Poisson batch, so the sampler cannot disagree with the accountant.
+    Call it as it is, or under `jit`; on a CPU the direct call is faster for convolutions.
+
+    Attributes:
+      loss_fn: `loss_fn(params, example)`, the loss of one example.
+      optimizer: it sees only the noisy mean gradient of the parameters that are not frozen.
+      plan: the run's sampling, clipping and noise.
+      frozen: booleans shaped like the parameters or a prefix of them, or a function from a
+        parameter's path ("Dense_0/kernel") to a boolean. Frozen ones get no gradient or noise.
+      has_aux: whether the loss returns `(loss, aux)`.
+      has_key: whether the loss takes a third argument, a fresh key for each example and step.
+      chunk_size: the examples differentiated at once. It bounds memory and changes no guarantee.
+      method: as in `clipped_grad_sum`.
+    """
+
+    loss_fn: Callable[..., Any]
+    optimizer: optax.GradientTransformation
+    plan: Plan
+    _: dataclasses.KW_ONLY
+    frozen: Any = dataclasses.field(default=False, hash=False)
+    has_aux: bool = False
+    has_key: bool = False
+    chunk_size: int | None = None
+    method: str = "auto"
+
+    def __post_init__(self) -> None:
+        checks.one_of("method", self.method, clipping.METHODS)
+        if self.chunk_size is not None:
+            checks.integer("chunk_size", self.chunk_size, at_least=1)
+
+    def init(self, params: Any) -> TrainState:
+        params = jax.tree.map(_strongly_typed, params)
+        # Noisy gradients are float32, so the optimiser's state must be from the start.
+        trainable = jax.tree.map(widen, self._objective(params).trainable(params))
+        return TrainState(params, self.optimizer.init(trainable), jnp.zeros((), jnp.int32))
+
+    def __call__(self, key: jax.Array, state: TrainState, data: Any) -> tuple[TrainState, StepInfo]:
+        """Takes the next step. One secret key may serve the whole run: the step is folded in.
+
+        A step beyond the plan is refused. Under `jit`, where nothing can be raised, it returns the
+        state unchanged.
+        """
+        plan, objective = self.plan, self._objective(state.params)
+        if (rows := clipping.count_rows(data, "data")) != plan.num_examples:
+            raise DpshiftError(
+                f"the plan is for {plan.num_examples} examples but data has {rows}; pass the "
+                "whole training set, since the step draws its own batch"
+            )
+        threshold = np.uint32(sampling.rate_threshold(plan.sampling_rate))
+        draw, loss_key, noise_key = _draw(key, state.step, threshold, plan.num_examples)
+        chunk_size = int(self.chunk_size or self._default_chunk_size(objective, state, data))
+
+        def add_chunk(number: Any, sums: Any) -> Any:
+            arguments = (state.params, data, draw, number, loss_key, plan.clip_norm)
+            return _add_chunk(objective, chunk_size, sums, *arguments)
+
+        sums = _zero_sums(objective, state.params, data, loss_key)
+        if isinstance(draw.size, jax.core.Tracer):
+            sums = jax.lax.fori_loop(0, draw.num_chunks(chunk_size), add_chunk, sums)
+        elif int(state.step) >= plan.steps:
+            raise DpshiftError(f"the plan's {plan.steps} steps are spent; more would cost privacy")
+        else:
+            # XLA's CPU convolutions are much slower inside a compiled loop.
+            for number in range(math.ceil(int(draw.size) / chunk_size)):
+                sums = add_chunk(number, sums)
+        scalars = (plan.noise_stddev, plan.batch_size, plan.steps)
+        return _update(objective, self.optimizer, state, sums, draw.size, noise_key, *scalars)
+
+    def _objective(self, params: Any) -> _Objective:
+        frozen = _frozen_flags(self.frozen, params)
+        method = None if math.isinf(self.plan.clip_norm) else self.method
+        return _Objective(self.loss_fn, frozen, self.has_aux, self.has_key, method)
+
+    def _default_chunk_size(self, objective: _Objective, state: TrainState, data: Any) -> int:
+        leaves, structure = jax.tree.flatten((state.params, data))
+        cost = _example_bytes(objective, structure, tuple((x.shape, x.dtype) for x in leaves))
+        return chunking.choose_chunk_size(cost, self.plan.batch_size, self.plan.num_examples)
+
+
+def _strongly_typed(x: Any) -> jax.Array:
+    return jnp.asarray(x, jnp.result_type(x))
+
+
+def _frozen_flags(frozen: Any, params: Any) -> tuple[bool, ...]:
+    if callable(frozen):
+        paths = [path for path, _ in jax.tree.leaves_with_path(params)]
+        flags = [frozen(jax.tree_util.keystr(path, simple=True, separator="/")) for path in paths]
+    else:
+        try:
+            flags = jax.tree.leaves(jax.tree.broadcast(frozen, params))
+        except ValueError as error:
+            raise DpshiftError(
+                "frozen must be booleans shaped like params, or a function of a parameter's path"
+            ) from error
+    if all(flags):
+        raise DpshiftError("every parameter is frozen; leave at least one to train")
+    return tuple(map(bool, flags))
+
+
+@functools.lru_cache(maxsize=32)
+def _example_bytes(objective: _Objective, structure: Any, types: tuple[Any, ...]) -> int:
+    params, data = jax.tree.unflatten(structure, [jax.ShapeDtypeStruct(*t) for t in types])
+    example = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), data)
+    keys = [jax.eval_shape(jax.random.key, 0)] * objective.has_key
+    loss = clipping.checked_loss(objective.loss_fn, objective.has_aux)
+    return chunking.bytes_per_example(loss, params, example, *keys)
+
+
+@functools.partial(jax.jit, static_argnums=3)
+def _draw(
+    key: jax.Array, step: jax.Array, threshold: jax.Array, num_examples: int
+) -> tuple[sampling.Draw, jax.Array, jax.Array]:
+    sampling_key, loss_key, noise_key = jax.random.split(jax.random.fold_in(key, step), 3)
+    return sampling.draw_rows(sampling_key, num_examples, threshold), loss_key, noise_key
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _zero_sums(objective: _Objective, params: Any, data: Any, key: jax.Array) -> Any:
+    loss = clipping.checked_loss(objective.loss_fn, objective.has_aux)
+    example = jax.tree.map(lambda x: x[0], data)
+    outputs = jax.eval_shape(loss, params, example, *[key] * objective.has_key)
+    shapes = (objective.trainable(params), outputs)
+    return jax.tree.map(lambda x: widen(jnp.zeros(x.shape, x.dtype)), shapes)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=2)
+def _add_chunk(
+    objective: _Objective,
+    chunk_size: int,
+    sums: Any,
+    params: Any,
+    data: Any,
+    draw: sampling.Draw,
+    number: jax.Array,
+    key: jax.Array,
+    clip_norm: jax.Array,
+) -> Any:
+    """Adds one chunk's gradients, losses and aux outputs to their running sums."""
+    rows, mask = draw.chunk(number, chunk_size)
+    batch = jax.tree.map(lambda x: x[rows], data)
+    # Keyed by row, so that an example's dropout depends on neither its chunk nor its neighbours.
+    keys = jax.vmap(jax.random.fold_in, (None, 0))(key, rows)
+    trainable = objective.trainable(params)
+
+    def loss(trainable: Any, keyed_example: Any) -> tuple[jax.Array, Any]:
+        arguments = keyed_example[: 1 + objective.has_key]
+        checked = clipping.checked_loss(objective.loss_fn, objective.has_aux)
+        return checked(objective.merged(trainable, params), *arguments)
+
+    def masked_sum(x: jax.Array) -> jax.Array:
+        return jnp.where(mask.reshape(-1, *[1] * (x.ndim - 1)), widen(x), 0).sum(axis=0)
+
+    def summed_loss(trainable: Any) -> tuple[jax.Array, Any]:
+        outputs = jax.vmap(loss, (None, 0))(trainable, (batch, keys))
+        return masked_sum(outputs[0]), outputs
+
+    if objective.method is None:
+        grads, outputs = jax.grad(summed_loss, has_aux=True)(trainable)
+    else:
+        grads, info = clipping.clipped_grad_sum(
+            loss,
+            trainable,
+            (batch, keys),
+            clip_norm=clip_norm,
+            mask=mask,
+            method=objective.method,
+            has_aux=True,
+        )
+        outputs = (info.losses, info.aux)
+    addends = (grads, jax.tree.map(masked_sum, outputs))
+    return jax.tree.map(lambda total, x: total + x.astype(total.dtype), sums, addends)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _update(
+    objective: _Objective,
+    optimizer: optax.GradientTransformation,
+    state: TrainState,
+    sums: Any,
+    drawn: jax.Array,
+    key: jax.Array,
+    stddev: jax.Array,
+    batch_size: jax.Array,
+    planned_steps: jax.Array,
+) -> tuple[TrainState, StepInfo]:
+    grads, outputs = sums
+    if objective.method is not None:
+        grads = noise.add_noise(key, grads, stddev)
+    grads = jax.tree.map(lambda g: g / batch_size, grads)
+    trainable = objective.trainable(state.params)
+    updates, opt_state = optimizer.update(grads, state.opt_state, trainable)
+    params = objective.merged(optax.apply_updates(trainable, updates), state.params)
+    stepped = TrainState(params, opt_state, state.step + 1)
+    in_plan = state.step < planned_steps
+    stepped = jax.tree.map(lambda new, old: jnp.where(in_plan, new, old), stepped, state)
+    loss, aux = jax.tree.map(lambda x: x / jnp.maximum(drawn, 1), outputs)
+    return stepped, StepInfo(loss, aux, drawn)
