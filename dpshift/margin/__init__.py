@@ -1,0 +1,1 @@
+"""The adaptive-margin classifier of Wang, Zhu and Wang."""

@@ -1,0 +1,1 @@
+"""Pure functions that shift inputs, labels or subpopulations."""

@@ -1,0 +1,22 @@
+"""What every image shift agrees on: uint8 NHWC, and five severities."""
+
+from typing import Any
+
+import numpy as np
+
+from dpshift import checks
+from dpshift.checks import DpshiftError
+
+SEVERITIES = (1, 2, 3, 4, 5)
+
+
+def check_severity(severity: Any) -> int:
+    return checks.integer("severity", severity, at_least=SEVERITIES[0], at_most=SEVERITIES[-1])
+
+
+def check_images(images: Any) -> None:
+    if images.ndim != 4 or images.dtype != np.uint8:
+        raise DpshiftError(
+            "this shift needs uint8 images shaped (n, height, width, channels), not "
+            f"{images.dtype} of shape {images.shape}"
+        )

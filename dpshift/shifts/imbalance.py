@@ -1,0 +1,34 @@
+"""Label shift: test sets that keep a random 10-100% of each class."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from dpshift.shifts.images import SEVERITIES
+
+
+class Imbalance(NamedTuple):
+    """The rows of one draw, and the total variation of its class shares from the original ones."""
+
+    rows: np.ndarray
+    distance: float
+
+
+def draw_imbalance(rng: np.random.Generator, labels: np.ndarray) -> Imbalance:
+    classes, counts = np.unique(labels, return_counts=True)
+    kept = np.ceil(rng.uniform(0.1, 1, len(classes)) * counts).astype(int)
+    rows = [
+        rng.choice(np.flatnonzero(labels == c), size, replace=False)
+        for c, size in zip(classes, kept, strict=True)
+    ]
+    distance = np.abs(kept / kept.sum() - counts / counts.sum()).sum() / 2
+    return Imbalance(np.sort(np.concatenate(rows)), float(distance))
+
+
+def imbalances_by_severity(
+    rng: np.random.Generator, labels: np.ndarray, draws: int
+) -> dict[int, list[Imbalance]]:
+    """Ranks 5 * `draws` draws by distance. Severity 1 is the nearest fifth, 5 the farthest."""
+    ranked = [draw_imbalance(rng, labels) for _ in range(len(SEVERITIES) * draws)]
+    ranked.sort(key=lambda draw: draw.distance)
+    return {s: ranked[(s - 1) * draws : s * draws] for s in SEVERITIES}
