@@ -1,0 +1,25 @@
+"""Tramer and Boneh's private Fashion-MNIST CNN, beside ERM. Published: 86.0% with no shift.
+
+dpshift covariate --config configs/fashion_mnist_tramer_boneh.py --data_dir DIR --out runs/fashion
+
+About 15 minutes on 2 CPU cores.
+"""
+
+from ml_collections import ConfigDict
+
+
+def get_config() -> ConfigDict:
+    return ConfigDict(
+        {
+            "data": {"name": "fashion_mnist"},
+            "model": "grey_cnn",
+            "seeds": (0,),
+            "train": {"epochs": 40, "patience": 0, "validation_fraction": 0, "nesterov": False},
+            "sl": {
+                "batch_size": 2048,
+                "learning_rate": 4.0,
+                "clip_norm": 0.1,
+                "noise_multipliers": (2.15,),
+            },
+        }
+    )

@@ -1,0 +1,73 @@
+"""Fast DP-SGD, distribution-shift studies and a private linear classifier, in JAX."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from dpshift.checks import DpshiftError as DpshiftError
+from dpshift.version import __version__ as __version__
+
+if TYPE_CHECKING:
+    from dpshift import models as models
+    from dpshift.data import load_dataset as load_dataset
+    from dpshift.data.dataset import Dataset as Dataset
+    from dpshift.data.dataset import Split as Split
+    from dpshift.margin.projection import jl_project as jl_project
+    from dpshift.margin.search import margin_grid as margin_grid
+    from dpshift.margin.search import margin_search as margin_search
+    from dpshift.privacy.accounting import calibrate_noise as calibrate_noise
+    from dpshift.privacy.accounting import epsilon as epsilon
+    from dpshift.privacy.clipping import clipped_grad_sum as clipped_grad_sum
+    from dpshift.privacy.clipping import clipping_routes as clipping_routes
+    from dpshift.privacy.keys import secret_key as secret_key
+    from dpshift.privacy.noise import add_noise as add_noise
+    from dpshift.privacy.plan import Plan as Plan
+    from dpshift.privacy.stability import total_variation as total_variation
+    from dpshift.privacy.stability import tv_stability as tv_stability
+    from dpshift.report.page import write_report as write_report
+    from dpshift.shifts.corruptions import corrupt as corrupt
+    from dpshift.studies.config import default_config as default_config
+    from dpshift.studies.pipeline import run_study as run_study
+    from dpshift.studies.scenario import Scenario as Scenario
+    from dpshift.studies.scenario import ShiftedSet as ShiftedSet
+    from dpshift.training.loop import train as train
+    from dpshift.training.step import PrivateStep as PrivateStep
+
+# JAX, Flax and SciPy take seconds to import, so each name loads its module on first use.
+_MODULES = {
+    "Dataset": "data.dataset",
+    "Plan": "privacy.plan",
+    "PrivateStep": "training.step",
+    "Scenario": "studies.scenario",
+    "ShiftedSet": "studies.scenario",
+    "Split": "data.dataset",
+    "add_noise": "privacy.noise",
+    "calibrate_noise": "privacy.accounting",
+    "clipped_grad_sum": "privacy.clipping",
+    "clipping_routes": "privacy.clipping",
+    "corrupt": "shifts.corruptions",
+    "default_config": "studies.config",
+    "epsilon": "privacy.accounting",
+    "jl_project": "margin.projection",
+    "load_dataset": "data",
+    "margin_grid": "margin.search",
+    "margin_search": "margin.search",
+    "run_study": "studies.pipeline",
+    "secret_key": "privacy.keys",
+    "total_variation": "privacy.stability",
+    "train": "training.loop",
+    "tv_stability": "privacy.stability",
+    "write_report": "report.page",
+}
+__all__ = ["DpshiftError", "models", *_MODULES]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "models":
+        return importlib.import_module("dpshift.models")
+    if name not in _MODULES:
+        raise AttributeError(f"module 'dpshift' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"dpshift.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted([*__all__, "__version__"])

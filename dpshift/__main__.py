@@ -1,0 +1,3 @@
+from dpshift.cli.main import main
+
+main()

@@ -1,0 +1,34 @@
+"""`dpshift demo`: all four studies at their defaults, in one report."""
+
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from absl import flags
+
+from dpshift.checks import DpshiftError
+from dpshift.cli import arguments, progress, report
+
+
+def run(command: str, argv: Sequence[str]) -> None:
+    values = flags.FlagValues()
+    about = "the folder for results and the report (default dpshift-demo)"
+    flags.DEFINE_string("out", "dpshift-demo", about, flag_values=values)
+    if arguments.wants_help(argv):
+        print(arguments.help_text("demo [--out DIR]", values))
+        return
+    arguments.parse(command, values, argv)
+    arguments.require(values, "out")
+
+    from dpshift.studies import pipeline, store
+    from dpshift.studies.registry import STUDIES
+
+    folder = Path(values.out).expanduser()
+    if (folder / store.CONFIG).is_file():
+        raise DpshiftError(f"{folder} holds another study's results; choose another folder")
+    studies = {name: pipeline.prepare({"study": name}, folder / name) for name in STUDIES}
+    for number, (name, study) in enumerate(studies.items(), start=1):
+        print(f"[{number}/{len(studies)}] {name}: {len(study.runs)} runs", file=sys.stderr)
+        with progress.showing(name) as on_progress:
+            pipeline.execute(study, on_progress)
+    report.publish(folder)

@@ -1,0 +1,75 @@
+"""The `dpshift` command, which the scripts in `experiments/` call too."""
+
+import importlib
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from absl import app, flags, logging
+
+from dpshift import checks
+from dpshift.checks import DpshiftError
+from dpshift.version import __version__
+
+# A command's module is imported only when it runs, so that help and errors come at once.
+COMMANDS = {
+    "demo": ("demo", "run all four studies on the built-in digits"),
+    "covariate": ("study", "compare private and ordinary training on corrupted images"),
+    "label": ("study", "compare them on test sets with imbalanced classes"),
+    "subpopulation": ("study", "compare them when a spurious attribute stops predicting the label"),
+    "margin": ("study", "run the adaptive-margin classifier at several epsilons"),
+    "report": ("report", "rebuild report.html from stored results"),
+    "epsilon": ("epsilon", "say what privacy a DP-SGD run has, or what noise a target needs"),
+}
+
+
+def _usage() -> str:
+    lines = [f"  {name:15}{about}" for name, (_, about) in COMMANDS.items()]
+    return "\n".join(["usage: dpshift COMMAND [flags]", "", *lines, "", "Each takes --help."])
+
+
+def _show_warning(message: Warning | str, *details: Any, **more: Any) -> None:
+    print(f"dpshift: warning: {message}", file=sys.stderr)
+
+
+def _fail(message: object, status: int) -> int:
+    print("dpshift:", *str(message).split(), file=sys.stderr)
+    return status
+
+
+def run(arguments: Sequence[str]) -> int:
+    """Runs a command line and returns its exit status."""
+    logging.set_verbosity(logging.WARNING)
+    command, *rest = arguments or ["--help"]
+    if command in ("--help", "-h", "help", "--version"):
+        print(f"dpshift {__version__}" if command == "--version" else _usage())
+        return 0
+    try:
+        module, _ = COMMANDS[checks.one_of("command", command, COMMANDS)]
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            importlib.import_module(f"dpshift.cli.{module}").run(command, rest)
+    except DpshiftError as error:
+        return _fail(error, 2)
+    except OSError as error:
+        return _fail(f"{error.filename or 'a file'}: {error.strerror or error}", 1)
+    except KeyboardInterrupt:
+        return _fail("interrupted; `dpshift report` shows the runs that had finished", 130)
+    return 0
+
+
+def run_script(*command: str) -> NoReturn:
+    """Runs the process's arguments as an absl program, after `command` if one is given."""
+
+    def leave_flags_to_the_command(argv: list[str]) -> list[str]:
+        flags.FLAGS.mark_as_parsed()
+        return [*command, *argv[1:]]
+
+    # A console that cannot show a character must not lose the summary over it.
+    sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
+    app.run(run, flags_parser=leave_flags_to_the_command)
+
+
+def main() -> NoReturn:
+    run_script()

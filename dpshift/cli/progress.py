@@ -1,0 +1,37 @@
+"""Progress with the time remaining, on standard error."""
+
+import contextlib
+import sys
+import time
+from collections.abc import Callable, Iterator
+
+from tqdm import tqdm
+
+_LOG_SECONDS = 30
+_COUNTS = "{percentage:3.0f}% {elapsed} spent, {remaining} left"
+
+
+@contextlib.contextmanager
+def showing(title: str) -> Iterator[Callable[[str, float], None]]:
+    """Yields a callback that draws a bar on a terminal, and writes an occasional line to a log."""
+    if sys.stderr.isatty():
+        layout = f"{title} |{{bar:20}}| {_COUNTS}{{postfix}}"
+        with tqdm(total=1.0, bar_format=layout, leave=False, smoothing=0, miniters=0) as bar:
+
+            def draw(label: str, share: float) -> None:
+                bar.set_postfix_str(label, refresh=False)
+                bar.update(min(share, 1) - bar.n)
+
+            yield draw
+        return
+
+    start = logged = time.monotonic()
+
+    def log(label: str, share: float) -> None:
+        nonlocal logged
+        if (now := time.monotonic()) - logged >= _LOG_SECONDS:
+            logged = now
+            counts = tqdm.format_meter(min(share, 1), 1, now - start, bar_format=_COUNTS)
+            print(f"{title}: {counts} ({label})", file=sys.stderr, flush=True)
+
+    yield log

@@ -1,0 +1,90 @@
+"""`dpshift covariate`, `label`, `subpopulation` and `margin`."""
+
+import json
+import runpy
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from absl import flags
+from ml_collections import ConfigDict
+
+from dpshift.checks import DpshiftError
+from dpshift.cli import arguments, progress, report
+
+_OVERRIDE = "--config."
+_FLAGS = {
+    "out": "the folder for results.csv, config.json and report.html",
+    "dataset": "digits (the default), cifar10, fashion_mnist or mnist",
+    "data_dir": "the folder of the dataset's official files",
+    "config": "a Python file with get_config(), or an earlier study's config.json",
+}
+
+
+def run(command: str, argv: Sequence[str]) -> None:
+    values = flags.FlagValues()
+    for name, about in _FLAGS.items():
+        flags.DEFINE_string(name, None, about, flag_values=values)
+    if arguments.wants_help(argv):
+        _print_help(command, values)
+        return
+    overrides, rest = _split_overrides(argv)
+    arguments.parse(command, values, rest)
+    arguments.require(values, "out")
+
+    from dpshift.studies import config, pipeline
+
+    settings = config.flatten(_read_config(Path(values.config))) if values.config else {}
+    named = {"data.name": values.dataset, "data.dir": values.data_dir}
+    settings |= overrides | {name: value for name, value in named.items() if value is not None}
+    if settings.setdefault("study", command) != command:
+        raise DpshiftError(f"this config is for `dpshift {settings['study']}`, not {command}")
+    study = pipeline.prepare(settings, values.out)
+    print(f"{command} on {study.record['data']['name']}: {len(study.runs)} runs", file=sys.stderr)
+    with progress.showing(command) as on_progress:
+        pipeline.execute(study, on_progress)
+    report.publish(Path(values.out).expanduser())
+
+
+def _print_help(command: str, values: flags.FlagValues) -> None:
+    from dpshift.studies import config
+
+    print(arguments.help_text(f"{command} --out DIR [flags] [--config.NAME=VALUE ...]", values))
+    print("\nSettings, with their defaults on digits:")
+    for name, value in config.flatten(config.default_config(command)).items():
+        if name != "study":
+            text = ",".join(map(str, value)) if isinstance(value, tuple) else value
+            print(f"  {_OVERRIDE}{name}={text}")
+
+
+def _split_overrides(argv: Sequence[str]) -> tuple[dict[str, str], list[str]]:
+    """Takes out `--config.x=1` and `--config.x 1`, whose names depend on the study."""
+    overrides, rest, pending = {}, [], list(argv)
+    while pending:
+        argument = pending.pop(0)
+        if not argument.startswith(_OVERRIDE):
+            rest.append(argument)
+            continue
+        name, equals, value = argument.removeprefix(_OVERRIDE).partition("=")
+        if not equals and (not pending or pending[0].startswith("--")):
+            raise DpshiftError(f"{argument} needs a value, as in {argument}=VALUE")
+        overrides[name] = value if equals else pending.pop(0)
+    return overrides, rest
+
+
+def _read_config(path: Path) -> Mapping[str, Any] | ConfigDict:
+    path = path.expanduser()
+    if not path.is_file():
+        raise DpshiftError(f"there is no config file {path}")
+    try:
+        if path.suffix.lower() == ".json":
+            settings = json.loads(path.read_bytes())
+            settings = settings["config"] if "format_version" in settings else settings
+        else:
+            settings = runpy.run_path(str(path)).get("get_config", lambda: None)()
+    except Exception as error:  # the user's own code can raise anything
+        raise DpshiftError(f"cannot read {path}: {type(error).__name__}: {error}") from error
+    if not isinstance(settings, Mapping | ConfigDict):
+        raise DpshiftError(f"{path} must hold a JSON object, or a get_config() that returns a dict")
+    return settings

@@ -1,0 +1,199 @@
+"""What a report says about one study, as plain text and tables. It holds no markup."""
+
+import math
+from typing import NamedTuple
+
+import pandas as pd
+
+from dpshift import formats
+from dpshift.report import figures, tables
+from dpshift.report.tables import Estimate
+from dpshift.studies.store import Results
+
+_GAP_HEADER = ("ERM train", "ERM test", "SL train", "SL test", "Gain", "Fit lost", "Delta_G")
+_DIFFERENCES = ("gain", "fit_lost", "delta_g")
+_FIGURE_METRICS = {"accuracy": "Test accuracy", "worst_group_accuracy": "Worst-group test accuracy"}
+_GROUP_METRICS = {
+    "train_weighted_accuracy": "train-weighted",
+    "group_mean_accuracy": "group mean",
+    "worst_group_accuracy": "worst group",
+}
+_GAIN = (
+    "ERM is ordinary training and SL is DP-SGD. Gain is SL's test accuracy minus ERM's. Delta_G "
+    "also rises when SL merely fits worse, so alone it does not show robustness."
+)
+_WEAK = f"Weak: an epsilon of {formats.WEAK_EPSILON} or more promises almost no privacy."
+
+
+class Table(NamedTuple):
+    caption: str
+    header: tuple[str, ...]
+    rows: list[tuple[str, ...]]
+    notes: tuple[str, ...] = ()
+    is_detail: bool = False
+
+
+class Section(NamedTuple):
+    """`summary` is the table short enough for a terminal; `figures` maps alt text to an image."""
+
+    title: str
+    warnings: list[str]
+    summary: Table
+    figures: dict[str, str]
+    tables: list[Table]
+    results: Results
+
+
+def describe(results: Results) -> Section:
+    record, table = results.record, results.table
+    study, data = record["config"]["study"], record["data"]
+    is_margin = study == "margin"
+    subject = "Adaptive margin" if is_margin else f"{study.capitalize()} shift"
+    title = f"{subject} on {data['name']} ({record['model']})"
+    parts = _margin_parts(table) if is_margin else _shift_parts(table)
+    return Section(title, _warnings(results), *parts, results)
+
+
+def _warnings(results: Results) -> list[str]:
+    record, table, warnings = results.record, results.table, []
+    if not results.is_complete:
+        warnings.append(f"Partial study: {record['runs_done']} of {record['runs_planned']} runs.")
+    if table.value[table.metric == "accuracy"].isna().any():
+        warnings.append("A run diverged, so its cells read n/a. Lower its learning rate.")
+    if len(record["config"]["seeds"]) == 1:
+        warnings.append("One seed: the spread between runs is unknown.")
+    if record["config"]["delta"] * record["data"]["train_examples"] >= 1:
+        warnings.append("Delta is 1/n or more, which allows a whole row to be published.")
+    return warnings
+
+
+def _epsilon_text(epsilon: float) -> str:
+    if math.isinf(epsilon):
+        return "inf (not private)"
+    return formats.upper_bound(epsilon) + (" (weak)" if epsilon >= formats.WEAK_EPSILON else "")
+
+
+def _terms(table: pd.DataFrame, subject: str) -> tuple[str, ...]:
+    """What every epsilon of these rows shares."""
+    private = table[table.epsilon < math.inf]
+    if private.empty:
+        return ()
+    first, accountants = private.iloc[0], ", ".join(sorted(private.accountant.unique()))
+    terms = (
+        f"Epsilon is for one {subject}, at delta = {first.delta:g} (unit: {first.unit}; "
+        f"neighbours: {first.relation}; accountant: {accountants}). TV is replace-one total "
+        "variation."
+    )
+    return (terms, _WEAK) if private.epsilon.max() >= formats.WEAK_EPSILON else (terms,)
+
+
+def _privacy_cells(runs: pd.DataFrame) -> tuple[str, str]:
+    weakest = tables.weakest_guarantee(runs)
+    return _epsilon_text(weakest.epsilon), formats.upper_bound(weakest.tv_replace_one, 3)
+
+
+def _method_label(table: pd.DataFrame, sigma: float | None) -> str:
+    if sigma is None:
+        return "ERM"
+    epsilon, tv = _privacy_cells(tables.runs_of(table, sigma))
+    return f"SL, sigma {sigma:g}: epsilon {epsilon}, TV {tv}"
+
+
+def _severity_text(severity: int) -> str:
+    return str(severity) if severity else "none"
+
+
+def _shift_parts(table: pd.DataFrame) -> tuple[Table, dict[str, str], list[Table]]:
+    sigmas = tables.noise_levels(table)
+    methods: list[float | None] = [None] * bool((table.method == "erm").any()) + [*sigmas]
+
+    def curve(sigma: float | None, metric: str) -> dict[float, Estimate]:
+        frame = tables.by_severity(tables.runs_of(table, sigma), metric)
+        return {severity: row["test"] for severity, row in tables.over_seeds(frame).items()}
+
+    plots = {
+        f"{label} against shift severity": figures.against_severity(
+            label, curve(None, metric), {_method_label(table, s): curve(s, metric) for s in sigmas}
+        )
+        for metric, label in _FIGURE_METRICS.items()
+        if (table.metric == metric).any()
+    }
+    details = [_gap_table(table, sigma) for sigma in sigmas or [None]]
+    if (table.metric == "worst_group_accuracy").any():
+        details += [_group_table(table, sigma) for sigma in methods]
+    details.append(_test_set_table(table, methods))
+    return _shift_summary(table, methods), plots, details
+
+
+def _shift_summary(table: pd.DataFrame, methods: list[float | None]) -> Table:
+    worst, missing, rows = int(table.severity.max()), Estimate(math.nan, math.nan, 0), []
+    for sigma in methods:
+        estimates = tables.over_seeds(tables.gaps(table, sigma))
+        clean, shifted = estimates.get(0, {}), estimates.get(worst, {})
+        test = "erm_test" if sigma is None else "sl_test"
+        cells = [clean.get(test, missing).text(), shifted.get(test, missing).text()]
+        for column in ("gain", "delta_g"):
+            cells.append("" if sigma is None else shifted.get(column, missing).text(signed=True))
+        name = "ERM" if sigma is None else f"SL, sigma {sigma:g}"
+        rows.append((name, *_privacy_cells(tables.runs_of(table, sigma)), *cells))
+    header = ("Method", "Epsilon", "TV", "No shift", f"Severity {worst}", "Gain", "Delta_G")
+    caption = f"Test accuracy, with Gain and Delta_G at severity {worst}"
+    return Table(caption, header, rows, (_GAIN, *_terms(table, "SL run")))
+
+
+def _gap_table(table: pd.DataFrame, sigma: float | None) -> Table:
+    rows = [
+        (
+            _severity_text(severity),
+            *(row[column].text(column in _DIFFERENCES) for column in tables.GAP_COLUMNS),
+            str(row["gain"].seeds),
+        )
+        for severity, row in tables.over_seeds(tables.gaps(table, sigma)).items()
+    ]
+    return Table(_method_label(table, sigma), ("Severity", *_GAP_HEADER, "Seeds"), rows)
+
+
+def _group_table(table: pd.DataFrame, sigma: float | None) -> Table:
+    runs = tables.runs_of(table, sigma)
+    frame = pd.DataFrame({m: tables.by_severity(runs, m).test for m in _GROUP_METRICS})
+    rows = [
+        (_severity_text(severity), *(estimate.text() for estimate in row.values()))
+        for severity, row in tables.over_seeds(frame).items()
+    ]
+    caption = f"Test accuracy over groups. {_method_label(table, sigma)}"
+    return Table(caption, ("Severity", *_GROUP_METRICS.values()), rows, is_detail=True)
+
+
+def _test_set_table(table: pd.DataFrame, methods: list[float | None]) -> Table:
+    tests = table[(table.split == "test") & table.metric.isin(["accuracy", "group_accuracy"])]
+    rows = []
+    for (shift, severity, group), runs in tests.groupby(["shift", "severity", "group"], sort=False):
+        cells = [Estimate.of(tables.runs_of(runs, sigma).value).text() for sigma in methods]
+        name = f"{shift}: {group}" if group else shift
+        rows.append((name, _severity_text(severity), f"{runs['count'].iloc[0]:,}", *cells))
+    header = ("Test set", "Severity", "Rows", *(_method_label(table, s) for s in methods))
+    return Table("Accuracy on each test set", header, rows, is_detail=True)
+
+
+def _margin_parts(table: pd.DataFrame) -> tuple[Table, dict[str, str], list[Table]]:
+    def accuracies(runs: pd.DataFrame) -> list[str]:
+        return [tables.margin_estimate(runs, split).text() for split in ("train", "test")]
+
+    rows, curve, references = [], {}, {}
+    for epsilon, runs in table[table.method == "adaptive_margin"].groupby("epsilon"):
+        margin = runs.value[runs.metric == "margin"].quantile(0.5, interpolation="lower")
+        rows.append(("Adaptive margin", *_privacy_cells(runs), *accuracies(runs), f"{margin:.2g}"))
+        curve[epsilon] = tables.margin_estimate(runs, "test")
+    for method, name in (("svm", "Linear SVM"), ("majority", "Majority class")):
+        runs = table[table.method == method]
+        rows.append((name, _epsilon_text(math.inf), "", *accuracies(runs), ""))
+        references[f"{name}, not private"] = tables.margin_estimate(runs, "test").mean
+    header = ("Method", "Epsilon", "TV", "Train", "Test", "Median margin")
+    summary = Table("Accuracy", header, rows, _terms(table, "margin search"))
+    if not curve:
+        return summary, {}, []
+    return (
+        summary,
+        {"Test accuracy against epsilon": figures.against_epsilon(curve, references)},
+        [],
+    )

@@ -1,0 +1,83 @@
+"""The numbers of a report. Differences are taken within a seed, then averaged over seeds."""
+
+from typing import NamedTuple
+
+import pandas as pd
+
+GAP_COLUMNS = ("erm_train", "erm_test", "sl_train", "sl_test", "gain", "fit_lost", "delta_g")
+
+
+class Estimate(NamedTuple):
+    """A mean over seeds and their sample standard deviation. One NaN seed makes both NaN."""
+
+    mean: float
+    std: float
+    seeds: int
+
+    @classmethod
+    def of(cls, values: pd.Series) -> "Estimate":
+        return cls(values.mean(skipna=False), values.std(skipna=False), len(values))
+
+    def text(self, signed: bool = False) -> str:
+        if pd.isna(self.mean):
+            return "n/a"
+        mean = f"{round(self.mean, 3) + 0.0:{'+' if signed else ''}.3f}"
+        return mean if self.seeds < 2 else f"{mean} ± {self.std:.3f}"
+
+
+def noise_levels(table: pd.DataFrame) -> list[float]:
+    return sorted(table.loc[table.method == "sl", "noise_multiplier"].unique())
+
+
+def runs_of(table: pd.DataFrame, sigma: float | None) -> pd.DataFrame:
+    """The rows of SL at `sigma`, or of ERM for None."""
+    if sigma is None:
+        return table[table.method == "erm"]
+    return table[(table.method == "sl") & (table.noise_multiplier == sigma)]
+
+
+def by_severity(runs: pd.DataFrame, metric: str = "accuracy") -> pd.DataFrame:
+    """Columns `train` and `test` by (severity, seed), averaged over a severity's test sets."""
+    rows = runs[runs.metric == metric]
+    train = rows.loc[rows.split == "train", ["scenario", "seed", "value"]]
+    pairs = rows[rows.split == "test"].merge(
+        train.rename(columns={"value": "train"}), on=["scenario", "seed"], how="left"
+    )
+    grouped = pairs.rename(columns={"value": "test"}).groupby(["severity", "seed"])
+    return grouped[["train", "test"]].agg(lambda values: values.mean(skipna=False))
+
+
+def gaps(table: pd.DataFrame, sigma: float | None, metric: str = "accuracy") -> pd.DataFrame:
+    """The appendix's table by (severity, seed), on the runs that both methods finished.
+
+    Where a study has only one method, the other's columns and the differences are NaN.
+    """
+    erm = by_severity(runs_of(table, None), metric).add_prefix("erm_")
+    sl = by_severity(runs_of(table, sigma), metric).add_prefix("sl_")
+    if sigma is None or erm.empty:
+        return (erm if sigma is None else sl).reindex(columns=GAP_COLUMNS)
+    both = erm.join(sl, how="inner")
+    both["gain"] = both.sl_test - both.erm_test
+    both["fit_lost"] = both.erm_train - both.sl_train
+    both["delta_g"] = (both.erm_train - both.erm_test) - (both.sl_train - both.sl_test)
+    return both
+
+
+def over_seeds(frame: pd.DataFrame) -> dict[int, dict[str, Estimate]]:
+    """Each severity's estimate of each column."""
+    return {
+        int(severity): {column: Estimate.of(rows[column]) for column in frame}
+        for severity, rows in frame.groupby(level="severity")
+    }
+
+
+def weakest_guarantee(runs: pd.DataFrame) -> pd.Series:
+    """The privacy columns of the run with the largest epsilon, with the largest TVs of any."""
+    weakest = runs.loc[runs.epsilon.idxmax()].copy()
+    for column in ("tv_add_remove", "tv_replace_one"):
+        weakest[column] = runs[column].max()
+    return weakest
+
+
+def margin_estimate(runs: pd.DataFrame, split: str, metric: str = "accuracy") -> Estimate:
+    return Estimate.of(runs.loc[(runs.split == split) & (runs.metric == metric), "value"])

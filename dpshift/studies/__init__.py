@@ -1,0 +1,1 @@
+"""From a config to planned runs, their measurements and a stored folder."""

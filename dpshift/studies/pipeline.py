@@ -1,0 +1,158 @@
+"""The one path of every study: load, plan, run, store."""
+
+import dataclasses
+import functools
+import json
+import os
+import tempfile
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import optax
+from ml_collections import ConfigDict
+
+from dpshift.checks import DpshiftError
+from dpshift.data import load_dataset
+from dpshift.data.dataset import Dataset
+from dpshift.studies import config as configs
+from dpshift.studies import store
+from dpshift.studies.registry import STUDIES
+from dpshift.studies.runs import OwnParts, Run
+from dpshift.studies.scenario import Shift
+from dpshift.studies.seeding import rng_for
+from dpshift.training.loop import Augment, Loss
+from dpshift.training.network import Model
+
+# (the current run's label, the share of the study that is done)
+OnProgress = Callable[[str, float], None]
+
+
+class Prepared(NamedTuple):
+    """A study that has passed every check. `replaces_whole` if it will replace finished results."""
+
+    runs: list[Run]
+    record: dict[str, Any]
+    folder: Path | None
+    replaces_whole: bool
+
+
+def run_study(
+    config: ConfigDict | Mapping[str, Any],
+    out: str | os.PathLike[str] | None = None,
+    *,
+    dataset: Dataset | None = None,
+    model: Model | Callable[[int], Model] | None = None,
+    shift: Shift | None = None,
+    loss: Loss | None = None,
+    optimizer: Callable[[float], optax.GradientTransformation] | None = None,
+    augment: Augment | None = None,
+    on_progress: OnProgress | None = None,
+) -> store.Results:
+    """Runs a study. Everything is checked before the first run starts.
+
+    Args:
+      config: from `default_config`, or only `study` and the settings that differ.
+      out: the folder for `results.csv` and `config.json`, which are saved after every run.
+      dataset: your own, in place of `config.data.name`.
+      model: your own Flax model, or a function from the number of classes to one.
+      shift: your own function from a dataset and the config to a list of `Scenario`.
+      loss: of one example's output and label, in place of cross-entropy.
+      optimizer: a function from a learning rate to an optax optimiser.
+      augment: `augment(key, x)`, applied to one training input.
+      on_progress: called with the current run's label and the share of the study that is done.
+
+    Returns:
+      The results; their `table` is a DataFrame with one measurement a row.
+    """
+    own = OwnParts(model, shift, loss, optimizer, augment)
+    return execute(prepare(config, out, dataset, own), on_progress)
+
+
+def prepare(
+    settings: ConfigDict | Mapping[str, Any],
+    out: str | os.PathLike[str] | None,
+    dataset: Dataset | None = None,
+    own: OwnParts | None = None,
+) -> Prepared:
+    config, own = configs.resolve(settings), own or OwnParts()
+    data = config.data
+    dataset = dataset or load_dataset(data.name, data.dir)
+    dataset = dataclasses.replace(
+        dataset,
+        train=dataset.train.sample(rng_for(data.seed, "training rows"), data.train_examples),
+        test=dataset.test.sample(rng_for(data.seed, "test rows"), data.test_examples),
+    )
+    planned = STUDIES[config.study].plan(dataset, config, own)
+    record = {
+        "config": config.to_dict(),
+        "data": {
+            "name": dataset.name,
+            "task": planned.task,
+            "train_examples": planned.train_examples,
+            "fingerprint": dataset.fingerprint(),
+        },
+        "model": planned.model,
+        "own_parts": own.given(),
+        "about": planned.about,
+        "runs_planned": len(planned.runs),
+        "environment": store.environment(),
+    }
+    record = json.loads(json.dumps(record))
+    if out is None:
+        return Prepared(planned.runs, record, None, False)
+    folder = Path(out).expanduser()
+    return Prepared(planned.runs, record, folder, _claim(folder, record))
+
+
+def execute(study: Prepared, on_progress: OnProgress | None = None) -> store.Results:
+    record, total = study.record, sum(run.work for run in study.runs)
+    shared = {
+        "study": record["config"]["study"],
+        "dataset": record["data"]["name"],
+        "model": record["model"],
+    }
+
+    def report(run: Run, before: float, share: float) -> None:
+        if on_progress:
+            on_progress(run.label, (before + share * run.work) / total)
+
+    rows, work_done = [], 0.0
+    for runs_done, run in enumerate(study.runs, start=1):
+        report(run, work_done, 0)
+        rows += [shared | row for row in run.execute(functools.partial(report, run, work_done))]
+        report(run, work_done, 1)
+        work_done += run.work
+        results = store.Results(store.as_table(rows), record | {"runs_done": runs_done})
+        if study.folder and (results.is_complete or not study.replaces_whole):
+            store.save(study.folder, results)
+    return results
+
+
+def _identity(record: dict[str, Any]) -> dict[str, Any]:
+    own_parts = {"parts given from Python": record.get("own_parts")}
+    identity = configs.flatten(record["config"]) | own_parts
+    return identity | {"data.dir": None, "the data": record["data"]["fingerprint"]}
+
+
+def _claim(folder: Path, record: dict[str, Any]) -> bool:
+    """Makes sure that the folder can be written and holds no other study's results."""
+    stored = None
+    if (folder / store.CONFIG).is_file():
+        stored = store.read_record(folder / store.CONFIG)
+        old, new = _identity(stored), _identity(record)
+        if changed := [name for name in ("study", *new) if old.get(name) != new[name]]:
+            raise DpshiftError(
+                f"{folder} holds results that differ in {changed[0]}; choose another folder, or "
+                "delete that one"
+            )
+    elif (folder / store.RESULTS).is_file():
+        raise DpshiftError(f"{folder} holds someone else's {store.RESULTS}; choose another folder")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise DpshiftError(
+            f"cannot write to the folder {folder} ({error.strerror}); choose another"
+        ) from error
+    return stored is not None and stored["runs_done"] == stored["runs_planned"]

@@ -1,0 +1,34 @@
+"""The studies by name."""
+
+import functools
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any, NamedTuple
+
+from ml_collections import ConfigDict
+
+from dpshift.data.dataset import Dataset
+from dpshift.studies import covariate, label, margin, subpopulation
+from dpshift.studies.runs import OwnParts, PlannedStudy
+from dpshift.studies.shift_runs import plan_shift_study
+
+
+class Study(NamedTuple):
+    """`defaults` fills the config's `section`, which is "shift" for those that train networks."""
+
+    section: str
+    defaults: dict[str, Any]
+    plan: Callable[[Dataset, ConfigDict, OwnParts], PlannedStudy]
+
+
+def _shift_study(module: ModuleType) -> Study:
+    plan = functools.partial(plan_shift_study, module.scenarios, module.ABOUT)
+    return Study("shift", module.DEFAULTS, plan)
+
+
+STUDIES = {
+    "covariate": _shift_study(covariate),
+    "label": _shift_study(label),
+    "subpopulation": _shift_study(subpopulation),
+    "margin": Study("margin", margin.DEFAULTS, margin.plan_margin_study),
+}

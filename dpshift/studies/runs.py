@@ -1,0 +1,47 @@
+"""A planned run: checked, costed and ready to execute."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import NamedTuple
+
+import optax
+
+from dpshift.studies.metrics import Row
+from dpshift.studies.scenario import Shift
+from dpshift.training.loop import Augment, Loss
+from dpshift.training.network import Model
+
+
+class Run(NamedTuple):
+    """`execute` reports the share of its work done, from 0 to 1, and returns its measurements."""
+
+    label: str
+    work: float
+    execute: Callable[[Callable[[float], None]], list[Row]]
+
+
+class PlannedStudy(NamedTuple):
+    runs: list[Run]
+    model: str
+    task: str
+    train_examples: int
+    about: str
+
+
+@dataclasses.dataclass(frozen=True)
+class OwnParts:
+    """Values that replace what the config names; see `run_study`."""
+
+    model: Model | Callable[[int], Model] | None = None
+    shift: Shift | None = None
+    loss: Loss | None = None
+    optimizer: Callable[[float], optax.GradientTransformation] | None = None
+    augment: Augment | None = None
+
+    def given(self) -> dict[str, str]:
+        parts = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        return {
+            name: getattr(part, "__name__", type(part).__name__)
+            for name, part in parts.items()
+            if part is not None
+        }

@@ -1,0 +1,194 @@
+"""The runs of any shift study: every scenario, method, noise level and seed."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+
+import flax.linen as nn
+import jax
+import numpy as np
+import optax
+from flax import nnx
+from ml_collections import ConfigDict
+
+from dpshift import checks
+from dpshift.checks import DpshiftError
+from dpshift.data.dataset import Dataset, Split
+from dpshift.models import MODELS
+from dpshift.privacy.plan import Plan
+from dpshift.studies import metrics
+from dpshift.studies.methods import METHODS
+from dpshift.studies.metrics import Row
+from dpshift.studies.runs import OwnParts, PlannedStudy, Run
+from dpshift.studies.scenario import Scenario, Shift
+from dpshift.studies.seeding import key_for, rng_for
+from dpshift.training import loop, network
+from dpshift.training.network import Model
+
+_FORWARD_COST = 0.25  # of scoring an example, where training on it costs 1
+
+
+def plan_shift_study(
+    shift: Shift, about: str, dataset: Dataset, config: ConfigDict, own: OwnParts
+) -> PlannedStudy:
+    _check_training(config)
+    scenarios = (own.shift or shift)(_with_validation(dataset, config), config)
+    if not scenarios or len({s.name for s in scenarios}) < len(scenarios):
+        raise DpshiftError("a shift must return at least one scenario, each with its own name")
+    optimizers = {method: _optimizer(config, method, own) for method in config.methods}
+    runs = []
+    for scenario in scenarios:
+        if not scenario.tests:
+            raise DpshiftError(f"scenario {scenario.name!r} has no test set; add one")
+        model, n = _model(config, own, scenario.dataset), len(scenario.dataset.train)
+        plans = [(method, plan) for method in config.methods for plan in METHODS[method](config, n)]
+        for seed, (method, plan) in itertools.product(config.seeds, plans):
+            run = _ShiftRun(config, own, scenario, model, method, optimizers[method], plan, seed)
+            runs.append(Run(run.label, run.training_work + run.scoring_work, run.execute))
+    first = scenarios[0].dataset
+    return PlannedStudy(
+        runs,
+        own.given().get("model", config.model),
+        " against ".join(map(str, first.class_names)) if len(first.class_names) == 2 else "",
+        max(len(s.dataset.train) for s in scenarios),
+        "The shift was supplied from Python." if own.shift else about,
+    )
+
+
+def _check_training(config: ConfigDict) -> None:
+    checks.number("train.epochs", config.train.epochs, above=0)
+    checks.integer("train.patience", config.train.patience, at_least=0)
+    checks.number("train.momentum", config.train.momentum, at_least=0, below=1)
+    checks.integer("train.scored_examples", config.train.scored_examples, at_least=0)
+    for method in config.methods:
+        checks.one_of("method", method, METHODS)
+    for severity in config.shift.severities:
+        checks.integer("shift.severities", severity, at_least=1, at_most=5)
+
+
+def _with_validation(dataset: Dataset, config: ConfigDict) -> Dataset:
+    fraction = config.train.validation_fraction
+    checks.number("train.validation_fraction", fraction, at_least=0, below=1)
+    size = round(fraction * len(dataset.train))
+    if dataset.validation is None and size:
+        held = rng_for(config.data.seed, "validation").permutation(len(dataset.train)) < size
+        train, validation = dataset.train.take(~held), dataset.train.take(held)
+        dataset = dataclasses.replace(dataset, train=train, validation=validation)
+    if config.train.patience and dataset.validation is None:
+        raise DpshiftError(
+            "early stopping needs validation rows; raise train.validation_fraction, or set "
+            "train.patience=0"
+        )
+    return dataset
+
+
+def _optimizer(config: ConfigDict, method: str, own: OwnParts) -> optax.GradientTransformation:
+    rate = checks.number(f"{method}.learning_rate", config[method].learning_rate, above=0)
+    if own.optimizer:
+        return own.optimizer(rate)
+    return optax.sgd(rate, config.train.momentum, nesterov=config.train.nesterov)
+
+
+def _model(config: ConfigDict, own: OwnParts, dataset: Dataset) -> Model:
+    """Builds the model, and finds out now whether it fits the data."""
+    classes, x = len(dataset.class_names), dataset.train.x[:1]
+    model = MODELS[checks.one_of("model", config.model, MODELS)] if own.model is None else own.model
+    if not isinstance(model, nn.Module | nnx.Module):
+        model = model(classes)
+    structure, variables = network.split(jax.random.key(0), model, x)
+    shape = jax.eval_shape(structure.apply, variables, network.as_inputs(x)).shape[1:]
+    if shape != (classes,):
+        raise DpshiftError(
+            f"the model's output has shape {shape}, but this study's task has {classes} classes; "
+            "pass a function from the number of classes to a model"
+        )
+    return model
+
+
+@functools.lru_cache(maxsize=256)
+def _privacy_columns(plan: Plan) -> Row:
+    return dataclasses.asdict(plan.guarantee()) | {
+        "noise_multiplier": plan.noise_multiplier,
+        "tv_add_remove": plan.total_variation(),
+        "tv_replace_one": plan.total_variation(relation="replace-one"),
+    }
+
+
+@dataclasses.dataclass(frozen=True)
+class _ShiftRun:
+    config: ConfigDict
+    own: OwnParts
+    scenario: Scenario
+    model: Model
+    method: str
+    optimizer: optax.GradientTransformation
+    plan: Plan
+    seed: int
+
+    @property
+    def label(self) -> str:
+        sigma = f" sigma {self.plan.noise_multiplier:g}" if self.plan.noise_multiplier else ""
+        return f"{self.scenario.name}, {self.method.upper()}{sigma}, seed {self.seed}"
+
+    @property
+    def training_work(self) -> float:
+        return self.plan.steps * self.plan.batch_size
+
+    @property
+    def scoring_work(self) -> float:
+        passes = len({test.load for test in self.scenario.tests})
+        return _FORWARD_COST * passes * len(self.scenario.dataset.test)
+
+    def execute(self, on_share: Callable[[float], None]) -> list[Row]:
+        training = self.training_work / (self.training_work + self.scoring_work)
+        trained = self._train(lambda done: on_share(training * done / self.plan.steps))
+        rows = self._score(trained, lambda share: on_share(training + (1 - training) * share))
+        run = {"method": self.method, "seed": self.seed, "scenario": self.scenario.name}
+        return [run | _privacy_columns(self.plan) | row for row in rows]
+
+    def _train(self, on_step: Callable[[int], None]) -> loop.Trained:
+        train, validation = self.scenario.dataset.train, self.scenario.dataset.validation
+        patience = self.config.train.patience or None
+        return loop.train(
+            # Runs of one seed start alike, but share neither batches nor noise.
+            key_for(self.seed, self.scenario.name, self.method, self.plan.noise_multiplier),
+            self.model,
+            (train.x, train.y),
+            plan=self.plan,
+            optimizer=self.optimizer,
+            loss=self.own.loss or loop.cross_entropy,
+            augment=self.own.augment,
+            validation=(validation.x, validation.y) if validation and patience else None,
+            patience=patience,
+            init_key=key_for(self.seed, "initial parameters"),
+            on_step=on_step,
+        )
+
+    def _score(self, trained: loop.Trained, on_share: Callable[[float], None]) -> list[Row]:
+        dataset, names = self.scenario.dataset, self.scenario.group_names
+
+        def judge(split: Split) -> np.ndarray:
+            return metrics.correctness(trained.outputs(split.x), split.y)
+
+        def measured(where: Row, correct: np.ndarray, groups: np.ndarray | None) -> Sequence[Row]:
+            return [where | r for r in metrics.accuracy_rows(correct, groups, names, dataset.train)]
+
+        rng = rng_for(self.config.data.seed, "scored training rows")
+        seen = dataset.train.sample(rng, self.config.train.scored_examples)
+        rows: list[Row] = [{"split": "train", "metric": "steps", "value": trained.history[-1].step}]
+        for role, split in (("train", seen), ("validation", dataset.validation)):
+            if split is not None:
+                rows += measured({"split": role}, judge(split), split.groups)
+
+        loaded = None
+        for number, test in enumerate(self.scenario.tests, start=1):
+            if test.load is not loaded:
+                loaded, base = test.load, test.load()
+                correct = judge(base)
+            subset = slice(None) if test.rows is None else test.rows
+            where = {"split": "test", "shift": test.name, "severity": test.severity}
+            groups = None if base.groups is None else base.groups[subset]
+            rows += measured(where, correct[subset], groups)
+            on_share(number / len(self.scenario.tests))
+        return rows

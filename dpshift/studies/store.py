@@ -1,0 +1,131 @@
+"""A study's folder: `results.csv` and `config.json`."""
+
+import dataclasses
+import importlib.metadata
+import io
+import json
+import os
+import platform
+import re
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from dpshift.checks import DpshiftError
+from dpshift.version import __version__
+
+FORMAT_VERSION = 1
+RESULTS, CONFIG = "results.csv", "config.json"
+COLUMNS = {
+    **dict.fromkeys(("study", "dataset", "model", "scenario", "method"), "str"),
+    "noise_multiplier": "float64",
+    "seed": "Int64",
+    **dict.fromkeys(("split", "shift"), "str"),
+    "severity": "Int64",
+    **dict.fromkeys(("group", "metric"), "str"),
+    "value": "float64",
+    "count": "Int64",
+    **dict.fromkeys(("epsilon", "delta"), "float64"),
+    **dict.fromkeys(("unit", "relation", "accountant"), "str"),
+    **dict.fromkeys(("tv_add_remove", "tv_replace_one"), "float64"),
+}
+_TEXT = [name for name, kind in COLUMNS.items() if kind == "str"]
+_RECORD_FIELDS = ("config", "data", "model", "about", "runs_done", "runs_planned", "environment")
+# A spreadsheet would run a cell that starts like this; a leading apostrophe keeps it text.
+_FORMULA_START = re.compile(r"^(?=[=+\-@\t\r'])")
+
+
+@dataclasses.dataclass(frozen=True)
+class Results:
+    """A study's measurements, one a row, and the record that `config.json` holds."""
+
+    table: pd.DataFrame
+    record: dict[str, Any]
+
+    @property
+    def is_complete(self) -> bool:
+        return self.record["runs_done"] == self.record["runs_planned"]
+
+
+def as_table(rows: list[dict[str, Any]]) -> pd.DataFrame:
+    table = pd.DataFrame(rows, columns=list(COLUMNS))
+    table[_TEXT] = table[_TEXT].astype(object).where(table[_TEXT].notna(), "")
+    return table.astype(COLUMNS)
+
+
+def environment() -> dict[str, Any]:
+    import jax  # rebuilding a report does not need it
+
+    packages = ("jax", "jaxlib", "flax", "optax", "dp-accounting", "numpy", "scikit-learn")
+    return {
+        "versions": {"dpshift": __version__, "python": platform.python_version()}
+        | {name: importlib.metadata.version(name) for name in packages},
+        "hardware": {
+            "device": jax.devices()[0].device_kind,
+            "cpu_cores": os.cpu_count(),
+            "system": f"{platform.system()} {platform.machine()}",
+        },
+    }
+
+
+def write_text(path: Path, text: str) -> None:
+    """Replaces the file whole, so that an interrupted write leaves the old one."""
+    draft = path.with_name(f".{path.name}.tmp")
+    draft.write_text(text, encoding="utf-8", newline="")
+    draft.replace(path)
+
+
+def save(folder: Path, results: Results) -> None:
+    table = results.table.copy()
+    for name in _TEXT:
+        table[name] = table[name].map(lambda text: _FORMULA_START.sub("'", text))
+    write_text(folder / RESULTS, table.to_csv(index=False, lineterminator="\n"))
+    record = {"format_version": FORMAT_VERSION, "rows": len(table)} | results.record
+    write_text(folder / CONFIG, json.dumps(record, indent=2) + "\n")
+
+
+def read_record(path: Path) -> dict[str, Any]:
+    try:
+        record = json.loads(path.read_bytes())
+        version = record["format_version"]
+        if version > FORMAT_VERSION:
+            raise DpshiftError(f"{path} has format version {version}; upgrade dpshift to read it")
+        return record | {field: record[field] for field in (*_RECORD_FIELDS, "rows")}
+    except (json.JSONDecodeError, UnicodeError, KeyError, TypeError) as error:
+        raise DpshiftError(
+            f"{path} is not a study's record ({error!r}); restore it, or use another folder"
+        ) from error
+
+
+def load(folder: Path) -> Results:
+    record, path = read_record(folder / CONFIG), folder / RESULTS
+    try:
+        table = _parse_table(path.read_bytes())
+    except (ValueError, TypeError) as error:
+        raise DpshiftError(
+            f"{path} is not as dpshift wrote it ({error}); restore it, or run the study again"
+        ) from error
+    if len(table) < record["rows"]:
+        raise DpshiftError(
+            f"{path} has {len(table)} of its {record['rows']} rows; restore it, or run the study "
+            "again"
+        )
+    return Results(table, record)
+
+
+def _parse_table(raw: bytes) -> pd.DataFrame:
+    """Reads the table back, also after a spreadsheet saved it with its own separator."""
+    text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    separator = max(",;\t", key=text.partition("\n")[0].count)
+    table = pd.read_csv(io.StringIO(text), sep=separator, dtype=str, keep_default_na=False)
+    if missing := [name for name in COLUMNS if name not in table]:
+        raise ValueError(f"its first line names no column {missing[0]}")
+    table = table.loc[(table != "").any(axis=1), list(COLUMNS)].reset_index(drop=True)
+    for name in COLUMNS:
+        cells = table[name]
+        if name in _TEXT:
+            table[name] = cells.str.removeprefix("'")
+        else:
+            table[name] = [float(cell.replace(",", ".") or "nan") for cell in cells]
+    return table.astype(COLUMNS)

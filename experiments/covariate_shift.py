@@ -1,0 +1,6 @@
+"""The same as `dpshift covariate`, with the same flags."""
+
+from dpshift.cli.main import run_script
+
+if __name__ == "__main__":
+    run_script("covariate")
