@@ -46,7 +46,7 @@ def integer(name: str, value: Any, *, at_least: int, at_most: int | None = None)
         x = math.nan
     if x.is_integer():
         return int(value)
-    wanted = f"at least {at_least}" if at_most is None else f"from {at_least} to {at_most}"
+    wanted = f"at least {at_least}" if at_most is None else f"from {at_least} to {at_most:,}"
     raise DpshiftError(f"{name} must be a whole number, {wanted}, not {value!r}")
 
 

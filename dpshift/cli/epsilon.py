@@ -51,6 +51,7 @@ def _explain(sigma: float, rate: float, steps: int, delta: float) -> list[str]:
     from dpshift.privacy.guarantee import Guarantee
 
     epsilon, accountant = accounting.epsilon_bound(sigma, rate, steps, delta)
+    loose = stability.tv_stability(epsilon, delta)
     added, replaced = (
         stability.total_variation(
             noise_multiplier=sigma, sampling_rate=rate, steps=steps, relation=relation
@@ -76,7 +77,7 @@ def _explain(sigma: float, rate: float, steps: int, delta: float) -> list[str]:
         f"  This holds for {steps:,} steps at noise multiplier {sigma:g}, if each batch takes each "
         f"row independently with probability {rate:g} (not by shuffling) and the seed is secret.",
         "Total variation (TV), where 0 is perfectly stable and 1 promises nothing:",
-        f"  {bound(stability.tv_stability(epsilon, delta))} add/remove, from epsilon and delta alone.",
+        f"  {bound(loose)} add/remove, from epsilon and delta alone.",
         f"  {bound(added)} add/remove, from the privacy-loss distribution: a fair guess at whether "
         f"a row was used is right at most {bound(50 + 50 * added)}% of the time.",
         f"  {bound(replaced)} replace-one, from the same: the most by which training accuracy can "

@@ -2,8 +2,8 @@
 
 import contextlib
 import sys
-import time
 from collections.abc import Callable, Iterator
+from time import monotonic
 
 from tqdm import tqdm
 
@@ -25,11 +25,11 @@ def showing(title: str) -> Iterator[Callable[[str, float], None]]:
             yield draw
         return
 
-    start = logged = time.monotonic()
+    start = logged = monotonic()
 
     def log(label: str, share: float) -> None:
         nonlocal logged
-        if (now := time.monotonic()) - logged >= _LOG_SECONDS:
+        if (now := monotonic()) - logged >= _LOG_SECONDS:
             logged = now
             counts = tqdm.format_meter(min(share, 1), 1, now - start, bar_format=_COUNTS)
             print(f"{title}: {counts} ({label})", file=sys.stderr, flush=True)

@@ -27,15 +27,14 @@ def publish(folder: Path) -> None:
     """Writes a folder's report, and prints its summary and path."""
     from dpshift.report import page
 
-    sections = page.read_sections(folder)
-    path = page.write_page(folder, sections)
+    sections = page.write_pages(folder)
     for section in sections:
         summary = section.summary
         print(f"{section.title}. {summary.caption}.", *section.warnings, sep="\n")
         print(*_aligned([summary.header, *summary.rows]), "", sep="\n")
     notes = dict.fromkeys(note for section in sections for note in section.summary.notes)
     print(*(textwrap.fill(note, 100) for note in notes), sep="\n")
-    print(f"\nReport: {path.resolve()}")
+    print(f"\nReport: {(folder / page.REPORT).resolve()}")
 
 
 def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:

@@ -3,7 +3,7 @@
 import dataclasses
 import hashlib
 from collections.abc import Sequence
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -100,7 +100,7 @@ class Dataset:
             return dataclasses.replace(kept, y=np.isin(kept.y, positive))
 
         names = [", ".join(str(self.class_names[c]) for c in side) for side in (negative, positive)]
-        splits = {role: relabel(split) for role, split in self._splits().items()}
+        splits: dict[str, Any] = {role: relabel(split) for role, split in self._splits().items()}
         return dataclasses.replace(self, class_names=tuple(names), **splits)
 
     def halves(self) -> Self:

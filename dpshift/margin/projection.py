@@ -4,6 +4,7 @@ import math
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from dpshift import checks
 from dpshift.checks import DpshiftError
@@ -17,7 +18,7 @@ def _signs(key: jax.Array, block: jax.Array | int, dim: int) -> jax.Array:
     return signs / math.sqrt(dim)
 
 
-def jl_project(key: jax.Array, x: jax.Array, dim: int) -> jax.Array:
+def jl_project(key: jax.Array, x: ArrayLike, dim: int) -> jax.Array:
     """Projects the last axis to `dim` entries, by a matrix of +-1/sqrt(dim) that `key` fixes.
 
     A squared norm changes by more than a factor 1 +- e with probability at most

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from dpshift import checks
 from dpshift.checks import DpshiftError
@@ -51,8 +52,8 @@ def search_mu(epsilon: float, delta: float, conversion: str) -> float:
 
 def margin_search(
     key: jax.Array,
-    x: jax.Array,
-    y: jax.Array,
+    x: ArrayLike,
+    y: ArrayLike,
     *,
     epsilon: float,
     delta: float = 1e-5,

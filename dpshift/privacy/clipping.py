@@ -76,7 +76,7 @@ def clipped_grad_sum(
         return zeros, ClipInfo(losses, jnp.zeros(0), jnp.zeros(0), aux)
 
     differentiate = gradients.in_one_pass if method == "auto" else gradients.by_vmap
-    grads, (losses, aux) = differentiate(loss, leaves, examples)
+    grads, losses, aux, _ = differentiate(loss, leaves, examples)
     squared = sum((g.squared_norms for g in grads), start=jnp.zeros(size))
     underflow = sum(leaf.size for leaf in leaves) * float(jnp.finfo(jnp.float32).tiny)
     bounds = jnp.sqrt(squared + underflow)
@@ -100,11 +100,19 @@ def clipping_routes(
     scales; on a large kernel it means that the kernel is used twice or inside control flow.
     """
     loss, leaves, examples, _ = _prepare(loss_fn, params, batch, key, has_aux)
-    routes = gradients.trace(loss, leaves, examples).routes
-    return {
-        jax.tree_util.keystr(path, simple=True, separator="/"): r.layer.name if r else "vmap"
-        for (path, _), r in zip(jax.tree.leaves_with_path(params), routes, strict=True)
-    }
+    routes: list[str] = []
+    jax.eval_shape(
+        lambda *a: routes.extend(gradients.in_one_pass(loss, *a).routes), leaves, examples
+    )
+    return dict(zip(leaf_paths(params), routes, strict=True))
+
+
+def leaf_paths(tree: Any) -> list[str]:
+    """Names such as "Dense_0/kernel", which are the same for linen and NNX."""
+    paths = [path for path, _ in jax.tree.leaves_with_path(tree)]
+    holder = (jax.tree_util.GetAttrKey("value"),)  # NNX wraps each array in a variable
+    paths = [path[:-1] if path[-1:] == holder else path for path in paths]
+    return [jax.tree_util.keystr(path, simple=True, separator="/") for path in paths]
 
 
 def count_rows(batch: Any, name: str = "batch") -> int:

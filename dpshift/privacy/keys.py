@@ -3,10 +3,10 @@
 import os
 
 import jax
-import numpy as np
+import jax.numpy as jnp
 
 
 def secret_key() -> jax.Array:
     """A key filled from the operating system; an integer seed would keep only 32 bits."""
-    words = np.frombuffer(os.urandom(8), np.uint32)
+    words = jnp.frombuffer(os.urandom(8), jnp.uint32)
     return jax.random.wrap_key_data(words, impl="threefry2x32")

@@ -26,7 +26,7 @@ class Plan:
     """
 
     num_examples: int
-    batch_size: int
+    batch_size: float
     steps: int
     noise_multiplier: float
     clip_norm: float = 1.0
@@ -35,7 +35,7 @@ class Plan:
     def __post_init__(self) -> None:
         checked = {
             "num_examples": checks.integer("num_examples", self.num_examples, at_least=1),
-            "batch_size": checks.integer("batch_size", self.batch_size, at_least=1),
+            "batch_size": checks.number("batch_size", self.batch_size, above=0),
             "steps": checks.integer("steps", self.steps, at_least=1, at_most=2**31 - 1),
             "noise_multiplier": checks.number(
                 "noise_multiplier", self.noise_multiplier, at_least=0, at_most=1e12
@@ -48,7 +48,7 @@ class Plan:
             object.__setattr__(self, name, value)
         if self.batch_size > self.num_examples:
             raise DpshiftError(
-                f"batch_size {self.batch_size} exceeds the {self.num_examples} training examples; "
+                f"batch_size {self.batch_size:g} exceeds the {self.num_examples} examples; "
                 "use a smaller batch"
             )
         if math.isinf(self.clip_norm) and self.noise_multiplier > 0:
@@ -63,7 +63,7 @@ class Plan:
         epsilon: float,
         *,
         num_examples: int,
-        batch_size: int,
+        batch_size: float,
         steps: int,
         clip_norm: float = 1.0,
         delta: float = 1e-5,

@@ -17,20 +17,25 @@ REPORT = "report.html"
 def write_report(folder: str | os.PathLike[str]) -> Path:
     """Builds `report.html` from the study in a folder, or those in its subfolders."""
     folder = Path(folder).expanduser()
-    return write_page(folder, read_sections(folder))
+    write_pages(folder)
+    return folder / REPORT
 
 
-def read_sections(folder: Path) -> list[Section]:
-    if (folder / store.CONFIG).is_file():
-        return [sections.describe(store.load(folder))]
-    studies = [store.load(path.parent) for path in sorted(folder.glob(f"*/{store.CONFIG}"))]
-    if not studies:
+def write_pages(folder: Path) -> list[Section]:
+    """Gives each study found its own page, and `folder` a page of them all."""
+    folders = [folder]
+    if not (folder / store.CONFIG).is_file():
+        folders = [path.parent for path in sorted(folder.glob(f"*/{store.CONFIG}"))]
+    if not folders:
         raise DpshiftError(f"{folder} holds no {store.CONFIG}; name a folder that a study wrote")
-    studies.sort(key=lambda results: results.record["config"]["study"] == "margin")
-    return [sections.describe(results) for results in studies]
+    described = {path: sections.describe(store.load(path)) for path in folders}
+    content = sorted(described.values(), key=lambda section: section.results.study == "margin")
+    for path, shown in ({path: [s] for path, s in described.items()} | {folder: content}).items():
+        store.write_text(path / REPORT, _render(shown))
+    return content
 
 
-def write_page(folder: Path, content: list[Section]) -> Path:
+def _render(content: list[Section]) -> str:
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("dpshift.report", "."),
         autoescape=True,
@@ -39,6 +44,4 @@ def write_page(folder: Path, content: list[Section]) -> Path:
         lstrip_blocks=True,
     )
     templates.filters["json"] = lambda value: json.dumps(value, indent=2)
-    html = templates.get_template("page.html.jinja").render(sections=content)
-    store.write_text(folder / REPORT, html)
-    return folder / REPORT
+    return templates.get_template("page.html.jinja").render(sections=content)

@@ -46,7 +46,7 @@ class Section(NamedTuple):
 
 def describe(results: Results) -> Section:
     record, table = results.record, results.table
-    study, data = record["config"]["study"], record["data"]
+    study, data = results.study, record["data"]
     is_margin = study == "margin"
     subject = "Adaptive margin" if is_margin else f"{study.capitalize()} shift"
     title = f"{subject} on {data['name']} ({record['model']})"
@@ -105,7 +105,7 @@ def _severity_text(severity: int) -> str:
 
 def _shift_parts(table: pd.DataFrame) -> tuple[Table, dict[str, str], list[Table]]:
     sigmas = tables.noise_levels(table)
-    methods: list[float | None] = [None] * bool((table.method == "erm").any()) + [*sigmas]
+    methods: list[float | None] = [None, *sigmas] if (table.method == "erm").any() else [*sigmas]
 
     def curve(sigma: float | None, metric: str) -> dict[float, Estimate]:
         frame = tables.by_severity(tables.runs_of(table, sigma), metric)
@@ -118,7 +118,7 @@ def _shift_parts(table: pd.DataFrame) -> tuple[Table, dict[str, str], list[Table
         for metric, label in _FIGURE_METRICS.items()
         if (table.metric == metric).any()
     }
-    details = [_gap_table(table, sigma) for sigma in sigmas or [None]]
+    details = [_gap_table(table, sigma) for sigma in sigmas or methods]
     if (table.metric == "worst_group_accuracy").any():
         details += [_group_table(table, sigma) for sigma in methods]
     details.append(_test_set_table(table, methods))

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from dpshift import checks
 from dpshift.shifts.images import check_images, check_severity
@@ -65,7 +66,7 @@ CORRUPTIONS = {
 }
 
 
-def corrupt(key: jax.Array, images: jax.Array, name: str, severity: int | jax.Array) -> jax.Array:
+def corrupt(key: jax.Array, images: ArrayLike, name: str, severity: int | jax.Array) -> jax.Array:
     """Corrupts uint8 NHWC images at a severity from 1 to 5. Under `jit`, `name` is static."""
     checks.one_of("corruption", name, CORRUPTIONS)
     check_images(images)

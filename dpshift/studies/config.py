@@ -72,7 +72,7 @@ def default_config(study: str, dataset: str = "digits") -> ConfigDict:
 
 def flatten(settings: Mapping[str, Any] | ConfigDict, prefix: str = "") -> dict[str, Any]:
     """Nested settings under dotted names."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in settings.items():
         if isinstance(value, Mapping | ConfigDict):
             flat |= flatten(value, f"{prefix}{name}.")
@@ -98,6 +98,8 @@ def resolve(settings: Mapping[str, Any] | ConfigDict) -> ConfigDict:
             raise DpshiftError(f"the {config.study} study has no setting {name}; {hint}")
         config.update_from_flattened_dict({name: _like(defaults[name], name, value)})
     checks.number("delta", config.delta, above=0, below=1)
+    for seed in config.seeds:
+        checks.integer("seeds", seed, at_least=0, at_most=2**32 - 1)
     for name in ("train_examples", "test_examples"):
         checks.integer(f"data.{name}", config.data[name], at_least=0)
     return config

@@ -64,7 +64,9 @@ def plan_margin_study(dataset: Dataset, config: ConfigDict, own: OwnParts) -> Pl
         majority = np.bincount(train.y).argmax()
         return [
             *accuracies({"method": "svm", "epsilon": np.inf}, svm.predict),
-            *accuracies({"method": "majority", "epsilon": np.inf}, lambda x: majority),
+            *accuracies(
+                {"method": "majority", "epsilon": np.inf}, lambda x: np.full(len(x), majority)
+            ),
         ]
 
     def private(epsilon: float, seed: int, on_share: Callable[[float], None]) -> list[Row]:

@@ -3,6 +3,7 @@
 import hashlib
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 
@@ -11,7 +12,7 @@ def _words(*names: object) -> np.ndarray:
 
 
 def key_for(*names: object) -> jax.Array:
-    return jax.random.wrap_key_data(_words(*names)[:2], impl="threefry2x32")
+    return jax.random.wrap_key_data(jnp.asarray(_words(*names)[:2]), impl="threefry2x32")
 
 
 def rng_for(*names: object) -> np.random.Generator:

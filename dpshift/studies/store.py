@@ -1,5 +1,6 @@
 """A study's folder: `results.csv` and `config.json`."""
 
+import csv
 import dataclasses
 import importlib.metadata
 import io
@@ -42,6 +43,10 @@ class Results:
 
     table: pd.DataFrame
     record: dict[str, Any]
+
+    @property
+    def study(self) -> str:
+        return self.record["config"]["study"]
 
     @property
     def is_complete(self) -> bool:
@@ -102,7 +107,7 @@ def load(folder: Path) -> Results:
     record, path = read_record(folder / CONFIG), folder / RESULTS
     try:
         table = _parse_table(path.read_bytes())
-    except (ValueError, TypeError) as error:
+    except (ValueError, TypeError, csv.Error) as error:
         raise DpshiftError(
             f"{path} is not as dpshift wrote it ({error}); restore it, or run the study again"
         ) from error
@@ -116,12 +121,19 @@ def load(folder: Path) -> Results:
 
 def _parse_table(raw: bytes) -> pd.DataFrame:
     """Reads the table back, also after a spreadsheet saved it with its own separator."""
-    text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    try:
+        text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except UnicodeDecodeError:
+        text = raw.decode("cp1252")
     separator = max(",;\t", key=text.partition("\n")[0].count)
-    table = pd.read_csv(io.StringIO(text), sep=separator, dtype=str, keep_default_na=False)
-    if missing := [name for name in COLUMNS if name not in table]:
+    # pandas would fill in a row that was cut short.
+    lines = csv.reader(io.StringIO(text, newline=""), delimiter=separator)
+    header, *rows = [cells for cells in lines if any(map(str.strip, cells))] or [[]]
+    if missing := [name for name in COLUMNS if name not in header]:
         raise ValueError(f"its first line names no column {missing[0]}")
-    table = table.loc[(table != "").any(axis=1), list(COLUMNS)].reset_index(drop=True)
+    if any(len(cells) != len(header) for cells in rows):
+        raise ValueError(f"a row does not have {len(header)} cells")
+    table = pd.DataFrame(rows, columns=header, dtype=str)[list(COLUMNS)]
     for name in COLUMNS:
         cells = table[name]
         if name in _TEXT:

@@ -20,9 +20,11 @@ def bytes_per_example(loss: Callable[..., Any], params: Any, *arguments: Any) ->
     return 4 * (activations + sum(math.prod(p.shape) for p in jax.tree.leaves(params)))
 
 
-def choose_chunk_size(example_bytes: int, batch_size: int, num_examples: int) -> int:
-    """The size that holds nearly every draw, or else the largest power of two that fits."""
+def choose_chunk_size(example_bytes: int, batch_size: float, num_examples: int) -> int:
+    """The cheapest size that fits in memory. It depends on public numbers alone."""
     budget = _CPU_BYTES if jax.default_backend() == "cpu" else _ACCELERATOR_BYTES
     fits = 2 ** max(int(math.log2(budget / max(example_bytes, 1))), 2)
-    likely_draw = 8 * math.ceil((batch_size + 2 * math.sqrt(batch_size)) / 8)
-    return min(fits, likely_draw, num_examples)
+    # Half a chunk of each draw is padding, and a call costs about 1/32 of the largest chunk.
+    balanced = math.sqrt(batch_size * fits / 16)
+    likely_draw = batch_size + 2 * math.sqrt(batch_size)
+    return min(fits, 8 * math.ceil(min(balanced, likely_draw) / 8), num_examples)

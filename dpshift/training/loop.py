@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -129,7 +130,7 @@ def train(
 
     def is_fixed(path: str) -> bool:
         collection, _, name = path.partition("/")
-        return collection != "params" or bool(frozen and frozen(name.removesuffix("/value")))
+        return collection != "params" or bool(frozen and frozen(name))
 
     example_loss = ExampleLoss(network, loss, augment)
     step = PrivateStep(example_loss, optimizer, plan, frozen=is_fixed, has_key=True)
@@ -162,14 +163,13 @@ def _check_labels(y: np.ndarray, classes: int) -> None:
         )
 
 
-def steps_for(epochs: float, num_examples: int, batch_size: int) -> int:
+def steps_for(epochs: float, num_examples: int, batch_size: float) -> int:
     return math.ceil(epochs * num_examples / batch_size)
 
 
 def _epoch_ends(plan: Plan) -> list[int]:
-    epochs = (plan.steps - 1) * plan.batch_size // plan.num_examples + 1
-    ends = [steps_for(e, plan.num_examples, plan.batch_size) for e in range(1, epochs)]
-    return [*ends, plan.steps]
+    ends = (steps_for(epoch, plan.num_examples, plan.batch_size) for epoch in itertools.count(1))
+    return [*itertools.takewhile(lambda end: end < plan.steps, ends), plan.steps]
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -17,7 +17,7 @@ from dpshift.privacy.clipping import UPDATED_STATISTICS
 Model = nn.Module | nnx.Module
 
 
-def as_inputs(x: jax.Array) -> jax.Array:
+def as_inputs(x: Any) -> jax.Array:
     """uint8 means pixels, and becomes floats in [0, 1]; anything else is left alone."""
     return x.astype(jnp.float32) / 255 if x.dtype == jnp.uint8 else x
 
@@ -33,7 +33,7 @@ class Network:
         return self.apply_fn(variables, x, key)
 
 
-def split(key: jax.Array, model: Model, x: jax.Array) -> tuple[Network, dict[str, Any]]:
+def split(key: jax.Array, model: Model, x: Any) -> tuple[Network, dict[str, Any]]:
     """A model as structure and variables. Linen is initialised; NNX keeps its values."""
     if isinstance(model, nnx.Module):
         return _split_nnx(model)
@@ -64,7 +64,7 @@ class _Linen:
     def model(self) -> nn.Module:
         return self.held.value if isinstance(self.held, _ByIdentity) else self.held
 
-    def mode(self, is_training: bool) -> dict[str, bool]:
+    def mode(self, is_training: bool) -> dict[str, Any]:
         names = inspect.signature(self.model.__call__).parameters
         flags = {"train": is_training, "training": is_training, "deterministic": not is_training}
         return {name: value for name, value in flags.items() if name in names}
@@ -103,5 +103,6 @@ def _split_nnx(model: nnx.Module) -> tuple[Network, dict[str, Any]]:
     for _, node in nnx.iter_graph(model):
         if isinstance(node, nnx.BatchNorm) and not node.use_running_average:
             raise DpshiftError(UPDATED_STATISTICS)
-    graphdef, params, rngs, constants = nnx.split(model, nnx.Param, nnx.RngState, ...)
+    graphdef, state = nnx.split(model)
+    params, rngs, constants = nnx.split_state(state, nnx.Param, nnx.RngState, ...)
     return Network(_Nnx(graphdef)), {"params": params, "rngs": rngs, "constants": constants}

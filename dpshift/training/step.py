@@ -152,8 +152,7 @@ def _strongly_typed(x: Any) -> jax.Array:
 
 def _frozen_flags(frozen: Any, params: Any) -> tuple[bool, ...]:
     if callable(frozen):
-        paths = [path for path, _ in jax.tree.leaves_with_path(params)]
-        flags = [frozen(jax.tree_util.keystr(path, simple=True, separator="/")) for path in paths]
+        flags = [frozen(path) for path in clipping.leaf_paths(params)]
     else:
         try:
             flags = jax.tree.leaves(jax.tree.broadcast(frozen, params))

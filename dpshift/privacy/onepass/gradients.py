@@ -16,30 +16,35 @@ from dpshift.privacy.onepass.routes import Route, find_routes
 LeafLoss = Callable[[list[jax.Array], Any], tuple[jax.Array, Any]]
 
 
-class TracedLoss(NamedTuple):
-    graph: graphs.Graph
-    routes: list[Route | None]
-    output_tree: Any
+class Backward(NamedTuple):
+    """Each parameter's per-example gradients and route, and each example's loss and aux."""
+
+    grads: list[ExampleGrads]
+    losses: jax.Array
+    aux: Any
+    routes: list[str]
 
 
-def trace(loss: LeafLoss, leaves: list[jax.Array], batch: Any) -> TracedLoss:
+def by_vmap(loss: LeafLoss, leaves: list[jax.Array], batch: Any) -> Backward:
+    differentiate = jax.vmap(jax.value_and_grad(loss, has_aux=True), (None, 0))
+    (losses, aux), grads = differentiate(leaves, batch)
+    return Backward([norms.explicit(g) for g in grads], losses, aux, ["vmap"] * len(grads))
+
+
+def in_one_pass(loss: LeafLoss, leaves: list[jax.Array], batch: Any) -> Backward:
+    """The result of `by_vmap`, without differentiating through any recognised layer's weights."""
+    try:
+        return _through_graph(loss, leaves, batch)
+    except jax.errors.UnexpectedTracerError:
+        # A custom derivative that closes over the example cannot be replayed from a trace.
+        return by_vmap(loss, leaves, batch)
+
+
+def _through_graph(loss: LeafLoss, leaves: list[jax.Array], batch: Any) -> Backward:
     example = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), batch)
     closed, outputs = jax.make_jaxpr(loss, return_shape=True)(leaves, example)
-    graph = graphs.build(closed)
-    return TracedLoss(graph, find_routes(graph, len(leaves)), jax.tree.structure(outputs))
-
-
-def by_vmap(loss: LeafLoss, leaves: list[jax.Array], batch: Any) -> tuple[list[ExampleGrads], Any]:
-    """Every parameter's per-example gradients, and each example's (loss, aux)."""
-    outputs, grads = jax.vmap(jax.value_and_grad(loss, has_aux=True), (None, 0))(leaves, batch)
-    return [norms.explicit(g) for g in grads], outputs
-
-
-def in_one_pass(
-    loss: LeafLoss, leaves: list[jax.Array], batch: Any
-) -> tuple[list[ExampleGrads], Any]:
-    """The result of `by_vmap`, without differentiating through any recognised layer's weights."""
-    graph, routes, output_tree = trace(loss, leaves, batch)
+    graph, output_tree = graphs.build(closed), jax.tree.structure(outputs)
+    routes = find_routes(graph, len(leaves))
 
     # The gradient of a zero added to a layer's output is the gradient of that output.
     def probed_loss(variables: list[jax.Array], example: Any) -> tuple[jax.Array, Any]:
@@ -67,7 +72,8 @@ def in_one_pass(
             weighted_sum=lambda weights: route.restore(grads.weighted_sum(weights), leaf.shape)
         )
 
-    return list(map(collect, routes, leaves, cotangents)), (losses, aux)
+    names = [route.layer.name if route else "vmap" for route in routes]
+    return Backward(list(map(collect, routes, leaves, cotangents)), losses, aux, names)
 
 
 def _zero_output(route: Route) -> jax.Array:

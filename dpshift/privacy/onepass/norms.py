@@ -70,7 +70,7 @@ def outer_products(inputs: jax.Array, cotangents: jax.Array) -> ExampleGrads:
       Gradients of shape (groups, fan_in, fan_out).
     """
     a, g = widen(inputs), widen(cotangents)
-    if not prefers_gram(*a.shape[2:], g.shape[3]):
+    if not prefers_gram(a.shape[2], a.shape[3], g.shape[3]):
         return explicit(jnp.einsum("bgtk,bgto->bgko", a, g))
 
     def weighted_sum(weights: jax.Array) -> jax.Array:

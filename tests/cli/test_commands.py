@@ -1,0 +1,130 @@
+import re
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+import dpshift
+from dpshift.cli import main, progress
+from dpshift.studies import pipeline
+
+ROOT = Path(__file__).parents[2]
+EPSILON = "epsilon --sampling_rate 0.01 --steps 100"
+
+
+def test_the_demo_runs_four_studies_offline_into_one_page(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(socket.socket, "connect", lambda *_: pytest.fail("it used the network"))
+    monkeypatch.chdir(tmp_path)
+    assert main.run(["demo"]) == 0
+    folder, printed = tmp_path / "dpshift-demo", capsys.readouterr().out
+    assert printed.rstrip().endswith(str(folder / "report.html"))
+    page = (folder / "report.html").read_text(encoding="utf-8")
+    for title in ("Covariate shift", "Label shift", "Subpopulation shift", "Adaptive margin"):
+        assert f"{title} on digits" in printed
+        assert f"{title} on digits" in page
+    assert "n/a" not in printed
+    assert page.count("<img") == 5
+    assert all(url.startswith(("data:", "#")) for url in re.findall('(?:src|href)="(.*?)"', page))
+    assert all((folder / study / "report.html").is_file() for study in ("label", "margin"))
+    (folder / "report.html").unlink()
+    assert main.run(["report", str(folder)]) == 0
+    assert (folder / "report.html").read_text(encoding="utf-8") == page
+
+
+def test_a_script_and_the_command_give_the_same_results(tmp_path):
+    preset = tmp_path / "preset.py"
+    preset.write_text("def get_config():\n    return {'seeds': 7, 'train': {'epochs': 9}}\n")
+    flags = ["--config", str(preset), "--config.train.epochs=1", "--config.methods", "erm"]
+    script = [sys.executable, ROOT / "experiments/label_shift.py"]
+    subprocess.run([*script, *flags, "--out", tmp_path / "a"], check=True, cwd=tmp_path)
+    assert main.run(["label", f"--config={tmp_path}/a/config.json", f"--out={tmp_path}/b"]) == 0
+    a, b = (pd.read_csv(tmp_path / name / "results.csv") for name in "ab")
+    pd.testing.assert_frame_equal(a, b)
+    assert (set(a.seed), a.value[a.metric == "steps"].item()) == ({7}, 10)
+
+
+def test_epsilon_in_plain_words(capsys):
+    assert main.run(f"{EPSILON} --noise_multiplier 1 --delta 1e-5".split()) == 0
+    printed = " ".join(capsys.readouterr().out.split())
+    for phrase in ("epsilon = 0.718", "one row", "PLD", "0.0507 add/remove", "0.0845 replace-one"):
+        assert phrase in printed
+
+
+def test_a_printed_noise_multiplier_meets_its_target(capsys):
+    assert main.run(["epsilon", "--sampling_rate=1", "--steps=1", "--epsilon=1"]) == 0
+    sigma = float(capsys.readouterr().out.split()[2])
+    assert 3.730632 < sigma < 3.730632 * 1.001  # the exact root, and the promised tolerance
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("trian", "unknown command"),
+        ("demo --otu x", "otu"),
+        ("demo here", "unexpected argument"),
+        ("demo --out file/below", "cannot write"),
+        ("covariate", "missing --out"),
+        ("covariate --out file", "cannot write"),
+        ("covariate --out o --dataset imagenet", "choose from digits"),
+        ("covariate --out o --dataset cifar10", "set data_dir"),
+        ("covariate --out o --dataset mnist --data_dir nowhere", "nowhere has no"),
+        ("covariate --out o --data_dir here", "name the dataset"),
+        ("covariate --out o --config nothing.py", "no config file"),
+        ("covariate --out o --config file", "get_config()"),
+        ("covariate --out o --config.seeds", "needs a value"),
+        ("covariate --out o --config.study=label", "dpshift label"),
+        ("covariate --out o --config.shift.corruptions=rain", "unknown corruption"),
+        ("covariate --out o --config.shift.severities=0", "from 1 to 5"),
+        ("covariate --out o --config.model=grey_cnn", "at least 16x16"),
+        ("covariate --out o --config.model=vit", "unknown model"),
+        ("label --out o --config.sl.batch_size=5000", "1213 training examples"),
+        ("label --out o --config.sl.noise_multipliers=1,-1", "sl.noise_multipliers"),
+        ("label --out o --config.sl.clip_norm=inf", "sl.clip_norm"),
+        ("label --out o --config.erm.learning_rate=0", "erm.learning_rate"),
+        ("label --out o --config.train.epochs=0", "train.epochs"),
+        ("label --out o --config.train.validation_fraction=0", "train.patience=0"),
+        ("label --out o --config.methods=dro", "unknown method"),
+        ("label --out o --config.seeds=1e30", "seeds"),
+        ("subpopulation --out o --config.shift.strength=2", "shift.strength"),
+        ("margin --out o --config.margin.epsilons=1,0", "epsilon"),
+        ("margin --out o --config.margin.classes=3,11", "from 0 to 9"),
+        ("margin --out o --config.train.epochs=1", "no setting train.epochs"),
+        ("report", "name the folder"),
+        ("report nowhere", "holds no config.json"),
+        (EPSILON, "either --noise_multiplier"),
+        (f"{EPSILON} --noise_multiplier one", "noise_multiplier"),
+        (f"{EPSILON} --noise_multiplier 1 --sampling_rate 2", "at most 1"),
+    ],
+)
+def test_bad_input_gets_one_line_before_any_training(line, message, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(pipeline, "execute", lambda *_: pytest.fail("training started"))
+    monkeypatch.chdir(tmp_path)
+    Path("file").touch()
+    assert main.run(line.split()) == 2
+    printed = capsys.readouterr()
+    assert (printed.out, printed.err.count("\n")) == ("", 1)
+    assert message in printed.err
+    assert [path.name for path in tmp_path.iterdir()] == ["file"]
+
+
+@pytest.mark.parametrize("command", main.COMMANDS)
+def test_every_command_has_help(command, capsys):
+    assert main.run([command, "--help"]) == 0
+    assert capsys.readouterr().out.startswith(f"usage: dpshift {command}")
+
+
+def test_a_log_gets_the_time_remaining(capsys, monkeypatch):
+    monkeypatch.setattr(progress, "monotonic", iter([0, 1, 60]).__next__)
+    with progress.showing("label") as on_progress:
+        on_progress("early", 0.01)
+        on_progress("ERM", 0.25)
+    assert capsys.readouterr().err == "label:  25% 01:00 spent, 03:00 left (ERM)\n"
+
+
+def test_importing_is_light_and_every_public_name_exists():
+    code = "import sys, dpshift.cli.main; sys.exit('jax' in sys.modules or 'numpy' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+    assert all(hasattr(dpshift, name) for name in dpshift.__all__)

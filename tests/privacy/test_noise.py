@@ -1,0 +1,53 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy import stats
+
+import dpshift
+from dpshift.privacy import noise
+from dpshift.privacy.selection import noisy_argmin
+
+KEY = jax.random.key(0)
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16, jnp.float16])
+def test_noise_is_gaussian_in_float32_and_independent_across_leaves(dtype):
+    a, b = dpshift.add_noise(KEY, [jnp.ones(50_000, dtype), jnp.ones((2, 25_000), dtype)], 3.0)
+    assert a.dtype == b.dtype == jnp.float32
+    assert stats.kstest(a, "norm", (1, 3)).pvalue > 0.01
+    assert abs(np.corrcoef(a, b.ravel())[0, 1]) < 0.02
+
+
+def test_tails_are_true_far_beyond_jax_s_own():
+    high = jnp.array([0, 1, 0, 0, 2**10, 2**31, 2**32 - 1], jnp.uint32)
+    low = jnp.array([0, 0, 2**16, 2**32 - 1, 0, 0, 2**32 - 1], jnp.uint32)
+    z = np.array(noise.normal_from_bits(high, low))
+    tail = (np.array(high) // 2 + (np.array(low) + 0.5) / 2**32) / 2**32
+    np.testing.assert_allclose(np.abs(z), stats.norm.isf(tail), rtol=1e-5, atol=1e-6)
+    assert z[0] == -z[1] > 9
+
+
+def test_jit_equals_eager_and_zero_noise_changes_nothing():
+    tree = {"w": jnp.arange(4.0)}
+    jitted = jax.jit(dpshift.add_noise)(KEY, tree, 2.0)
+    np.testing.assert_allclose(jitted["w"], dpshift.add_noise(KEY, tree, 2.0)["w"], atol=1e-5)
+    np.testing.assert_array_equal(dpshift.add_noise(KEY, tree, 0.0)["w"], tree["w"])
+
+
+@pytest.mark.parametrize("stddev", [-1, np.nan, np.inf])
+def test_a_bad_scale_is_refused(stddev):
+    with pytest.raises(dpshift.DpshiftError, match="stddev"):
+        dpshift.add_noise(KEY, jnp.zeros(2), stddev)
+
+
+def test_selection_noise_has_deviation_one_over_mu():
+    best, scores = noisy_argmin(KEY, jnp.zeros(20_000).at[7].set(-100), 0.25)
+    assert best == 7
+    assert np.std(scores[8:]) == pytest.approx(4, rel=0.03)
+
+
+def test_secret_keys_fill_both_words():
+    words = np.array([jax.random.key_data(dpshift.secret_key()) for _ in range(3)])
+    assert len(set(words[:, 0])) > 1
+    assert len(set(words[:, 1])) > 1

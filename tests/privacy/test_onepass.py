@@ -1,0 +1,376 @@
+"""One pass = vmap = a plain loop over examples, by the route that is expected."""
+
+import functools
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from jax.flatten_util import ravel_pytree
+
+import dpshift
+from dpshift.privacy.onepass import norms
+
+SIZE = 4
+CASES = {}
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng([seed, *shape]).normal(size=shape).astype(np.float32)
+
+
+def tokens(*shape, high=6):
+    return np.random.default_rng(0).integers(high, size=shape)
+
+
+def bent(y):
+    """A loss whose gradient differs at every output."""
+    return jnp.sin(y.astype(jnp.float32) + jnp.arange(y.size).reshape(y.shape)).sum()
+
+
+def function_case(name, f, shapes, x, routes):
+    def build():
+        params = {k: normal(*s, seed=i + 1) / 2 for i, (k, s) in enumerate(shapes.items())}
+        return (lambda p, x: bent(f(p, x))), params, x, routes
+
+    CASES[name] = build
+
+
+def module_case(name, module, x, routes, wrap=lambda loss: loss):
+    def build():
+        params = jax.jit(module.init)(jax.random.key(0), x[0])
+        return wrap(lambda p, x: bent(module.apply(p, x))), params, x, routes
+
+    CASES[name] = build
+
+
+def conv(features=4, kernel=(3, 2), **options):
+    return nn.Conv(features, kernel, use_bias=False, **options)
+
+
+class Tied(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        table = nn.Embed(6, 5)
+        return table.attend(nn.Dense(5, use_bias=False)(table(x)))
+
+
+@jax.custom_vjp
+def doubled_gradient_product(w, x):
+    return x @ w
+
+
+doubled_gradient_product.defvjp(
+    lambda w, x: (x @ w, (w, x)), lambda r, g: (2 * jnp.outer(r[1], g), r[0] @ g)
+)
+
+
+@jax.custom_jvp
+def straight_through(w):
+    return jnp.round(w)
+
+
+straight_through.defjvp(lambda w, dw: (straight_through(*w), dw[0]))
+
+
+def with_closed_over_derivative(p, x):
+    @jax.custom_vjp
+    def gate(y):
+        return y
+
+    gate.defvjp(lambda y: (y, None), lambda _, g: (g * x[0],))
+    return gate(x @ p["w"])
+
+
+MLP = nn.Sequential([nn.Dense(7), nn.relu, nn.Dense(3)])
+MLP_ROUTES = ["vmap", "dense"] * 2
+VECTORS, IMAGES, CONV = normal(SIZE, 5), normal(SIZE, 1, 9, 8, 4), ["convolution"]
+
+module_case("dense", MLP, VECTORS, MLP_ROUTES)
+module_case("jitted", MLP, VECTORS, MLP_ROUTES, jax.jit)
+module_case("remat", MLP, VECTORS, MLP_ROUTES, jax.checkpoint)
+module_case("jit in remat", MLP, VECTORS, MLP_ROUTES, lambda f: jax.remat(jax.jit(jax.remat(f))))
+module_case("long sequence", MLP, normal(SIZE, 20, 5), MLP_ROUTES)
+module_case("short sequence", nn.Dense(40), normal(SIZE, 3, 50), ["vmap", "dense"])
+module_case("conv", conv(), IMAGES, CONV)
+module_case("conv stride", conv(strides=(2, 3), padding="VALID"), IMAGES, CONV)
+module_case("conv padding", conv(padding=((2, 0), (-1, 3))), IMAGES, CONV)
+module_case("conv circular", conv(padding="CIRCULAR"), IMAGES, CONV)
+module_case("conv dilation", conv(kernel_dilation=(2, 3), strides=(1, 2)), IMAGES, CONV)
+module_case("conv input dilation", conv(input_dilation=2, padding=1), IMAGES, CONV)
+module_case("conv groups", conv(6, feature_group_count=2), IMAGES, CONV)
+module_case("conv depthwise", conv(8, feature_group_count=4), IMAGES, CONV)
+module_case("conv by gram", conv(64, strides=5, feature_group_count=2), IMAGES, CONV)
+module_case("conv 1d", conv(kernel=(3,), padding="CAUSAL"), normal(SIZE, 9, 2), CONV)
+module_case("conv 3d", conv(kernel=(2, 3, 2)), normal(SIZE, 4, 5, 3, 2), CONV)
+module_case("conv of frames", conv(), normal(SIZE, 3, 5, 5, 2), CONV)
+module_case("conv transposed", nn.ConvTranspose(3, (3, 3), (2, 2), use_bias=False), IMAGES, CONV)
+module_case(
+    "conv flipped",
+    nn.ConvTranspose(3, (3, 2), use_bias=False, transpose_kernel=True),
+    IMAGES,
+    CONV,
+)
+module_case("groupnorm", nn.Sequential([conv(), nn.GroupNorm(2)]), IMAGES, [*CONV, "vmap", "vmap"])
+module_case("embedding", nn.Embed(6, 5), tokens(SIZE, 9), ["embedding"])
+module_case("embedding of one", nn.Embed(6, 5), tokens(SIZE), ["embedding"])
+module_case("tied embedding", Tied(), tokens(SIZE, 9), ["dense", "vmap"])
+module_case(
+    "attention",
+    nn.MultiHeadDotProductAttention(2, use_bias=False),
+    normal(SIZE, 5, 6),
+    ["dense"] * 4,
+)
+
+W, SQUARE = {"w": (5, 3)}, {"w": (5, 5)}
+for name, f, shapes, x, routes in [
+    ("left operand", lambda p, x: p["w"] @ x, {"w": (3, 5)}, VECTORS, ["dense"]),
+    ("vector", lambda p, x: p["w"] @ x, {"w": (5,)}, VECTORS, ["dense"]),
+    ("aliases", lambda p, x: x @ p["w"].T.reshape(5, 3), W, VECTORS, ["dense"]),
+    (
+        "two parameters",
+        lambda p, x: x @ (p["a"] @ p["b"]),
+        {"a": (5, 2), "b": (2, 3)},
+        VECTORS,
+        ["dense"] * 2,
+    ),
+    (
+        "batched product",
+        lambda p, x: jnp.einsum("kho,thk->oth", p["w"], x),
+        {"w": (4, 2, 3)},
+        normal(SIZE, 6, 2, 4),
+        ["dense"],
+    ),
+    (
+        "channels first",
+        lambda p, x: lax.conv(x, p["w"], (1, 2), "SAME"),
+        {"w": (3, 9, 2, 3)},
+        IMAGES,
+        CONV,
+    ),
+    (
+        "learned image",
+        lambda p, x: lax.conv(p["w"], x, (1, 1), "SAME"),
+        {"w": (1, 9, 8, 8)},
+        IMAGES,
+        ["vmap"],
+    ),
+    ("indexing", lambda p, x: p["w"][x - 2], {"w": (6, 2, 3)}, tokens(SIZE, 2, 4), ["embedding"]),
+    (
+        "rows clipped",
+        lambda p, x: jnp.take(p["w"], x, 0, mode="clip"),
+        W,
+        tokens(SIZE, 9, high=9),
+        ["embedding"],
+    ),
+    (
+        "rows filled",
+        lambda p, x: jnp.take(p["w"], x, 0, fill_value=0),
+        W,
+        tokens(SIZE, 9, high=9),
+        ["embedding"],
+    ),
+    ("columns", lambda p, x: p["w"][:, x], SQUARE, tokens(SIZE, 4, high=5), ["vmap"]),
+    ("tied", lambda p, x: jnp.tanh(x @ p["w"]) @ p["w"], SQUARE, VECTORS, ["vmap"]),
+    ("tied by alias", lambda p, x: jnp.tanh(x @ p["w"]) @ p["w"].T, W, VECTORS, ["vmap"]),
+    (
+        "tied in jit",
+        lambda p, x: jax.jit(lambda a, b: x @ a @ b)(p["w"], p["w"]),
+        SQUARE,
+        VECTORS,
+        ["vmap"],
+    ),
+    (
+        "one jit twice",
+        lambda p, x: jnp.matmul(jnp.matmul(x, p["a"]), p["b"]),
+        {"a": (5, 5), "b": (5, 5)},
+        VECTORS,
+        ["dense"] * 2,
+    ),
+    (
+        "tied by remat",
+        lambda p, x: x @ jax.remat(lambda w: w.T)(p["w"]) @ p["w"],
+        SQUARE,
+        VECTORS,
+        ["vmap"],
+    ),
+    ("alias in remat", lambda p, x: jax.remat(lambda w: w.T)(p["w"]) @ x, W, VECTORS, ["dense"]),
+    ("squared", lambda p, x: x @ (p["w"] @ p["w"]), SQUARE, VECTORS, ["vmap"]),
+    ("weight decay", lambda p, x: x @ p["w"] + jnp.sum(p["w"] ** 2), W, VECTORS, ["vmap"]),
+    (
+        "broadcast",
+        lambda p, x: x @ jnp.broadcast_to(p["w"], (5, 3)),
+        {"w": (3,)},
+        VECTORS,
+        ["vmap"],
+    ),
+    ("unused", lambda p, x: x @ p["w"], {"spare": (2,), **W}, VECTORS, ["vmap", "dense"]),
+    (
+        "stopped",
+        lambda p, x: x @ lax.stop_gradient(p["a"]) @ p["w"],
+        {"a": (5, 5), **W},
+        VECTORS,
+        ["vmap", "dense"],
+    ),
+    (
+        "custom vjp",
+        lambda p, x: doubled_gradient_product(p["w"], x @ p["a"]),
+        {"a": (5, 5), **W},
+        VECTORS,
+        ["dense", "vmap"],
+    ),
+    ("custom jvp", lambda p, x: x @ straight_through(p["w"]), W, VECTORS, ["vmap"]),
+    ("closed-over derivative", with_closed_over_derivative, W, VECTORS, ["vmap"]),
+    (
+        "scan",
+        lambda p, x: lax.scan(lambda h, _: (jnp.tanh(h @ p["w"]), 0), x, length=3)[0],
+        SQUARE,
+        VECTORS,
+        ["vmap"],
+    ),
+    (
+        "cond",
+        lambda p, x: lax.cond(x[0] > 0, lambda: x @ p["w"], lambda: -x @ p["w"]),
+        W,
+        VECTORS,
+        ["vmap"],
+    ),
+    ("inner gradient", lambda p, x: jax.grad(lambda v: bent(v @ p["w"]))(x), W, VECTORS, ["vmap"]),
+]:
+    function_case(name, f, shapes, x, routes)
+
+
+def looped(loss, params, batch):
+    """Each example's flat gradient, in float64."""
+    grad = jax.jit(lambda x: ravel_pytree(jax.grad(loss)(params, x))[0])
+    return np.array([grad(x) for x in batch], np.float64)
+
+
+def relative_error(tree, expected):
+    flat = np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(tree)])
+    return np.linalg.norm(flat - expected) / np.linalg.norm(expected)
+
+
+def check_against_loop(loss, params, batch, tolerance=1e-4):
+    grads = looped(loss, params, batch)
+    lengths = np.linalg.norm(grads, axis=1)
+    clip = float(np.median(lengths))  # clips some examples and not others
+    for method in ("auto", "vmap"):
+        clipped = functools.partial(dpshift.clipped_grad_sum, loss, clip_norm=clip, method=method)
+        total, info = jax.jit(clipped)(params, batch)
+        assert jax.tree.map(jnp.shape, total) == jax.tree.map(jnp.shape, params)
+        assert relative_error(total, np.minimum(1, clip / lengths) @ grads) < tolerance
+        np.testing.assert_allclose(info.norms, lengths, rtol=tolerance)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_one_pass_equals_vmap_equals_loop(name):
+    loss, params, batch, routes = CASES[name]()
+    assert list(dpshift.clipping_routes(loss, params, batch).values()) == routes
+    check_against_loop(loss, params, batch)
+
+
+def test_the_cases_reach_both_kinds_of_norm():
+    assert norms.prefers_gram(3, 50, 40)  # "short sequence"
+    assert norms.prefers_gram(4, 12, 32)  # "conv by gram"
+    assert not norms.prefers_gram(20, 5, 7)  # "long sequence"
+
+
+@pytest.mark.parametrize(
+    ("model", "shape"),
+    [
+        (dpshift.models.LogisticRegression(10), (8, 8, 1)),
+        (dpshift.models.GreyCNN(), (28, 28, 1)),
+        (dpshift.models.CifarCNN(), (32, 32, 3)),
+    ],
+)
+def test_shipped_models_take_the_fast_route(model, shape):
+    batch = normal(SIZE, 1, *shape)
+    params = jax.jit(model.init)(jax.random.key(0), batch[0])
+
+    def loss(p, x):
+        return bent(model.apply(p, x))
+
+    for path, route in dpshift.clipping_routes(loss, params, batch).items():
+        layer = "convolution" if "Conv" in path else "dense"
+        assert route == (layer if path.endswith("kernel") else "vmap")
+    check_against_loop(loss, params, batch)
+
+
+def test_bfloat16_casts_are_followed():
+    model = nn.Sequential([conv(dtype=jnp.bfloat16), nn.Dense(3, False, dtype=jnp.bfloat16)])
+    params = model.init(jax.random.key(0), IMAGES[0])
+
+    def loss(p, x):
+        return bent(model.apply(p, x))
+
+    assert list(dpshift.clipping_routes(loss, params, IMAGES).values()) == [*CONV, "dense"]
+    check_against_loop(loss, params, IMAGES, tolerance=2e-2)
+
+
+def test_a_parameter_in_the_aux_output_falls_back():
+    def loss(p, x):
+        return bent(x @ p["w"]), p["w"]
+
+    routes = dpshift.clipping_routes(loss, {"w": normal(5, 3)}, VECTORS, has_aux=True)
+    assert routes == {"w": "vmap"}
+
+
+def test_remat_is_kept():
+    loss, params, batch, _ = CASES["remat"]()
+    traced = jax.make_jaxpr(lambda: dpshift.clipped_grad_sum(loss, params, batch))()
+    assert "remat" in str(traced)
+
+
+def contributions(inputs, cotangents, dtype, clip):
+    """The norm of what each example really adds to the sum, over the clip norm."""
+
+    def loss(w, example):
+        a, g = (part.astype(dtype) for part in example)
+        return jnp.sum((a @ w.astype(dtype)) * g, dtype=jnp.float32)
+
+    w = jnp.zeros((inputs.shape[-1], cotangents.shape[-1]))
+    assert norms.prefers_gram(inputs.shape[1], *w.shape)
+    alone = jax.jit(lambda *example: dpshift.clipped_grad_sum(loss, w, example, clip_norm=clip)[0])
+    totals = [alone(a[None], g[None]) for a, g in zip(inputs, cotangents, strict=True)]
+    return np.array([np.linalg.norm(np.float64(total)) for total in totals]) / clip
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16, jnp.float16])
+@pytest.mark.parametrize("precision", ["highest", "tensorfloat32", "bfloat16"])
+@pytest.mark.parametrize("is_constant", [False, True])
+def test_cancelling_positions_stay_within_the_clip_norm(dtype, precision, is_constant):
+    # Constant vectors round the same way at every addition, which is the worst case.
+    rng, gaps = np.random.default_rng(0), np.repeat(10 ** np.arange(-7, 0.1, 0.5), 4)
+    a, g = (
+        rng.uniform(1, 2, (len(gaps), 1, 1 if is_constant else n)) * np.ones(n) for n in (2048, 64)
+    )
+    a = 100 * np.concatenate([a, a * (1 + gaps[:, None, None])], axis=1)
+    with jax.default_matmul_precision(precision):
+        sizes = contributions(np.float32(a), np.float32(np.hstack([g, -g])), dtype, 1e-3)
+    assert 0.99 < sizes.max() <= 1 + 1e-4
+
+
+@pytest.mark.parametrize("positions", [1, 2])
+@pytest.mark.parametrize("scales", [(5e-20, 1e18), (1e18, 5e-20)])
+def test_squares_that_underflow_do_not_hide_a_gradient(positions, scales):
+    a, g = (np.full((1, positions, 64), scale, np.float32) for scale in scales)
+    assert 0 < contributions(a, g, jnp.float32, 1e-2)[0] <= 1 + 1e-5
+
+
+def test_products_that_bound_a_contribution_ignore_tf32():
+    # A CPU has no TF32, so read the request from the program itself.
+    def program(a, g, weights):
+        held = (norms.outer_products(a, g), norms.explicit(a))
+        return [(grads.squared_norms, grads.weighted_sum(weights)) for grads in held]
+
+    a = jnp.ones((3, 1, 2, 16), jnp.bfloat16)
+    with jax.default_matmul_precision("tensorfloat32"):
+        eqns = jax.make_jaxpr(program)(a, a, jnp.ones(3)).eqns
+    products = [eqn for eqn in eqns if eqn.primitive.name == "dot_general"]
+    assert len(products) == 4
+    for eqn in products:
+        assert set(eqn.params["precision"]) == {lax.Precision.HIGHEST}
+        assert {var.aval.dtype for var in eqn.invars} == {np.dtype("float32")}

@@ -1,0 +1,79 @@
+import math
+
+import pytest
+
+from dpshift.report import sections, tables
+from dpshift.studies import store
+
+PRIVATE = {"noise_multiplier": 1.5, "epsilon": 2.38711, "tv_replace_one": 0.3921, "delta": 1e-5}
+
+
+def run(method, seed, train, tests, severity=1, scenario="original"):
+    privacy = PRIVATE if method == "sl" else {"epsilon": math.inf, "tv_replace_one": 1}
+    shared = privacy | {"method": method, "seed": seed, "scenario": scenario, "metric": "accuracy"}
+    return [shared | {"split": "train", "value": train}] + [
+        shared | {"split": "test", "shift": f"s{i}", "severity": severity, "value": v, "count": 9}
+        for i, v in enumerate(tests)
+    ]
+
+
+def cells(*runs):
+    table = store.as_table([row for rows in runs for row in rows])
+    return tables.over_seeds(tables.gaps(table, 1.5))
+
+
+def test_gain_and_delta_g_by_hand():
+    row = cells(
+        run("erm", 0, 1.0, [0.8, 0.6]),
+        run("sl", 0, 0.7, [0.6, 0.6]),
+        run("erm", 1, 0.9, [0.7, 0.5]),
+        run("sl", 1, 0.6, [0.5, 0.5]),
+    )[1]
+    assert row["erm_test"].text() == "0.650 ± 0.071"
+    assert row["gain"].text(signed=True) == "-0.100 ± 0.000"  # paired by seed
+    assert row["fit_lost"].mean == pytest.approx(0.3)
+    assert row["delta_g"].text(signed=True) == "+0.200 ± 0.000"
+
+
+def test_a_test_set_is_set_against_its_own_training_set():
+    rows = cells(
+        *(run(m, 0, 0.8, [0.8], 0, "even") for m in ("erm", "sl")),
+        *(run(m, 0, 0.99, [0.5], 5, "skewed") for m in ("erm", "sl")),
+    )
+    assert (rows[0]["erm_train"].text(), rows[5]["erm_train"].text()) == ("0.800", "0.990")
+
+
+def test_a_seed_that_only_one_method_finished_is_left_out():
+    row = cells(run("erm", 0, 1, [0.8]), run("sl", 0, 1, [0.7]), run("erm", 1, 1, [0.1]))[1]
+    assert (row["erm_test"].mean, row["gain"].seeds) == (0.8, 1)
+
+
+def test_a_diverged_seed_is_not_averaged_away():
+    row = cells(
+        *(run("erm", seed, 1, [0.8, 0.8]) for seed in (0, 1)),
+        run("sl", 0, 1, [0.7, 0.7]),
+        run("sl", 1, 1, [0.7, math.nan]),
+    )[1]
+    assert row["sl_test"].text() == row["gain"].text() == "n/a"
+
+
+@pytest.mark.parametrize("methods", [("erm", "sl"), ("sl",), ("erm",)])
+def test_epsilon_and_tv_stand_beside_every_sigma(methods):
+    table = store.as_table([row for method in methods for row in run(method, 0, 0.9, [0.8])])
+    record = {
+        "config": {"study": "label", "seeds": [0], "delta": 1e-5},
+        "data": {"name": "made up", "train_examples": 200_000},
+        "model": "logistic",
+        "runs_done": 1,
+        "runs_planned": 1,
+    }
+    section = sections.describe(store.Results(table, record))
+    lines = [
+        " ".join(line)
+        for shown in (section.summary, *section.tables)
+        for line in ([shown.caption], shown.header, *shown.rows)
+    ]
+    with_sigma = [line for line in lines if "sigma 1.5" in line]
+    assert bool(with_sigma) == ("sl" in methods)
+    assert all("2.388" in line and "0.393" in line for line in with_sigma)
+    assert [warning[:8] for warning in section.warnings] == ["One seed", "Delta is"]

@@ -1,0 +1,54 @@
+import runpy
+from pathlib import Path
+
+import pytest
+
+from dpshift import DpshiftError, default_config
+from dpshift.studies import config
+
+PRESETS = sorted((Path(__file__).parents[2] / "configs").glob("*.py"))
+
+
+def test_the_dataset_chooses_the_model_and_settings_win():
+    resolved = config.resolve({"study": "label", "data.name": "cifar10", "sl": {"clip_norm": 2}})
+    assert (resolved.model, resolved.sl.clip_norm, resolved.sl.batch_size) == ("cifar_cnn", 2, 1024)
+
+
+@pytest.mark.parametrize("typed", ["0.5,2", "(0.5, 2)", "[0.5,2.0]", "0.5, 2,", [0.5, 2]])
+def test_lists_read_alike_however_they_are_typed(typed):
+    resolved = config.resolve({"study": "label", "sl.noise_multipliers": typed})
+    assert resolved.sl.noise_multipliers == (0.5, 2.0)
+
+
+def test_a_default_config_can_be_edited_and_is_not_shared():
+    edited = default_config("covariate")
+    edited.seeds, edited.shift.corruptions, edited.train.nesterov = 3, "('contrast',)", "false"
+    resolved = config.resolve(edited)
+    assert (resolved.seeds, resolved.shift.corruptions) == ((3,), ("contrast",))
+    assert resolved.train.nesterov is False
+    assert default_config("covariate").train.nesterov is True
+
+
+@pytest.mark.parametrize("path", PRESETS, ids=lambda path: path.stem)
+def test_presets_resolve_and_state_their_command(path):
+    preset = runpy.run_path(str(path))
+    resolved = config.resolve({"study": "covariate"} | preset["get_config"]().to_dict())
+    assert resolved.model.endswith("cnn")
+    assert f"--config configs/{path.name}" in preset["__doc__"]
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ({"train.epoch": 1}, "did you mean train.epochs"),
+        ({"train.epochs": "many"}, "train.epochs must be a number"),
+        ({"sl.batch_size": "1.5"}, "whole number"),
+        ({"seeds": "1,1"}, "repeats"),
+        ({"seeds": ""}, "empty"),
+        ({"train.nesterov": "maybe"}, "true or false"),
+        ({"delta": "nan"}, "delta"),
+    ],
+)
+def test_bad_settings_are_named(setting, message):
+    with pytest.raises(DpshiftError, match=message):
+        config.resolve({"study": "label"} | setting)

@@ -1,0 +1,128 @@
+import json
+
+import flax.linen as nn
+import jax
+import numpy as np
+import optax
+import pandas as pd
+import pytest
+
+import dpshift
+from dpshift import Dataset, DpshiftError, Scenario, ShiftedSet, Split, run_study
+from dpshift.studies import store
+from dpshift.training import loop
+
+
+@pytest.fixture
+def trainings(monkeypatch):
+    """Records every call of the training loop."""
+    calls, train = [], loop.train
+
+    def recording(key, model, data, **options):
+        calls.append({"key": key, "data": data} | options)
+        return train(key, model, data, **options)
+
+    monkeypatch.setattr(loop, "train", recording)
+    return calls
+
+
+def test_each_model_is_trained_once_and_scored_on_every_test_set(quick, trainings, tmp_path):
+    shares = []
+    settings = quick | {"study": "covariate", "shift.corruptions": ("contrast", "impulse_noise")}
+    table = run_study(settings, tmp_path, on_progress=lambda _, share: shares.append(share)).table
+    assert len(trainings) == 2 * 3
+    tests = table[table.split == "test"]
+    assert len(tests) == len(trainings) * (1 + 2 * 5)
+    by_severity = tests[tests.method == "erm"].groupby("severity").value.mean()
+    assert by_severity[0] > 0.85 > by_severity[5]
+    assert np.all(np.diff(shares) > -1e-9)
+    assert shares[-1] == pytest.approx(1)
+    pd.testing.assert_frame_equal(store.load(tmp_path).table, table, check_exact=True)
+
+
+def test_stored_epsilon_is_that_of_the_plan_that_ran(quick, trainings):
+    sl = {"batch_size": 45, "noise_multipliers": 3.0}
+    table = run_study(quick | {"study": "label", "methods": "sl", "sl": sl}).table
+    (x, _), plan = trainings[0]["data"], trainings[0]["plan"]
+    assert (len(x), len(trainings[0]["validation"][0]), plan.steps) == (180, 20, 80)
+    mechanism = {"noise_multiplier": 3.0, "sampling_rate": 0.25, "steps": 80}
+    assert set(table.epsilon) == {dpshift.epsilon(**mechanism, delta=1e-5)}
+    tv = dpshift.total_variation(**mechanism, relation="replace-one")
+    assert set(table.tv_replace_one) == {tv}
+
+
+def test_runs_share_no_key_but_start_alike_within_a_seed(quick, trainings):
+    table = run_study(quick | {"study": "subpopulation", "shift.severities": 5}).table
+    for name, distinct in (("key", 2 * 2 * 3), ("init_key", 2)):
+        assert len({tuple(jax.random.key_data(c[name]).tolist()) for c in trainings}) == distinct
+    worst = table[(table.metric == "worst_group_accuracy") & (table.method == "erm")]
+    clean, shifted = worst[worst.split == "test"].groupby("severity").value.mean()
+    assert shifted < clean - 0.2
+
+
+def test_a_run_does_not_depend_on_which_others_ran(quick):
+    whole = run_study(quick | {"study": "label"}).table
+    alone = run_study(quick | {"study": "label", "seeds": 1, "methods": "sl"}).table
+    assert alone.value.tolist() == whole[(whole.seed == 1) & (whole.method == "sl")].value.tolist()
+
+
+def test_the_margin_study_beats_the_majority_class():
+    table = run_study({"study": "margin", "margin": {"epsilons": 4, "classes": (0, 1)}}).table
+    accuracy = table[table.split == "test"].groupby("method").value.mean()
+    assert accuracy["adaptive_margin"] > 0.95 > 0.6 > accuracy["majority"]
+
+
+def test_own_data_model_shift_and_optimiser_are_plain_values(quick, tmp_path):
+    x = np.random.default_rng(0).normal(size=(400, 3)).astype(np.float32)
+    rows = Split(x, x[:, 0] > 0)
+
+    def mirrored(dataset, config):
+        flipped = Split(-dataset.test.x, dataset.test.y)
+        tests = [ShiftedSet("none", 0, lambda: rows), ShiftedSet("=1+1", 1, lambda: flipped)]
+        return [Scenario(dataset, tests)]
+
+    results = run_study(
+        quick | {"study": "covariate"},
+        tmp_path,
+        dataset=Dataset("<script>", rows, rows, ["low", "high"]),
+        model=nn.Dense,
+        shift=mirrored,
+        optimizer=optax.adam,
+    )
+    erm = results.table[results.table.method == "erm"].groupby("shift").value.mean()
+    assert erm["none"] > 0.9 > 0.1 > erm["=1+1"]
+    assert ",'=1+1," in (tmp_path / "results.csv").read_text()
+    page = dpshift.write_report(tmp_path).read_text(encoding="utf-8")
+    assert "<script>" not in page
+    assert "&lt;script&gt;" in page
+    assert ">=1+1<" in page
+
+
+class InterruptError(Exception):
+    pass
+
+
+def interrupt(label, share):
+    if share > 0.6:
+        raise InterruptError
+
+
+def test_an_interrupted_study_keeps_its_runs_and_says_it_is_partial(quick, tmp_path):
+    with pytest.raises(InterruptError):
+        run_study(quick | {"study": "label"}, tmp_path, on_progress=interrupt)
+    assert "Partial study: 3 of 6" in dpshift.write_report(tmp_path).read_text(encoding="utf-8")
+
+
+def test_finished_results_survive_an_interrupted_or_a_different_study(quick, tmp_path):
+    settings = quick | {"study": "label"}
+    run_study(settings, tmp_path)
+    before = (tmp_path / "results.csv").read_bytes()
+    with pytest.raises(InterruptError):
+        run_study(settings, tmp_path, on_progress=interrupt)
+    with pytest.raises(DpshiftError, match="differ in delta"):
+        run_study(settings | {"delta": 1e-6}, tmp_path)
+    assert (tmp_path / "results.csv").read_bytes() == before
+    record = json.loads((tmp_path / "config.json").read_text())
+    assert record["environment"]["versions"]["jax"] == jax.__version__
+    assert run_study(record["config"], tmp_path).is_complete
+    assert (tmp_path / "results.csv").read_bytes() == before

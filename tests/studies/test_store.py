@@ -1,0 +1,53 @@
+import json
+
+import pandas as pd
+import pytest
+
+from dpshift import DpshiftError
+from dpshift.studies import store
+
+NAMES = ["=1+1", "'quoted", "-x", "NA", "007", 'a,"b";\nc', "é"]
+RECORD = dict.fromkeys(
+    ("config", "data", "model", "about", "runs_done", "runs_planned", "environment")
+)
+
+
+@pytest.fixture
+def table(tmp_path):
+    rows = [{"group": name, "value": -1 / 3, "seed": 0, "epsilon": float("inf")} for name in NAMES]
+    store.save(tmp_path, store.Results(store.as_table(rows), RECORD))
+    return store.as_table(rows)
+
+
+def test_text_and_numbers_come_back_exactly_and_no_cell_is_a_formula(table, tmp_path):
+    pd.testing.assert_frame_equal(store.load(tmp_path).table, table, check_exact=True)
+    assert not pd.read_csv(tmp_path / "results.csv").group.str.match("[=+@-]").any()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"encoding": "utf-8-sig", "lineterminator": "\r\n"},
+        {"sep": ";", "decimal": ",", "encoding": "cp1252"},
+        {"sep": "\t", "encoding": "utf-16"},
+    ],
+)
+def test_a_table_saved_again_by_a_spreadsheet_reads_alike(table, tmp_path, options):
+    path = tmp_path / "results.csv"
+    cells = pd.read_csv(path, keep_default_na=False)
+    cells[cells.columns[::-1]].to_csv(path, index=False, **options)
+    pd.testing.assert_frame_equal(store.load(tmp_path).table, table)
+
+
+@pytest.mark.parametrize("kept", [0, 50, 300, -12])
+def test_a_truncated_table_is_refused(table, tmp_path, kept):
+    path = tmp_path / "results.csv"
+    path.write_bytes(path.read_bytes()[:kept])
+    with pytest.raises(DpshiftError, match=r"results\.csv.*restore it"):
+        store.load(tmp_path)
+
+
+def test_a_newer_format_is_refused(table, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(RECORD | {"format_version": 2}))
+    with pytest.raises(DpshiftError, match="upgrade dpshift"):
+        store.load(tmp_path)

@@ -1,0 +1,117 @@
+import math
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+
+import dpshift
+from dpshift import DpshiftError, Plan
+from dpshift.models import LogisticRegression
+
+KEY = jax.random.key(0)
+X = np.random.default_rng(0).normal(size=(300, 5)).astype(np.float32)
+Y = (X[:, 0] > X[:, 1]).astype(np.int32)
+PRIVATE = Plan(num_examples=300, batch_size=64, steps=60, noise_multiplier=1.5)
+ORDINARY = Plan(num_examples=300, batch_size=64, steps=60, noise_multiplier=0, clip_norm=math.inf)
+NESTEROV = optax.sgd(0.1, 0.9, nesterov=True)
+
+
+def train(model=None, data=(X, Y), plan=PRIVATE, **options):
+    model = model or LogisticRegression(2)
+    return dpshift.train(KEY, model, data, plan=plan, optimizer=NESTEROV, **options)
+
+
+class Linen(nn.Module):
+    widths: list  # a list makes the module unhashable
+    normalise: str = "no"
+
+    @nn.compact
+    def __call__(self, x, train):
+        x = nn.Dropout(0.2, deterministic=not train)(nn.Dense(self.widths[0])(x))
+        if self.normalise != "no":
+            x = nn.BatchNorm(use_running_average=self.normalise == "frozen" or not train)(x)
+        return nn.Dense(2)(x)
+
+
+def nnx_model(normalise="no", rate=0.2):
+    rngs = nnx.Rngs(0)
+    layers = [nnx.Linear(5, 8, rngs=rngs), nnx.Dropout(rate, rngs=rngs)]
+    if normalise != "no":
+        layers.append(nnx.BatchNorm(8, use_running_average=normalise == "frozen", rngs=rngs))
+    return nnx.Sequential(*layers, nnx.Linear(8, 2, rngs=rngs))
+
+
+MODELS = [lambda normalise: Linen([8], normalise), nnx_model]
+
+
+@pytest.mark.parametrize("plan", [PRIVATE, ORDINARY])
+@pytest.mark.parametrize("normalise", ["no", "frozen"])
+@pytest.mark.parametrize("make", MODELS)
+def test_linen_and_nnx_models_learn(make, normalise, plan):
+    trained = train(make(normalise), plan=plan)
+    assert np.mean(trained.predict(X) == Y) > 0.9
+    same_row = trained.outputs(np.repeat(X[:1], 4, axis=0))
+    np.testing.assert_allclose(same_row, same_row[::-1], rtol=1e-5)  # dropout is off
+
+
+@pytest.mark.parametrize("plan", [PRIVATE, ORDINARY])
+@pytest.mark.parametrize("make", MODELS)
+def test_updating_batchnorm_is_refused_with_its_fix(make, plan):
+    with pytest.raises(DpshiftError, match="GroupNorm"):
+        train(make("updating"), plan=plan)
+
+
+@pytest.mark.parametrize("make", MODELS)
+def test_dropout_follows_the_key_while_training(make):
+    trained = train(make("no"))
+    a, b = (trained.network.apply(trained.variables, X, jax.random.key(i)) for i in (1, 2))
+    assert np.abs(a - b).max() > 0.1
+
+
+def test_an_nnx_model_is_left_alone_and_frozen_paths_match():
+    model = nnx_model()
+    before = model.layers[0].kernel[...], model.layers[2].kernel[...]
+    layers = train(model, frozen=lambda path: path == "layers/0/kernel").variables["params"].layers
+    np.testing.assert_array_equal(model.layers[2].kernel[...], before[1])
+    np.testing.assert_array_equal(layers[0].kernel[...], before[0])
+    assert np.abs(layers[2].kernel[...] - before[1]).max() > 0.01
+
+
+def test_early_stopping_keeps_the_best_epoch_and_is_charged_in_full():
+    steps = []
+    trained = train(validation=(X, 1 - Y), patience=2, on_step=steps.append)
+    assert [epoch.step for epoch in trained.history] == [5, 10, 15]
+    assert steps == list(range(1, 16))
+    kept = optax.softmax_cross_entropy_with_integer_labels(trained.outputs(X), 1 - Y).mean()
+    assert kept == pytest.approx(trained.history[0].validation_loss)
+    assert trained.guarantee == PRIVATE.guarantee(60)
+
+
+def test_own_loss_and_augmentation_are_used():
+    trained = train(
+        LogisticRegression(1),
+        (X, 2 * X[:, 0]),
+        ORDINARY,
+        loss=lambda output, y: jnp.square(output[0] - y),
+        augment=lambda key, x: -x,
+    )
+    np.testing.assert_allclose(trained.outputs(X)[:, 0], -2 * X[:, 0], atol=0.05)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"data": (X, Y + 1)}, "from 0 to 1"),
+        ({"data": (X, Y[:-1])}, "same leading axis"),
+        ({"patience": 3}, "needs validation"),
+        ({"validation": (X[:0], Y[:0])}, "no rows"),
+        ({"model": "cnn"}, "Flax"),
+    ],
+)
+def test_bad_arguments_are_named(options, message):
+    with pytest.raises(DpshiftError, match=message):
+        train(**options)
