@@ -19,8 +19,8 @@ _GROUP_METRICS = {
     "worst_group_accuracy": "worst group",
 }
 _GAIN = (
-    "ERM is ordinary training and SL is DP-SGD. Gain is SL's test accuracy minus ERM's. Delta_G "
-    "also rises when SL merely fits worse, so alone it does not show robustness."
+    "ERM is ordinary training and SL is DP-SGD. Gain is SL's shifted accuracy minus ERM's. "
+    "Delta_G also rises when SL merely fits worse, so alone it does not show robustness."
 )
 _WEAK = f"Weak: an epsilon of {formats.WEAK_EPSILON} or more promises almost no privacy."
 
@@ -126,18 +126,17 @@ def _shift_parts(table: pd.DataFrame) -> tuple[Table, dict[str, str], list[Table
 
 
 def _shift_summary(table: pd.DataFrame, methods: list[float | None]) -> Table:
-    worst, missing, rows = int(table.severity.max()), Estimate(math.nan, math.nan, 0), []
+    severities, rows = sorted(set(table.severity.dropna()) - {0}), []
     for sigma in methods:
-        estimates = tables.over_seeds(tables.gaps(table, sigma))
-        clean, shifted = estimates.get(0, {}), estimates.get(worst, {})
+        gaps = tables.gaps(table, sigma)
+        clean, shifted = tables.pooled(gaps, [0]), tables.pooled(gaps, severities)
         test = "erm_test" if sigma is None else "sl_test"
-        cells = [clean.get(test, missing).text(), shifted.get(test, missing).text()]
-        for column in ("gain", "delta_g"):
-            cells.append("" if sigma is None else shifted.get(column, missing).text(signed=True))
+        cells = [clean[test].text(), shifted[test].text()]
+        cells += ["" if sigma is None else shifted[c].text(True) for c in ("gain", "delta_g")]
         name = "ERM" if sigma is None else f"SL, sigma {sigma:g}"
         rows.append((name, *_privacy_cells(tables.runs_of(table, sigma)), *cells))
-    header = ("Method", "Epsilon", "TV", "No shift", f"Severity {worst}", "Gain", "Delta_G")
-    caption = f"Test accuracy, with Gain and Delta_G at severity {worst}"
+    header = ("Method", "Epsilon", "TV", "No shift", "Shifted", "Gain", "Delta_G")
+    caption = f"Test accuracy; shifted is the mean of severities {', '.join(map(str, severities))}"
     return Table(caption, header, rows, (_GAIN, *_terms(table, "SL run")))
 
 

@@ -71,6 +71,14 @@ def over_seeds(frame: pd.DataFrame) -> dict[int, dict[str, Estimate]]:
     }
 
 
+def pooled(frame: pd.DataFrame, severities: list[int]) -> dict[str, Estimate]:
+    """Each column's mean over `severities`, on the seeds that have them all."""
+    by_seed = frame[frame.index.isin(severities, level="severity")].groupby(level="seed")
+    means = [rows.mean(skipna=False) for _, rows in by_seed if len(rows) == len(severities)]
+    per_seed = pd.DataFrame(means, columns=frame.columns, dtype=float)
+    return {column: Estimate.of(per_seed[column]) for column in frame}
+
+
 def weakest_guarantee(runs: pd.DataFrame) -> pd.Series:
     """The privacy columns of the run with the largest epsilon, with the largest TVs of any."""
     weakest = runs.loc[runs.epsilon.idxmax()].copy()

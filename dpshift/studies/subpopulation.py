@@ -11,7 +11,7 @@ from dpshift.shifts.images import SEVERITIES
 from dpshift.studies.scenario import Scenario, ShiftedSet
 from dpshift.studies.seeding import rng_for
 
-DEFAULTS = {"strength": 0.25, "severities": SEVERITIES}
+DEFAULTS = {"strength": 0.1, "severities": SEVERITIES}
 ABOUT = (
     "The task is the lower half of the classes against the upper half. Stripes are painted on "
     "every image, and their direction disagrees with the label in 50% of training images with no "

@@ -222,7 +222,6 @@ for name, f, shapes, x, routes in [
         ["dense", "vmap"],
     ),
     ("custom jvp", lambda p, x: x @ straight_through(p["w"]), W, VECTORS, ["vmap"]),
-    ("closed-over derivative", with_closed_over_derivative, W, VECTORS, ["vmap"]),
     (
         "scan",
         lambda p, x: lax.scan(lambda h, _: (jnp.tanh(h @ p["w"]), 0), x, length=3)[0],
@@ -316,6 +315,19 @@ def test_a_parameter_in_the_aux_output_falls_back():
 
     routes = dpshift.clipping_routes(loss, {"w": normal(5, 3)}, VECTORS, has_aux=True)
     assert routes == {"w": "vmap"}
+
+
+def test_a_derivative_that_closes_over_the_example_fails_loudly_and_works_by_vmap():
+    def total(method):
+        def loss(p, x):
+            return bent(with_closed_over_derivative(p, x))
+
+        clipped = functools.partial(dpshift.clipped_grad_sum, loss, method=method)
+        return jax.jit(clipped)({"w": normal(5, 3)}, VECTORS)[0]["w"]
+
+    assert np.linalg.norm(total("vmap")) > 0.1
+    with pytest.raises(jax.errors.UnexpectedTracerError):  # as `grad(jit(loss))` does
+        total("auto")
 
 
 def test_remat_is_kept():

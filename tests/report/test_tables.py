@@ -48,6 +48,17 @@ def test_a_seed_that_only_one_method_finished_is_left_out():
     assert (row["erm_test"].mean, row["gain"].seeds) == (0.8, 1)
 
 
+def test_the_summary_pools_severities_within_a_seed_and_skips_unfinished_seeds():
+    runs = [
+        run("erm", seed, 1, [value], severity, f"scenario {severity}")
+        for seed, values in enumerate([(0.9, 0.8, 0.6), (0.9, 0.6, 0.4), (0.9, 0.9)])
+        for severity, value in enumerate(values)
+    ]
+    gaps = tables.gaps(store.as_table([row for rows in runs for row in rows]), None)
+    assert tables.pooled(gaps, [1, 2])["erm_test"].text() == "0.600 ± 0.141"
+    assert tables.pooled(gaps, [3])["erm_test"].text() == "n/a"
+
+
 def test_a_diverged_seed_is_not_averaged_away():
     row = cells(
         *(run("erm", seed, 1, [0.8, 0.8]) for seed in (0, 1)),

@@ -33,14 +33,6 @@ def by_vmap(loss: LeafLoss, leaves: list[jax.Array], batch: Any) -> Backward:
 
 def in_one_pass(loss: LeafLoss, leaves: list[jax.Array], batch: Any) -> Backward:
     """The result of `by_vmap`, without differentiating through any recognised layer's weights."""
-    try:
-        return _through_graph(loss, leaves, batch)
-    except jax.errors.UnexpectedTracerError:
-        # A custom derivative that closes over the example cannot be replayed from a trace.
-        return by_vmap(loss, leaves, batch)
-
-
-def _through_graph(loss: LeafLoss, leaves: list[jax.Array], batch: Any) -> Backward:
     example = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), batch)
     closed, outputs = jax.make_jaxpr(loss, return_shape=True)(leaves, example)
     graph, output_tree = graphs.build(closed), jax.tree.structure(outputs)
