@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 from dpshift import checks
 from dpshift.checks import DpshiftError
 from dpshift.margin import descent, projection
-from dpshift.privacy import gaussian
+from dpshift.privacy import gaussian, keys
 from dpshift.privacy.selection import noisy_argmin
 
 CONVERSIONS = ("exact", "poster")
@@ -67,18 +67,21 @@ def margin_search(
     the keyword arguments are static.
 
     Args:
-      key: draws the projections and the noise. The guarantee holds only while it stays secret.
+      key: draws the projections and the noise. It must stay secret, and serve no other run.
       x: (n, features). Longer rows are scaled down to norm 1; rows that are not finite count as 0.
-      y: (n,) labels; above zero is the positive class, so -1/+1, 0/1 and booleans all work.
+      y: (n,) labels: -1/+1, 0/1 or booleans.
       epsilon: the budget of the whole search, selection included.
       delta: the guarantee's delta.
       conversion: "exact" inverts Gaussian DP; "poster" is the source's looser formula.
       failure_probability: that some projection loses its margin. It affects accuracy alone.
       max_steps: the most descent steps for one margin.
     """
+    keys.check_key(key)
     x, y = jnp.asarray(x, jnp.float32), jnp.asarray(y)
     if x.ndim != 2 or y.shape != x.shape[:1] or x.size == 0:
         raise DpshiftError(f"x must be (n, features) and y (n,), not {x.shape} and {y.shape}")
+    if not isinstance(y, jax.core.Tracer) and not np.isin(y, (-1, 0, 1)).all():
+        raise DpshiftError("y must be -1/+1, 0/1 or booleans; pass `y == positive_class`")
     checks.number("failure_probability", failure_probability, above=0, below=1)
     checks.integer("max_steps", max_steps, at_least=1)
     (n, features), grid = x.shape, margin_grid(len(x))

@@ -8,13 +8,10 @@ import jax.numpy as jnp
 
 from dpshift import checks
 from dpshift.checks import DpshiftError
+from dpshift.privacy import batchnorm
 from dpshift.privacy.onepass import gradients, norms
 
 METHODS = ("auto", "vmap")
-UPDATED_STATISTICS = (
-    "the model updates its state (BatchNorm statistics, say), which would leak examples outside "
-    "the clipped gradient; freeze it with use_running_average=True, or use GroupNorm"
-)
 
 
 class ClipInfo(NamedTuple):
@@ -46,8 +43,8 @@ def clipped_grad_sum(
 ) -> tuple[Any, ClipInfo]:
     """Sums the gradients of a batch, after scaling each down to a norm of at most `clip_norm`.
 
-    Adding or removing one example moves the sum by at most `clip_norm`. An example whose gradient
-    or squared norm is not finite contributes zero.
+    Adding or removing one example moves the sum by at most `clip_norm`, up to float32 rounding. An
+    example whose gradient or squared norm is not finite contributes zero.
 
     Args:
       loss_fn: `loss_fn(params, example)`, the scalar loss of one example.
@@ -127,12 +124,7 @@ def checked_loss(loss_fn: Callable[..., Any], has_aux: bool) -> Callable[..., tu
     """The same loss, always returning (scalar, aux), with the usual mistakes explained."""
 
     def loss(*arguments: Any) -> tuple[jax.Array, Any]:
-        try:
-            result = loss_fn(*arguments)
-        except Exception as error:
-            if _is_state_update(error):
-                raise DpshiftError(UPDATED_STATISTICS) from error
-            raise
+        result = loss_fn(*arguments)
         is_pair = isinstance(result, tuple | list) and len(result) == 2
         if is_pair != has_aux:
             raise DpshiftError("set has_aux=True exactly when the loss returns (loss, aux)")
@@ -161,12 +153,6 @@ def _prepare(
         return checked_loss(loss_fn, has_aux)(jax.tree.unflatten(structure, leaves), *arguments)
 
     batch = jax.tree.map(jnp.asarray, batch)
-    return loss, leaves, (batch,) if key is None else (batch, jax.random.split(key, size)), size
-
-
-def _is_state_update(error: Exception) -> bool:
-    from flax import errors  # slow to import, and needed only on failure
-
-    if isinstance(error, errors.ModifyScopeVariableError):
-        return True
-    return isinstance(error, errors.TraceContextError) and "BatchStat" in str(error)
+    examples = (batch,) if key is None else (batch, jax.random.split(key, size))
+    batchnorm.refuse_updates(loss, leaves, gradients.one_example(examples))
+    return loss, leaves, examples, size

@@ -14,8 +14,8 @@ _USUAL_INTERVAL = 1e-4
 _COARSEST_INTERVAL = 0.05
 _MAX_STEP_POINTS = 100_000
 _MAX_COMPOSED_POINTS = 1_000_000
-# Beyond this, float64 round-off in the composition could reach the usual deltas.
-_MAX_STEPS = 10**7
+# dp-accounting raises a grid's size to this power in exact integers, which takes seconds by here.
+_MAX_STEPS = 10**6
 
 
 def _grid_interval(sigma: float, rate: float, steps: int, relation: str) -> float:

@@ -22,6 +22,10 @@ _GAIN = (
     "ERM is ordinary training and SL is DP-SGD. Gain is SL's shifted accuracy minus ERM's. "
     "Delta_G also rises when SL merely fits worse, so alone it does not show robustness."
 )
+_NOT_COVERED = (
+    "These runs are seeded, so epsilon is that of the same run with a secret key. It does not "
+    "cover validation rows, tuning or these accuracies."
+)
 _WEAK = f"Weak: an epsilon of {formats.WEAK_EPSILON} or more promises almost no privacy."
 
 
@@ -84,7 +88,8 @@ def _terms(table: pd.DataFrame, subject: str) -> tuple[str, ...]:
         f"neighbours: {first.relation}; accountant: {accountants}). TV is replace-one total "
         "variation."
     )
-    return (terms, _WEAK) if private.epsilon.max() >= formats.WEAK_EPSILON else (terms,)
+    is_weak = private.epsilon.max() >= formats.WEAK_EPSILON
+    return (terms, _NOT_COVERED, _WEAK) if is_weak else (terms, _NOT_COVERED)
 
 
 def _privacy_cells(runs: pd.DataFrame) -> tuple[str, str]:

@@ -130,9 +130,8 @@ def execute(study: Prepared, on_progress: OnProgress | None = None) -> store.Res
 
 
 def _identity(record: dict[str, Any]) -> dict[str, Any]:
-    own_parts = {"parts given from Python": record.get("own_parts")}
-    identity = configs.flatten(record["config"]) | own_parts
-    return identity | {"data.dir": None, "the data": record["data"]["fingerprint"]}
+    data = {"data.dir": None, "the data": record["data"]["fingerprint"]}
+    return configs.flatten(record["config"]) | data
 
 
 def _claim(folder: Path, record: dict[str, Any]) -> bool:
@@ -145,6 +144,11 @@ def _claim(folder: Path, record: dict[str, Any]) -> bool:
             raise DpshiftError(
                 f"{folder} holds results that differ in {changed[0]}; choose another folder, or "
                 "delete that one"
+            )
+        if stored.get("own_parts") or record["own_parts"]:
+            raise DpshiftError(
+                f"{folder} holds results already, and parts given from Python cannot be compared "
+                "with theirs; choose another folder, or delete that one"
             )
     elif (folder / store.RESULTS).is_file():
         raise DpshiftError(f"{folder} holds someone else's {store.RESULTS}; choose another folder")

@@ -25,6 +25,7 @@ from dpshift.studies.scenario import Scenario, Shift
 from dpshift.studies.seeding import key_for, rng_for
 from dpshift.training import loop, network
 from dpshift.training.network import Model
+from dpshift.training.trained import Trained
 
 _FORWARD_COST = 0.25  # of scoring an example, where training on it costs 1
 
@@ -85,6 +86,8 @@ def _with_validation(dataset: Dataset, config: ConfigDict) -> Dataset:
 
 def _optimizer(config: ConfigDict, method: str, own: OwnParts) -> optax.GradientTransformation:
     rate = checks.number(f"{method}.learning_rate", config[method].learning_rate, above=0)
+    if own.optimizer and not callable(own.optimizer):
+        raise DpshiftError("optimizer must be a function of the learning rate, such as optax.adam")
     if own.optimizer:
         return own.optimizer(rate)
     return optax.sgd(rate, config.train.momentum, nesterov=config.train.nesterov)
@@ -147,7 +150,7 @@ class _ShiftRun:
         run = {"method": self.method, "seed": self.seed, "scenario": self.scenario.name}
         return [run | _privacy_columns(self.plan) | row for row in rows]
 
-    def _train(self, on_step: Callable[[int], None]) -> loop.Trained:
+    def _train(self, on_step: Callable[[int], None]) -> Trained:
         train, validation = self.scenario.dataset.train, self.scenario.dataset.validation
         patience = self.config.train.patience or None
         return loop.train(
@@ -165,7 +168,7 @@ class _ShiftRun:
             on_step=on_step,
         )
 
-    def _score(self, trained: loop.Trained, on_share: Callable[[float], None]) -> list[Row]:
+    def _score(self, trained: Trained, on_share: Callable[[float], None]) -> list[Row]:
         dataset, names = self.scenario.dataset, self.scenario.group_names
 
         def judge(split: Split) -> np.ndarray:

@@ -4,8 +4,9 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,54 +15,26 @@ import optax
 
 from dpshift import checks
 from dpshift.checks import DpshiftError
+from dpshift.privacy import keys
 from dpshift.privacy.clipping import count_rows
-from dpshift.privacy.guarantee import Guarantee
 from dpshift.privacy.plan import Plan
 from dpshift.training import network as networks
+from dpshift.training.frozen import Frozen
 from dpshift.training.network import Model, Network
 from dpshift.training.step import PrivateStep
+from dpshift.training.trained import Epoch, Trained, batched_outputs
 
 # (one example's output, its label) -> scalar
 Loss = Callable[[jax.Array, jax.Array], jax.Array]
 # (key, one input) -> input
 Augment = Callable[[jax.Array, jax.Array], jax.Array]
 
-_PREDICT_VALUES = 2**17  # input values in one evaluation batch on a CPU
+
+_DROPPED = "some examples had NaN or infinite gradients and were left out; check inputs and loss"
 
 
 def cross_entropy(logits: jax.Array, label: jax.Array) -> jax.Array:
     return optax.softmax_cross_entropy_with_integer_labels(logits.astype(jnp.float32), label)
-
-
-class Epoch(NamedTuple):
-    """Diagnostics at the end of an epoch. No guarantee covers them."""
-
-    step: int
-    train_loss: float
-    validation_loss: float | None
-
-
-@dataclasses.dataclass(frozen=True)
-class Trained:
-    """A trained model. `variables` is what the guarantee covers; `history` is not covered."""
-
-    network: Network
-    variables: dict[str, Any]
-    plan: Plan
-    history: tuple[Epoch, ...]
-
-    @property
-    def guarantee(self) -> Guarantee:
-        """That of all planned steps, even after early stopping, since stopping reads data."""
-        return self.plan.guarantee()
-
-    def outputs(self, x: Any) -> np.ndarray:
-        """The model's outputs (logits, for a classifier) for any number of rows."""
-        return _outputs(self.network, self.variables, x)
-
-    def predict(self, x: Any) -> np.ndarray:
-        """The most likely class of each row."""
-        return self.outputs(x).argmax(axis=-1)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,51 +62,57 @@ def train(
     optimizer: optax.GradientTransformation,
     loss: Loss = cross_entropy,
     augment: Augment | None = None,
+    variables: Mapping[str, Any] | None = None,
     frozen: Callable[[str], bool] | None = None,
     validation: tuple[Any, Any] | None = None,
     patience: int | None = None,
     init_key: jax.Array | None = None,
+    method: str = "auto",
     on_step: Callable[[int], None] | None = None,
 ) -> Trained:
     """Trains a Flax model (linen or NNX) by the plan.
 
     Args:
-      key: draws the batches and the noise. The guarantee holds only while it stays secret.
+      key: draws the batches and the noise. It must stay secret, and serve no other run.
       model: maps a batch of inputs to outputs. It is not changed.
       data: `(inputs, labels)`; uint8 inputs are scaled to [0, 1].
       plan: with `noise_multiplier=0, clip_norm=inf` this is ordinary SGD on the same sampler.
       optimizer: any optax optimiser.
       loss: of one example's output and label.
       augment: `augment(key, x)`, applied to one input.
+      variables: where to start, such as pretrained linen variables; by default a fresh `init`.
       frozen: whether a parameter stays fixed, from its path, such as "Dense_0/kernel".
       validation: `(inputs, labels)`, scored after each epoch. No guarantee covers these rows.
       patience: stop after this many epochs without a lower validation loss, and keep the best.
       init_key: initialises a linen model; by default it is derived from `key`.
+      method: as in `clipped_grad_sum`.
       on_step: called with the number of steps done, for a progress display.
     """
     if patience is not None:
         checks.integer("patience", patience, at_least=1)
         if validation is None:
             raise DpshiftError("early stopping needs validation data; pass it, or drop patience")
-    data = (jnp.asarray(data[0]), jnp.asarray(data[1]))
-    count_rows(data, "data")
-    if validation and count_rows(tuple(map(np.asarray, validation)), "validation") == 0:
-        raise DpshiftError("validation has no rows; pass some, or None")
+    keys.check_key(key)
+    data = _as_arrays("data", data)
+    validation = validation and _as_arrays("validation", validation)
     default_init_key, run_key = jax.random.split(key)
     init_key = default_init_key if init_key is None else init_key
-    network, variables = networks.split(init_key, model, jnp.zeros_like(data[0][:1]))
-
+    network, initial = networks.split(init_key, model, jnp.zeros_like(data[0][:1]))
+    variables = initial if variables is None else dict(variables)
+    if jax.tree.map(jnp.shape, variables) != jax.tree.map(jnp.shape, initial):
+        raise DpshiftError("variables must be shaped like the result of model.init")
     if loss is cross_entropy:
-        classes = _apply.eval_shape(network, variables, data[0][:1]).shape[-1]
+        classes = jax.eval_shape(network.apply, variables, networks.as_inputs(data[0][:1])).shape[
+            -1
+        ]
         for _, labels in filter(None, (data, validation)):
             _check_labels(np.asarray(labels), classes)
 
-    def is_fixed(path: str) -> bool:
-        collection, _, name = path.partition("/")
-        return collection != "params" or bool(frozen and frozen(name))
-
+    params = variables.get("params", {})
+    flags = jax.tree.unflatten(jax.tree.structure(params), Frozen.resolve(frozen, params).flags)
+    fixed = dict.fromkeys(variables, True) | {"params": flags}
     example_loss = ExampleLoss(network, loss, augment)
-    step = PrivateStep(example_loss, optimizer, plan, frozen=is_fixed, has_key=True)
+    step = PrivateStep(example_loss, optimizer, plan, frozen=fixed, has_key=True, method=method)
     state = step.init(variables)
     history: list[Epoch] = []
     best, best_loss, best_epoch = None, math.inf, 0
@@ -141,10 +120,12 @@ def train(
         infos = []
         for done in range(int(state.step) + 1, end + 1):
             state, info = step(run_key, state, data)
-            infos.append((info.loss, info.batch_size))
+            infos.append((info.loss, info.batch_size, info.dropped))
             if on_step:
                 on_step(done)
-        losses, sizes = np.array(jax.device_get(infos), float).T
+        losses, sizes, dropped = np.array(jax.device_get(infos), float).T
+        if dropped.any():
+            warnings.warn(_DROPPED, stacklevel=2)
         score = _mean_loss(network, loss, state.params, *validation) if validation else None
         history.append(Epoch(end, float(losses @ sizes / max(sizes.sum(), 1)), score))
         if patience is not None and score is not None:
@@ -153,6 +134,17 @@ def train(
             elif epoch - best_epoch >= patience:
                 break
     return Trained(network, state.params if best is None else best, plan, tuple(history))
+
+
+def _as_arrays(name: str, pair: Any) -> tuple[jax.Array, jax.Array]:
+    try:
+        x, y = (part if isinstance(part, jax.Array) else np.asarray(part) for part in pair)
+        arrays = jnp.asarray(x), jnp.asarray(y)
+    except (TypeError, ValueError) as error:
+        raise DpshiftError(f"{name} must be a pair (inputs, labels) of numeric arrays") from error
+    if count_rows(arrays, name) == 0:
+        raise DpshiftError(f"{name} has no rows")
+    return arrays
 
 
 def _check_labels(y: np.ndarray, classes: int) -> None:
@@ -173,27 +165,9 @@ def _epoch_ends(plan: Plan) -> list[int]:
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _apply(network: Network, variables: Any, x: jax.Array) -> jax.Array:
-    return network.apply(variables, networks.as_inputs(x))
-
-
-def _outputs(network: Network, variables: Any, x: Any) -> np.ndarray:
-    """Pads the last batch, so that sets of any size share one compiled function."""
-    x = np.asarray(x)
-    budget = _PREDICT_VALUES * (1 if jax.default_backend() == "cpu" else 32)
-    size = min(max(budget // math.prod(x.shape[1:]), 1), 1024)
-    parts = []
-    for start in range(0, max(len(x), 1), size):
-        part = x[start : start + size]
-        padding = np.zeros((size - len(part), *x.shape[1:]), x.dtype)
-        parts.append(_apply(network, variables, np.concatenate([part, padding])))
-    return np.concatenate(parts)[: len(x)]
-
-
-@functools.partial(jax.jit, static_argnums=0)
 def _mean_over_rows(loss: Loss, outputs: jax.Array, y: jax.Array) -> jax.Array:
     return jax.vmap(loss)(outputs, y).mean()
 
 
 def _mean_loss(network: Network, loss: Loss, variables: Any, x: Any, y: Any) -> float:
-    return float(_mean_over_rows(loss, _outputs(network, variables, x), y))
+    return float(_mean_over_rows(loss, batched_outputs(network, variables, x), y))

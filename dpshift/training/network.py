@@ -6,13 +6,13 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+import flax.errors
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
 from dpshift.checks import DpshiftError
-from dpshift.privacy.clipping import UPDATED_STATISTICS
 
 Model = nn.Module | nnx.Module
 
@@ -43,6 +43,14 @@ def split(key: jax.Array, model: Model, x: Any) -> tuple[Network, dict[str, Any]
     raise DpshiftError(f"model must be a Flax linen or NNX module, not {type(model).__name__}")
 
 
+def _mode(model: Any, is_training: bool) -> dict[str, Any]:
+    """The model's own argument for training mode, under any of its usual names."""
+    names = inspect.signature(model.__call__).parameters
+    flags = dict.fromkeys(("train", "training", "is_training"), is_training)
+    flags["deterministic"] = not is_training
+    return {name: value for name, value in flags.items() if name in names}
+
+
 def _is_hashable(value: Any) -> bool:
     try:
         hash(value)
@@ -64,19 +72,20 @@ class _Linen:
     def model(self) -> nn.Module:
         return self.held.value if isinstance(self.held, _ByIdentity) else self.held
 
-    def mode(self, is_training: bool) -> dict[str, Any]:
-        names = inspect.signature(self.model.__call__).parameters
-        flags = {"train": is_training, "training": is_training, "deterministic": not is_training}
-        return {name: value for name, value in flags.items() if name in names}
-
     def __call__(self, variables: Any, x: jax.Array, key: jax.Array | None) -> Any:
         rngs = None if key is None else {"dropout": key}
-        return self.model.apply(variables, x, rngs=rngs, **self.mode(key is not None))
+        try:
+            return self.model.apply(variables, x, rngs=rngs, **_mode(self.model, key is not None))
+        except flax.errors.InvalidRngError as error:
+            raise DpshiftError(
+                "the model draws random numbers outside training; give its __call__ a `train` "
+                "argument that switches dropout off"
+            ) from error
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def _init_linen(linen: _Linen, key: jax.Array, x: jax.Array) -> Any:
-    return linen.model.init(key, as_inputs(x), **linen.mode(False))
+    return linen.model.init(key, as_inputs(x), **_mode(linen.model, False))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,8 +98,9 @@ class _Nnx:
         if key is None:
             model.eval()
         else:
+            model.set_attributes(deterministic=False, raise_if_not_found=False)
             _rekey(model, key)
-        return model(x)
+        return model(x, **_mode(model, key is not None))
 
 
 def _rekey(model: nnx.Module, key: jax.Array) -> None:
@@ -100,9 +110,6 @@ def _rekey(model: nnx.Module, key: jax.Array) -> None:
 
 
 def _split_nnx(model: nnx.Module) -> tuple[Network, dict[str, Any]]:
-    for _, node in nnx.iter_graph(model):
-        if isinstance(node, nnx.BatchNorm) and not node.use_running_average:
-            raise DpshiftError(UPDATED_STATISTICS)
     graphdef, state = nnx.split(model)
     params, rngs, constants = nnx.split_state(state, nnx.Param, nnx.RngState, ...)
     return Network(_Nnx(graphdef)), {"params": params, "rngs": rngs, "constants": constants}

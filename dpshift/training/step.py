@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import zlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -13,10 +14,12 @@ import optax
 
 from dpshift import checks
 from dpshift.checks import DpshiftError
-from dpshift.privacy import clipping, noise, sampling
+from dpshift.privacy import batchnorm, clipping, keys, noise, sampling
+from dpshift.privacy.onepass.gradients import one_example
 from dpshift.privacy.onepass.norms import widen
 from dpshift.privacy.plan import Plan
 from dpshift.training import chunking
+from dpshift.training.frozen import Frozen
 
 
 class TrainState(NamedTuple):
@@ -34,11 +37,13 @@ class StepInfo(NamedTuple):
       loss: the mean over the drawn examples; 0 for an empty draw.
       aux: the mean of the loss's aux output likewise; None without `has_aux`.
       batch_size: how many examples were drawn.
+      dropped: how many of them contributed zero because their gradient was not finite.
     """
 
     loss: jax.Array
     aux: Any
     batch_size: jax.Array
+    dropped: jax.Array
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,21 +51,16 @@ class _Objective:
     """All that compilation depends on. Plans that differ in sigma or clip norm share it."""
 
     loss_fn: Callable[..., Any]
-    frozen: tuple[bool, ...]
+    frozen: Frozen
     has_aux: bool
     has_key: bool
     method: str | None  # None leaves clipping out
 
-    def trainable(self, params: Any) -> Any:
-        leaves, structure = jax.tree.flatten(params)
-        kept = [None if frozen else p for p, frozen in zip(leaves, self.frozen, strict=True)]
-        return jax.tree.unflatten(structure, kept)
-
-    def merged(self, trainable: Any, params: Any) -> Any:
-        leaves, structure = jax.tree.flatten(params)
-        new = iter(jax.tree.leaves(trainable))
-        merged = [p if frozen else next(new) for p, frozen in zip(leaves, self.frozen, strict=True)]
-        return jax.tree.unflatten(structure, merged)
+    @property
+    def loss(self) -> Callable[..., tuple[jax.Array, Any]]:
+        """Takes (params, example, key) and gives (loss, aux), whichever form `loss_fn` has."""
+        checked = clipping.checked_loss(self.loss_fn, self.has_aux)
+        return checked if self.has_key else lambda params, example, key: checked(params, example)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,36 +94,41 @@ class PrivateStep:
 
     def __post_init__(self) -> None:
         checks.one_of("method", self.method, clipping.METHODS)
+        if not hasattr(self.optimizer, "update"):
+            raise DpshiftError("optimizer must be an optax optimiser, such as optax.adam(1e-3)")
         if self.chunk_size is not None:
             checks.integer("chunk_size", self.chunk_size, at_least=1)
 
     def init(self, params: Any) -> TrainState:
         params = jax.tree.map(_strongly_typed, params)
         # Noisy gradients are float32, so the optimiser's state must be from the start.
-        trainable = jax.tree.map(widen, self._objective(params).trainable(params))
+        trainable = jax.tree.map(widen, Frozen.resolve(self.frozen, params).trainable(params))
         return TrainState(params, self.optimizer.init(trainable), jnp.zeros((), jnp.int32))
 
     def __call__(self, key: jax.Array, state: TrainState, data: Any) -> tuple[TrainState, StepInfo]:
-        """Takes the next step. One secret key may serve the whole run: the step is folded in.
+        """Takes the next step. One secret key serves a whole run, and must serve no other.
 
         A step beyond the plan is refused. Under `jit`, where nothing can be raised, it returns the
         state unchanged.
         """
+        keys.check_key(key)
         plan, objective = self.plan, self._objective(state.params)
         if (rows := clipping.count_rows(data, "data")) != plan.num_examples:
             raise DpshiftError(
                 f"the plan is for {plan.num_examples} examples but data has {rows}; pass the "
                 "whole training set, since the step draws its own batch"
             )
+        data = jax.tree.map(jnp.asarray, data)
+        stream = _stream(plan, objective.frozen)
         threshold = np.uint32(sampling.rate_threshold(plan.sampling_rate))
-        draw, loss_key, noise_key = _draw(key, state.step, threshold, plan.num_examples)
+        draw, loss_key, noise_key = _draw(key, stream, state.step, threshold, plan.num_examples)
+        sums = _zero_sums(objective, state.params, data, loss_key)
         chunk_size = int(self.chunk_size or self._default_chunk_size(objective, state, data))
 
         def add_chunk(number: Any, sums: Any) -> Any:
             arguments = (state.params, data, draw, number, loss_key, plan.clip_norm)
             return _add_chunk(objective, chunk_size, sums, *arguments)
 
-        sums = _zero_sums(objective, state.params, data, loss_key)
         if isinstance(draw.size, jax.core.Tracer):
             sums = jax.lax.fori_loop(0, draw.num_chunks(chunk_size), add_chunk, sums)
         elif int(state.step) >= plan.steps:
@@ -136,7 +141,7 @@ class PrivateStep:
         return _update(objective, self.optimizer, state, sums, draw.size, noise_key, *scalars)
 
     def _objective(self, params: Any) -> _Objective:
-        frozen = _frozen_flags(self.frozen, params)
+        frozen = Frozen.resolve(self.frozen, params)
         method = None if math.isinf(self.plan.clip_norm) else self.method
         return _Objective(self.loss_fn, frozen, self.has_aux, self.has_key, method)
 
@@ -150,45 +155,35 @@ def _strongly_typed(x: Any) -> jax.Array:
     return jnp.asarray(x, jnp.result_type(x))
 
 
-def _frozen_flags(frozen: Any, params: Any) -> tuple[bool, ...]:
-    if callable(frozen):
-        flags = [frozen(path) for path in clipping.leaf_paths(params)]
-    else:
-        try:
-            flags = jax.tree.leaves(jax.tree.broadcast(frozen, params))
-        except ValueError as error:
-            raise DpshiftError(
-                "frozen must be booleans shaped like params, or a function of a parameter's path"
-            ) from error
-    if all(flags):
-        raise DpshiftError("every parameter is frozen; leave at least one to train")
-    return tuple(map(bool, flags))
-
-
 @functools.lru_cache(maxsize=32)
 def _example_bytes(objective: _Objective, structure: Any, types: tuple[Any, ...]) -> int:
     params, data = jax.tree.unflatten(structure, [jax.ShapeDtypeStruct(*t) for t in types])
-    example = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), data)
-    keys = [jax.eval_shape(jax.random.key, 0)] * objective.has_key
-    loss = clipping.checked_loss(objective.loss_fn, objective.has_aux)
-    return chunking.bytes_per_example(loss, params, example, *keys)
+    arguments = (params, one_example(data), jax.eval_shape(jax.random.key, 0))
+    return chunking.bytes_per_example(objective.loss, *arguments)
 
 
-@functools.partial(jax.jit, static_argnums=3)
+def _stream(plan: Plan, frozen: Frozen) -> np.uint32:
+    """Keeps a sweep that reuses its key from drawing the same noise at two scales."""
+    settings = (plan.batch_size, plan.noise_multiplier, plan.clip_norm, frozen.flags)
+    return np.uint32(zlib.crc32(repr(settings).encode()))
+
+
+@functools.partial(jax.jit, static_argnums=4)
 def _draw(
-    key: jax.Array, step: jax.Array, threshold: jax.Array, num_examples: int
+    key: jax.Array, stream: jax.Array, step: jax.Array, threshold: jax.Array, num_examples: int
 ) -> tuple[sampling.Draw, jax.Array, jax.Array]:
-    sampling_key, loss_key, noise_key = jax.random.split(jax.random.fold_in(key, step), 3)
+    key = jax.random.fold_in(jax.random.fold_in(key, stream), step)
+    sampling_key, loss_key, noise_key = jax.random.split(key, 3)
     return sampling.draw_rows(sampling_key, num_examples, threshold), loss_key, noise_key
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def _zero_sums(objective: _Objective, params: Any, data: Any, key: jax.Array) -> Any:
-    loss = clipping.checked_loss(objective.loss_fn, objective.has_aux)
-    example = jax.tree.map(lambda x: x[0], data)
-    outputs = jax.eval_shape(loss, params, example, *[key] * objective.has_key)
-    shapes = (objective.trainable(params), outputs)
-    return jax.tree.map(lambda x: widen(jnp.zeros(x.shape, x.dtype)), shapes)
+    arguments = (params, one_example(data), key)
+    batchnorm.refuse_updates(objective.loss, *arguments)
+    outputs = jax.eval_shape(objective.loss, *arguments)
+    shapes = (objective.frozen.trainable(params), outputs)
+    return *jax.tree.map(lambda x: widen(jnp.zeros(x.shape, x.dtype)), shapes), jnp.int32(0)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=2)
@@ -207,35 +202,34 @@ def _add_chunk(
     rows, mask = draw.chunk(number, chunk_size)
     batch = jax.tree.map(lambda x: x[rows], data)
     # Keyed by row, so that an example's dropout depends on neither its chunk nor its neighbours.
-    keys = jax.vmap(jax.random.fold_in, (None, 0))(key, rows)
-    trainable = objective.trainable(params)
+    row_keys = jax.vmap(jax.random.fold_in, (None, 0))(key, rows)
+    trainable = objective.frozen.trainable(params)
 
     def loss(trainable: Any, keyed_example: Any) -> tuple[jax.Array, Any]:
-        arguments = keyed_example[: 1 + objective.has_key]
-        checked = clipping.checked_loss(objective.loss_fn, objective.has_aux)
-        return checked(objective.merged(trainable, params), *arguments)
+        return objective.loss(objective.frozen.merged(trainable, params), *keyed_example)
 
     def masked_sum(x: jax.Array) -> jax.Array:
         return jnp.where(mask.reshape(-1, *[1] * (x.ndim - 1)), widen(x), 0).sum(axis=0)
 
     def summed_loss(trainable: Any) -> tuple[jax.Array, Any]:
-        outputs = jax.vmap(loss, (None, 0))(trainable, (batch, keys))
+        outputs = jax.vmap(loss, (None, 0))(trainable, (batch, row_keys))
         return masked_sum(outputs[0]), outputs
 
     if objective.method is None:
         grads, outputs = jax.grad(summed_loss, has_aux=True)(trainable)
+        dropped = jnp.int32(0)
     else:
         grads, info = clipping.clipped_grad_sum(
             loss,
             trainable,
-            (batch, keys),
+            (batch, row_keys),
             clip_norm=clip_norm,
             mask=mask,
             method=objective.method,
             has_aux=True,
         )
-        outputs = (info.losses, info.aux)
-    addends = (grads, jax.tree.map(masked_sum, outputs))
+        outputs, dropped = (info.losses, info.aux), jnp.sum(mask & (info.weights == 0))
+    addends = (grads, jax.tree.map(masked_sum, outputs), dropped)
     return jax.tree.map(lambda total, x: total + x.astype(total.dtype), sums, addends)
 
 
@@ -251,15 +245,15 @@ def _update(
     batch_size: jax.Array,
     planned_steps: jax.Array,
 ) -> tuple[TrainState, StepInfo]:
-    grads, outputs = sums
+    grads, outputs, dropped = sums
     if objective.method is not None:
         grads = noise.add_noise(key, grads, stddev)
     grads = jax.tree.map(lambda g: g / batch_size, grads)
-    trainable = objective.trainable(state.params)
+    trainable = objective.frozen.trainable(state.params)
     updates, opt_state = optimizer.update(grads, state.opt_state, trainable)
-    params = objective.merged(optax.apply_updates(trainable, updates), state.params)
+    params = objective.frozen.merged(optax.apply_updates(trainable, updates), state.params)
     stepped = TrainState(params, opt_state, state.step + 1)
     in_plan = state.step < planned_steps
     stepped = jax.tree.map(lambda new, old: jnp.where(in_plan, new, old), stepped, state)
     loss, aux = jax.tree.map(lambda x: x / jnp.maximum(drawn, 1), outputs)
-    return stepped, StepInfo(loss, aux, drawn)
+    return stepped, StepInfo(loss, aux, drawn, dropped)

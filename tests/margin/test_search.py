@@ -60,9 +60,11 @@ def test_jit_equals_eager_and_label_codings_agree():
 def test_a_hostile_row_counts_as_a_blank_or_a_unit_row():
     x, y = planted(200, 5, 0.3)
 
+    fit = jax.jit(functools.partial(dpshift.margin_search, epsilon=1.0))
+
     def weights(row, label=1):
         changed = np.vstack([row, x[1:]]), np.hstack([label, y[1:]])
-        return dpshift.margin_search(KEY, *changed, epsilon=1.0).weights
+        return fit(KEY, *changed).weights
 
     np.testing.assert_array_equal(weights(np.full(5, np.nan)), weights(np.zeros(5)))
     assert np.isfinite(weights(np.full(5, np.inf))).all()
@@ -103,7 +105,12 @@ def test_descents_and_scores_spend_exactly_the_budget(monkeypatch):
 
 @pytest.mark.parametrize(
     ("changes", "message"),
-    [({"epsilon": 0}, "epsilon"), ({"delta": 1}, "delta"), ({"y": np.ones(3)}, r"y \(n,\)")],
+    [
+        ({"epsilon": 0}, "epsilon"),
+        ({"delta": 1}, "delta"),
+        ({"y": np.array([1, 2, 1, 2])}, "positive_class"),
+        ({"y": np.ones(3)}, r"y \(n,\)"),
+    ],
 )
 def test_bad_arguments_are_named(changes, message):
     arguments = {"x": np.ones((4, 2)), "y": np.ones(4), "epsilon": 1} | changes

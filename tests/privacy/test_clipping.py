@@ -135,10 +135,28 @@ def test_linen_batchnorm_works_frozen_and_is_refused_updating(clipped):
         clipped(functools.partial(loss, False), variables["params"], x)
 
 
-def test_nnx_batchnorm_is_refused_updating(clipped):
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit])
+def test_linen_batchnorm_is_refused_when_made_mutable_too(clipped, wrap):
+    x, layer = np.ones((3, 1, 2)), nn.BatchNorm(False)
+    variables = layer.init(jax.random.key(0), x[0])
+
+    def loss(params, x):
+        y, statistics = layer.apply({**variables, "params": params}, x, mutable="batch_stats")
+        return y.sum(), statistics
+
+    with pytest.raises(DpshiftError, match="GroupNorm"):
+        clipped(wrap(loss), variables["params"], x, has_aux=True)
+
+
+@pytest.mark.parametrize("copy", [False, True])
+def test_nnx_batchnorm_is_refused_updating(clipped, copy):
     graphdef, params, rest = nnx.split(nnx.BatchNorm(2, rngs=nnx.Rngs(0)), nnx.Param, ...)
     with pytest.raises(DpshiftError, match="GroupNorm"):
-        clipped(lambda p, x: nnx.merge(graphdef, p, rest)(x).sum(), params, np.ones((3, 1, 2)))
+        clipped(
+            lambda p, x: nnx.merge(graphdef, p, rest, copy=copy)(x).sum(),
+            params,
+            np.ones((3, 1, 2)),
+        )
 
 
 @pytest.mark.parametrize(

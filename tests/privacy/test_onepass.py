@@ -94,6 +94,7 @@ module_case("remat", MLP, VECTORS, MLP_ROUTES, jax.checkpoint)
 module_case("jit in remat", MLP, VECTORS, MLP_ROUTES, lambda f: jax.remat(jax.jit(jax.remat(f))))
 module_case("long sequence", MLP, normal(SIZE, 20, 5), MLP_ROUTES)
 module_case("short sequence", nn.Dense(40), normal(SIZE, 3, 50), ["vmap", "dense"])
+module_case("wide sequence", nn.Dense(512), normal(SIZE, 32, 1000), ["vmap", "dense"])
 module_case("conv", conv(), IMAGES, CONV)
 module_case("conv stride", conv(strides=(2, 3), padding="VALID"), IMAGES, CONV)
 module_case("conv padding", conv(padding=((2, 0), (-1, 3))), IMAGES, CONV)
@@ -362,7 +363,7 @@ def test_cancelling_positions_stay_within_the_clip_norm(dtype, precision, is_con
     a = 100 * np.concatenate([a, a * (1 + gaps[:, None, None])], axis=1)
     with jax.default_matmul_precision(precision):
         sizes = contributions(np.float32(a), np.float32(np.hstack([g, -g])), dtype, 1e-3)
-    assert 0.99 < sizes.max() <= 1 + 1e-4
+    assert 0.99 < sizes.max() <= 1 + 1e-6
 
 
 @pytest.mark.parametrize("positions", [1, 2])
@@ -370,6 +371,20 @@ def test_cancelling_positions_stay_within_the_clip_norm(dtype, precision, is_con
 def test_squares_that_underflow_do_not_hide_a_gradient(positions, scales):
     a, g = (np.full((1, positions, 64), scale, np.float32) for scale in scales)
     assert 0 < contributions(a, g, jnp.float32, 1e-2)[0] <= 1 + 1e-5
+
+
+@pytest.mark.parametrize("gap", [0.1, 0.01])
+def test_paired_inputs_that_nearly_cancel_keep_their_weight(gap):
+    x = normal(SIZE, 1, 1024)
+    batch = np.hstack([x, x + gap * normal(SIZE, 1, 1024, seed=1)])
+    batch[0, 1] = normal(1024)  # one example that does not cancel
+    check_against_loop(lambda w, x: bent(jnp.subtract(*(x @ w))), normal(1024, 64) / 32, batch)
+
+
+def test_many_positions_of_constant_rows_stay_within_the_clip_norm():
+    rng = np.random.default_rng(0)
+    a, g = (np.float32(rng.normal(size=(60, 32, 1)) * np.ones(n)) for n in (1024, 512))
+    assert contributions(a, g, jnp.float32, 1e-3).max() <= 1 + 1e-6
 
 
 def test_products_that_bound_a_contribution_ignore_tf32():

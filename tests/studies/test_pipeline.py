@@ -98,6 +98,13 @@ def test_own_data_model_shift_and_optimiser_are_plain_values(quick, tmp_path):
     assert ">=1+1<" in page
 
 
+def test_results_of_own_parts_are_never_replaced(quick, tmp_path):
+    settings = quick | {"study": "label", "methods": "erm", "seeds": 0}
+    run_study(settings, tmp_path, optimizer=lambda rate: optax.sgd(rate))
+    with pytest.raises(DpshiftError, match="cannot be compared"):
+        run_study(settings, tmp_path, optimizer=lambda rate: optax.adam(rate))
+
+
 class InterruptError(Exception):
     pass
 

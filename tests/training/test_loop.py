@@ -22,7 +22,8 @@ NESTEROV = optax.sgd(0.1, 0.9, nesterov=True)
 
 def train(model=None, data=(X, Y), plan=PRIVATE, **options):
     model = model or LogisticRegression(2)
-    return dpshift.train(KEY, model, data, plan=plan, optimizer=NESTEROV, **options)
+    options = {"key": KEY, "optimizer": NESTEROV} | options
+    return dpshift.train(model=model, data=data, plan=plan, **options)
 
 
 class Linen(nn.Module):
@@ -72,6 +73,30 @@ def test_dropout_follows_the_key_while_training(make):
     assert np.abs(a - b).max() > 0.1
 
 
+def test_an_nnx_model_in_evaluation_mode_trains_with_dropout_and_frozen_statistics():
+    model = nnx_model("updating")
+    model.eval()
+    trained = train(model)
+    assert np.abs(trained.network.apply(trained.variables, X, KEY) - trained.outputs(X)).max() > 0.1
+
+
+def test_given_variables_are_the_start_and_one_logit_predicts():
+    start = {"params": {"kernel": jnp.array([[9.0], [-9], [0], [0], [0]]), "bias": jnp.zeros(1)}}
+    trained = train(
+        nn.Dense(1),
+        variables=start,
+        frozen=lambda path: path == "kernel",
+        loss=lambda logit, y: optax.sigmoid_binary_cross_entropy(logit[0], y),
+    )
+    np.testing.assert_array_equal(trained.variables["params"]["kernel"], start["params"]["kernel"])
+    assert np.mean(trained.predict(X) == Y) > 0.95
+
+
+def test_dropped_examples_are_reported():
+    with pytest.warns(UserWarning, match="NaN or infinite"):
+        train(data=(np.vstack([X[:-1], np.full(5, np.nan)]), Y))
+
+
 def test_an_nnx_model_is_left_alone_and_frozen_paths_match():
     model = nnx_model()
     before = model.layers[0].kernel[...], model.layers[2].kernel[...]
@@ -110,6 +135,13 @@ def test_own_loss_and_augmentation_are_used():
         ({"patience": 3}, "needs validation"),
         ({"validation": (X[:0], Y[:0])}, "no rows"),
         ({"model": "cnn"}, "Flax"),
+        ({"model": nn.Sequential([nn.Dense(2), nn.Dropout(0.5, deterministic=False)])}, "`train`"),
+        ({"key": 0}, "secret_key"),
+        ({"data": (X, Y.astype(str))}, "numeric arrays"),
+        ({"optimizer": optax.adam}, "optax optimiser"),
+        ({"frozen": ["kernel"]}, "function of a path"),
+        ({"frozen": lambda path: path == "params/Dense_0/bias"}, "look like 'Dense_0/bias'"),
+        ({"variables": {"params": {}}}, "model.init"),
     ],
 )
 def test_bad_arguments_are_named(options, message):

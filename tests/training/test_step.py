@@ -136,6 +136,21 @@ def test_dropout_is_new_for_each_example_chunk_and_step():
     assert len(set(np.round([*first, *(second - first)], 6))) == 16
 
 
+def test_plans_that_share_a_key_share_no_noise():
+    one, two = (
+        run(PrivateStep(flat, SGD, plan(4, 4, sigma)), jnp.zeros(5000), jnp.ones(4), 1).params
+        for sigma in (1, 2)
+    )
+    assert abs(np.corrcoef(one, two)[0, 1]) < 0.06
+
+
+def test_examples_with_no_finite_gradient_are_counted():
+    step = PrivateStep(linear, SGD, plan(3, 3))
+    state, info = step(KEY, step.init(jnp.ones(1)), jnp.array([[1], [jnp.nan], [jnp.inf]]))
+    assert (info.batch_size, info.dropped) == (3, 2)
+    assert state.params[0] == pytest.approx(2 / 3)
+
+
 def test_a_saved_state_resumes_to_the_same_parameters_and_epsilon():
     step = PrivateStep(logistic, optax.sgd(0.1, 0.9), plan(200, 200, 5.0))
     w, data = jnp.zeros(6), (X, Y)

@@ -25,6 +25,11 @@ class Backward(NamedTuple):
     routes: list[str]
 
 
+def one_example(batch: Any) -> Any:
+    """The shapes and types of a batch's rows, to trace with."""
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), batch)
+
+
 def by_vmap(loss: LeafLoss, leaves: list[jax.Array], batch: Any) -> Backward:
     differentiate = jax.vmap(jax.value_and_grad(loss, has_aux=True), (None, 0))
     (losses, aux), grads = differentiate(leaves, batch)
@@ -33,8 +38,7 @@ def by_vmap(loss: LeafLoss, leaves: list[jax.Array], batch: Any) -> Backward:
 
 def in_one_pass(loss: LeafLoss, leaves: list[jax.Array], batch: Any) -> Backward:
     """The result of `by_vmap`, without differentiating through any recognised layer's weights."""
-    example = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), batch)
-    closed, outputs = jax.make_jaxpr(loss, return_shape=True)(leaves, example)
+    closed, outputs = jax.make_jaxpr(loss, return_shape=True)(leaves, one_example(batch))
     graph, output_tree = graphs.build(closed), jax.tree.structure(outputs)
     routes = find_routes(graph, len(leaves))
 

@@ -13,8 +13,8 @@ import jax.numpy as jnp
 
 # Gram matrices are used while they cost fewer multiply-adds than this for each gradient entry.
 _GRAM_BUDGET = 8
-# The most by which a Gram estimate of a squared norm can fall short, whatever the rounding.
-_WORST_SHORTFALL = 2e-2
+# Inner products are summed in blocks of this length, which keeps their rounding error small.
+_GRAM_BLOCK = 64
 
 _exact_einsum = functools.partial(jnp.einsum, precision=jax.lax.Precision.HIGHEST)
 
@@ -79,6 +79,13 @@ def outer_products(inputs: jax.Array, cotangents: jax.Array) -> ExampleGrads:
     return ExampleGrads(_gram_squared_norms(a, g).sum(axis=1), weighted_sum)
 
 
+def _gram(x: jax.Array) -> jax.Array:
+    x = jnp.pad(x, [(0, 0)] * 3 + [(0, -x.shape[3] % _GRAM_BLOCK)])
+    x = x.reshape(*x.shape[:3], -1, _GRAM_BLOCK)
+    # Without the barrier XLA may fuse the blocks back into one long sum.
+    return jax.lax.optimization_barrier(_exact_einsum("bgtnk,bgsnk->bgnts", x, x)).sum(axis=2)
+
+
 def _gram_squared_norms(a: jax.Array, g: jax.Array) -> jax.Array:
     positions, fan_in, fan_out = a.shape[2], a.shape[3], g.shape[3]
     limits = jnp.finfo(jnp.result_type(a, g))
@@ -89,17 +96,22 @@ def _gram_squared_norms(a: jax.Array, g: jax.Array) -> jax.Array:
     if positions == 1:
         return (a_squares * g_squares)[..., 0]
 
-    grams = _exact_einsum("bgtk,bgsk->bgts", a, a) * _exact_einsum("bgto,bgso->bgts", g, g)
-    estimate = jnp.maximum(grams.sum(axis=-1).sum(axis=-1), 0)
+    estimate = jnp.maximum((_gram(a) * _gram(g)).sum(axis=-1).sum(axis=-1), 0)
     estimate += positions * (a_lost * g_squares + g_lost * a_squares).sum(axis=-1)
     # Positions can cancel, so rounding error scales with their uncancelled total.
     total = jnp.sum(jnp.sqrt(a_squares) * jnp.sqrt(g_squares), axis=-1)
-    usual = (jnp.sqrt(estimate + 4 * limits.eps * total**2) + limits.eps * total / 2) ** 2
-    # `usual` is not enough for crafted inputs. The worst-case error is, but it would shrink
-    # ordinary gradients, so waive the part of it that unrelated positions would incur too.
-    worst_error = (fan_in + fan_out + 2 * positions + 4) * float(limits.eps) / 2
-    waived = min(2 * positions * worst_error, _WORST_SHORTFALL)
-    return jnp.maximum(usual, (1 - waived) * estimate + worst_error * total**2)
+    by_gram = estimate + 16 * limits.eps * total**2
+
+    def written_out() -> jax.Array:
+        def norm(example: tuple[jax.Array, jax.Array]) -> jax.Array:
+            return jnp.linalg.norm(_exact_einsum("gtk,gto->gko", *example), axis=(1, 2))
+
+        # The allowance is the worst rounding of this product and of the weighted sum.
+        return (jax.lax.map(norm, (a, g)) + (positions + 1) * limits.eps * total) ** 2
+
+    # Unrelated positions give total^2 = positions * estimate. Far past that, Gram loses its digits.
+    cancels = total**2 > 4 * positions * estimate
+    return jnp.where(cancels, jax.lax.cond(cancels.any(), written_out, lambda: by_gram), by_gram)
 
 
 def table_rows(rows: jax.Array, cotangents: jax.Array, num_rows: int) -> ExampleGrads:

@@ -1,0 +1,67 @@
+"""A trained model and its predictions."""
+
+import dataclasses
+import functools
+import math
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from dpshift.privacy.guarantee import Guarantee
+from dpshift.privacy.plan import Plan
+from dpshift.training.network import Network, as_inputs
+
+_PREDICT_VALUES = 2**17  # input values in one evaluation batch on a CPU
+
+
+class Epoch(NamedTuple):
+    """Diagnostics at the end of an epoch. No guarantee covers them."""
+
+    step: int
+    train_loss: float
+    validation_loss: float | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Trained:
+    """A trained model. `variables` is what the guarantee covers; `history` is not covered."""
+
+    network: Network
+    variables: dict[str, Any]
+    plan: Plan
+    history: tuple[Epoch, ...]
+
+    @property
+    def guarantee(self) -> Guarantee:
+        """That of all planned steps, even after early stopping, since stopping reads data."""
+        return self.plan.guarantee()
+
+    def outputs(self, x: Any) -> np.ndarray:
+        """The model's outputs (logits, for a classifier) for any number of rows."""
+        return batched_outputs(self.network, self.variables, x)
+
+    def predict(self, x: Any) -> np.ndarray:
+        """The most likely class of each row. A single output is the logit of class 1."""
+        logits = self.outputs(x)
+        if logits.ndim == 1 or logits.shape[-1] == 1:
+            return (logits.ravel() > 0).astype(int)
+        return logits.argmax(axis=-1)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _apply(network: Network, variables: Any, x: jax.Array) -> jax.Array:
+    return network.apply(variables, as_inputs(x))
+
+
+def batched_outputs(network: Network, variables: Any, x: Any) -> np.ndarray:
+    """Pads the last batch, so that sets of any size share one compiled function."""
+    x = np.asarray(x)
+    budget = _PREDICT_VALUES * (1 if jax.default_backend() == "cpu" else 32)
+    size = min(max(budget // math.prod(x.shape[1:]), 1), 1024)
+    parts = []
+    for start in range(0, max(len(x), 1), size):
+        part = x[start : start + size]
+        padding = np.zeros((size - len(part), *x.shape[1:]), x.dtype)
+        parts.append(_apply(network, variables, np.concatenate([part, padding])))
+    return np.concatenate(parts)[: len(x)]
