@@ -1,8 +1,8 @@
-"""Tramer and Boneh's private Fashion-MNIST CNN, beside ERM. Published: 86.0% with no shift.
+"""Tramer and Boneh's private Fashion-MNIST CNN. Published: 86.0% with no shift.
 
 dpshift covariate --config configs/fashion_mnist_tramer_boneh.py --data_dir DIR --out runs/fashion
 
-About 15 minutes on 2 CPU cores.
+About 10 minutes on 2 CPU cores. Add --config.methods=erm,sl to compare with ordinary training.
 """
 
 from ml_collections import ConfigDict
@@ -13,6 +13,7 @@ def get_config() -> ConfigDict:
         {
             "data": {"name": "fashion_mnist"},
             "model": "grey_cnn",
+            "methods": ("sl",),
             "seeds": (0,),
             "train": {"epochs": 40, "patience": 0, "validation_fraction": 0, "nesterov": False},
             "sl": {

@@ -26,7 +26,25 @@ def _require_images(name: str, x: jax.Array, side: int) -> None:
 def _pool_by_two(x: jax.Array) -> jax.Array:
     n, height, width, channels = x.shape
     x = x[:, : height // 2 * 2, : width // 2 * 2]
-    return x.reshape(n, height // 2, 2, width // 2, 2, channels).max(axis=(2, 4))
+    return _window_max(x.reshape(n, height // 2, 2, width // 2, 2, channels))
+
+
+def _corners(windows: jax.Array) -> list[jax.Array]:
+    return [windows[:, :, i, :, j] for i in (0, 1) for j in (0, 1)]
+
+
+@jax.custom_jvp
+def _window_max(windows: jax.Array) -> jax.Array:
+    return functools.reduce(jnp.maximum, _corners(windows))
+
+
+@_window_max.defjvp
+def _first_max_gets_the_gradient(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
+    largest = _window_max(*primals)
+    a, b, c, _ = (corner == largest for corner in _corners(*primals))
+    first = jnp.where(a, 0, jnp.where(b, 1, jnp.where(c, 2, 3)))
+    is_first = first[:, :, None, :, None] == jnp.arange(4).reshape(2, 1, 2, 1)
+    return largest, jnp.where(is_first, tangents[0], 0).sum(axis=(2, 4))
 
 
 def _pool_overlapping(x: jax.Array) -> jax.Array:

@@ -4,7 +4,8 @@
     python experiments/benchmarks/cnn_step.py [--batch_size 128] [--chunk_sizes 8,32,128]
 
 Every contender has the same model, weights, batch, float32 precision and Nesterov update, and is
-tried at each chunk size. Before any timing, their noiseless updates must agree.
+tried at each chunk size. Before any timing, their noiseless updates must agree. The fastest
+private peers then meet dpshift again over more rounds, since a shared machine's speed drifts.
 """
 
 import importlib.metadata
@@ -21,12 +22,14 @@ from workload import Contender, Workload
 
 _BATCH_SIZE = flags.DEFINE_integer("batch_size", 128, "examples in a step", lower_bound=1)
 _CHUNKS = flags.DEFINE_list("chunk_sizes", ["8", "32", "128"], "each must divide the batch size")
-_ROUNDS = flags.DEFINE_integer("rounds", 7, "timed steps of each contender", lower_bound=1)
+_ROUNDS = flags.DEFINE_integer("rounds", 3, "timed steps of each contender", lower_bound=1)
+_FINAL_ROUNDS = flags.DEFINE_integer("final_rounds", 21, "of the fastest ones", lower_bound=1)
 
 
 def check_agreement(contenders: list[Contender]) -> float:
     """The largest relative difference between the private contenders' first updates."""
-    updates = {c.label: c.step(0.0) for c in contenders if c.is_private and c.has_fixed_batch}
+    first_steps = [(c, c.step(0.0)) for c in contenders]  # compiles every contender, too
+    updates = {c.label: u for c, u in first_steps if c.is_private and c.has_fixed_batch}
     reference = next(iter(updates.values()))
     errors = {
         k: np.linalg.norm(u - reference) / np.linalg.norm(reference) for k, u in updates.items()
@@ -39,12 +42,22 @@ def check_agreement(contenders: list[Contender]) -> float:
 
 def median_milliseconds(contenders: list[Contender], rounds: int) -> list[float]:
     """Contenders take turns, so that a slow spell of the machine hits them all."""
-    seconds = np.zeros((rounds + 1, len(contenders)))
+    seconds = np.zeros((rounds, len(contenders)))
     for turn, number in np.ndindex(seconds.shape):
         start = time.perf_counter()
         contenders[number].step(1.0)
         seconds[turn, number] = time.perf_counter() - start
-    return (1e3 * np.median(seconds[1:], axis=0)).tolist()
+    return (1e3 * np.median(seconds, axis=0)).tolist()
+
+
+def report(contenders: list[Contender], rounds: int) -> dict[Contender, float]:
+    timings = dict(zip(contenders, median_milliseconds(contenders, rounds), strict=True))
+    print(f"| Median of {rounds} | Chunk | ms per step | Time over dpshift's |\n|---|---|---|---|")
+    for c, ms in timings.items():
+        ratio = ms / timings[contenders[0]]
+        print(f"| {c.name} | {c.chunk_size or 'default'} | {ms:.1f} | {ratio:.2f} |")
+    print(flush=True)
+    return timings
 
 
 def main(argv: list[str]) -> None:
@@ -61,15 +74,13 @@ def main(argv: list[str]) -> None:
     print(f"{jax.devices()[0].device_kind}, {os.cpu_count()} cores, batch {batch_size}")
     print(f"Clipped updates agree to {check_agreement(contenders):.1e}\n", flush=True)
 
-    timings = list(zip(contenders, median_milliseconds(contenders, _ROUNDS.value), strict=True))
-    ours = timings[0][1]
-    print("| Contender | Chunk | ms per step | Time over dpshift's |\n|---|---|---|---|")
-    for contender, ms in timings:
-        chunk = contender.chunk_size or "default"
-        print(f"| {contender.name} | {chunk} | {ms:.1f} | {ms / ours:.2f} |")
-    peers = [(c, ms) for c, ms in timings if c.is_private and not c.name.startswith("dpshift")]
-    peer, ms = min(peers, key=lambda timing: timing[1])
-    print(f"\ndpshift is {ms / ours:.2f} times as fast as the fastest private peer, {peer.label}.")
+    timings = report(contenders, _ROUNDS.value)
+    peers = [c for c in contenders if c.is_private and not c.name.startswith("dpshift")]
+    finalists = sorted(peers, key=lambda c: timings[c])[:3]
+    timings = report([contenders[0], *finalists], _FINAL_ROUNDS.value)
+    peer = min(finalists, key=lambda c: timings[c])
+    ratio = timings[peer] / timings[contenders[0]]
+    print(f"dpshift is {ratio:.2f} times as fast as the fastest private peer, {peer.label}.")
 
 
 if __name__ == "__main__":

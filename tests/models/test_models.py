@@ -24,6 +24,13 @@ def test_pools_equal_flax_s():
     np.testing.assert_array_equal(cnn._pool_overlapping(x), nn.max_pool(x, (2, 2)))
 
 
+def test_the_pool_s_gradient_equals_flax_s_even_with_ties():
+    x = jnp.round(jax.random.normal(jax.random.key(0), (2, 7, 6, 3)))
+    ours = jax.grad(lambda x: jnp.sin(cnn._pool_by_two(x)).sum())(x)
+    flax_s = jax.grad(lambda x: jnp.sin(nn.max_pool(x, (2, 2), (2, 2))).sum())(x)
+    np.testing.assert_array_equal(ours, flax_s)
+
+
 @pytest.mark.parametrize(("model", "side"), [(CifarCNN(), 8), (GreyCNN(), 16)])
 def test_the_smallest_images_fit_and_smaller_ones_are_refused(model, side):
     params = jax.eval_shape(model.init, jax.random.key(0), jnp.zeros((1, side, side, 1)))

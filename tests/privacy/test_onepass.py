@@ -272,6 +272,14 @@ def test_one_pass_equals_vmap_equals_loop(name):
     check_against_loop(loss, params, batch)
 
 
+@pytest.mark.parametrize("backend", ["cpu", "gpu"])
+def test_gradients_flow_back_through_either_form_of_convolution(backend, monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: backend)
+    model = nn.Sequential([conv(), nn.tanh, conv(strides=2, kernel_dilation=2, padding=(2, 1))])
+    params = model.init(jax.random.key(0), IMAGES[0])
+    check_against_loop(jax.remat(lambda p, x: bent(model.apply(p, x))), params, IMAGES)
+
+
 def test_the_cases_reach_both_kinds_of_norm():
     assert norms.prefers_gram(3, 50, 40)  # "short sequence"
     assert norms.prefers_gram(4, 12, 32)  # "conv by gram"

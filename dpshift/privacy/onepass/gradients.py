@@ -48,7 +48,9 @@ def in_one_pass(loss: LeafLoss, leaves: list[jax.Array], batch: Any) -> Backward
         for route, leaf, variable in zip(routes, leaves, variables, strict=True):
             params.append(leaf if route else variable)
             if route:
-                probes[route.op.outputs[0]].append(graphs.Probe(variable, 1 - route.place))
+                probes[route.op.outputs[0]].append(
+                    graphs.Probe(variable, route.place, route.layer.forward)
+                )
         flat, layer_inputs = graphs.evaluate(graph, params + jax.tree.leaves(example), probes)
         value, aux = jax.tree.unflatten(output_tree, flat)
         return value, (aux, layer_inputs)
@@ -62,7 +64,7 @@ def in_one_pass(loss: LeafLoss, leaves: list[jax.Array], batch: Any) -> Backward
     def collect(route: Route | None, leaf: jax.Array, cotangent: jax.Array) -> ExampleGrads:
         if route is None:
             return norms.explicit(cotangent)
-        inputs = layer_inputs[route.op.outputs[0], 1 - route.place]
+        inputs = layer_inputs[route.op.outputs[0], route.place]
         grads = route.layer.grads(route.op, route.place, inputs, cotangent)
         return grads._replace(
             weighted_sum=lambda weights: route.restore(grads.weighted_sum(weights), leaf.shape)

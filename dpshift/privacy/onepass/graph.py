@@ -20,6 +20,13 @@ class Op(NamedTuple):
     def name(self) -> str:
         return self.eqn.primitive.name
 
+    @property
+    def output_shape(self) -> tuple[int, ...]:
+        return self.eqn.outvars[0].aval.shape  # type: ignore[attr-defined]
+
+    def input_shape(self, place: int) -> tuple[int, ...]:
+        return self.eqn.invars[place].aval.shape  # type: ignore[attr-defined]
+
 
 class Remat(NamedTuple):
     """Steps that the user asked to recompute in the backward pass."""
@@ -37,10 +44,11 @@ class Graph(NamedTuple):
 
 
 class Probe(NamedTuple):
-    """Adds `offset` to an op's output, and reports the op's input number `operand`."""
+    """Adds `offset` to an op's output. `forward` gives that output, and a value to report."""
 
     offset: jax.Array
-    operand: int
+    place: int
+    forward: Callable[[Op, int, Sequence[Any]], tuple[Any, Any]]
 
 
 def build(closed: core.ClosedJaxpr) -> Graph:
@@ -107,7 +115,7 @@ def evaluate(
 ) -> tuple[list[Any], dict[tuple[int, int], Any]]:
     """Runs the graph; `probes` is keyed by an op's output.
 
-    Returns the graph's outputs, and the probed inputs keyed by (output, operand).
+    Returns the graph's outputs, and the probes' reports keyed by (output, place).
     """
 
     def run(steps: Sequence[Op | Remat], outputs: Sequence[int], values: dict) -> tuple[list, dict]:
@@ -117,12 +125,13 @@ def evaluate(
                 body = functools.partial(run, step.steps, step.outputs, values)
                 results, inner = jax.checkpoint(body, policy=step.policy)()
                 seen.update(inner)
+            elif step.outputs and step.outputs[0] in probes:
+                operands, attached = [values[i] for i in step.inputs], probes[step.outputs[0]]
+                for _, place, forward in attached:
+                    output, seen[step.outputs[0], place] = forward(step, place, operands)
+                results = [sum((probe.offset for probe in attached), start=output)]
             else:
-                operands = [values[i] for i in step.inputs]
-                results = apply(step, *operands)
-                for probe in probes.get(step.outputs[0], ()) if step.outputs else ():
-                    seen[step.outputs[0], probe.operand] = operands[probe.operand]
-                    results = [results[0] + probe.offset]
+                results = apply(step, *(values[i] for i in step.inputs))
             values.update(zip(step.outputs, results, strict=True))
         return [values[i] for i in outputs], seen
 

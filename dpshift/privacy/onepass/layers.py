@@ -1,31 +1,33 @@
 """The layers whose per-example gradient follows from their input and their output's gradient.
 
-A rule takes the op, the parameter's place among its two operands, and a batch of the other
-operand and of output gradients. It gives gradients in the shape of the parameter's operand.
+A rule takes the op, the parameter's place among its two operands, and a batch of inputs (what
+`forward` kept) and of output gradients. It gives gradients in the shape of the parameter's operand.
 """
 
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from dpshift.privacy.onepass import norms
+from dpshift.privacy.onepass import graph as graphs
+from dpshift.privacy.onepass import norms, patches
 from dpshift.privacy.onepass.graph import Op
 from dpshift.privacy.onepass.norms import ExampleGrads
+
+
+def _with_other_operand(op: Op, place: int, operands: Sequence[Any]) -> tuple[jax.Array, jax.Array]:
+    return graphs.apply(op, *operands)[0], operands[1 - place]
 
 
 class Layer(NamedTuple):
     name: str
     accepts: Callable[[Op, int], bool]
     grads: Callable[[Op, int, jax.Array, jax.Array], ExampleGrads]
-
-
-def _operand_shape(op: Op, place: int) -> tuple[int, ...]:
-    return op.eqn.invars[place].aval.shape  # type: ignore[attr-defined]
+    forward: Callable[[Op, int, Sequence[Any]], tuple[jax.Array, jax.Array]] = _with_other_operand
 
 
 def _merge_axes(x: jax.Array, *groups: Sequence[int]) -> jax.Array:
@@ -48,7 +50,7 @@ def _laid_out(grads: ExampleGrads, shape: Sequence[int], axes: Sequence[int]) ->
 def _dense(op: Op, place: int, inputs: jax.Array, cotangents: jax.Array) -> ExampleGrads:
     contracted, batched = op.eqn.params["dimension_numbers"]
     free = [
-        [a for a in range(len(_operand_shape(op, i))) if a not in (*contracted[i], *batched[i])]
+        [a for a in range(len(op.input_shape(i))) if a not in (*contracted[i], *batched[i])]
         for i in (0, 1)
     ]
     # A product's axes are the batched ones, then the left operand's free ones, then the right's.
@@ -60,42 +62,25 @@ def _dense(op: Op, place: int, inputs: jax.Array, cotangents: jax.Array) -> Exam
         _merge_axes(cotangents, range(left), output_axes[other], output_axes[place]),
     )
     axes = [*batched[place], *contracted[place], *free[place]]
-    return _laid_out(grads, _operand_shape(op, place), axes)
+    return _laid_out(grads, op.input_shape(place), axes)
 
 
-def _patches(op: Op, images: jax.Array, window: Sequence[int], steps: Sequence[int]) -> jax.Array:
-    """Maps (n, *space, channels) to (n, *steps, window size * channels)."""
-    params = op.eqn.params
-    spread = zip(params["padding"], params["lhs_dilation"], strict=True)
-    padding = [(0, 0, 0), *((low, high, gap - 1) for (low, high), gap in spread), (0, 0, 0)]
-    x = lax.pad(images, jnp.zeros((), images.dtype), padding)
-    # One axis at a time takes sum(window) slices, not prod(window).
-    for i in reversed(range(len(window))):
-        stride, dilation = params["window_strides"][i], params["rhs_dilation"][i]
-        span = (steps[i] - 1) * stride + 1
-        starts = range(0, window[i] * dilation, dilation)
-        x = jnp.concatenate([lax.slice_in_dim(x, s, s + span, stride, i + 1) for s in starts], -1)
-    return x
+def _convolve(op: Op, place: int, operands: Sequence[Any]) -> tuple[jax.Array, jax.Array]:
+    return patches.convolve(op, *operands)
 
 
 def _convolution(op: Op, place: int, inputs: jax.Array, cotangents: jax.Array) -> ExampleGrads:
-    image_spec, kernel_spec, output_spec = op.eqn.params["dimension_numbers"]
+    _, kernel_spec, output_spec = op.eqn.params["dimension_numbers"]
     groups, size = op.eqn.params["feature_group_count"], len(inputs)
-    shape = _operand_shape(op, place)
+    shape = op.input_shape(place)
     fan_out, channels, *window = (shape[axis] for axis in kernel_spec)
-
-    def channels_last(x: jax.Array, spec: Sequence[int]) -> jax.Array:
-        x = x.transpose(0, *(axis + 1 for axis in (spec[0], *spec[2:], spec[1])))
-        return x.reshape(-1, *x.shape[2:])
-
-    g = channels_last(cotangents, output_spec)
-    a = _patches(op, channels_last(inputs, image_spec), window, g.shape[1:-1])
-    a = a.reshape(size, -1, math.prod(window), groups, channels)
+    a = inputs.reshape(size, -1, math.prod(window), groups, channels)
+    g = _merge_axes(cotangents, patches.channels_last(output_spec))
     g = g.reshape(size, -1, groups, fan_out // groups)
     grads = norms.outer_products(_merge_axes(a, [2], [0], [1, 3]), _merge_axes(g, [1], [0], [2]))
     # A kernel's output axis runs over the groups first.
     regrouped = grads._replace(weighted_sum=lambda w: grads.weighted_sum(w).swapaxes(0, 1))
-    return _laid_out(regrouped, shape, [*kernel_spec[2:], kernel_spec[1], kernel_spec[0]])
+    return _laid_out(regrouped, shape, patches.kernel_order(kernel_spec))
 
 
 def _is_kernel(op: Op, place: int) -> bool:
@@ -103,8 +88,8 @@ def _is_kernel(op: Op, place: int) -> bool:
 
 
 def _is_row_lookup(op: Op, place: int) -> bool:
-    numbers, table = op.eqn.params["dimension_numbers"], _operand_shape(op, 0)
-    first_offset = len(_operand_shape(op, 1)) - 1
+    numbers, table = op.eqn.params["dimension_numbers"], op.input_shape(0)
+    first_offset = len(op.input_shape(1)) - 1
     return (
         place == 0
         and numbers.start_index_map == numbers.collapsed_slice_dims == (0,)
@@ -115,7 +100,7 @@ def _is_row_lookup(op: Op, place: int) -> bool:
 
 
 def _embedding(op: Op, place: int, rows: jax.Array, cotangents: jax.Array) -> ExampleGrads:
-    shape = _operand_shape(op, place)
+    shape = op.input_shape(place)
     rows = rows.reshape(len(rows), -1).astype(int)
     if op.eqn.params["mode"] == lax.GatherScatterMode.CLIP:
         rows = jnp.clip(rows, 0, shape[0] - 1)
@@ -125,6 +110,6 @@ def _embedding(op: Op, place: int, rows: jax.Array, cotangents: jax.Array) -> Ex
 
 LAYERS = {
     "dot_general": Layer("dense", lambda op, place: True, _dense),
-    "conv_general_dilated": Layer("convolution", _is_kernel, _convolution),
+    "conv_general_dilated": Layer("convolution", _is_kernel, _convolution, _convolve),
     "gather": Layer("embedding", _is_row_lookup, _embedding),
 }

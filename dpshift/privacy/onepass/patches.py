@@ -1,0 +1,74 @@
+"""A convolution of one example as a matrix product with its patches."""
+
+import functools
+import itertools
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from dpshift.privacy.onepass import graph as graphs
+from dpshift.privacy.onepass.graph import Op
+
+
+def channels_last(spec: Sequence[int]) -> tuple[int, ...]:
+    """The axis order (batch, *space, channels), from a spec of (batch, channels, *space)."""
+    return (spec[0], *spec[2:], spec[1])
+
+
+def kernel_order(spec: Sequence[int]) -> tuple[int, ...]:
+    """The axis order (*window, inputs, outputs), from a spec of (outputs, inputs, *window)."""
+    return (*spec[2:], spec[1], spec[0])
+
+
+def extract(op: Op, images: jax.Array) -> jax.Array:
+    """What the kernel sees at each step: (batch, *steps, window size * channels)."""
+    params = op.eqn.params
+    image_spec, kernel_spec, output_spec = params["dimension_numbers"]
+    spread = zip(params["padding"], params["lhs_dilation"], strict=True)
+    padding = [(0, 0, 0), *((low, high, gap - 1) for (low, high), gap in spread), (0, 0, 0)]
+    x = lax.pad(images.transpose(channels_last(image_spec)), jnp.zeros((), images.dtype), padding)
+    strides = np.array(params["window_strides"])
+    spans = (np.take(op.output_shape, output_spec[2:]) - 1) * strides + 1
+    window = np.take(op.input_shape(1), kernel_spec[2:])
+    slices = [
+        lax.slice(x, (0, *start, 0), (len(x), *(start + spans), x.shape[-1]), (1, *strides, 1))
+        for start in np.array(list(itertools.product(*map(range, window)))) * params["rhs_dilation"]
+    ]
+    return jnp.concatenate(slices, axis=-1)
+
+
+def convolve(op: Op, images: jax.Array, kernel: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The op's output, and the patches that its per-example gradient needs."""
+    patches = extract(op, images)
+    # On a CPU, patches that are needed anyway make a product faster than XLA's convolution.
+    if jax.default_backend() == "cpu" and op.eqn.params["feature_group_count"] == 1:
+        return _by_product(op, images, kernel, patches), patches
+    return _native(op, images, kernel), patches
+
+
+def _native(op: Op, images: jax.Array, kernel: jax.Array) -> jax.Array:
+    return graphs.apply(op, images, kernel)[0]
+
+
+def _by_product(op: Op, images: jax.Array, kernel: jax.Array, patches: jax.Array) -> jax.Array:
+    _, kernel_spec, output_spec = op.eqn.params["dimension_numbers"]
+
+    @jax.custom_jvp
+    def product(images: jax.Array, kernel: jax.Array, patches: jax.Array) -> jax.Array:
+        matrix = kernel.transpose(kernel_order(kernel_spec)).reshape(patches.shape[-1], -1)
+        options = {name: op.eqn.params[name] for name in ("precision", "preferred_element_type")}
+        output = lax.dot_general(
+            patches, matrix, (((patches.ndim - 1,), (0,)), ((), ())), **options
+        )
+        return output.transpose(np.argsort(channels_last(output_spec)).tolist())
+
+    # Going back through the patches would be slower than the convolution's own derivative.
+    @product.defjvp
+    def derivative(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
+        _, tangent = jax.jvp(functools.partial(_native, op), primals[:2], tangents[:2])
+        return product(*primals), tangent
+
+    return product(images, kernel, lax.stop_gradient(patches))
