@@ -1,8 +1,8 @@
-"""The CIFAR-10 CNN on a schedule that a CPU can finish: one epoch, one seed, 500 test images.
+"""The CIFAR-10 CNN on a schedule for a CPU: half an epoch, one seed, 500 test images.
 
 dpshift covariate --config configs/cifar10_short.py --data_dir DIR --out runs/cifar10
 
-About 20 minutes on 2 CPU cores. Both models are far from converged.
+About 10 minutes on 2 CPU cores. Both models are far from converged.
 """
 
 from ml_collections import ConfigDict
@@ -14,11 +14,11 @@ def get_config() -> ConfigDict:
             "data": {"name": "cifar10", "test_examples": 500},
             "seeds": (0,),
             "train": {
-                "epochs": 1,
+                "epochs": 0.5,
                 "patience": 0,
                 "validation_fraction": 0,
                 "scored_examples": 2000,
             },
-            "sl": {"noise_multipliers": (1.54,)},
+            "sl": {"batch_size": 512, "noise_multipliers": (1.54,)},
         }
     )

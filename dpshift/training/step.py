@@ -135,8 +135,7 @@ class PrivateStep:
             raise DpshiftError(f"the plan's {plan.steps} steps are spent; more would cost privacy")
         else:
             # XLA's CPU convolutions are much slower inside a compiled loop.
-            for number in range(math.ceil(int(draw.size) / chunk_size)):
-                sums = add_chunk(number, sums)
+            sums = chunking.sum_chunks(add_chunk, sums, math.ceil(int(draw.size) / chunk_size))
         scalars = (plan.noise_stddev, plan.batch_size, plan.steps)
         return _update(objective, self.optimizer, state, sums, draw.size, noise_key, *scalars)
 
