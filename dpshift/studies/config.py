@@ -110,7 +110,7 @@ def _like(default: Any, name: str, value: Any) -> Any:
     if isinstance(default, tuple):
         return _sequence_like(default, name, value)
     if isinstance(default, str):
-        return str(value)
+        return "" if value is None else str(value)
     if isinstance(default, bool):
         spelled = {"true": True, "1": True, "false": False, "0": False}.get(str(value).lower())
         if spelled is None:

@@ -134,6 +134,10 @@ def _parse_table(raw: bytes) -> pd.DataFrame:
     if any(len(cells) != len(header) for cells in rows):
         raise ValueError(f"a row does not have {len(header)} cells")
     table = pd.DataFrame(rows, columns=header, dtype=str)[list(COLUMNS)]
+    # The report selects rows by these, and would leave out an edited one without a word.
+    for name in ("study", "method", "split", "metric"):
+        if edited := [cell for cell in set(table[name]) if not re.fullmatch("[a-z0-9_]+", cell)]:
+            raise ValueError(f"{edited[0]!r} is no {name}")
     for name in COLUMNS:
         cells = table[name]
         if name in _TEXT:

@@ -14,7 +14,8 @@ RECORD = dict.fromkeys(
 
 @pytest.fixture
 def table(tmp_path):
-    rows = [{"group": name, "value": -1 / 3, "seed": 0, "epsilon": float("inf")} for name in NAMES]
+    run = {"study": "label", "method": "erm", "split": "test", "metric": "accuracy", "seed": 0}
+    rows = [run | {"group": name, "value": -1 / 3, "epsilon": float("inf")} for name in NAMES]
     store.save(tmp_path, store.Results(store.as_table(rows), RECORD))
     return store.as_table(rows)
 
@@ -44,6 +45,13 @@ def test_a_truncated_table_is_refused(table, tmp_path, kept):
     path = tmp_path / "results.csv"
     path.write_bytes(path.read_bytes()[:kept])
     with pytest.raises(DpshiftError, match=r"results\.csv.*restore it"):
+        store.load(tmp_path)
+
+
+def test_an_edited_label_is_refused_not_left_out(table, tmp_path):
+    path = tmp_path / "results.csv"
+    path.write_bytes(path.read_bytes().replace(b",erm,", b",ERM ,", 1))
+    with pytest.raises(DpshiftError, match="'ERM ' is no method"):
         store.load(tmp_path)
 
 
