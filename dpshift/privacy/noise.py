@@ -1,13 +1,17 @@
 """Gaussian noise."""
 
+import functools
 import itertools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.scipy import special
 
 from dpshift import checks
+
+_SMALL_BLOCK, _LARGE_BLOCK = 2**11, 2**16
 
 
 def normal_from_bits(high: jax.Array, low: jax.Array) -> jax.Array:
@@ -40,3 +44,16 @@ def add_noise(key: jax.Array, tree: Any, stddev: float | jax.Array) -> Any:
         for leaf, (start, end) in zip(leaves, itertools.pairwise(ends), strict=True)
     ]
     return jax.tree.unflatten(structure, noisy)
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _normal_block(key: jax.Array, block: int, size: int) -> jax.Array:
+    return standard_normal(jax.random.fold_in(key, block), (size,))
+
+
+def release(key: jax.Array, total: np.ndarray, mu: float) -> np.ndarray:
+    """A mu-GDP copy, in float64, of a host array that one unit moves by at most 1 in L2 norm."""
+    # Blocks of two fixed sizes compile twice in all, not once for every shape.
+    size = _SMALL_BLOCK if total.size <= 8 * _SMALL_BLOCK else _LARGE_BLOCK
+    blocks = [_normal_block(key, block, size) for block in range(total.size // size + 1)]
+    return total + np.concatenate(blocks, dtype=np.float64)[: total.size].reshape(total.shape) / mu

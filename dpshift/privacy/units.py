@@ -1,0 +1,37 @@
+"""The unit of privacy: a row, or a person with several rows."""
+
+import dataclasses
+from typing import Self
+
+import numpy as np
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Units:
+    """Whose each row is. `count` is public; with persons, the number of rows is not.
+
+    Attributes:
+      count: the number of units.
+      index: each row's unit, from 0; None where each row is its own.
+    """
+
+    count: int
+    index: np.ndarray | None = None
+
+    @classmethod
+    def of_persons(cls, persons: np.ndarray) -> Self:
+        names, index = np.unique(persons, return_inverse=True)
+        return cls(len(names), index)
+
+    def per_row(self, values: np.ndarray) -> np.ndarray:
+        """Gives each row its unit's value."""
+        return values if self.index is None else values[self.index]
+
+    def weights(self, sizes: np.ndarray) -> np.ndarray:
+        """Row weights, at most 1, under which each unit's `sizes` add up to at most 1.
+
+        With each row's L2 norm as its size, a unit moves the weighted sum by at most 1.
+        """
+        if self.index is not None:
+            sizes = np.bincount(self.index, sizes, self.count)
+        return self.per_row(1 / np.maximum(sizes, 1))
