@@ -7,6 +7,7 @@ from pathlib import Path
 import jinja2
 
 from dpshift.checks import DpshiftError
+from dpshift.outputs import write_text
 from dpshift.report import sections
 from dpshift.report.sections import Section
 from dpshift.studies import store
@@ -31,7 +32,7 @@ def write_pages(folder: Path) -> list[Section]:
     described = {path: sections.describe(store.load(path)) for path in folders}
     content = sorted(described.values(), key=lambda section: section.results.study == "margin")
     for path, shown in ({path: [s] for path, s in described.items()} | {folder: content}).items():
-        store.write_text(path / REPORT, _render(shown))
+        write_text(path / REPORT, _render(shown))
     return content
 
 

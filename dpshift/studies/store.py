@@ -14,6 +14,7 @@ from typing import Any
 import pandas as pd
 
 from dpshift.checks import DpshiftError
+from dpshift.outputs import as_text_cell, write_text
 from dpshift.version import __version__
 
 FORMAT_VERSION = 1
@@ -33,8 +34,6 @@ COLUMNS = {
 }
 _TEXT = [name for name, kind in COLUMNS.items() if kind == "str"]
 _RECORD_FIELDS = ("config", "data", "model", "about", "runs_done", "runs_planned", "environment")
-# A spreadsheet would run a cell that starts like this; a leading apostrophe keeps it text.
-_FORMULA_START = re.compile(r"^(?=[=+\-@\t\r'])")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,17 +73,10 @@ def environment() -> dict[str, Any]:
     }
 
 
-def write_text(path: Path, text: str) -> None:
-    """Replaces the file whole, so that an interrupted write leaves the old one."""
-    draft = path.with_name(f".{path.name}.tmp")
-    draft.write_text(text, encoding="utf-8", newline="")
-    draft.replace(path)
-
-
 def save(folder: Path, results: Results) -> None:
     table = results.table.copy()
     for name in _TEXT:
-        table[name] = table[name].map(lambda text: _FORMULA_START.sub("'", text))
+        table[name] = table[name].map(as_text_cell)
     write_text(folder / RESULTS, table.to_csv(index=False, lineterminator="\n"))
     record = {"format_version": FORMAT_VERSION, "rows": len(table)} | results.record
     write_text(folder / CONFIG, json.dumps(record, indent=2) + "\n")

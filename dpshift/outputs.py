@@ -1,0 +1,18 @@
+"""Writing files that people keep, and may open in a spreadsheet."""
+
+import re
+from pathlib import Path
+
+_FORMULA_START = re.compile(r"^(?=[=+\-@\t\r'])")
+
+
+def write_text(path: Path, text: str) -> None:
+    """Replaces the file whole, so that an interrupted write leaves the old one."""
+    draft = path.with_name(f".{path.name}.tmp")
+    draft.write_text(text, encoding="utf-8", newline="")
+    draft.replace(path)
+
+
+def as_text_cell(text: str) -> str:
+    """Puts an apostrophe before text that a spreadsheet would run as a formula."""
+    return _FORMULA_START.sub("'", text)

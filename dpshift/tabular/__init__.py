@@ -1,0 +1,1 @@
+"""A private classifier from a raw table: features, fitting, the model file and its test."""
