@@ -1,12 +1,11 @@
 """What a report says about one study, as plain text and tables. It holds no markup."""
 
-import math
 from typing import NamedTuple
 
 import pandas as pd
 
-from dpshift import formats
-from dpshift.report import figures, tables
+from dpshift.report import figures, margin, tables
+from dpshift.report.parts import Parts, Table, privacy_cells, terms
 from dpshift.report.tables import Estimate
 from dpshift.studies.store import Results
 
@@ -22,19 +21,6 @@ _GAIN = (
     "ERM is ordinary training and SL is DP-SGD. Gain is SL's shifted accuracy minus ERM's. "
     "Delta_G also rises when SL merely fits worse, so alone it does not show robustness."
 )
-_NOT_COVERED = (
-    "These runs are seeded, so epsilon is that of the same run with a secret key. It does not "
-    "cover validation rows, tuning or these accuracies."
-)
-_WEAK = f"Weak: an epsilon of {formats.WEAK_EPSILON} or more promises almost no privacy."
-
-
-class Table(NamedTuple):
-    caption: str
-    header: tuple[str, ...]
-    rows: list[tuple[str, ...]]
-    notes: tuple[str, ...] = ()
-    is_detail: bool = False
 
 
 class Section(NamedTuple):
@@ -49,13 +35,12 @@ class Section(NamedTuple):
 
 
 def describe(results: Results) -> Section:
-    record, table = results.record, results.table
-    study, data = results.study, record["data"]
-    is_margin = study == "margin"
-    subject = "Adaptive margin" if is_margin else f"{study.capitalize()} shift"
-    title = f"{subject} on {data['name']} ({record['model']})"
-    parts = _margin_parts(table) if is_margin else _shift_parts(table)
-    return Section(title, _warnings(results), *parts, results)
+    if results.study == "margin":
+        warnings = _warnings(results) + margin.warnings(results)
+        return Section(margin.title(results), warnings, *margin.parts(results), results)
+    record = results.record
+    title = f"{results.study.capitalize()} shift on {record['data']['name']} ({record['model']})"
+    return Section(title, _warnings(results), *_shift_parts(results.table), results)
 
 
 def _warnings(results: Results) -> list[str]:
@@ -71,36 +56,10 @@ def _warnings(results: Results) -> list[str]:
     return warnings
 
 
-def _epsilon_text(epsilon: float) -> str:
-    if math.isinf(epsilon):
-        return "inf (not private)"
-    return formats.upper_bound(epsilon) + (" (weak)" if epsilon >= formats.WEAK_EPSILON else "")
-
-
-def _terms(table: pd.DataFrame, subject: str) -> tuple[str, ...]:
-    """What every epsilon of these rows shares."""
-    private = table[table.epsilon < math.inf]
-    if private.empty:
-        return ()
-    first, accountants = private.iloc[0], ", ".join(sorted(private.accountant.unique()))
-    terms = (
-        f"Epsilon is for one {subject}, at delta = {first.delta:g} (unit: {first.unit}; "
-        f"neighbours: {first.relation}; accountant: {accountants}). TV is replace-one total "
-        "variation."
-    )
-    is_weak = private.epsilon.max() >= formats.WEAK_EPSILON
-    return (terms, _NOT_COVERED, _WEAK) if is_weak else (terms, _NOT_COVERED)
-
-
-def _privacy_cells(runs: pd.DataFrame) -> tuple[str, str]:
-    weakest = tables.weakest_guarantee(runs)
-    return _epsilon_text(weakest.epsilon), formats.upper_bound(weakest.tv_replace_one, 3)
-
-
 def _method_label(table: pd.DataFrame, sigma: float | None) -> str:
     if sigma is None:
         return "ERM"
-    epsilon, tv = _privacy_cells(tables.runs_of(table, sigma))
+    epsilon, tv = privacy_cells(tables.runs_of(table, sigma))
     return f"SL, sigma {sigma:g}: epsilon {epsilon}, TV {tv}"
 
 
@@ -108,7 +67,7 @@ def _severity_text(severity: int) -> str:
     return str(severity) if severity else "none"
 
 
-def _shift_parts(table: pd.DataFrame) -> tuple[Table, dict[str, str], list[Table]]:
+def _shift_parts(table: pd.DataFrame) -> Parts:
     sigmas = tables.noise_levels(table)
     methods: list[float | None] = [None, *sigmas] if (table.method == "erm").any() else [*sigmas]
 
@@ -139,10 +98,10 @@ def _shift_summary(table: pd.DataFrame, methods: list[float | None]) -> Table:
         cells = [clean[test].text(), shifted[test].text()]
         cells += ["" if sigma is None else shifted[c].text(True) for c in ("gain", "delta_g")]
         name = "ERM" if sigma is None else f"SL, sigma {sigma:g}"
-        rows.append((name, *_privacy_cells(tables.runs_of(table, sigma)), *cells))
+        rows.append((name, *privacy_cells(tables.runs_of(table, sigma)), *cells))
     header = ("Method", "Epsilon", "TV", "No shift", "Shifted", "Gain", "Delta_G")
     caption = f"Test accuracy; shifted is the mean of severities {', '.join(map(str, severities))}"
-    return Table(caption, header, rows, (_GAIN, *_terms(table, "SL run")))
+    return Table(caption, header, rows, (_GAIN, *terms(table, "SL run")))
 
 
 def _gap_table(table: pd.DataFrame, sigma: float | None) -> Table:
@@ -177,27 +136,3 @@ def _test_set_table(table: pd.DataFrame, methods: list[float | None]) -> Table:
         rows.append((name, _severity_text(severity), f"{runs['count'].iloc[0]:,}", *cells))
     header = ("Test set", "Severity", "Rows", *(_method_label(table, s) for s in methods))
     return Table("Accuracy on each test set", header, rows, is_detail=True)
-
-
-def _margin_parts(table: pd.DataFrame) -> tuple[Table, dict[str, str], list[Table]]:
-    def accuracies(runs: pd.DataFrame) -> list[str]:
-        return [tables.margin_estimate(runs, split).text() for split in ("train", "test")]
-
-    rows, curve, references = [], {}, {}
-    for epsilon, runs in table[table.method == "adaptive_margin"].groupby("epsilon"):
-        margin = runs.value[runs.metric == "margin"].quantile(0.5, interpolation="lower")
-        rows.append(("Adaptive margin", *_privacy_cells(runs), *accuracies(runs), f"{margin:.2g}"))
-        curve[epsilon] = tables.margin_estimate(runs, "test")
-    for method, name in (("svm", "Linear SVM"), ("majority", "Majority class")):
-        runs = table[table.method == method]
-        rows.append((name, _epsilon_text(math.inf), "", *accuracies(runs), ""))
-        references[f"{name}, not private"] = tables.margin_estimate(runs, "test").mean
-    header = ("Method", "Epsilon", "TV", "Train", "Test", "Median margin")
-    summary = Table("Accuracy", header, rows, _terms(table, "margin search"))
-    if not curve:
-        return summary, {}, []
-    return (
-        summary,
-        {"Test accuracy against epsilon": figures.against_epsilon(curve, references)},
-        [],
-    )
