@@ -1,22 +1,26 @@
 """Trains at every margin of a geometric grid, and picks one by noisy training error."""
 
-import functools
 import itertools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
+from scipy import sparse
 
 from dpshift import checks
 from dpshift.checks import DpshiftError
 from dpshift.margin import descent, projection
+from dpshift.margin.projection import Projection
+from dpshift.margin.unit_rows import clip_rows, clip_sparse_rows
 from dpshift.privacy import gaussian, keys
 from dpshift.privacy.selection import noisy_argmin
 
 CONVERSIONS = ("exact", "poster")
+# Of the dense float32 copy that a projection makes of sparse rows: 2 GiB.
+_MOST_PROJECTED_ENTRIES = 2**29
 
 
 class MarginFit(NamedTuple):
@@ -27,12 +31,26 @@ class MarginFit(NamedTuple):
       margin: the chosen margin.
       dim: the dimension it was trained in.
       noisy_errors: each grid margin's count of training errors, plus noise.
+      projection_seed: see `projection`.
+      padded_weights: `projected_weights` and then zeros, since shapes are fixed under `jit`.
     """
 
     weights: jax.Array
     margin: jax.Array
     dim: jax.Array
     noisy_errors: jax.Array
+    projection_seed: jax.Array
+    padded_weights: jax.Array
+
+    @property
+    def projection(self) -> Projection:
+        """The chosen margin's projection."""
+        return Projection(np.asarray(self.projection_seed), int(self.dim), len(self.weights))
+
+    @property
+    def projected_weights(self) -> jax.Array:
+        """(dim,); `projection.apply(x) @ projected_weights` is `x @ weights`."""
+        return self.padded_weights[: int(self.dim)]
 
 
 def margin_grid(n: int) -> np.ndarray:
@@ -52,7 +70,7 @@ def search_mu(epsilon: float, delta: float, conversion: str) -> float:
 
 def margin_search(
     key: jax.Array,
-    x: ArrayLike,
+    x: Any,
     y: ArrayLike,
     *,
     epsilon: float,
@@ -68,7 +86,8 @@ def margin_search(
 
     Args:
       key: draws the projections and the noise. It must stay secret, and serve no other run.
-      x: (n, features). Longer rows are scaled down to norm 1; rows that are not finite count as 0.
+      x: (n, features), dense or, outside `jit`, SciPy sparse. Longer rows are scaled down to norm
+        1; rows that are not finite count as 0.
       y: (n,) labels: -1/+1, 0/1 or booleans.
       epsilon: the budget of the whole search, selection included.
       delta: the guarantee's delta.
@@ -76,47 +95,131 @@ def margin_search(
       failure_probability: that some projection loses its margin. It affects accuracy alone.
       max_steps: the most descent steps for one margin.
     """
+    return search_at(
+        key,
+        x,
+        y,
+        mu=search_mu(epsilon, delta, conversion),
+        failure_probability=failure_probability,
+        max_steps=max_steps,
+    )
+
+
+def search_at(
+    key: jax.Array,
+    x: Any,
+    y: ArrayLike,
+    *,
+    mu: float,
+    row_weights: ArrayLike | None = None,
+    failure_probability: float = 0.05,
+    max_steps: int = 1000,
+    count: int | None = None,
+) -> MarginFit:
+    """`margin_search` on a budget in Gaussian DP, where a unit may have several rows.
+
+    Args:
+      key, x, y, failure_probability, max_steps: as in `margin_search`.
+      mu: the budget of the whole search.
+      row_weights: (n,) factors on each row's gradient and error. The caller sees to it that each
+        unit's add up to at most 1.
+      count: the public number of units. It takes the place of the number of rows everywhere.
+    """
     keys.check_key(key)
-    x, y = jnp.asarray(x, jnp.float32), jnp.asarray(y)
-    if x.ndim != 2 or y.shape != x.shape[:1] or x.size == 0:
+    x, y = x if sparse.issparse(x) else jnp.asarray(x, jnp.float32), jnp.asarray(y)
+    if x.ndim != 2 or y.shape != x.shape[:1] or 0 in x.shape:
         raise DpshiftError(f"x must be (n, features) and y (n,), not {x.shape} and {y.shape}")
     if not isinstance(y, jax.core.Tracer) and not np.isin(y, (-1, 0, 1)).all():
         raise DpshiftError("y must be -1/+1, 0/1 or booleans; pass `y == positive_class`")
-    checks.number("failure_probability", failure_probability, above=0, below=1)
+    row_weights = _checked_weights(row_weights, len(y))
+    n = len(y) if count is None else checks.integer("count", count, at_least=1)
     checks.integer("max_steps", max_steps, at_least=1)
-    (n, features), grid = x.shape, margin_grid(len(x))
+    dims = search_dims(n, x.shape[1], failure_probability, is_sparse=sparse.issparse(x))
     # Every margin pays for one descent and one score; mu composes in squares.
-    mu = search_mu(epsilon, delta, conversion) / math.sqrt(2 * len(grid))
+    each = checks.number("mu", mu, above=0) / math.sqrt(2 * len(dims))
+    steps = {dim: descent.descent_steps(n, dim, each, max_steps) for dim in dims}
+    search = _search if sparse.issparse(x) else _compiled_search
+    return search(key, x, y, row_weights, each, steps, dims, n)
+
+
+def search_dims(
+    n: int, features: int, failure_probability: float = 0.05, *, is_sparse: bool = False
+) -> tuple[int, ...]:
+    """Each grid margin's dimension. Refuses sizes at which sparse rows cannot be projected."""
+    checks.number("failure_probability", failure_probability, above=0, below=1)
+    grid = margin_grid(n)
     dims = tuple(
         min(projection.projection_dim(margin, n, failure_probability / len(grid)), features)
         for margin in grid
     )
-    steps = {dim: descent.descent_steps(n, dim, mu, max_steps) for dim in dims}
-    return _search(key, x, y, mu, steps, dims)
+    widest = max((dim for dim in dims if dim < features), default=0)
+    if is_sparse and n * widest > _MOST_PROJECTED_ENTRIES:
+        raise DpshiftError(
+            f"the poster's method would project the sparse rows to a dense {n:,} x {widest:,} "
+            f'array ({n * widest / 2**28:,.1f} GiB); use method="default", or fewer features'
+        )
+    return dims
 
 
-@functools.partial(jax.jit, static_argnums=5)
+def _checked_weights(row_weights: ArrayLike | None, rows: int) -> jax.Array:
+    weights = jnp.asarray(np.ones(rows) if row_weights is None else row_weights, jnp.float32)
+    is_known = not isinstance(weights, jax.core.Tracer)
+    if weights.shape != (rows,) or (is_known and not ((weights >= 0) & (weights <= 1)).all()):
+        raise DpshiftError(f"row_weights must be {rows} numbers from 0 to 1, one for each row")
+    return weights
+
+
+def _signed_rows(x: Any, y: jax.Array) -> tuple[Any, Any]:
+    """Clipped rows times their labels, and which of them are not blank."""
+    if not sparse.issparse(x):
+        z = clip_rows(x) * jnp.where(y > 0, 1, -1)[:, None]
+        return z, z.any(axis=1)
+    z = clip_sparse_rows(x)
+    lengths = np.diff(z.indptr)
+    z.data[np.repeat(np.asarray(y) <= 0, lengths)] *= -1
+    return z, lengths > 0
+
+
+def _projected_rows(key: jax.Array, z: Any, dim: int) -> Any:
+    if dim == z.shape[1]:
+        return z
+    project = projection.project_sparse if sparse.issparse(z) else projection.jl_project
+    return clip_rows(project(key, z, dim))
+
+
 def _search(
     key: jax.Array,
-    x: jax.Array,
+    x: Any,
     y: jax.Array,
-    mu: jax.Array,
-    steps: dict[int, jax.Array],
+    row_weights: jax.Array,
+    mu: descent.Scalar,
+    steps: dict[int, Any],
     dims: tuple[int, ...],
+    n: int,
 ) -> MarginFit:
-    z = descent.clip_rows(x) * jnp.where(y > 0, 1, -1)[:, None]
-    grid = jnp.asarray(margin_grid(len(z)), z.dtype)
-    training_key, selection_key = jax.random.split(key)
-    candidates = []
+    z, is_present = _signed_rows(x, y)
+    # A blank row counts for nothing, so that blanking a unit moves each count by at most 1.
+    row_weights = row_weights * is_present
+    grid = margin_grid(n).astype(np.float32)
+    matrix_key, training_key, selection_key = jax.random.split(key, 3)
+    # These are published, so they are drawn from a key that makes no noise.
+    seeds = jax.random.bits(matrix_key, (len(dims), 2), jnp.uint32)
+    candidates, errors, firsts = [], [], []
     # Margins too small to project share the identity, and advance as columns of one product.
     for dim, group in itertools.groupby(range(len(dims)), dims.__getitem__):
-        members = np.array(list(group))
-        matrix_key, noise_key = jax.random.split(jax.random.fold_in(training_key, members[0]))
-        projected = descent.clip_rows(projection.jl_project(matrix_key, z, dim))
-        trained = descent.noisy_descent(noise_key, projected, grid[members] / 3, mu, steps[dim])
-        candidates += [projection.back_project(matrix_key, w, z.shape[1]) for w in trained.T]
-    weights = jnp.stack(candidates)
-    # A blank row counts for nothing, so that removing a row moves each count by at most 1.
-    errors = jnp.sum((z @ weights.T <= 0) & z.any(axis=1, keepdims=True), axis=0)
-    best, noisy_errors = noisy_argmin(selection_key, errors, mu)
-    return MarginFit(weights[best], grid[best], jnp.array(dims)[best], noisy_errors)
+        members = list(group)
+        rows = _projected_rows(projection.key_of(seeds[members[0]]), z, dim)
+        noise_key, hinges = jax.random.fold_in(training_key, members[0]), grid[members] / 3
+        w = descent.noisy_descent(noise_key, rows, row_weights, hinges, mu, steps[dim], float(n))
+        scores = rows @ np.asarray(w).T if sparse.issparse(rows) else rows @ w.T
+        errors.append(jnp.where(scores <= 0, row_weights[:, None], 0).sum(axis=0))
+        candidates.append(jnp.pad(w, ((0, 0), (0, z.shape[1] - dim))))
+        firsts += members[:1] * len(members)
+    best, noisy_errors = noisy_argmin(selection_key, jnp.concatenate(errors), mu)
+    padded, chosen_dim = jnp.concatenate(candidates)[best], jnp.array(dims)[best]
+    seed = seeds[jnp.array(firsts)[best]]
+    weights = projection.back_project(projection.key_of(seed), padded, chosen_dim)
+    return MarginFit(weights, jnp.asarray(grid)[best], chosen_dim, noisy_errors, seed, padded)
+
+
+_compiled_search = jax.jit(_search, static_argnames=("dims", "n"))

@@ -1,6 +1,7 @@
 import jax
 import numpy as np
 import pytest
+from scipy import sparse
 
 import dpshift
 from dpshift.margin import projection
@@ -18,6 +19,8 @@ def test_the_matrix_is_independent_scaled_signs():
     np.testing.assert_array_equal(np.abs(matrix), 1 / 8)
     assert abs(matrix.mean()) < 0.002
     assert len(np.unique(matrix, axis=0)) == 1100
+    # Signs that come from one word are no more alike than any others.
+    assert np.abs(np.corrcoef(matrix.T) - np.eye(64)).max() < 4.5 / np.sqrt(1100)
 
 
 @pytest.mark.parametrize(("dim", "distortion"), [(100, 0.5), (400, 0.25)])
@@ -52,9 +55,19 @@ def test_jit_vmap_and_back_projection_agree():
     z = dpshift.jl_project(KEY, x, 20)
     by_row = jax.jit(jax.vmap(lambda row: dpshift.jl_project(KEY, row, 20)))(x)
     np.testing.assert_allclose(by_row, z, atol=1e-4)
-    np.testing.assert_allclose(x @ projection.back_project(KEY, w, 1030), z @ w, atol=1e-3)
+    back = projection.back_project(KEY, np.pad(w, (0, 1010)), 20)
+    np.testing.assert_allclose(x @ back, z @ w, atol=1e-3)
 
 
 @pytest.mark.parametrize("dim", [4, 9])
 def test_no_reduction_is_the_identity(dim):
     np.testing.assert_array_equal(dpshift.jl_project(KEY, np.eye(4), dim), np.eye(4))
+
+
+def test_sparse_rows_and_the_whole_matrix_give_the_dense_projection():
+    x = sparse.random_array((5, 700), density=0.02, rng=RNG, format="csr")
+    chosen = projection.Projection(np.array([1, 2]), 300, 700)
+    dense = chosen.apply(x.toarray())
+    assert dense.shape == (5, 300)
+    np.testing.assert_allclose(chosen.apply(x), dense, atol=1e-6)
+    np.testing.assert_allclose(x @ chosen.matrix(), dense, atol=1e-6)

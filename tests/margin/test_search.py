@@ -4,9 +4,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from scipy import sparse
 
 import dpshift
-from dpshift.margin import descent, search
+from dpshift.margin import descent, search, unit_rows
 
 KEY = jax.random.key(0)
 
@@ -44,11 +45,64 @@ def test_it_learns_a_planted_margin_despite_outliers(features):
     assert fit.margin == pytest.approx(dpshift.margin_grid(2000)[fit.noisy_errors.argmin()])
 
 
-def test_a_projected_candidate_is_a_good_classifier_in_the_input_space():
-    x, y = planted(500, 1200, 0.9)
-    fit = dpshift.margin_search(KEY, x, y, epsilon=50.0, max_steps=30)
-    assert search.projection.projection_dim(1, 500, 0.005) < 1200
-    assert fit.noisy_errors[-1] < 5
+def test_a_projected_choice_scores_alike_in_both_spaces_from_dense_or_sparse_rows():
+    x, y = planted(30, 500, 0.9)
+    fits = [search.search_at(jax.random.key(seed), x, y, mu=50, max_steps=9) for seed in range(40)]
+    seed, fit = next((seed, fit) for seed, fit in enumerate(fits) if fit.dim < 500)
+    assert fit.projected_weights.shape == (fit.projection.dim,)
+    scores = fit.projection.apply(x) @ fit.projected_weights
+    np.testing.assert_allclose(x @ fit.weights, scores, atol=1e-5)
+    np.testing.assert_array_equal(np.sign(scores), y)
+    assert len({tuple(fit.projection.seed) for fit in fits}) == 40
+    key = jax.random.key(seed)
+    assert not np.isin(fit.projection.seed, jax.random.key_data(key)).any()
+    from_sparse = search.search_at(key, sparse.csr_matrix(x), y, mu=50, max_steps=9)
+    for ours, theirs in zip(from_sparse, fit, strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-5)
+
+
+@pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])
+def test_with_a_public_count_the_number_of_rows_changes_nothing(form):
+    # Each of 200 persons has one row, or that row 23 times over; 4,600 rows take two chunks.
+    x, y = planted(200, 5, 0.3, outliers=20)
+    once = search.search_at(KEY, x, y, mu=0.3, max_steps=20)
+    x, y = np.vstack([x.repeat(23, axis=0), np.zeros((1, 5))])[::-1], np.r_[y.repeat(23), 1][::-1]
+    weights = np.full(len(y), 1 / 23)
+    many = search.search_at(KEY, form(x), y, mu=0.3, max_steps=20, row_weights=weights, count=200)
+    np.testing.assert_allclose(many.weights, once.weights, atol=1e-4)
+    np.testing.assert_allclose(many.noisy_errors, once.noisy_errors, atol=1e-2)
+
+
+@pytest.mark.parametrize("dim", [3, 100_000])
+def test_no_rounding_or_overflow_leaves_a_row_longer_than_one(dim):
+    rng = np.random.default_rng(0)
+    x = rng.uniform(0.6, 1, (40, dim)) * np.geomspace(1, 3e38, 40)[:, None]
+    x[0] = np.r_[1, np.full(dim - 1, 2e-4)]  # each small square is lost beside the first
+    x = np.vstack([x, np.full(dim, np.nan), np.r_[np.inf, np.ones(dim - 1)]]).astype(np.float32)
+    for clipped in (
+        unit_rows.clip_rows(x),
+        unit_rows.clip_sparse_rows(sparse.csr_array(x)).toarray(),
+    ):
+        norms = np.linalg.norm(np.asarray(clipped, np.float64), axis=1)
+        assert 0.9999 < norms[:40].min() <= norms.max() <= 1
+        assert not norms[40:].any()
+
+
+def test_repeated_sparse_entries_are_added_before_clipping():
+    x = sparse.csr_array((np.full(4, 0.5, np.float32), np.zeros(4, int), [0, 4]), (1, 2))
+    assert 0.9999 < unit_rows.clip_sparse_rows(x).toarray()[0, 0] <= 1
+    assert x.nnz == 4
+
+
+def test_sparse_rows_too_many_to_project_are_refused_by_their_public_count():
+    with pytest.raises(dpshift.DpshiftError, match='method="default"'):
+        search.search_at(KEY, sparse.csr_array((2, 100_000)), [0, 1], mu=1, count=10**6)
+
+
+@pytest.mark.parametrize("weights", [[1, 1.5], [1, -0.1], [1, np.nan], [1]])
+def test_bad_row_weights_are_refused(weights):
+    with pytest.raises(dpshift.DpshiftError, match="row_weights"):
+        search.search_at(KEY, np.eye(2), [0, 1], mu=1, row_weights=weights)
 
 
 def test_jit_equals_eager_and_label_codings_agree():
@@ -74,20 +128,20 @@ def test_a_hostile_row_counts_as_a_blank_or_a_unit_row():
 def test_descent_adds_fresh_noise_of_the_accounted_size_to_each_column():
     # With blank rows the iterates are a random walk, too short to reach the ball's edge.
     n, dim, steps, mu = 2000, 4000, 4, 1.0
-    w = descent.noisy_descent(KEY, jnp.zeros((n, dim)), jnp.ones(2), mu, steps)
+    w = descent.noisy_descent(KEY, jnp.zeros((n, dim)), jnp.ones(n), jnp.ones(2), mu, steps, n)
     stddev = np.sqrt(steps) / mu
     step_size = 1 / np.sqrt(steps * (n**2 + dim * stddev**2))
     walk = np.linalg.norm(np.arange(1, steps + 1)) / steps
-    np.testing.assert_allclose(w.std(axis=0), step_size * stddev * walk, rtol=0.04)
-    assert abs(np.corrcoef(w.T)[0, 1]) < 0.06
+    np.testing.assert_allclose(w.std(axis=1), step_size * stddev * walk, rtol=0.04)
+    assert abs(np.corrcoef(w)[0, 1]) < 0.06
 
 
 def test_descents_and_scores_spend_exactly_the_budget(monkeypatch):
     spent = []
 
-    def descend(key, z, hinges, mu, steps):
+    def descend(key, z, row_weights, hinges, mu, steps, count):
         spent.extend([mu] * len(hinges))
-        return jnp.zeros((z.shape[1], len(hinges)))
+        return jnp.zeros((len(hinges), z.shape[1]))
 
     def select(key, scores, mu):
         spent.extend([mu] * len(scores))
@@ -95,8 +149,11 @@ def test_descents_and_scores_spend_exactly_the_budget(monkeypatch):
 
     monkeypatch.setattr(descent, "noisy_descent", descend)
     monkeypatch.setattr(search, "noisy_argmin", select)
-    with jax.disable_jit():
-        dpshift.margin_search(KEY, *planted(20, 600, 0.3), epsilon=1.0)
+    # Traced afresh and never run, with the budget as a plain number.
+    monkeypatch.setattr(search, "_compiled_search", search._search)
+    jax.eval_shape(
+        functools.partial(dpshift.margin_search, epsilon=1.0), KEY, *planted(20, 600, 0.3)
+    )
     assert len(spent) == 2 * len(dpshift.margin_grid(20))
     sigma = 1 / np.linalg.norm(spent)
     eps = dpshift.epsilon(noise_multiplier=sigma, sampling_rate=1, steps=1, delta=1e-5)
