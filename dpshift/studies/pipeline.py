@@ -18,7 +18,7 @@ from dpshift.data.dataset import Dataset
 from dpshift.studies import config as configs
 from dpshift.studies import store
 from dpshift.studies.registry import STUDIES
-from dpshift.studies.runs import OwnParts, Run
+from dpshift.studies.runs import OwnParts, PlannedStudy, Run
 from dpshift.studies.scenario import Shift
 from dpshift.studies.seeding import rng_for
 from dpshift.training.loop import Augment, Loss
@@ -76,21 +76,14 @@ def prepare(
     own: OwnParts | None = None,
 ) -> Prepared:
     config, own = configs.resolve(settings), own or OwnParts()
-    data = config.data
-    dataset = dataset or load_dataset(data.name, data.dir)
-    dataset = dataclasses.replace(
-        dataset,
-        train=dataset.train.sample(rng_for(data.seed, "training rows"), data.train_examples),
-        test=dataset.test.sample(rng_for(data.seed, "test rows"), data.test_examples),
-    )
-    planned = STUDIES[config.study].plan(dataset, config, own)
+    planned, (name, fingerprint) = _plan(config, dataset, own)
     record = {
         "config": config.to_dict(),
         "data": {
-            "name": dataset.name,
+            "name": name,
             "task": planned.task,
             "train_examples": planned.train_examples,
-            "fingerprint": dataset.fingerprint(),
+            "fingerprint": fingerprint,
         },
         "model": planned.model,
         "own_parts": own.given(),
@@ -103,6 +96,26 @@ def prepare(
         return Prepared(planned.runs, record, None, False)
     folder = Path(out).expanduser()
     return Prepared(planned.runs, record, folder, _claim(folder, record))
+
+
+def _plan(
+    config: ConfigDict, dataset: Dataset | None, own: OwnParts
+) -> tuple[PlannedStudy, tuple[str, str]]:
+    """The plan, with its data's name and fingerprint."""
+    planned = STUDIES[config.study].plan_on_own_data(config, own)
+    if planned and planned.source:
+        if dataset:
+            raise DpshiftError("this experiment brings its own data; leave the dataset out")
+        return planned, planned.source
+    data = config.data
+    dataset = dataset or load_dataset(data.name, data.dir)
+    dataset = dataclasses.replace(
+        dataset,
+        train=dataset.train.sample(rng_for(data.seed, "training rows"), data.train_examples),
+        test=dataset.test.sample(rng_for(data.seed, "test rows"), data.test_examples),
+    )
+    planned = STUDIES[config.study].plan(dataset, config, own)
+    return planned, (dataset.name, dataset.fingerprint())
 
 
 def execute(study: Prepared, on_progress: OnProgress | None = None) -> store.Results:
@@ -140,6 +153,9 @@ def _claim(folder: Path, record: dict[str, Any]) -> bool:
     if (folder / store.CONFIG).is_file():
         stored = store.read_record(folder / store.CONFIG)
         old, new = _identity(stored), _identity(record)
+        # A setting that is newer than the folder was at its default.
+        defaults = configs.default_config(new["study"], new["data.name"]).to_json()
+        old = configs.flatten(json.loads(defaults)) | old
         if changed := [name for name in ("study", *new) if old.get(name) != new[name]]:
             raise DpshiftError(
                 f"{folder} holds results that differ in {changed[0]}; choose another folder, or "

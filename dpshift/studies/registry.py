@@ -14,11 +14,15 @@ from dpshift.studies.shift_runs import plan_shift_study
 
 
 class Study(NamedTuple):
-    """`defaults` fills the config's `section`, which is "shift" for those that train networks."""
+    """`defaults` fills the config's `section`, which is "shift" for those that train networks.
+
+    `plan_on_own_data` is asked first, and returns None where the config's dataset is needed.
+    """
 
     section: str
     defaults: dict[str, Any]
     plan: Callable[[Dataset, ConfigDict, OwnParts], PlannedStudy]
+    plan_on_own_data: Callable[[ConfigDict, OwnParts], PlannedStudy | None] = lambda *_: None
 
 
 def _shift_study(module: ModuleType) -> Study:
@@ -30,5 +34,5 @@ STUDIES = {
     "covariate": _shift_study(covariate),
     "label": _shift_study(label),
     "subpopulation": _shift_study(subpopulation),
-    "margin": Study("margin", margin.DEFAULTS, margin.plan_margin_study),
+    "margin": Study("margin", margin.DEFAULTS, margin.plan_margin_study, margin.plan_on_own_data),
 }

@@ -21,11 +21,14 @@ class Run(NamedTuple):
 
 
 class PlannedStudy(NamedTuple):
+    """`source` is the name and fingerprint of the data, where the study brings its own."""
+
     runs: list[Run]
     model: str
     task: str
     train_examples: int
     about: str
+    source: tuple[str, str] | None = None
 
 
 @dataclasses.dataclass(frozen=True)

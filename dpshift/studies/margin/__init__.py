@@ -1,0 +1,49 @@
+"""The margin study: the adaptive-margin classifier, and the poster's experiments."""
+
+from ml_collections import ConfigDict
+
+from dpshift import checks
+from dpshift.checks import DpshiftError
+from dpshift.data.dataset import Dataset
+from dpshift.studies.margin import accuracy, comparison, learners
+from dpshift.studies.runs import OwnParts, PlannedStudy
+
+_ON_A_DATASET = {"accuracy": accuracy.plan}
+_ON_OWN_DATA = {"comparison": comparison.plan}
+DEFAULTS = {
+    "experiment": "accuracy",
+    "epsilons": (0.5, 1.0, 2.0, 4.0, 8.0),
+    "classes": (),
+    "conversion": "exact",
+    "max_steps": 1000,
+    "comparison": comparison.DEFAULTS,
+}
+
+
+def plan_margin_study(dataset: Dataset, config: ConfigDict, own: OwnParts) -> PlannedStudy:
+    return _ON_A_DATASET[_checked(config, own)](dataset, config)
+
+
+def plan_on_own_data(config: ConfigDict, own: OwnParts) -> PlannedStudy | None:
+    """The plan of an experiment that brings its data; None if it reads the config's dataset."""
+    experiment = _checked(config, own)
+    if experiment not in _ON_OWN_DATA:
+        return None
+    if config.data.name != "digits":
+        raise DpshiftError(f"the {experiment} experiment brings its own data; name no dataset")
+    return _ON_OWN_DATA[experiment](config)
+
+
+def _checked(config: ConfigDict, own: OwnParts) -> str:
+    if given := own.given():
+        raise DpshiftError(f"the margin study takes no {next(iter(given))}; leave it out")
+    settings = config.margin
+    experiment = checks.one_of("experiment", settings.experiment, [*_ON_A_DATASET, *_ON_OWN_DATA])
+    if settings.classes and experiment != "accuracy":
+        raise DpshiftError(
+            f"the {experiment} experiment does not read margin.classes; leave it out"
+        )
+    checks.integer("margin.max_steps", settings.max_steps, at_least=1, at_most=10**6)
+    for epsilon in settings.epsilons:
+        learners.budget("paper", epsilon, config)
+    return experiment

@@ -1,0 +1,66 @@
+"""Both adaptive-margin methods at several epsilons on one dataset, beside two references."""
+
+import functools
+from collections.abc import Callable
+
+import numpy as np
+from ml_collections import ConfigDict
+
+from dpshift.data.dataset import Dataset, Split
+from dpshift.studies.margin import learners, tasks
+from dpshift.studies.margin.learners import Fitted
+from dpshift.studies.metrics import Row
+from dpshift.studies.runs import PlannedStudy, Run
+from dpshift.studies.seeding import key_for
+
+ABOUT = (
+    "The poster's method trains a linear model at every margin of a geometric grid and picks one "
+    "by noisy training error. The default method is dpshift's refinement of it. Each epsilon "
+    "covers a whole search. Each input is scaled to unit length, and each image first loses its "
+    "own mean, so no row's features depend on another row."
+)
+# The poster's method keeps the name that stored results know it by.
+_STORED_AS = {"paper": "adaptive_margin"}
+
+
+def plan(dataset: Dataset, config: ConfigDict) -> PlannedStudy:
+    task = tasks.two_classes(dataset, config.margin.classes, "margin.classes")
+    train, test = (Split(tasks.features(split.x), split.y) for split in (task.train, task.test))
+
+    def measured(run: Row, fitted: Fitted) -> list[Row]:
+        chosen = [{"split": "train", "metric": m, "value": v} for m, v in fitted.chosen.items()]
+        accuracies = [
+            {"split": role, "metric": "accuracy", "count": len(split)}
+            | {"value": fitted.accuracy(split.x, split.y)}
+            for role, split in (("train", train), ("test", test))
+        ]
+        return [run | row for row in chosen + accuracies]
+
+    def references(on_share: Callable[[float], None]) -> list[Row]:
+        from sklearn.svm import LinearSVC  # slow to import
+
+        svm = LinearSVC(random_state=0).fit(train.x, train.y)
+        majority = Fitted(np.zeros(train.x.shape[1]), np.bincount(train.y).argmax() - 0.5, {})
+        return [
+            *measured(
+                {"method": "svm", "epsilon": np.inf}, Fitted(*svm.coef_, *svm.intercept_, {})
+            ),
+            *measured({"method": "majority", "epsilon": np.inf}, majority),
+        ]
+
+    def private(epsilon: float, seed: int, on_share: Callable[[float], None]) -> list[Row]:
+        rows = []
+        for method in ("paper",):
+            key = key_for(seed, "margin", method, epsilon)
+            run = {"method": _STORED_AS.get(method, method), "seed": seed}
+            run |= learners.guarantee(method, epsilon, config)
+            rows += measured(run, learners.fit(key, method, train.x, train.y, epsilon, config))
+        return rows
+
+    runs = [
+        Run(f"epsilon {epsilon:g}, seed {seed}", 1, functools.partial(private, epsilon, seed))
+        for seed in config.seeds
+        for epsilon in config.margin.epsilons
+    ]
+    runs = [Run("references", 1, references), *runs]
+    return PlannedStudy(runs, "linear", " against ".join(task.class_names), len(train), ABOUT)
