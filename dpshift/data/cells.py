@@ -1,0 +1,60 @@
+"""What one cell says, whatever its spelling."""
+
+import math
+import re
+import unicodedata
+
+DECIMALS = ("point", "comma")
+MISSING = frozenset(
+    {"", "?", "-", "--", ".", "na", "n/a", "n.a.", "<na>", "nan", "nat", "null", "\\n"}
+    | {"#n/a", "#div/0!", "#value!", "#ref!", "#name?", "#num!", "#null!"}
+)
+
+# What word processors put in place of quotes and hyphens, and characters that cannot be seen.
+_PLAIN = str.maketrans(
+    "\u2018\u2019\u201c\u201d\u2010\u2013\u2014\u2212", "''\"\"----", "\0\u00ad\u200b\ufeff"
+)
+
+
+def fold(text: str) -> str:
+    """Drops differences of case, padding and typography. Model files depend on the result."""
+    if not text.isascii() or "\0" in text:
+        text = unicodedata.normalize("NFKC", text).translate(_PLAIN)
+    return " ".join(text.casefold().split())
+
+
+def _number_pattern(point: str, thousands: str) -> re.Pattern[str]:
+    grouped = rf"[1-9]\d{{0,2}}(?:[{thousands} ']\d{{3}})+(?:[{point}]\d+)?"
+    plain = rf"(?:\d++[{point}]?\d*+|[{point}]\d++)(?:e[+-]?\d++)?"
+    return re.compile(
+        rf"(?P<bracket>\()?(?P<sign>[+-])?(?:[$€£¥] ?)?(?P<digits>{grouped}|{plain})"
+        r"(?: ?(?P<suffix>[%$€£¥]))?(?P<minus>-)?(?(bracket)\))",
+        re.ASCII,
+    )
+
+
+_NUMBERS = {
+    "point": (_number_pattern(".", ","), str.maketrans("", "", ", '")),
+    "comma": (_number_pattern(",", "."), str.maketrans(",", ".", ". '")),
+}
+
+
+def number(folded: str, decimal: str) -> float:
+    """The value under one decimal mark, or NaN if the cell is not a finite number under it."""
+    pattern, to_python = _NUMBERS[decimal]
+    if not (match := pattern.fullmatch(folded)):
+        return math.nan
+    value = float(match["digits"].translate(to_python))
+    if match["suffix"] == "%":
+        value /= 100
+    if match["bracket"] or match["minus"] or match["sign"] == "-":
+        value = 0.0 - value  # never -0.0, which would be another category than 0.0
+    return value if math.isfinite(value) else math.nan
+
+
+def identity(text: str) -> str:
+    """The same for all spellings of one label or id, such as `1`, `+1`, `01` and `1.0`."""
+    folded = fold(text)
+    # No floats here: they would merge long ids.
+    whole = re.fullmatch(r"(?:\+|(-))?(\d++)(?:[.,]0{1,2})?", folded)
+    return f"{whole[1] or ''}{whole[2].lstrip('0') or '0'}" if whole else folded

@@ -1,0 +1,114 @@
+import contextlib
+import csv
+import gzip
+import io
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from dpshift.checks import DpshiftError
+from dpshift.data.delimited import Dialect, read_table
+
+CLEAN = "note,label\ncafé,a\nplain,b\n"
+NO_HEADER = {"columns": ("note", "label")}
+
+
+@pytest.fixture(scope="module")
+def read(tmp_path_factory):
+    path = tmp_path_factory.mktemp("tables") / "t.csv"
+
+    def read(content, **dialect):
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        table = read_table(path, ["label"], Dialect(**dialect), at_least=2)
+        cells = zip(table.columns["note"], table.columns["label"], strict=True)
+        return [(note.strip(), label.strip()) for note, label in cells]
+
+    return read
+
+
+@pytest.mark.parametrize(
+    ("content", "dialect"),
+    [
+        *((CLEAN.encode(name), {}) for name in ("utf-8-sig", "cp1252", "utf-16", "utf-16-be")),
+        *((CLEAN.replace(",", mark), {}) for mark in (";", "\t", "|", " , ")),
+        *((CLEAN.replace("\n", end), {}) for end in ("\r\n", "\r", "\n \n,\n", ",\n")),
+        (gzip.compress(CLEAN.encode(), mtime=0), {}),
+        (CLEAN.encode("mac_roman"), {"encoding": "mac_roman"}),
+        (CLEAN.replace(",", "^"), {"delimiter": "^"}),
+        ('Label\nExported by "A, B",today\n\n' + CLEAN, {}),
+        (',LABEL ,"two\nlines", Note\n0,a,x,café\n1,"b",y, "plain"', {}),
+        ("|a junk line\ncafé, a\nplain, b\n\n", NO_HEADER),
+        (CLEAN, NO_HEADER),
+    ],
+)
+def test_a_file_as_people_save_it(read, content, dialect):
+    assert read(content, **dialect) == [("café", "a"), ("plain", "b")]
+
+
+def test_a_stray_byte_changes_only_its_own_row(read):
+    assert read(CLEAN.encode() + b"na\xefve\x81,b")[::2] == [("café", "a"), ("naïve\ufffd", "b")]
+
+
+def test_stray_quotes_swallow_no_row(read):
+    notes = ['"Opens a quote', "x\u0085y, z", 'a 5" nail', 'and "closes" it']
+    rows = read("".join(f"{note}\ta\n" for note in notes), **NO_HEADER)
+    assert rows == [(note, "a") for note in notes]
+
+
+def test_a_cell_may_span_lines_and_be_long(read):
+    note = 'one\n\n""two"", ' + "x" * 200_000
+    assert read(f'note,label\n"{note}",a\nb,b') == [(note.replace('""', '"'), "a"), ("b", "b")]
+
+
+def test_two_rows_or_one_is_for_the_user_to_say(read):
+    content = 'note,label\n"one,a\ntwo",b\n'
+    with pytest.raises(DpshiftError, match=r"lines 2 to 3.*--quoting"):
+        read(content)
+    assert read(content, quoting="standard") == [("one,a\ntwo", "b")]
+    assert read(content, quoting="none") == [('"one', "a"), ('two"', "b")]
+
+
+def written(note):
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerow([note, "a"])
+    return text.getvalue()
+
+
+ROW = st.text('x,"\n', max_size=4).map(written) | st.text('x"', max_size=3).map("{},a\n".format)
+
+
+@settings(max_examples=400)
+@given(st.lists(ROW, min_size=2, max_size=4), st.integers(0, 3))
+def test_removing_a_row_leaves_the_others_as_they_were(read, rows, position):
+    position %= len(rows)
+    with contextlib.suppress(DpshiftError):
+        fewer = read("".join(["note,label\n", *rows[:position], *rows[position + 1 :]]))
+        every = read("".join(["note,label\n", *rows]))
+        assert len(every) == len(rows)
+        assert every[:position] + every[position + 1 :] == fewer
+
+
+@pytest.mark.parametrize(
+    ("content", "dialect", "message"),
+    [
+        ("", {}, "is empty"),
+        ("\ufeff \n", {}, "is empty"),
+        ("note,label\n,\n", {}, "no rows"),
+        (b"PK\x03\x04", {}, "Excel.*save the table as CSV"),
+        ("note label\nx a", {}, "--delimiter"),
+        ("Title\nnote,lable\nx,a", {}, r"no column 'label' \(it has: note, lable\).*--columns"),
+        ("note,Note,label\nx,y,a", {}, "two columns 'note'"),
+        (CLEAN + "x\n", {}, "line 4 has 1 cells for 2 columns"),
+        (CLEAN + "x,y,a\n", {}, "line 4 has 3 cells for 2 columns"),
+        (CLEAN + '5" nail,a\n"x\ny",a\n', {}, "stray quote from line 4"),
+        (CLEAN + '5" nail,a\n"x,a\ny",a\n', {}, "lines 5 to 6 are either"),
+        (CLEAN + '5" nail,a\n', {"quoting": "standard"}, "line 4 has a stray quote"),
+        ("1,5;a\n2,5;b\n", NO_HEADER, "both ',' and ';'.*--delimiter"),
+        ("x,y,a\nx,y,b\n", NO_HEADER, "line 1 has 3 cells for 2 columns"),
+        (CLEAN, {"encoding": "klingon"}, "unknown encoding"),
+    ],
+)
+def test_a_refusal_names_its_cause(read, content, dialect, message):
+    with pytest.raises(DpshiftError, match=message):
+        read(content, **dialect)
