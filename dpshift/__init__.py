@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from dpshift.data import load_dataset as load_dataset
     from dpshift.data.dataset import Dataset as Dataset
     from dpshift.data.dataset import Split as Split
+    from dpshift.margin.estimator import AdaptiveMarginClassifier as AdaptiveMarginClassifier
     from dpshift.margin.projection import jl_project as jl_project
     from dpshift.margin.search import margin_grid as margin_grid
     from dpshift.margin.search import margin_search as margin_search
@@ -34,6 +35,7 @@ if TYPE_CHECKING:
 
 # JAX, Flax and SciPy take seconds to import, so each name loads its module on first use.
 _MODULES = {
+    "AdaptiveMarginClassifier": "margin.estimator",
     "Dataset": "data.dataset",
     "Plan": "privacy.plan",
     "PrivateStep": "training.step",

@@ -4,7 +4,9 @@ import os
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from dpshift import checks
 from dpshift.checks import DpshiftError
 
 
@@ -13,8 +15,20 @@ def secret_key() -> jax.Array:
 
     Take a new one for each run: two runs that share noise can cancel it.
     """
-    words = jnp.frombuffer(os.urandom(8), jnp.uint32)
-    return jax.random.wrap_key_data(words, impl="threefry2x32")
+    return _from_bytes(os.urandom(8))
+
+
+def key_from(seed: int | np.random.RandomState | np.random.Generator | None) -> jax.Array:
+    """A secret key for None, and otherwise one that anyone with the seed can make again."""
+    if seed is None:
+        return secret_key()
+    if not isinstance(seed, np.random.RandomState | np.random.Generator):
+        seed = np.random.default_rng(checks.integer("the seed", seed, at_least=0))
+    return _from_bytes(seed.bytes(8))
+
+
+def _from_bytes(raw: bytes) -> jax.Array:
+    return jax.random.wrap_key_data(jnp.frombuffer(raw, jnp.uint32), impl="threefry2x32")
 
 
 def check_key(key: object) -> None:

@@ -26,6 +26,7 @@ class Ledger:
 
     guarantee: Guarantee
     charges: tuple[Charge, ...]
+    not_covered: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         # `gaussian_mu` rounds down by 1e-9, which leaves room for the rounding of shares.
@@ -33,8 +34,17 @@ class Ledger:
             raise ValueError(f"charges of mu = {self.mu} exceed {self.guarantee}")
 
     @classmethod
-    def of(cls, charges: Iterable[Charge], *, epsilon: float, delta: float, unit: str) -> "Ledger":
-        return cls(Guarantee(epsilon, delta, "Gaussian DP", unit), tuple(charges))
+    def of(
+        cls,
+        charges: Iterable[Charge],
+        *,
+        epsilon: float,
+        delta: float,
+        unit: str,
+        not_covered: Iterable[str] = (),
+    ) -> "Ledger":
+        guarantee = Guarantee(float(epsilon), float(delta), "Gaussian DP", unit)
+        return cls(guarantee, tuple(charges), tuple(not_covered))
 
     @property
     def mu(self) -> float:
@@ -42,4 +52,5 @@ class Ledger:
 
     def __str__(self) -> str:
         lines = [f"  {(mu / self.mu) ** 2:6.1%}  mu {mu:<9.4g} {use}" for use, mu in self.charges]
-        return "\n".join([str(self.guarantee), *lines])
+        gaps = [f"Not covered: {gap}." for gap in self.not_covered]
+        return "\n".join([str(self.guarantee), *lines, *gaps])

@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Self
 
+import jax
 import numpy as np
 
 
@@ -33,5 +34,17 @@ class Units:
         With each row's L2 norm as its size, a unit moves the weighted sum by at most 1.
         """
         if self.index is not None:
-            sizes = np.bincount(self.index, sizes, self.count)
+            sizes = np.bincount(self.index, sizes)
         return self.per_row(1 / np.maximum(sizes, 1))
+
+    def counted(self, most: float) -> np.ndarray:
+        """Row weights that add up to at most 1 a unit, and are equal up to `most` rows a unit."""
+        if self.index is None:
+            return np.ones(self.count)
+        return self.weights(np.full(len(self.index), 1 / most)) / most
+
+    def drawn(self, key: jax.Array, rate: float) -> np.ndarray:
+        """Marks the rows of units that are each drawn independently at `rate`."""
+        # NumPy draws them, since JAX would compile again for every count.
+        rng = np.random.default_rng(np.asarray(jax.random.bits(key, (4,))))
+        return self.per_row(rng.random(self.count) < rate)

@@ -1,0 +1,1 @@
+"""The default method: private scaling and whitening, a smooth loss, and calibration."""

@@ -1,0 +1,75 @@
+"""Everything that is settled before the data is read. Only public numbers decide it.
+
+The guide is *strength*, units times mu: a count of everyone, in deviations of its noise.
+"""
+
+import math
+from typing import NamedTuple
+
+from dpshift.margin.budget import Use
+
+_LEAST_SHARE = 0.002
+
+
+class Design(NamedTuple):
+    """Attributes:
+    shares: of mu squared, for each use.
+    prepared: the share of the units that scales and directions are measured on.
+    held_out: the share that is kept from the descent, to calibrate and choose on; 0 for none.
+    rows_counted: how many of a person's rows count in full towards class counts and scores.
+    paths: how many descents run side by side.
+    """
+
+    shares: dict[Use, float]
+    prepared: float
+    held_out: float
+    rows_counted: float
+    paths: int
+
+
+def design(
+    mu: float, units: int, features: int, columns: int, *, persons: bool, rescale_columns: bool
+) -> Design:
+    """`columns` is the number of scores that a row gets."""
+    strength = units * mu
+    # More rows than this would only take longer.
+    prepared = min(max(20_000, 10_000 / mu) / units, 1)
+    # With little noise and many weights, scores on training rows are overconfident.
+    held_out = 0.1 if mu > 0.5 and features * columns > units / 10 else 0
+    judged = strength * (held_out or 1)
+    rows_counted = min(max(judged / 1500, 1), 16) if persons else 1
+
+    shares = _preparation_shares(strength * prepared, features, rescale_columns)
+    shares[Use.CLASSES] = _share(strength / rows_counted, 100, 0.02)
+    shares[Use.CALIBRATION] = _share(judged / rows_counted, 600, 0.04)
+    can_choose = judged >= 2000 and units * (held_out or 1) >= 2000
+    if can_choose:
+        shares[Use.SELECTION] = _share(judged / rows_counted, 3000, 0.02)
+    shares[Use.DESCENT] = 1 - sum(shares.values())
+    is_ample = strength > 1000 * math.sqrt(min(features, 1000) * columns)
+    return Design(shares, prepared, held_out, rows_counted, 2 if can_choose and is_ample else 1)
+
+
+def _share(strength: float, deviations: float, most: float) -> float:
+    """Enough to lift a count of everyone to `deviations`, if `most` allows."""
+    return min(max((deviations / strength) ** 2, _LEAST_SHARE), most)
+
+
+def _preparation_shares(strength: float, features: int, rescale_columns: bool) -> dict[Use, float]:
+    """A measurement that noise would drown is left out."""
+    root = math.sqrt(min(features, 1000))  # a row is spread over its columns
+    shares = {Use.LENGTH: _share(strength, 16, 0.25)}
+    if features > 64:
+        shares[Use.FREQUENT] = _share(strength, 30 * root, 0.02)
+    if rescale_columns and strength > (14 if features <= 100 else 40) * root:
+        shares[Use.COLUMNS] = _share(strength, 12 * root, 0.25)
+    if strength > 50:
+        shares[Use.MEAN] = _share(strength, 100 * root, 0.04)
+        shares[Use.CENTRED_LENGTH] = _share(strength, 16, 0.04)
+    if rescale_columns and strength > 120 * root:
+        shares[Use.NARROW] = _share(strength, 200 * root, 0.04)
+        shares[Use.SECOND_MEAN] = _share(strength, 50 * root, 0.02)
+    if strength > 30 * root:
+        shares[Use.WHITENING] = _share(strength, 2000 * root, 0.1)
+        shares[Use.WHITENED_LENGTH] = _share(strength, 16, 0.02)
+    return shares

@@ -1,0 +1,97 @@
+"""Private answers to "how large are these numbers?", from noisy histograms of their logarithms."""
+
+import numpy as np
+from scipy import ndimage, sparse
+
+from dpshift.margin.budget import Part
+from dpshift.margin.default.rows import row_blocks
+from dpshift.margin.histograms import interpolated_counts
+from dpshift.margin.model import Matrix
+from dpshift.privacy import noise
+from dpshift.privacy.units import Units
+
+_OCTAVES = 64  # sizes run from 2^-64 to 2^64; those beyond count in the end bins
+_CELL_BINS = _OCTAVES  # of two octaves each
+_LENGTH_STEP = 0.5
+# Heights of a peak in deviations of noise, which alone reaches these in about one histogram of
+# a hundred, of a thousand and of a million.
+_LIKELY, _CLEAR, _CERTAIN = 3.7, 4.3, 5.6
+
+
+def _cell_weights(x: Matrix, units: Units) -> np.ndarray:
+    """What each non-zero cell of a row counts for, so that a unit's counts have norm at most 1."""
+    filled = np.concatenate([(x[rows] != 0).sum(axis=1) for rows in row_blocks(x)])
+    return units.weights(np.sign(filled)) / np.sqrt(np.maximum(filled, 1))
+
+
+def column_counts(part: Part, x: Matrix, units: Units) -> np.ndarray:
+    """How often each column is non-zero. A row with m such cells counts 1/sqrt(m) in each."""
+    weights, counts = _cell_weights(x, units), np.zeros(x.shape[1])
+    for rows in row_blocks(x):
+        counts += (x[rows] != 0).T @ weights[rows]
+    return noise.release(part.key, counts, part.mu)
+
+
+def _size_histograms(part: Part, x: Matrix, units: Units, head: np.ndarray) -> np.ndarray:
+    """Sizes of the non-zero cells of each `head` column, then of all others, over unit noise."""
+    slots = np.full(x.shape[1], len(head))
+    slots[head] = np.arange(len(head))
+    weights, counts = _cell_weights(x, units), np.zeros((len(head) + 1) * _CELL_BINS)
+    for rows in row_blocks(x):
+        block = x[rows]
+        row, column = block.nonzero()
+        cells = block.data[block.data != 0] if sparse.issparse(block) else block[block != 0]
+        bins = np.clip((np.frexp(cells)[1] - 1 + _OCTAVES) // 2, 0, _CELL_BINS - 1)
+        slot, amounts = slots[column], weights[rows][row]
+        # A row's m cells outside the head may all meet in one bin, so each counts for less.
+        outside = slot == len(head)
+        amounts[outside] /= np.sqrt(np.bincount(row[outside])[row[outside]])
+        counts += np.bincount(slot * _CELL_BINS + bins, amounts, len(counts))
+    return noise.release(part.key, counts, part.mu).reshape(-1, _CELL_BINS) * part.mu
+
+
+def _octave(cell_bin: np.ndarray) -> np.ndarray:
+    return 2 * cell_bin + 1 - _OCTAVES
+
+
+def column_factors(part: Part, x: Matrix, units: Units, head: np.ndarray) -> np.ndarray:
+    """Factors that bring each `head` column, and all others as one, within twice the usual size."""
+    centres, heights = _peaks(_size_histograms(part, x, units, head), width=0.7)
+    if not (heights > _CLEAR).any():
+        return np.ones(x.shape[1])
+    excess = _octave(centres) - np.median(_octave(centres[heights > _CLEAR]))
+    # A false peak that shrinks a column loses that column; one that enlarges it drowns them all.
+    excess[heights < np.where(excess > 0, _LIKELY, _CERTAIN)] = 0
+    by_slot = np.exp2(-np.sign(excess) * np.maximum(np.abs(excess) - 1, 0))
+    factors = np.full(x.shape[1], by_slot[-1])
+    factors[head] = by_slot[:-1]
+    return factors
+
+
+def widening_factors(part: Part, centred: np.ndarray, units: Units, mean: np.ndarray) -> np.ndarray:
+    """Factors for columns such as a year, whose spread is much smaller than their `mean`."""
+    heights = _size_histograms(part, centred, units, np.arange(len(mean)))[:-1]
+    sizes = np.exp2(_octave(np.arange(_CELL_BINS)))
+    # A column that is nearly always 1 also looks narrow, so a hint of a wider spread is enough.
+    hinted = (heights > 2.5) & (sizes < 4 * np.abs(mean)[:, None])
+    spreads = np.where(hinted | (heights > _CERTAIN), sizes, sizes[0]).max(axis=1)
+    factors = np.clip(np.abs(mean) / spreads / 2, 1, 1e4)
+    return np.where(heights.max(axis=1) > _CERTAIN, factors, 1)
+
+
+def typical_length(part: Part, lengths: np.ndarray, units: Units) -> float | None:
+    """The centre of the commonest row lengths, or None where noise hides it."""
+    size, counted = round(2 * _OCTAVES / _LENGTH_STEP) + 1, lengths > 0
+    places = (np.log2(np.where(counted, lengths, 1)) + _OCTAVES) / _LENGTH_STEP
+    counts = interpolated_counts(places, counted * units.weights(counted), size)
+    centre, height = _peaks(noise.release(part.key, counts, part.mu)[None] * part.mu, width=1.2)
+    return float(np.exp2(centre[0] * _LENGTH_STEP - _OCTAVES)) if height[0] > _LIKELY else None
+
+
+def _peaks(histograms: np.ndarray, width: float) -> tuple[np.ndarray, np.ndarray]:
+    """The centre of each histogram's main peak, and its height in deviations of unit noise."""
+    window = np.exp(-0.5 * (np.arange(-4, 5) / width) ** 2)
+    heights = ndimage.correlate1d(histograms, window / np.linalg.norm(window), mode="constant")
+    bins, top = np.arange(histograms.shape[1]), heights.argmax(axis=1)
+    mass = np.maximum(heights - 2, 1e-9) * (np.abs(bins - top[:, None]) <= 4 * width)
+    return mass @ bins / mass.sum(axis=1), heights.max(axis=1)
