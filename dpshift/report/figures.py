@@ -2,7 +2,8 @@
 
 import base64
 import io
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 import matplotlib as mpl
 import numpy as np
@@ -27,18 +28,21 @@ def _axes(xlabel: str, ylabel: str) -> tuple[Figure, Axes]:
     return figure, axes
 
 
-def _draw(axes: Axes, label: str, curve: Curve, number: int | None) -> None:
+def _draw(axes: Axes, label: str, curve: Curve, number: int | None, dashed: bool = False) -> None:
     """`number` picks a private method's look; None is the black of a non-private one."""
     colour = "black" if number is None else _COLOURS[number % len(_COLOURS)]
     marker = "o" if number is None else _MARKERS[number % len(_MARKERS)]
     x = list(curve)
     mean, std = (np.array([e[i] for e in curve.values()], float) for i in (0, 1))
-    axes.plot(x, mean, marker=marker, markersize=4, color=colour, label=label)
+    look: dict[str, Any] = (
+        {"linestyle": "--", "linewidth": 1, "fillstyle": "none"} if dashed else {}
+    )
+    axes.plot(x, mean, marker=marker, markersize=4, color=colour, label=label, **look)
     axes.fill_between(x, mean - std, mean + std, color=colour, alpha=0.12, linewidth=0)
 
 
-def _data_uri(figure: Figure) -> str:
-    figure.legend(loc="outside lower center", frameon=False, fontsize=9)
+def _data_uri(figure: Figure, legend_columns: int = 1) -> str:
+    figure.legend(loc="outside lower center", frameon=False, fontsize=9, ncols=legend_columns)
     svg = io.BytesIO()
     with mpl.rc_context({"svg.hashsalt": "dpshift"}):
         figure.savefig(svg, format="svg", metadata={"Date": None, "Creator": None})
@@ -58,12 +62,49 @@ def against_severity(ylabel: str, erm: Curve, private: Mapping[str, Curve]) -> s
     return _data_uri(figure)
 
 
-def against_epsilon(curve: Curve, references: Mapping[str, float]) -> str:
-    figure, axes = _axes("Epsilon", "Test accuracy")
-    _draw(axes, "Adaptive margin", curve, 0)
+def _log_ticks(axes: Axes, curves: Iterable[Mapping[float, Any]]) -> None:
+    """A tick at each measured value, on a scale that is linear from 0 to the least above it."""
+    values = sorted({value for curve in curves for value in curve})
+    if 0 in values:
+        axes.set_xscale("symlog", linthresh=min(filter(None, values), default=1), linscale=0.5)
+    else:
+        axes.set_xscale("log")
+    axes.set_xticks(values, [f"{value:,g}" for value in values])
+    axes.minorticks_off()
+
+
+def against_epsilon(
+    ylabel: str, curves: Mapping[str, Curve], references: Mapping[str, float]
+) -> str:
+    figure, axes = _axes("Epsilon", ylabel)
+    for number, (label, curve) in enumerate(curves.items()):
+        _draw(axes, label, curve, number)
     for (label, value), style in zip(references.items(), ("--", ":"), strict=False):
         axes.axhline(value, color="black", linestyle=style, linewidth=1, label=label)
-    axes.set_xscale("log")
-    axes.set_xticks(list(curve), [f"{epsilon:g}" for epsilon in curve])
-    axes.minorticks_off()
-    return _data_uri(figure)
+    _log_ticks(axes, curves.values())
+    return _data_uri(figure, 2)
+
+
+def error_beside_rate(
+    xlabel: str, methods: Mapping[str, tuple[Curve, Curve]], rate: Mapping[float, float]
+) -> str:
+    """`methods` holds each one's test and training error."""
+    figure, axes = _axes(xlabel, "Error")
+    for number, (label, (test, train)) in enumerate(methods.items()):
+        _draw(axes, f"{label}, test", test, number)
+        _draw(axes, f"{label}, training", train, number, dashed=True)
+    label = "Stated rate, no constants or logs"
+    axes.plot(list(rate), list(rate.values()), "k.:", linewidth=1, label=label)
+    axes.set_ylim(0, 1.03 if max(rate.values()) > 0.55 else 0.55)
+    _log_ticks(axes, [rate])
+    return _data_uri(figure, 2)
+
+
+def margin_against_outliers(pairs: Mapping[str, tuple[Curve, Curve]]) -> str:
+    """`pairs` holds each one's margins with true labels and with shuffled ones."""
+    figure, axes = _axes("Outliers removed", "Margin on the kept rows")
+    for number, (label, (true, _)) in enumerate(pairs.items()):
+        _draw(axes, label, true, number)
+    for number, (_, shuffled) in enumerate(pairs.values()):
+        _draw(axes, "with shuffled labels", shuffled, number, dashed=True)
+    return _data_uri(figure, 2)

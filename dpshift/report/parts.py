@@ -33,7 +33,7 @@ def epsilon_text(epsilon: float) -> str:
     return formats.upper_bound(epsilon) + (" (weak)" if epsilon >= formats.WEAK_EPSILON else "")
 
 
-def terms(table: pd.DataFrame, subject: str) -> tuple[str, ...]:
+def terms(table: pd.DataFrame, subject: str, with_tv: bool = True) -> tuple[str, ...]:
     """What every epsilon of these rows shares."""
     private = table[table.epsilon < math.inf]
     if private.empty:
@@ -41,9 +41,9 @@ def terms(table: pd.DataFrame, subject: str) -> tuple[str, ...]:
     first, accountants = private.iloc[0], ", ".join(sorted(private.accountant.unique()))
     terms = (
         f"Epsilon is for one {subject}, at delta = {first.delta:g} (unit: {first.unit}; "
-        f"neighbours: {first.relation}; accountant: {accountants}). TV is replace-one total "
-        "variation."
+        f"neighbours: {first.relation}; accountant: {accountants})."
     )
+    terms += " TV is replace-one total variation." if with_tv else ""
     is_weak = private.epsilon.max() >= formats.WEAK_EPSILON
     return (terms, _NOT_COVERED, _WEAK) if is_weak else (terms, _NOT_COVERED)
 

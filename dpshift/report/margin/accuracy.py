@@ -6,27 +6,31 @@ import pandas as pd
 
 from dpshift.report import figures, tables
 from dpshift.report.parts import Parts, Table, epsilon_text, privacy_cells, terms
+from dpshift.report.tables import Estimate
+from dpshift.studies.store import Results
+
+_METHODS = {"default": "Default method", "adaptive_margin": "Poster's method"}
+_REFERENCES = {"svm": "Linear SVM", "majority": "Majority class"}
 
 
-def parts(table: pd.DataFrame) -> Parts:
+def parts(results: Results) -> Parts:
     def accuracies(runs: pd.DataFrame) -> list[str]:
         return [tables.margin_estimate(runs, split).text() for split in ("train", "test")]
 
-    rows, curve, references = [], {}, {}
-    for epsilon, runs in table[table.method == "adaptive_margin"].groupby("epsilon"):
-        margin = runs.value[runs.metric == "margin"].quantile(0.5, interpolation="lower")
-        rows.append(("Adaptive margin", *privacy_cells(runs), *accuracies(runs), f"{margin:.2g}"))
-        curve[epsilon] = tables.margin_estimate(runs, "test")
-    for method, name in (("svm", "Linear SVM"), ("majority", "Majority class")):
+    table, rows, references = results.table, [], {}
+    curves: dict[str, dict[float, Estimate]] = {}
+    for method, name in _METHODS.items():
+        for epsilon, runs in table[table.method == method].groupby("epsilon"):
+            margin = runs.value[runs.metric == "margin"].quantile(0.5, interpolation="lower")
+            rows.append((name, *privacy_cells(runs), *accuracies(runs), f"{margin:.2g}"))
+            curves.setdefault(name, {})[epsilon] = tables.margin_estimate(runs, "test")
+    for method, name in _REFERENCES.items():
         runs = table[table.method == method]
         rows.append((name, epsilon_text(math.inf), "", *accuracies(runs), ""))
         references[f"{name}, not private"] = tables.margin_estimate(runs, "test").mean
     header = ("Method", "Epsilon", "TV", "Train", "Test", "Median margin")
     summary = Table("Accuracy", header, rows, terms(table, "margin search"))
-    if not curve:
+    if not curves:
         return summary, {}, []
-    return (
-        summary,
-        {"Test accuracy against epsilon": figures.against_epsilon(curve, references)},
-        [],
-    )
+    figure = figures.against_epsilon("Test accuracy", curves, references)
+    return summary, {"Test accuracy against epsilon": figure}, []

@@ -5,17 +5,19 @@ from ml_collections import ConfigDict
 from dpshift import checks
 from dpshift.checks import DpshiftError
 from dpshift.data.dataset import Dataset
-from dpshift.studies.margin import accuracy, comparison, learners
+from dpshift.studies.margin import accuracy, comparison, learners, outliers, planted
 from dpshift.studies.runs import OwnParts, PlannedStudy
 
-_ON_A_DATASET = {"accuracy": accuracy.plan}
-_ON_OWN_DATA = {"comparison": comparison.plan}
+_ON_A_DATASET = {"accuracy": accuracy.plan, "outliers": outliers.plan}
+_ON_OWN_DATA = {"comparison": comparison.plan, "planted": planted.plan}
 DEFAULTS = {
     "experiment": "accuracy",
     "epsilons": (0.5, 1.0, 2.0, 4.0, 8.0),
     "classes": (),
     "conversion": "exact",
     "max_steps": 1000,
+    "outliers": outliers.DEFAULTS,
+    "planted": planted.DEFAULTS,
     "comparison": comparison.DEFAULTS,
 }
 

@@ -50,7 +50,7 @@ def plan(dataset: Dataset, config: ConfigDict) -> PlannedStudy:
 
     def private(epsilon: float, seed: int, on_share: Callable[[float], None]) -> list[Row]:
         rows = []
-        for method in ("paper",):
+        for method in learners.ADAPTIVE:
             key = key_for(seed, "margin", method, epsilon)
             run = {"method": _STORED_AS.get(method, method), "seed": seed}
             run |= learners.guarantee(method, epsilon, config)

@@ -35,7 +35,8 @@ ABOUT = (
     "Private linear classifiers on the same rows of unit length. The two adaptive-margin methods "
     "pay for every choice they make. The others get their best setting on the test rows for free, "
     "which their epsilon does not cover and which flatters them. The features are not covered "
-    "either: tables use category lists from the training rows and fixed bounds on numbers."
+    "either: tables use category lists from the training rows and fixed bounds on numbers. The "
+    "count of training examples below is the largest task's."
 )
 # Below this share of one class, accuracy hides whether anything was learnt.
 _RARE = 0.2

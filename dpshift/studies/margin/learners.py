@@ -7,6 +7,7 @@ import jax
 import numpy as np
 from ml_collections import ConfigDict
 
+from dpshift.margin.fit import fit_linear
 from dpshift.margin.search import search_at, search_mu
 from dpshift.privacy.gaussian import gaussian_mu, gaussian_total_variation
 from dpshift.privacy.guarantee import Guarantee
@@ -52,8 +53,6 @@ def fit(
         found = search_at(key, x, y, mu=mu, max_steps=config.margin.max_steps)
         chosen = {"margin": float(found.margin), "projection_dim": int(found.dim)}
         return Fitted(np.asarray(found.weights), 0.0, chosen)
-    from dpshift.margin.fit import fit_linear
-
     model = fit_linear(key, x, y, classes=2, mu=mu, units=Units(len(y)))
     intercept = float(model.intercept[0] - model.cut[0])
     return Fitted(model.weights[:, 0], intercept, {"margin": float(model.margin)})

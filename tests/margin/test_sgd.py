@@ -1,0 +1,51 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import dpshift
+from dpshift.margin import sgd
+from dpshift.privacy.plan import Plan
+
+KEY = jax.random.key(0)
+
+
+def test_each_column_s_sum_is_the_clipped_sum_of_the_drawn_rows():
+    rng = np.random.default_rng(0)
+    z = jnp.asarray(rng.normal(size=(60, 4)) * rng.uniform(0, 1, (60, 1)))
+    w, clips = jnp.asarray(rng.normal(size=(3, 4))), jnp.array([1.0, 0.3, 0.003])
+    norms = jnp.linalg.norm(z, axis=1, keepdims=True)
+    draw = jax.jit(Plan(num_examples=60, batch_size=30, steps=1, noise_multiplier=1).sample)(KEY)
+    assert draw.size % 7  # the last chunk holds padding
+
+    def factors(margins, drawn):
+        return sgd.logistic_factors(margins, norms[drawn], clips)
+
+    @jax.jit
+    def reference(w, rows, clip):
+        def loss(w, row):
+            return jax.nn.softplus(-row @ w)
+
+        return dpshift.clipped_grad_sum(loss, w, rows, clip_norm=clip, method="vmap")[0]
+
+    pulls = np.array(sgd.batch_pull(z, draw, 7, w, factors))
+    rows = np.array(z)[np.array(draw.indices)[: int(draw.size)]]
+    for pull, weights, clip in zip(pulls, np.array(w), clips.tolist(), strict=True):
+        np.testing.assert_allclose(-clip * pull, reference(weights, rows, clip), atol=1e-3 * clip)
+
+
+@pytest.mark.parametrize("loss", ["logistic", "hinge"])
+def test_batches_and_noise_are_those_of_the_plan(loss):
+    # Row i pulls on weight i alone, and the other weights get nothing but noise.
+    n, dim, steps, sigma = 500, 3000, 2, 0.02
+    z, one = jnp.asarray(np.eye(n, dim)), np.ones(1, np.float32)
+    plan = Plan(num_examples=n, batch_size=n / 5, steps=steps, noise_multiplier=sigma)
+    if loss == "logistic":
+        last, _ = sgd.logistic_sgd(KEY, z, plan, one, one / 100)
+        sums, shares = np.array(last[0]) * 100 * plan.batch_size, np.array([1 + sgd.MOMENTUM, 1])
+    else:
+        scale = np.sqrt(steps * (plan.batch_size**2 + dim * sigma**2))
+        sums, shares = np.array(sgd.hinge_sgd(KEY, z, plan, one)[0]) * scale, np.array([1, 0.5])
+    assert sums[n:].std() == pytest.approx(sigma * np.linalg.norm(shares), rel=0.05)
+    for drawn, chance in ((0, 0.64), (shares[0], 0.16), (shares[1], 0.16), (shares.sum(), 0.04)):
+        assert np.mean(np.abs(sums[:n] - drawn) < 0.2) == pytest.approx(chance, rel=0.2, abs=0.02)
