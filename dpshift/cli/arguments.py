@@ -1,5 +1,6 @@
 """absl flags, private to one command, with errors of one line."""
 
+import csv
 from collections.abc import Sequence
 
 from absl import flags
@@ -35,3 +36,9 @@ def parse(
 def require(values: flags.FlagValues, *names: str) -> None:
     if missing := [f"--{name}" for name in names if values[name].value in (None, "")]:
         raise DpshiftError(f"missing {' and '.join(missing)}; --help explains each flag")
+
+
+def listed(values: flags.FlagValues, name: str) -> tuple[str, ...]:
+    """The items of a flag that can be repeated, each time with a comma-separated list."""
+    lists = (" ".join(text.splitlines()) for text in values[name].value or ())
+    return tuple(item.strip() for row in csv.reader(lists, skipinitialspace=True) for item in row)

@@ -1,6 +1,7 @@
 """The `dpshift` command, which the scripts in `experiments/` call too."""
 
 import importlib
+import os
 import sys
 import warnings
 from collections.abc import Sequence
@@ -14,6 +15,8 @@ from dpshift.version import __version__
 
 # A command's module is imported only when it runs, so that help and errors come at once.
 COMMANDS = {
+    "fit": ("fit", "train a private classifier on a CSV or TSV file"),
+    "predict": ("predict", "classify the rows of a file with a model from `fit`"),
     "demo": ("demo", "run all four studies on the built-in digits"),
     "covariate": ("study", "compare private and ordinary training on corrupted images"),
     "label": ("study", "compare them on test sets with imbalanced classes"),
@@ -52,9 +55,14 @@ def run(arguments: Sequence[str]) -> int:
             importlib.import_module(f"dpshift.cli.{module}").run(command, rest)
     except DpshiftError as error:
         return _fail(error, 2)
+    except BrokenPipeError:  # `| head` has seen enough; Python would fail again at its last flush
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     except OSError as error:
         return _fail(f"{error.filename or 'a file'}: {error.strerror or error}", 1)
     except KeyboardInterrupt:
+        if command in ("fit", "predict", "epsilon"):
+            return _fail("interrupted", 130)
         return _fail("interrupted; `dpshift report` shows the runs that had finished", 130)
     return 0
 

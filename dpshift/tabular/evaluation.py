@@ -1,0 +1,54 @@
+"""A model's figures on a test table. They are exact, so the guarantee does not cover them."""
+
+import dataclasses
+from pathlib import Path
+from typing import NamedTuple, Self
+
+import numpy as np
+from sklearn import metrics
+
+from dpshift.data.columns import Column
+from dpshift.data.delimited import Dialect
+from dpshift.tabular.fit import TrainingSet
+from dpshift.tabular.model import TableModel, read_like
+
+
+class Figures(NamedTuple):
+    """Balanced accuracy and AUC are None unless the test table has rows of every class."""
+
+    accuracy: float
+    balanced_accuracy: float | None
+    auc: float | None
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class HeldOut:
+    """A test table that passed every check."""
+
+    columns: list[Column]
+    labels: np.ndarray
+
+    @classmethod
+    def read(cls, path: Path, training: TrainingSet, given: Dialect) -> Self:
+        target, featurizer = training.roles.target, training.featurizer
+        given = dataclasses.replace(given, columns=None)  # this file may have a header
+        table = read_like(path, [target.column, *featurizer.names], given, training.dialect)
+        return cls(featurizer.parse(table), target.class_numbers(table))
+
+    def of_model(self, model: TableModel) -> Figures:
+        return figures(self.labels, *model.predict(self.columns))
+
+    def of_majority(self, classes: int) -> Figures:
+        """For always naming this table's commonest class."""
+        predicted = np.full_like(self.labels, np.bincount(self.labels).argmax())
+        return figures(self.labels, predicted, np.eye(classes)[predicted])
+
+
+def figures(labels: np.ndarray, predicted: np.ndarray, probabilities: np.ndarray) -> Figures:
+    """AUC is the mean over classes, each against the rest."""
+    accuracy, classes = float(np.mean(labels == predicted)), probabilities.shape[1]
+    if len(np.unique(labels)) < classes:
+        return Figures(accuracy, None, None)
+    ranked = range(classes) if classes > 2 else [1]
+    auc = np.mean([metrics.roc_auc_score(labels == k, probabilities[:, k]) for k in ranked])
+    return Figures(accuracy, float(metrics.balanced_accuracy_score(labels, predicted)), float(auc))

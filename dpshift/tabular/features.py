@@ -1,0 +1,142 @@
+"""Cells to features. A row's features depend on that row and on the `Featurizer` alone.
+
+Model files depend on every constant and rule here: a change needs a new format version.
+"""
+
+import dataclasses
+import hashlib
+import math
+import re
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from dpshift.data.cells import MISSING
+from dpshift.data.columns import Column, parse_columns
+from dpshift.data.delimited import Table
+
+KINDS = ("auto", "categorical", "text")
+BUCKETS = 2**15
+
+# A word or category has norm 1. These weigh a number's three parts against it.
+_WAVE_HEIGHTS = np.array([0.8, 0.4, 0.2])
+_MAGNITUDE_WEIGHT, _CODE_WEIGHT = 1.0, 0.7
+_LARGEST_CODE = 999
+
+_IDEOGRAPHS = "\u3040-\u30ff\u3400-\u9fff"  # written without spaces, so each counts as a word
+_WORDS = {
+    # Signs stay, since `A+` and `A-`, or `< 30` and `> 30`, are different categories.
+    "auto": re.compile(rf'[{_IDEOGRAPHS}]|[^ .,;:!?"(){_IDEOGRAPHS}]+(?:\.\d+)*'),
+    "text": re.compile(rf"[{_IDEOGRAPHS}]|[^ -&(-/:-@\[-`{{-~{_IDEOGRAPHS}]+"),
+}
+
+
+class _Tokens(NamedTuple):
+    """Cell `cells[i]` has `tokens[i]` with `weights[i]`. Tokens of two families never match."""
+
+    family: str
+    cells: np.ndarray
+    tokens: Sequence[str | float]
+    weights: np.ndarray
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Featurizer:
+    """Features are a few waves of each column's rank, then the hash buckets that all share.
+
+    Attributes:
+      names: the folded column names, sorted so that the order in a file is of no account.
+      kinds: each column's entry of `KINDS`.
+      knots: (columns, knots) numbers at evenly spaced ranks; all equal where none are known.
+    """
+
+    names: tuple[str, ...]
+    kinds: tuple[str, ...]
+    knots: np.ndarray
+    buckets: int = BUCKETS
+
+    @property
+    def size(self) -> int:
+        return len(self.names) * len(_WAVE_HEIGHTS) + self.buckets
+
+    def parse(self, table: Table) -> list[Column]:
+        as_text = {
+            name for name, kind in zip(self.names, self.kinds, strict=True) if kind == "text"
+        }
+        return parse_columns(table, self.names, as_text)
+
+    def transform(self, columns: Sequence[Column]) -> sparse.csr_matrix:
+        """(rows, size), from the columns that `parse` returned."""
+        blocks = [self._distinct_cells(index, column) for index, column in enumerate(columns)]
+        starts = np.cumsum([0, *(block.shape[0] for block in blocks)])
+        # Each row picks one distinct cell from every column, and the product adds them up.
+        picks = np.stack([column.codes for column in columns], axis=1) + starts[:-1]
+        bounds = np.arange(0, picks.size + 1, len(columns))
+        chooser = sparse.csr_matrix(
+            (np.ones(picks.size, np.float32), picks.ravel(), bounds), (len(picks), starts[-1])
+        )
+        features = chooser @ sparse.vstack(blocks, format="csr")
+        features.sort_indices()
+        return features
+
+    def _distinct_cells(self, index: int, column: Column) -> sparse.csr_matrix:
+        name, kind, knots = self.names[index], self.kinds[index], self.knots[index]
+        is_number = ~np.isnan(column.numbers) & (kind == "auto")
+        numbered, values = np.flatnonzero(is_number), column.numbers[is_number]
+        words = _word_tokens(np.flatnonzero(~is_number), column, kind)
+        parts = [self._hashed(name, t) for t in (words, *_number_tokens(numbered, values))]
+        if knots[0] < knots[-1]:
+            ranks = np.interp(values, knots, np.linspace(0, 1, len(knots)))
+            for wave, height in enumerate(_WAVE_HEIGHTS):
+                feature = np.full(len(values), index * len(_WAVE_HEIGHTS) + wave)
+                parts.append((numbered, feature, height * np.cos(np.pi * (wave + 1) * ranks)))
+        cells, features, entries = map(np.concatenate, zip(*parts, strict=True))
+        shape = (len(column.texts), self.size)
+        return sparse.csr_matrix((entries.astype(np.float32), (cells, features)), shape)
+
+    def _hashed(self, name: str, found: _Tokens) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        hashes = {t: _stable_hash(f"{name}\n{found.family}\n{t}") for t in set(found.tokens)}
+        codes = np.array([hashes[token] for token in found.tokens], np.int64)
+        features = self.size - self.buckets + (codes >> 1) % self.buckets
+        # With random signs, tokens that share a bucket cancel on average.
+        return found.cells, features, (1 - 2 * (codes & 1)) * found.weights
+
+
+def _stable_hash(text: str) -> int:
+    digest = hashlib.blake2b(text.encode(errors="replace"), digest_size=7).digest()
+    return int.from_bytes(digest, "little")
+
+
+def _word_tokens(cells: np.ndarray, column: Column, kind: str) -> _Tokens:
+    """A category is a text of one word, and a missing cell is the empty word."""
+
+    def words(text: str, number: float) -> list[str]:
+        if text in MISSING:
+            return [""]
+        if kind == "categorical":
+            return [text if math.isnan(number) else repr(float(number))]
+        return list(dict.fromkeys(_WORDS[kind].findall(text))) or [text]
+
+    found = [words(column.texts[cell], column.numbers[cell]) for cell in cells]
+    counts = np.array([len(some) for some in found], int)
+    tokens = [word for some in found for word in some]
+    return _Tokens("word", np.repeat(cells, counts), tokens, np.repeat(counts**-0.5, counts))
+
+
+def _number_tokens(cells: np.ndarray, values: np.ndarray) -> Iterator[_Tokens]:
+    """The fixed bins, which cost no budget."""
+    # A small whole number may be a code, with nothing in common with its neighbours.
+    is_code = (values == np.round(values)) & (np.abs(values) <= _LARGEST_CODE)
+    codes = values[is_code].astype(int).tolist()
+    yield _Tokens("code", cells[is_code], codes, np.full(len(codes), _CODE_WEIGHT))
+
+    # A number leans on the powers of two on either side of it; zero has a bin to itself.
+    exponents = np.log2(np.abs(np.where(values == 0, 1, values)))
+    below = np.floor(exponents).astype(int)
+    angles = (exponents - below) * np.pi / 2
+    for family, chosen in (("+", values > 0), ("-", values < 0), ("0", values == 0)):
+        for powers, share in ((below, np.cos(angles)), (below + 1, np.sin(angles))):
+            weights = _MAGNITUDE_WEIGHT * share[chosen]
+            yield _Tokens(family, cells[chosen], powers[chosen].tolist(), weights)

@@ -1,0 +1,85 @@
+"""The columns that are not features: each row's class, and whose row it is."""
+
+import dataclasses
+
+import numpy as np
+
+from dpshift.checks import DpshiftError
+from dpshift.data.cells import MISSING, fold, identity
+from dpshift.data.columns import distinct
+from dpshift.data.delimited import Table
+from dpshift.privacy.units import Units
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    """The label column and its classes, which the user declares: the data must not reveal them."""
+
+    column: str
+    classes: tuple[str, ...]
+    positive: str | None = None
+
+    def __post_init__(self) -> None:
+        keys = [identity(name) for name in self.classes]
+        if len(keys) < 2 or len(set(keys)) < len(keys) or "" in keys:
+            raise DpshiftError(
+                "--classes must list two or more different labels, as in --classes no,yes, "
+                f"not {','.join(self.classes)!r}"
+            )
+        if self.positive is not None and identity(self.positive) not in keys:
+            raise DpshiftError(
+                f"--positive {self.positive!r} is not among --classes {','.join(self.classes)}"
+            )
+        if identity(self.column) in keys:  # a private row would pass for the header
+            raise DpshiftError(
+                f"--label {self.column!r} is also a class; give the name of the label's column, "
+                "and name the columns with --columns if the file has no header"
+            )
+
+    @property
+    def outcomes(self) -> tuple[str, ...]:
+        """What the model predicts, by class number. Of two, the second is the positive one."""
+        if self.positive is None:
+            return self.classes
+        others = list(self.classes)
+        positive = others.pop([identity(name) for name in others].index(identity(self.positive)))
+        return (others[0] if len(others) == 1 else f"not {positive}", positive)
+
+    def class_numbers(self, table: Table) -> np.ndarray:
+        known = {identity(name): number for number, name in enumerate(self.classes)}
+        if self.positive is not None:
+            known = {key: int(key == identity(self.positive)) for key in known}
+        column = fold(self.column)
+        codes, labels = distinct(table.columns[column])
+        keys = [identity(label) for label in labels]
+        keys = [key if key in known else identity(key.removesuffix(".")) for key in keys]
+        numbers = np.array([known.get(key, -1) for key in keys])[codes]
+        if (numbers < 0).any():
+            raise DpshiftError(
+                f"{table.place(int(numbers.argmin()), column)}, which is not among --classes "
+                f"{','.join(self.classes)}; correct or remove the row, or add the class"
+            )
+        return numbers
+
+
+def read_units(table: Table, column: str | None) -> Units:
+    """Refuses doubtful ids: splitting one person or merging two would break the guarantee."""
+    if column is None:
+        return Units(len(table.line_numbers))
+    column = fold(column)
+    codes, written = distinct(table.columns[column])
+    ids = [cell.strip() for cell in written]
+    spellings: dict[str, str] = {}
+    for code, person in enumerate(ids):
+        key = identity(person)
+        if key in MISSING:
+            problem = "so the row's person is unknown; fill in the id or remove the row"
+        elif (other := spellings.setdefault(key, person)) != person:
+            problem = (
+                f"and another row has {other!r}; spell one person's id one way, or give two "
+                "people clearly different ids"
+            )
+        else:
+            continue
+        raise DpshiftError(f"{table.place(int((codes == code).argmax()), column)}, {problem}")
+    return Units.of_persons(np.array(ids, dtype=object)[codes])

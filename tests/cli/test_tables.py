@@ -1,0 +1,181 @@
+import csv
+import io
+import json
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from sklearn import metrics
+
+from dpshift.cli import main
+from dpshift.privacy import keys
+from dpshift.tabular import fit
+
+FIT = "fit train.csv --label sick --classes no,yes --epsilon 2 --out model"
+HEADER = ["year", "dose", "town", "note", "who", "sick"]
+
+
+def make_rows(count, seed):
+    """A narrow range, a decimal, a category and a word each add to the risk."""
+    random, rows = np.random.default_rng(seed), []
+    for number in range(count):
+        year, dose = random.integers(2009, 2017), round(random.normal(0, 3), 2)
+        town, word = random.choice(["Köln", "São Paulo"]), random.choice(["pale", "well"])
+        risk = (year - 2012.5) / 2 + dose / 3 + (town == "Köln") * 2 - (word == "well") * 2
+        note = f"Looks {word}, said so"
+        sick = "yes" if risk > 0 else "no"
+        rows.append([str(year), str(dose), town, note, f"p{number // 2}", sick])
+    return rows
+
+
+TRAIN, TEST = make_rows(2000, 0), make_rows(400, 1)
+
+
+def write(name, rows, encoding="utf-8", **layout):
+    with Path(name).open("w", newline="", encoding=encoding) as file:
+        csv.writer(file, **layout).writerows(rows)
+
+
+@pytest.fixture(autouse=True)
+def tables(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write("train.csv", [HEADER, *TRAIN])
+    write("test.csv", [HEADER, *TEST])
+
+
+@pytest.fixture
+def run(capsys):
+    def run(line, status=0):
+        assert main.run(line.split()) == status
+        return capsys.readouterr()
+
+    return run
+
+
+def rows_of(printed):
+    return list(csv.reader(io.StringIO(printed.out)))
+
+
+def test_fit_reports_what_predict_delivers(run, monkeypatch):
+    monkeypatch.setattr(keys, "secret_key", lambda: jax.random.key(0))
+    printed = run(f"{FIT} --unit who --test test.csv")
+    assert printed.err == ""
+    assert "on 1,000 persons" in printed.out
+    assert "2,000" not in printed.out
+    assert "epsilon = 2 at delta = 1e-05 (unit: all rows of one who" in printed.out
+    assert "not covered by the guarantee" in printed.out
+    write("new.csv", [row[3::-1] for row in [HEADER, *TEST]])
+    header, *rows = rows_of(run("predict model new.csv"))
+    assert header == ["prediction", "probability_no", "probability_yes"]
+    truth, predicted = [row[-1] for row in TEST], [row[0] for row in rows]
+    expected = [
+        metrics.accuracy_score(truth, predicted),
+        metrics.balanced_accuracy_score(truth, predicted),
+        metrics.roc_auc_score(truth, [float(row[2]) for row in rows]),
+        max(map(truth.count, truth)) / len(truth),
+        0.5,
+        0.5,
+    ]
+    lines = [line for line in printed.out.splitlines() if line.startswith(("  this", "  major"))]
+    reported = [float(word) for line in lines for word in line.split()[2:]]
+    assert reported == pytest.approx(expected, abs=2e-3)
+    assert expected[0] > 0.85
+
+
+def test_a_messy_file_gives_the_clean_file_s_predictions(run):
+    assert "voids the guarantee" in run(f"{FIT} --seed 3987654321").err
+    assert json.loads(Path("model").read_text())["seeded"]
+    assert "3987654321," not in Path("model").read_text()
+    clean = run("predict model test.csv").out
+    for name, rows in (("train.csv", TRAIN), ("test.csv", TEST)):
+        messy = [[f" {c.upper().replace('.', ',')} " for c in r[::-1]] for r in [HEADER, *rows]]
+        write(name, [["Export"], [], *messy[:9], [""] * 6, *messy[9:]], "cp1252", delimiter=";")
+    assert run("predict model test.csv").out == clean
+    run(f"{FIT} --seed 3987654321")
+    assert run("predict model test.csv").out == clean
+
+
+def test_without_a_seed_the_noise_is_new(run):
+    assert "void" not in run(FIT).out
+    first = json.loads(Path("model").read_text())
+    run(FIT)
+    second = json.loads(Path("model").read_text())
+    assert first["weights"] != second["weights"]
+    assert first["knots"] != second["knots"]
+
+
+def test_three_classes_without_a_header_and_as_spreadsheet_text(run):
+    names = {"20": "-1", "21": "+1", "22": "=A1"}
+    rows = [[code, "filler words", name] for code, name in names.items()] * 200
+    write("train.csv", rows)
+    write("test.csv", [["|junk"], *([*row[:2], f"{row[2]}."] for row in rows[:3])])
+    line = "fit train.csv --columns a,b,y --label y --classes -1,+1,=A1 --epsilon 10 --out model"
+    line += " --seed 0"
+    printed = run(f"{line} --categorical a --text b --delta 0.01 --test test.csv")
+    assert "almost no privacy" in printed.err
+    assert "too large for 600 rows" in printed.err
+    assert "histograms" not in printed.out
+    assert [row[0] for row in rows_of(run("predict model test.csv"))[1:]] == ["-1", "+1", "'=A1"]
+    run(f"{line} --positive 1 --bounds a=20:22 --drop b")
+    assert json.loads(Path("model").read_text())["knots"][0][::16] == [20, 21, 22]
+    predictions = [row[0] for row in rows_of(run("predict model test.csv"))[1:]]
+    assert predictions == ["not +1", "+1", "not +1"]
+
+
+def test_a_rare_class_moves_the_threshold_and_a_flag_undoes_it(run):
+    random = np.random.default_rng(0)
+    risks = random.choice([0.02, 0.2], 4000)
+    write(
+        "train.csv", [["a", "sick"], *([r, "yes" if random.random() < r else "no"] for r in risks)]
+    )
+    write("new.csv", [["a"], [0.02], [0.2]])
+    assert "--threshold accuracy undoes it" in run(f"{FIT} --seed 0").out
+    assert [row[0] for row in rows_of(run("predict model new.csv"))[1:]] == ["no", "yes"]
+    assert "Threshold" not in run(f"{FIT} --seed 0 --threshold accuracy").out
+    assert [row[0] for row in rows_of(run("predict model new.csv"))[1:]] == ["no", "no"]
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("fit --label sick", "name the training file"),
+        ("fit train.csv --label sick --out model", "missing --classes and --epsilon"),
+        (FIT.replace("train", "absent"), "no file absent.csv"),
+        (f"{FIT} --epsilon 0", "--epsilon must be a number above 0"),
+        (f"{FIT} --epsilon inf", "--epsilon must be"),
+        (f"{FIT} --delta 1", "--delta must be"),
+        (f"{FIT} --seed -1", "--seed must be"),
+        (FIT.replace("no,yes", "no,maybe"), "has 'yes' in column 'sick', which is not among"),
+        (FIT.replace("no,yes", "no,NO"), "two or more different labels"),
+        (f"{FIT} --label yes", "is also a class"),
+        (f"{FIT} --positive maybe", "not among --classes"),
+        (f"{FIT} --drop yaer", "no column 'yaer'"),
+        (f"{FIT} --drop year,dose,town,note,who", "no column left"),
+        (f"{FIT} --unit who --text who", "--unit and --text both"),
+        (f"{FIT} --unit=", "--unit has a blank column name"),
+        (f"{FIT} --bounds year=2016", "COLUMN=LOW:HIGH"),
+        (f"{FIT} --bounds year=2016:2009", "upper bound of year"),
+        (f"{FIT} --class_weight maybe=2", "CLASS=WEIGHT"),
+        (f"{FIT} --threshold 2", "--threshold must be"),
+        (f"{FIT} --out ./train.csv", "would overwrite an input"),
+        (f"{FIT} --out test.csv --test test.csv", "would overwrite an input"),
+        (f"{FIT} --out nowhere/model", "cannot write --out"),
+        (f"{FIT} --out .", "is a folder"),
+        (f"{FIT} --test train.csv", "held out"),
+        (f"{FIT} --test narrow.csv", "narrow.csv: the header has no column 'year'"),
+        (FIT.replace("train", "blank") + " --unit who", "line 3 has '' in column 'who'"),
+        (FIT.replace("train", "cased") + " --unit who", "'P0' in column 'who', and another row"),
+        ("predict model", "name the model and the table"),
+        ("predict test.csv model", "not a dpshift model"),
+    ],
+)
+def test_bad_input_gets_one_line_before_anything_is_spent(line, message, run, monkeypatch):
+    monkeypatch.setattr(fit, "fit_table", lambda *_, **__: pytest.fail("training started"))
+    write("narrow.csv", [row[1:] for row in [HEADER, *TEST[:2]]])
+    for name, person in (("blank.csv", " "), ("cased.csv", "P0")):
+        write(name, [HEADER, TRAIN[0], [*TRAIN[1][:4], person, "no"]])
+    printed = run(line, status=2)
+    assert (printed.out, printed.err.count("\n")) == ("", 1)
+    assert message in printed.err
+    assert not Path("model").exists()
