@@ -42,8 +42,9 @@ def platt_line(
     size = int(np.clip(2 * math.sqrt(count * part.mu), 15, 65))
     places = (np.arcsinh(scores / _KNEE) / _REACH + 1) * (size - 1) / 2
     counts = np.stack([interpolated_counts(places, weights * (y == c), size) for c in (0, 1)])
-    negative, positive = noise.release(part.key, counts, part.mu)
-    centres = _KNEE * np.sinh(np.linspace(-_REACH, _REACH, size))
+    # The end bins hold scores of any size, and a few wild rows there would flatten the line.
+    negative, positive = noise.release(part.key, counts[:, 1:-1], part.mu)
+    centres = _KNEE * np.sinh(np.linspace(-_REACH, _REACH, size)[1:-1])
     totals = np.maximum(negative + positive - 2 / part.mu, 0)
 
     def log_odds(guess: np.ndarray) -> np.ndarray:
@@ -62,7 +63,7 @@ def platt_line(
         guess = optimize.least_squares(misfit, guess, bounds=(-12, 12), args=(spread,)).x
     p = class_probabilities(log_odds(guess)[:, None])
     # Only bins that stand clear of the noise count here; failing any, the one at score 0.
-    clear = np.where(totals > 1.5 / part.mu, totals, 0) + 1e-9 * (np.arange(size) == size // 2)
+    clear = np.where(totals > 1.5 / part.mu, totals, 0) + 1e-9 * (np.arange(size - 2) == size // 2 - 1)
     expected = clear[:, None] * p + 1e-30
     rarer = expected.sum(axis=0).argmin()
     recall = expected[p[:, rarer] > 0.5, rarer].sum() / expected[:, rarer].sum()

@@ -62,7 +62,10 @@ def _preparation_shares(strength: float, features: int, rescale_columns: bool) -
     if features > 64:
         shares[Use.FREQUENT] = _share(strength, 30 * root, 0.02)
     if rescale_columns and strength > (14 if features <= 100 else 40) * root:
-        shares[Use.COLUMNS] = _share(strength, 12 * root, 0.25)
+        # Enough to see full columns at almost any price, and mostly-zero ones if that is cheap.
+        shares[Use.COLUMNS] = max(
+            _share(strength, 12 * root, 0.25), _share(strength, 100 * root, 0.04)
+        )
     if strength > 50:
         shares[Use.MEAN] = _share(strength, 100 * root, 0.04)
         shares[Use.CENTRED_LENGTH] = _share(strength, 16, 0.04)
