@@ -63,7 +63,9 @@ def platt_line(
         guess = optimize.least_squares(misfit, guess, bounds=(-12, 12), args=(spread,)).x
     p = class_probabilities(log_odds(guess)[:, None])
     # Only bins that stand clear of the noise count here; failing any, the one at score 0.
-    clear = np.where(totals > 1.5 / part.mu, totals, 0) + 1e-9 * (np.arange(size - 2) == size // 2 - 1)
+    clear = np.where(totals > 1.5 / part.mu, totals, 0) + 1e-9 * (
+        np.arange(size - 2) == size // 2 - 1
+    )
     expected = clear[:, None] * p + 1e-30
     rarer = expected.sum(axis=0).argmin()
     recall = expected[p[:, rarer] > 0.5, rarer].sum() / expected[:, rarer].sum()

@@ -9,22 +9,38 @@ from typing import NamedTuple
 from dpshift.margin.budget import Use
 
 _LEAST_SHARE = 0.002
+# Beyond this many units the work for each stops growing, so that time is linear in the rows.
+_MANY = 50_000
+
+
+class Path(NamedTuple):
+    """`noise` is the deviation that a row's log-odds would get if nothing opposed the noise."""
+
+    noise: float
+    clip_norm: float
+
+
+_HINGE_LIKE, _LOGISTIC = Path(2.2, 0.33), Path(5.0, 0.8)
 
 
 class Design(NamedTuple):
-    """Attributes:
-    shares: of mu squared, for each use.
-    prepared: the share of the units that scales and directions are measured on.
-    held_out: the share that is kept from the descent, to calibrate and choose on; 0 for none.
-    rows_counted: how many of a person's rows count in full towards class counts and scores.
-    paths: how many descents run side by side.
+    """The settings of one fit.
+
+    Attributes:
+      shares: of mu squared, for each use.
+      prepared: the share of the units that scales and directions are measured on.
+      held_out: the share that is kept from the descent, to calibrate and choose on; 0 for none.
+      rows_counted: how many of a person's rows count in full towards class counts and scores.
+      paths: the descents that run side by side.
+      most_steps: of each.
     """
 
     shares: dict[Use, float]
     prepared: float
     held_out: float
     rows_counted: float
-    paths: int
+    paths: tuple[Path, ...]
+    most_steps: int
 
 
 def design(
@@ -46,8 +62,11 @@ def design(
     if can_choose:
         shares[Use.SELECTION] = _share(judged / rows_counted, 3000, 0.02)
     shares[Use.DESCENT] = 1 - sum(shares.values())
-    is_ample = strength > 1000 * math.sqrt(min(features, 1000) * columns)
-    return Design(shares, prepared, held_out, rows_counted, 2 if can_choose and is_ample else 1)
+
+    paths: tuple[Path, ...] = (_HINGE_LIKE,)
+    if can_choose and strength > 1000 * math.sqrt(min(features, 1000) * columns):
+        paths = (_LOGISTIC,) if units > _MANY else (_HINGE_LIKE, _LOGISTIC)
+    return Design(shares, prepared, held_out, rows_counted, paths, 60 if units > _MANY else 120)
 
 
 def _share(strength: float, deviations: float, most: float) -> float:

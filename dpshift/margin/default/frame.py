@@ -55,7 +55,7 @@ class Frame:
             if self.whitening:
                 head[rows] = self.whitening(head[rows])
         tail = sparse.vstack(tails, "csr") if sparse.issparse(x) else np.vstack(tails)
-        return Rows.of(head, tail)
+        return Rows(head, tail)
 
     def pull_back(self, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The weights and intercept that give the input the scores that `weights` give its rows."""
@@ -68,8 +68,9 @@ class Frame:
 
 def _scaled(block: Matrix, factors: np.ndarray) -> Matrix:
     with np.errstate(over="ignore"):
+        factors = np.minimum(factors, np.finfo(block.dtype).max).astype(block.dtype)
         cells = block.data * factors[block.indices] if sparse.issparse(block) else block * factors
-        cells = cells.astype(np.float32)
+        cells = cells.astype(np.float32, copy=False)
     np.clip(cells, -_LARGEST_CELL, _LARGEST_CELL, out=cells)
     if sparse.issparse(block):
         return sparse.csr_array((cells, block.indices, block.indptr), block.shape)

@@ -47,9 +47,7 @@ def fit_default(
         start=as_log_odds(shares * class_weights),
         caution=min(2 * math.sqrt(1 - shares.max()), 1),
     )
-    candidates = path.descend(
-        budget[Use.DESCENT], rows, labels, units, variance=frame.variance, paths=plan.paths
-    )
+    candidates = path.descend(budget[Use.DESCENT], rows, labels, units, plan, frame.variance)
     candidates = candidates if Use.SELECTION in budget else candidates[:1]
 
     judged = counted * held_out if plan.held_out else counted

@@ -11,24 +11,24 @@ import numpy as np
 from scipy import special
 
 from dpshift.margin.budget import Part
+from dpshift.margin.default.design import Design
 from dpshift.margin.default.rows import Rows
 from dpshift.privacy import noise
 from dpshift.privacy.units import Units
 
 _MOMENTUM = 0.9
-_FEWEST_STEPS, _MOST_STEPS = 32, 120
+_FEWEST_STEPS = 48
 _LONGEST = 16.0  # beyond this, a fit without noise only overfits
-# For each path: the deviation that noise would give a row's log-odds if nothing opposed it, and
-# the clip norm. The second is nearly plain logistic regression, for when the budget is ample.
-_PATHS = ((2.2, 0.33), (5.0, 0.8))
 
 
 class Labels(NamedTuple):
-    """Attributes:
-    y: class numbers.
-    weights: of each row in the loss, at most 1.
-    start: (columns,) the log-odds of a model that knows only the weighted class counts.
-    caution: at most 1, and lower where few rows are outside the commonest class.
+    """What the descent is to learn.
+
+    Attributes:
+      y: class numbers.
+      weights: of each row in the loss, at most 1.
+      start: (columns,) the log-odds of a model that knows only the weighted class counts.
+      caution: at most 1, and lower where few rows are outside the commonest class.
     """
 
     y: np.ndarray
@@ -46,24 +46,25 @@ class Candidate(NamedTuple):
 
 
 def descend(
-    part: Part, rows: Rows, labels: Labels, units: Units, *, variance: float, paths: int
+    part: Part, rows: Rows, labels: Labels, units: Units, plan: Design, variance: float
 ) -> list[Candidate]:
     """Each path's average over its last half, and then each path's over its second eighth.
 
     `variance`, the largest of any direction, limits the step size.
     """
-    columns, mu = len(labels.start), part.mu / math.sqrt(paths)
-    noise_levels, clips = np.array(_PATHS[:paths]).T[..., None]
+    columns, paths = len(labels.start), len(plan.paths)
+    mu = part.mu / math.sqrt(paths)
+    noise_levels, clips = np.array(plan.paths).T[..., None]
     reach = noise_levels * labels.caution * mu
     clips = np.clip(reach / _LONGEST, clips, 1.5) * (1 if columns == 1 else math.sqrt(2))
     durations = np.minimum(reach / clips, _LONGEST) * (1 - _MOMENTUM)
     # The loss curves by at most a quarter of the variance, and by less once rows are clipped.
     largest_step = 6 / (units.count * variance)
-    steps = int(np.clip(durations.max() / largest_step, _FEWEST_STEPS, _MOST_STEPS))
+    steps = int(np.clip(durations.max() / largest_step, _FEWEST_STEPS, plan.most_steps))
     step_sizes = np.minimum(durations / steps, largest_step)
 
     constant = min(0.4, math.sqrt(variance))  # a column that stands in for the intercept
-    lengths = np.hypot(rows.lengths, constant)[:, None, None]
+    lengths = np.hypot(rows.lengths(), constant)[:, None, None]
     targets = (labels.y[:, None] == (np.arange(columns) if columns > 1 else [1]))[:, None, :]
 
     def pull(w: np.ndarray) -> np.ndarray:

@@ -38,7 +38,7 @@ def private_frame(budget: Budget, x: Matrix, units: Units, all_units: int) -> Fr
             frame = frame.widened(widening)
             rest = moments.private_mean(budget[Use.SECOND_MEAN], frame(x).head, units)
             frame = replace(frame, mean=frame.mean + rest)
-        frame = frame.divided_by(length(Use.CENTRED_LENGTH, frame(x).lengths))
+        frame = frame.divided_by(length(Use.CENTRED_LENGTH, frame(x).lengths()))
     if Use.WHITENING in budget:
         # Whitening speeds the descent but adds noise to weak directions, so it follows the budget.
         aim = 1.5 / math.sqrt(budget.mu * all_units)
@@ -46,7 +46,7 @@ def private_frame(budget: Budget, x: Matrix, units: Units, all_units: int) -> Fr
             budget[Use.WHITENING], frame(x).head, units, aim
         )
         frame = replace(frame, whitening=whitening)
-        shorter = length(Use.WHITENED_LENGTH, frame(x).lengths)
+        shorter = length(Use.WHITENED_LENGTH, frame(x).lengths())
         frame = replace(frame.divided_by(shorter), variance=min(floor / shorter**2, 1))
     return frame
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Iterator
-from typing import Self
 
 import numpy as np
 from scipy import sparse
@@ -38,16 +37,14 @@ class Rows:
     Attributes:
       head: (rows, frequent columns), dense.
       tail: (rows, other columns), dense or CSR.
-      lengths: each row's L2 norm, measured on these very values.
     """
 
     head: np.ndarray
     tail: Matrix
-    lengths: np.ndarray
 
-    @classmethod
-    def of(cls, head: np.ndarray, tail: Matrix) -> Self:
-        return cls(head, tail, np.sqrt(squared_lengths(head) + squared_lengths(tail)))
+    def lengths(self) -> np.ndarray:
+        """Each row's L2 norm, measured on the very values that are summed."""
+        return np.sqrt(squared_lengths(self.head) + squared_lengths(self.tail))
 
     @property
     def width(self) -> int:

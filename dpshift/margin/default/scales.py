@@ -39,14 +39,18 @@ def _size_histograms(part: Part, x: Matrix, units: Units, head: np.ndarray) -> n
     weights, counts = _cell_weights(x, units), np.zeros((len(head) + 1) * _CELL_BINS)
     for rows in row_blocks(x):
         block = x[rows]
-        row, column = block.nonzero()
-        cells = block.data[block.data != 0] if sparse.issparse(block) else block[block != 0]
-        bins = np.clip((np.frexp(cells)[1] - 1 + _OCTAVES) // 2, 0, _CELL_BINS - 1)
-        slot, amounts = slots[column], weights[rows][row]
-        # A row's m cells outside the head may all meet in one bin, so each counts for less.
-        outside = slot == len(head)
-        amounts[outside] /= np.sqrt(np.bincount(row[outside])[row[outside]])
-        counts += np.bincount(slot * _CELL_BINS + bins, amounts, len(counts))
+        if sparse.issparse(block):
+            cells, slot = block.data, slots[block.indices]
+            row = np.repeat(np.arange(block.shape[0]), np.diff(block.indptr))
+        else:
+            cells, slot, row = block, slots, np.arange(len(block))[:, None]
+        amounts = weights[rows][row] * (cells != 0)
+        if len(head) < x.shape[1]:
+            # A row's m cells outside the head may all meet in one bin, so each counts for less.
+            outside = (block != 0) @ (slots == len(head)).astype(np.float64)
+            amounts /= np.where(slot == len(head), np.sqrt(np.maximum(outside, 1))[row], 1)
+        bins = np.clip((np.frexp(cells)[1] + (_OCTAVES - 1)) >> 1, 0, _CELL_BINS - 1)
+        counts += np.bincount((slot * _CELL_BINS + bins).ravel(), amounts.ravel(), len(counts))
     return noise.release(part.key, counts, part.mu).reshape(-1, _CELL_BINS) * part.mu
 
 
