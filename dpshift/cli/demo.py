@@ -1,4 +1,4 @@
-"""`dpshift demo`: all four studies at their defaults, in one report."""
+"""`dpshift demo`: all four studies on the digits, in one report."""
 
 import sys
 from collections.abc import Sequence
@@ -8,6 +8,8 @@ from absl import flags
 
 from dpshift.checks import DpshiftError
 from dpshift.cli import arguments, progress, report
+
+_EVERY_METHOD = {"methods": "erm,sl,adaptive_margin", "adaptive_margin.epsilons": "4"}
 
 
 def run(command: str, argv: Sequence[str]) -> None:
@@ -26,7 +28,12 @@ def run(command: str, argv: Sequence[str]) -> None:
     folder = Path(values.out).expanduser()
     if (folder / store.CONFIG).is_file():
         raise DpshiftError(f"{folder} holds another study's results; choose another folder")
-    studies = {name: pipeline.prepare({"study": name}, folder / name) for name in STUDIES}
+    studies = {
+        name: pipeline.prepare(
+            {"study": name} | (_EVERY_METHOD if study.section == "shift" else {}), folder / name
+        )
+        for name, study in STUDIES.items()
+    }
     for number, (name, study) in enumerate(studies.items(), start=1):
         print(f"[{number}/{len(studies)}] {name}: {len(study.runs)} runs", file=sys.stderr)
         with progress.showing(name) as on_progress:

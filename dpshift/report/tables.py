@@ -25,15 +25,28 @@ class Estimate(NamedTuple):
         return mean if self.seeds < 2 else f"{mean} ± {self.std:.3f}"
 
 
-def noise_levels(table: pd.DataFrame) -> list[float]:
-    return sorted(table.loc[table.method == "sl", "noise_multiplier"].unique())
+class Method(NamedTuple):
+    """A method of a shift study at one `level`: SL's sigma, or the adaptive margin's epsilon."""
+
+    name: str
+    level: float | None = None
 
 
-def runs_of(table: pd.DataFrame, sigma: float | None) -> pd.DataFrame:
-    """The rows of SL at `sigma`, or of ERM for None."""
-    if sigma is None:
-        return table[table.method == "erm"]
-    return table[(table.method == "sl") & (table.noise_multiplier == sigma)]
+ERM = Method("erm")
+_LEVEL_COLUMNS = {"sl": "noise_multiplier", "adaptive_margin": "epsilon"}
+
+
+def private_methods(table: pd.DataFrame) -> list[Method]:
+    return [
+        Method(name, level)
+        for name, column in _LEVEL_COLUMNS.items()
+        for level in sorted(table.loc[table.method == name, column].unique())
+    ]
+
+
+def runs_of(table: pd.DataFrame, method: Method) -> pd.DataFrame:
+    runs = table[table.method == method.name]
+    return runs if method == ERM else runs[runs[_LEVEL_COLUMNS[method.name]] == method.level]
 
 
 def by_severity(runs: pd.DataFrame, metric: str = "accuracy") -> pd.DataFrame:
@@ -47,15 +60,16 @@ def by_severity(runs: pd.DataFrame, metric: str = "accuracy") -> pd.DataFrame:
     return grouped[["train", "test"]].agg(lambda values: values.mean(skipna=False))
 
 
-def gaps(table: pd.DataFrame, sigma: float | None, metric: str = "accuracy") -> pd.DataFrame:
+def gaps(table: pd.DataFrame, method: Method, metric: str = "accuracy") -> pd.DataFrame:
     """The appendix's table by (severity, seed), on the runs that both methods finished.
 
-    Where a study has only one method, the other's columns and the differences are NaN.
+    The `sl_` columns are `method`'s. Where a study has only one method,
+    the other's columns and the differences are NaN.
     """
-    erm = by_severity(runs_of(table, None), metric).add_prefix("erm_")
-    sl = by_severity(runs_of(table, sigma), metric).add_prefix("sl_")
-    if sigma is None or erm.empty:
-        return (erm if sigma is None else sl).reindex(columns=GAP_COLUMNS)
+    erm = by_severity(runs_of(table, ERM), metric).add_prefix("erm_")
+    sl = by_severity(runs_of(table, method), metric).add_prefix("sl_")
+    if method == ERM or erm.empty:
+        return (erm if method == ERM else sl).reindex(columns=GAP_COLUMNS)
     both = erm.join(sl, how="inner")
     both["gain"] = both.sl_test - both.erm_test
     both["fit_lost"] = both.erm_train - both.sl_train

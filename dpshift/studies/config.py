@@ -9,6 +9,7 @@ from ml_collections import ConfigDict
 
 from dpshift import checks
 from dpshift.checks import DpshiftError
+from dpshift.studies import shift_margin
 from dpshift.studies.registry import STUDIES
 
 _COMMON = {
@@ -34,6 +35,7 @@ _TRAINING = {
         "clip_norm": 1.0,
         "noise_multipliers": (0.5, 1.5, 4.0),
     },
+    shift_margin.METHOD: shift_margin.DEFAULTS,
 }
 
 

@@ -2,22 +2,20 @@
 
 import dataclasses
 import functools
-import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import flax.linen as nn
 import jax
-import numpy as np
 import optax
 from flax import nnx
 from ml_collections import ConfigDict
 
 from dpshift import checks
 from dpshift.checks import DpshiftError
-from dpshift.data.dataset import Dataset, Split
+from dpshift.data.dataset import Dataset
 from dpshift.models import MODELS
 from dpshift.privacy.plan import Plan
-from dpshift.studies import metrics
+from dpshift.studies import shift_margin, shift_scores
 from dpshift.studies.methods import METHODS
 from dpshift.studies.metrics import Row
 from dpshift.studies.runs import OwnParts, PlannedStudy, Run
@@ -27,8 +25,6 @@ from dpshift.training import loop, network
 from dpshift.training.network import Model
 from dpshift.training.trained import Trained
 
-_FORWARD_COST = 0.25  # of scoring an example, where training on it costs 1
-
 
 def plan_shift_study(
     shift: Shift, about: str, dataset: Dataset, config: ConfigDict, own: OwnParts
@@ -37,16 +33,20 @@ def plan_shift_study(
     scenarios = (own.shift or shift)(_with_validation(dataset, config), config)
     if not scenarios or len({s.name for s in scenarios}) < len(scenarios):
         raise DpshiftError("a shift must return at least one scenario, each with its own name")
-    optimizers = {method: _optimizer(config, method, own) for method in config.methods}
+    trained = [method for method in config.methods if method in METHODS]
+    optimizers = {method: _optimizer(config, method, own) for method in trained}
     runs = []
     for scenario in scenarios:
         if not scenario.tests:
             raise DpshiftError(f"scenario {scenario.name!r} has no test set; add one")
         model, n = _model(config, own, scenario.dataset), len(scenario.dataset.train)
-        plans = [(method, plan) for method in config.methods for plan in METHODS[method](config, n)]
-        for seed, (method, plan) in itertools.product(config.seeds, plans):
-            run = _ShiftRun(config, own, scenario, model, method, optimizers[method], plan, seed)
-            runs.append(Run(run.label, run.training_work + run.scoring_work, run.execute))
+        plans = [(method, plan) for method in trained for plan in METHODS[method](config, n)]
+        for seed in config.seeds:
+            for name, plan in plans:
+                run = _ShiftRun(config, own, scenario, model, name, optimizers[name], plan, seed)
+                runs.append(Run(run.label, run.work, run.execute))
+            if shift_margin.METHOD in config.methods:
+                runs += shift_margin.plan_runs(scenario, model, config, seed)
     first = scenarios[0].dataset
     return PlannedStudy(
         runs,
@@ -63,7 +63,7 @@ def _check_training(config: ConfigDict) -> None:
     checks.number("train.momentum", config.train.momentum, at_least=0, below=1)
     checks.integer("train.scored_examples", config.train.scored_examples, at_least=0)
     for method in config.methods:
-        checks.one_of("method", method, METHODS)
+        checks.one_of("method", method, [*METHODS, shift_margin.METHOD])
     for severity in config.shift.severities:
         checks.integer("shift.severities", severity, at_least=1, at_most=5)
 
@@ -139,14 +139,19 @@ class _ShiftRun:
         return self.plan.steps * self.plan.batch_size
 
     @property
-    def scoring_work(self) -> float:
-        passes = len({test.load for test in self.scenario.tests})
-        return _FORWARD_COST * passes * len(self.scenario.dataset.test)
+    def work(self) -> float:
+        return self.training_work + shift_scores.scoring_work(self.scenario)
 
     def execute(self, on_share: Callable[[float], None]) -> list[Row]:
-        training = self.training_work / (self.training_work + self.scoring_work)
+        training = self.training_work / self.work
         trained = self._train(lambda done: on_share(training * done / self.plan.steps))
-        rows = self._score(trained, lambda share: on_share(training + (1 - training) * share))
+        rows: list[Row] = [{"split": "train", "metric": "steps", "value": trained.history[-1].step}]
+        rows += shift_scores.score(
+            trained.outputs,
+            self.scenario,
+            self.config,
+            lambda share: on_share(training + (1 - training) * share),
+        )
         run = {"method": self.method, "seed": self.seed, "scenario": self.scenario.name}
         return [run | _privacy_columns(self.plan) | row for row in rows]
 
@@ -167,31 +172,3 @@ class _ShiftRun:
             init_key=key_for(self.seed, "initial parameters"),
             on_step=on_step,
         )
-
-    def _score(self, trained: Trained, on_share: Callable[[float], None]) -> list[Row]:
-        dataset, names = self.scenario.dataset, self.scenario.group_names
-
-        def judge(split: Split) -> np.ndarray:
-            return metrics.correctness(trained.outputs(split.x), split.y)
-
-        def measured(where: Row, correct: np.ndarray, groups: np.ndarray | None) -> Sequence[Row]:
-            return [where | r for r in metrics.accuracy_rows(correct, groups, names, dataset.train)]
-
-        rng = rng_for(self.config.data.seed, "scored training rows")
-        seen = dataset.train.sample(rng, self.config.train.scored_examples)
-        rows: list[Row] = [{"split": "train", "metric": "steps", "value": trained.history[-1].step}]
-        for role, split in (("train", seen), ("validation", dataset.validation)):
-            if split is not None:
-                rows += measured({"split": role}, judge(split), split.groups)
-
-        loaded = None
-        for number, test in enumerate(self.scenario.tests, start=1):
-            if test.load is not loaded:
-                loaded, base = test.load, test.load()
-                correct = judge(base)
-            subset = slice(None) if test.rows is None else test.rows
-            where = {"split": "test", "shift": test.name, "severity": test.severity}
-            groups = None if base.groups is None else base.groups[subset]
-            rows += measured(where, correct[subset], groups)
-            on_share(number / len(self.scenario.tests))
-        return rows

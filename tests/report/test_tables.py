@@ -19,7 +19,7 @@ def run(method, seed, train, tests, severity=1, scenario="original"):
 
 def cells(*runs):
     table = store.as_table([row for rows in runs for row in rows])
-    return tables.over_seeds(tables.gaps(table, 1.5))
+    return tables.over_seeds(tables.gaps(table, tables.Method("sl", 1.5)))
 
 
 def test_gain_and_delta_g_by_hand():
@@ -54,7 +54,7 @@ def test_the_summary_pools_severities_within_a_seed_and_skips_unfinished_seeds()
         for seed, values in enumerate([(0.9, 0.8, 0.6), (0.9, 0.6, 0.4), (0.9, 0.9)])
         for severity, value in enumerate(values)
     ]
-    gaps = tables.gaps(store.as_table([row for rows in runs for row in rows]), None)
+    gaps = tables.gaps(store.as_table([row for rows in runs for row in rows]), tables.ERM)
     assert tables.pooled(gaps, [1, 2])["erm_test"].text() == "0.600 ± 0.141"
     assert tables.pooled(gaps, [3])["erm_test"].text() == "n/a"
 

@@ -9,6 +9,7 @@ import pytest
 
 import dpshift
 from dpshift import Dataset, DpshiftError, Scenario, ShiftedSet, Split, run_study
+from dpshift.report import sections
 from dpshift.studies import store
 from dpshift.training import loop
 
@@ -64,6 +65,34 @@ def test_a_run_does_not_depend_on_which_others_ran(quick):
     whole = run_study(quick | {"study": "label"}).table
     alone = run_study(quick | {"study": "label", "seeds": 1, "methods": "sl"}).table
     assert alone.value.tolist() == whole[(whole.seed == 1) & (whole.method == "sl")].value.tolist()
+
+
+@pytest.mark.parametrize("study", ["covariate", "label", "subpopulation"])
+def test_the_adaptive_margin_classifier_is_a_method_of_each_shift_study(study, quick):
+    settings = {"study": study, "methods": ("erm", "adaptive_margin"), "shift.severities": 5}
+    results = run_study(quick | settings | {"seeds": 0, "adaptive_margin.epsilons": (0.05, 50)})
+    tests = results.table.query("split == 'test' and metric == 'accuracy'")
+    clean = tests[tests.severity == 0].groupby("epsilon").value.mean()
+    assert clean[0.05] + 0.15 < clean[50] > 0.75
+    shifted = tests[tests.severity == 5].groupby("epsilon").value.mean()
+    name, epsilon, *_, gain, _ = sections.describe(results).summary.rows[-1]
+    assert (name, epsilon) == ("Adaptive margin", "50 (weak)")
+    assert float(gain) == pytest.approx(shifted[50] - shifted[np.inf], abs=5e-4)
+
+
+def test_the_adaptive_margin_classifier_is_not_set_against_a_network(quick):
+    model = nn.Sequential([lambda x: x.reshape(len(x), -1), nn.Dense(4), nn.tanh, nn.Dense(10)])
+    with pytest.raises(DpshiftError, match="model=logistic"):
+        run_study(quick | {"study": "label", "methods": "adaptive_margin"}, model=model)
+
+
+def test_a_folder_from_before_a_setting_existed_is_still_the_same_study(quick, tmp_path):
+    settings = quick | {"study": "label", "methods": "erm", "seeds": 0}
+    first = run_study(settings, tmp_path).table
+    record = json.loads((tmp_path / store.CONFIG).read_text())
+    del record["config"]["adaptive_margin"]
+    (tmp_path / store.CONFIG).write_text(json.dumps(record))
+    pd.testing.assert_frame_equal(run_study(settings, tmp_path).table, first)
 
 
 def test_the_margin_study_beats_the_majority_class():

@@ -1,0 +1,73 @@
+"""The adaptive-margin classifier as a method of the shift studies."""
+
+import functools
+from collections.abc import Callable
+
+import flax.linen as nn
+import numpy as np
+from flax import nnx
+from ml_collections import ConfigDict
+
+from dpshift.checks import DpshiftError
+from dpshift.margin.fit import fit_linear
+from dpshift.models import LogisticRegression
+from dpshift.privacy.gaussian import gaussian_mu
+from dpshift.privacy.units import Units
+from dpshift.studies import shift_scores
+from dpshift.studies.margin import learners
+from dpshift.studies.metrics import Row
+from dpshift.studies.runs import Run
+from dpshift.studies.scenario import Scenario
+from dpshift.studies.seeding import key_for
+from dpshift.training.network import Model
+
+METHOD = "adaptive_margin"
+DEFAULTS = {"epsilons": (1.0, 8.0)}
+_FIT_COST = 5  # about this many epochs of the training loop
+
+
+def plan_runs(scenario: Scenario, model: Model, config: ConfigDict, seed: int) -> list[Run]:
+    """One run for each epsilon. `model` is what the other methods train."""
+    if not isinstance(model, LogisticRegression | nn.Dense | nnx.Linear):
+        raise DpshiftError(
+            f"{METHOD} is linear, and cannot be compared with {type(model).__name__}; set "
+            "model=logistic, or take it out of methods"
+        )
+    work = _FIT_COST * len(scenario.dataset.train) + shift_scores.scoring_work(scenario)
+    return [
+        Run(
+            f"{scenario.name}, adaptive margin epsilon {epsilon:g}, seed {seed}",
+            work,
+            functools.partial(
+                _execute, scenario, config, epsilon, gaussian_mu(epsilon, config.delta), seed
+            ),
+        )
+        for epsilon in config[METHOD].epsilons
+    ]
+
+
+def _execute(
+    scenario: Scenario,
+    config: ConfigDict,
+    epsilon: float,
+    mu: float,
+    seed: int,
+    on_share: Callable[[float], None],
+) -> list[Row]:
+    train = scenario.dataset.train
+    model = fit_linear(
+        key_for(seed, scenario.name, METHOD, epsilon),
+        _flat(train.x),
+        train.y,
+        classes=len(scenario.dataset.class_names),
+        mu=mu,
+        units=Units(len(train)),
+    )
+    rows: list[Row] = [{"split": "train", "metric": "margin", "value": model.margin}]
+    rows += shift_scores.score(lambda x: model.probabilities(_flat(x)), scenario, config, on_share)
+    run = {"method": METHOD, "seed": seed, "scenario": scenario.name}
+    return [run | learners.guarantee("default", epsilon, config) | row for row in rows]
+
+
+def _flat(x: np.ndarray) -> np.ndarray:
+    return x.reshape(len(x), -1)
