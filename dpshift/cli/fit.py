@@ -176,8 +176,7 @@ def _print_summary(model: "TableModel", units: str, *, cut_was_asked_for: bool) 
 
     outcomes, cut = model.target.outcomes, model.linear.cut
     task = f"{outcomes[1]} against {outcomes[0]}" if len(outcomes) == 2 else ", ".join(outcomes)
-    columns = len(model.featurizer.names)
-    print(f"Fitted {model.target.column} ({task}) on {units}, from {columns} column(s).")
+    print(f"Fitted {model.target.column} ({task}) on {units}.")
     print(f"\nGuarantee{' (void if the seed is known)' if model.seeded else ''}: {model.ledger}")
     print("Each further fit on the same people spends a budget of its own.")
     if cut.any():

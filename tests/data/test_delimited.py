@@ -1,7 +1,9 @@
+import collections
 import contextlib
 import csv
 import gzip
 import io
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -10,6 +12,7 @@ from hypothesis import strategies as st
 from dpshift.checks import DpshiftError
 from dpshift.data.delimited import Dialect, read_table
 
+SHARED = Path(__file__).resolve().parents[3] / "shared/data"
 CLEAN = "note,label\ncafé,a\nplain,b\n"
 NO_HEADER = {"columns": ("note", "label")}
 
@@ -112,3 +115,17 @@ def test_removing_a_row_leaves_the_others_as_they_were(read, rows, position):
 def test_a_refusal_names_its_cause(read, content, dialect, message):
     with pytest.raises(DpshiftError, match=message):
         read(content, **dialect)
+
+
+@pytest.mark.skipif(not SHARED.is_dir(), reason="needs the UCI files in ../shared")
+@pytest.mark.parametrize(
+    ("name", "width", "counts"),
+    [
+        ("sentiment_sentences/imdb_labelled.txt", 2, {"0": 500, "1": 500}),
+        ("adult/adult.test.gz", 15, {" <=50K.": 12_435, " >50K.": 3_846}),
+    ],
+)
+def test_real_files_keep_every_row(name, width, counts):
+    columns = (*map(str, range(width - 1)), "label")
+    table = read_table(SHARED / name, ["label"], Dialect(columns=columns))
+    assert collections.Counter(table.columns["label"]) == counts
