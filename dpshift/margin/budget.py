@@ -7,7 +7,9 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 import jax
+import numpy as np
 
+from dpshift.privacy import noise
 from dpshift.privacy.ledger import Charge
 
 # Float32 rounding may let a unit move a sum by a hair over 1, so noise is this much larger.
@@ -32,8 +34,14 @@ class Use(enum.Enum):
 
 
 class Part(NamedTuple):
+    """A key and the mu that it may spend: on one release, or split up."""
+
     key: jax.Array
     mu: float
+
+    def release(self, total: np.ndarray, sensitivity: float = 1) -> np.ndarray:
+        """`total` with noise. One unit must move it by at most `sensitivity` in L2 norm."""
+        return sensitivity * noise.release(self.key, total / sensitivity, self.mu)
 
     def split(self, count: int) -> list["Part"]:
         """Equal parts with keys of their own, which compose to this one."""

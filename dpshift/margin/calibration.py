@@ -12,7 +12,6 @@ from scipy import optimize, special
 from dpshift.margin.budget import Part
 from dpshift.margin.histograms import interpolated_counts
 from dpshift.margin.model import best_class, class_probabilities
-from dpshift.privacy import noise
 
 # Bins are even in asinh(score / _KNEE): fine near zero, and reaching log-odds of +-12.
 _KNEE, _REACH = 0.3, 4.4
@@ -43,7 +42,7 @@ def platt_line(
     places = (np.arcsinh(scores / _KNEE) / _REACH + 1) * (size - 1) / 2
     counts = np.stack([interpolated_counts(places, weights * (y == c), size) for c in (0, 1)])
     # The end bins hold scores of any size, and a few wild rows there would flatten the line.
-    negative, positive = noise.release(part.key, counts[:, 1:-1], part.mu)
+    negative, positive = part.release(counts[:, 1:-1])
     centres = _KNEE * np.sinh(np.linspace(-_REACH, _REACH, size)[1:-1])
     totals = np.maximum(negative + positive - 2 / part.mu, 0)
 
@@ -78,8 +77,8 @@ def temperature(
 ) -> float:
     """The factor, within 2^+-octaves, at which mean confidence equals accuracy. By bisection."""
     correct, guess, step = best_class(scores) == y, 0.0, octaves / 2
-    for key, mu in part.split(math.ceil(math.log2(octaves)) + 4):
+    for one_step in part.split(math.ceil(math.log2(octaves)) + 4):
         confidence = class_probabilities(scores * 2**guess).max(axis=1)
-        excess = noise.release(key, np.array(weights @ (confidence - correct)), mu)
+        excess = one_step.release(np.array([weights @ (confidence - correct)]))[0]
         guess, step = guess - math.copysign(step, excess), step / 2
     return 2**guess

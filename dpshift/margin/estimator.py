@@ -1,7 +1,7 @@
 """The classifier as a scikit-learn estimator."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from typing import Any, Self
 
 import numpy as np
@@ -12,7 +12,7 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from dpshift.checks import DpshiftError
-from dpshift.margin.fit import as_matrix, fit_linear
+from dpshift.margin.fit import as_matrix, cautions, fit_linear
 from dpshift.margin.model import Matrix, best_class, class_probabilities
 from dpshift.privacy import keys
 from dpshift.privacy.gaussian import gaussian_mu
@@ -101,12 +101,8 @@ class AdaptiveMarginClassifier(ClassifierMixin, BaseEstimator):
             unit="one row" if groups is None else "one person",
             not_covered=[gap for gap, applies in gaps.items() if applies],
         )
-        if self.delta * units.count >= 1:
-            warnings.warn(
-                f"delta = {self.delta:g} is 1 / {units.count:,} units or more, which allows a "
-                "whole unit to be published; lower it",
-                stacklevel=2,
-            )
+        for caution in cautions(self.epsilon, self.delta, units):
+            warnings.warn(caution, stacklevel=2)
         self.classes_, self.margin_, self.searches_ = classes, model.margin, model.searches
         self.coef_, self.cut_ = model.weights.T, model.cut
         self.intercept_ = model.intercept - model.cut
@@ -132,11 +128,15 @@ class AdaptiveMarginClassifier(ClassifierMixin, BaseEstimator):
 
     def _classes(self, y: np.ndarray) -> np.ndarray:
         if self.classes is not None:
-            declared = np.asarray(self.classes)
+            declared = np.asarray(
+                list(self.classes) if isinstance(self.classes, Set) else self.classes
+            )
             if declared.ndim != 1 or not 2 <= len(declared) == len(pd.unique(declared)):
                 raise DpshiftError(
                     f"classes must list two or more labels once, not {self.classes!r}"
                 )
+            if len({isinstance(label, str) for label in self.classes}) > 1:
+                raise DpshiftError(f"classes must be all text or all numbers, not {self.classes!r}")
             return np.sort(declared)
         check_classification_targets(y)
         if len(seen := np.unique(y)) < 2:

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 from scipy import sparse
 
-from dpshift import checks
+from dpshift import checks, formats
 from dpshift.checks import DpshiftError
 from dpshift.margin.default.learner import fit_default
 from dpshift.margin.default.rows import row_blocks
@@ -14,9 +14,11 @@ from dpshift.margin.goal import Goal
 from dpshift.margin.model import LinearModel, Matrix
 from dpshift.margin.paper import fit_paper
 from dpshift.privacy import keys
+from dpshift.privacy.gaussian import gaussian_mu
 from dpshift.privacy.units import Units
 
 METHODS = ("default", "paper")
+_LEAST_STRENGTH = 20  # units times mu, below which even the length of a row is lost in noise
 
 
 def fit_linear(
@@ -57,9 +59,7 @@ def fit_linear(
         checks.integer("classes", classes, at_least=2), class_weight, selection, threshold
     )
     x, y = as_matrix(x), np.asarray(y).astype(np.intp)
-    if y.shape != x.shape[:1] or len(y) != (
-        units.count if units.index is None else len(units.index)
-    ):
+    if y.shape != x.shape[:1] or len(y) != len(units.counted(1)):
         raise DpshiftError(f"x has {x.shape[0]} rows; y and the units need one entry for each")
     if y.min() < 0 or y.max() >= classes:
         raise DpshiftError(f"y must hold class numbers from 0 to {classes - 1}")
@@ -68,6 +68,20 @@ def fit_linear(
     return fit_default(
         key, x, y, classes=classes, mu=mu, units=units, goal=goal, rescale_columns=rescale_columns
     )
+
+
+def cautions(epsilon: float, delta: float, units: Units) -> list[str]:
+    """What a user should hear about this budget. It reads only public numbers."""
+    count = f"{units.count:,} {'rows' if units.index is None else 'persons'}"
+    found = {
+        f"epsilon {epsilon:g} promises almost no privacy": epsilon >= formats.WEAK_EPSILON,
+        f"delta {delta:g} is too large for {count}: it allows for some being published outright; "
+        f"choose one well below {1 / units.count:.1g}": delta * units.count >= 1,
+        f"{count} are too few for epsilon {epsilon:g}: the model will be mostly noise": (
+            units.count * gaussian_mu(epsilon, delta) < _LEAST_STRENGTH
+        ),
+    }
+    return [caution for caution, applies in found.items() if applies]
 
 
 def as_matrix(x: Matrix) -> Matrix:

@@ -63,8 +63,8 @@ def by_severity(runs: pd.DataFrame, metric: str = "accuracy") -> pd.DataFrame:
 def gaps(table: pd.DataFrame, method: Method, metric: str = "accuracy") -> pd.DataFrame:
     """The appendix's table by (severity, seed), on the runs that both methods finished.
 
-    The `sl_` columns are `method`'s. Where a study has only one method,
-    the other's columns and the differences are NaN.
+    The `sl_` columns are `method`'s. Where a study has only one method, the other's columns
+    and the differences are NaN.
     """
     erm = by_severity(runs_of(table, ERM), metric).add_prefix("erm_")
     sl = by_severity(runs_of(table, method), metric).add_prefix("sl_")

@@ -48,7 +48,9 @@ def labels(seed: int, x: Any) -> np.ndarray:
     return (scores + blur > np.median(scores)).astype(int)
 
 
-def race(make: Callable[[int, int], Task], rows: int, epsilon: float, rounds: int, svm: bool) -> None:
+def race(
+    make: Callable[[int, int], Task], rows: int, epsilon: float, rounds: int, svm: bool
+) -> None:
     private = dpshift.AdaptiveMarginClassifier(epsilon=epsilon, delta=1e-7, classes=[0, 1])
     whole, tenth, test = make(1, rows), make(2, rows // 10), make(3, _TEST_ROWS)
     cases = {"dpshift, a tenth of the rows": (private, tenth), "dpshift": (private, whole)}
@@ -66,7 +68,9 @@ def race(make: Callable[[int, int], Task], rows: int, epsilon: float, rounds: in
     print(f"{make.__name__}, {rows:,} x {whole[0].shape[1]:,}, epsilon {epsilon:g}")
     for name, taken in median.items():
         ratio = taken / median["dpshift"]
-        print(f"  {name:30}{taken:6.1f} s  {ratio:5.2f} of dpshift's  accuracy {accuracy[name]:.3f}")
+        print(
+            f"  {name:30}{taken:6.1f} s  {ratio:5.2f} of dpshift's  accuracy {accuracy[name]:.3f}"
+        )
     if not svm:
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9  # Linux counts KiB
         print(f"  peak memory of the process: {peak:.2f} GB, for {whole[0].nnz:,} non-zero cells")

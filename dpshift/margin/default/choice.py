@@ -8,7 +8,6 @@ import numpy as np
 from dpshift.margin.budget import Part
 from dpshift.margin.goal import RARE, Goal, as_log_odds
 from dpshift.margin.model import best_class, class_probabilities
-from dpshift.privacy import noise
 
 
 def choose(
@@ -20,10 +19,11 @@ def choose(
     shares: np.ndarray,
 ) -> int:
     """The number of the best candidate. `weights` add up to at most 1 for each unit."""
-    mu = part.mu / math.sqrt(len(log_odds))
+    sensitivity = math.sqrt(len(log_odds))
     totals = np.array([weights @ _losses(scores, y, goal, shares) for scores in log_odds])
-    noisy = noise.release(part.key, totals, mu)
-    noisy[0] -= math.sqrt(2) / mu  # the first is usually best, so another must beat the noise
+    noisy = part.release(totals, sensitivity)
+    # The first is usually best, so another must beat it by more than the noise.
+    noisy[0] -= math.sqrt(2) * sensitivity / part.mu
     return int(noisy.argmin())
 
 

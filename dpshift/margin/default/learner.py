@@ -12,7 +12,6 @@ from dpshift.margin.default import choice, design, path, preparation
 from dpshift.margin.default.frame import Frame
 from dpshift.margin.goal import Goal, as_log_odds
 from dpshift.margin.model import LinearModel, Matrix
-from dpshift.privacy import noise
 from dpshift.privacy.units import Units
 
 
@@ -70,7 +69,7 @@ def fit_default(
 
 
 def _class_shares(part: Part, y: np.ndarray, counted: np.ndarray, classes: int) -> np.ndarray:
-    noisy = noise.release(part.key, np.bincount(y, counted, classes), part.mu)
+    noisy = part.release(np.bincount(y, counted, classes))
     # No class is taken to be rarer than the noise can show, and equal counts stay nearly equal.
     counts = np.maximum(noisy, max(2 / part.mu, 1e-3))
     chance = (classes - 1) / part.mu**2 / max(np.sum((counts - counts.mean()) ** 2), 1e-300)

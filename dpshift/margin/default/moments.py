@@ -9,7 +9,6 @@ from scipy import linalg
 
 from dpshift.margin.budget import Part
 from dpshift.margin.default.rows import squared_lengths, sum_rows
-from dpshift.privacy import noise
 from dpshift.privacy.units import Units
 
 _MEAN_CLIP = 1.25
@@ -31,7 +30,7 @@ class Whitening(NamedTuple):
 def private_mean(part: Part, head: np.ndarray, units: Units) -> np.ndarray:
     weights = units.weights(np.sqrt(squared_lengths(head) / _MEAN_CLIP**2 + _COUNTER**2))
     sums = sum_rows(head, weights[:, None].astype(np.float32)) / _MEAN_CLIP
-    noisy = noise.release(part.key, np.append(sums, _COUNTER * weights.sum()), part.mu)
+    noisy = part.release(np.append(sums, _COUNTER * weights.sum()))
     # The total weight is noisy too. Believe it as far as it beats the guess that none is clipped.
     trust = 1 / (1 + (0.2 * units.count * _COUNTER * part.mu) ** -2)
     total = max(trust * noisy[-1] / _COUNTER + (1 - trust) * units.count, units.count / 10)
@@ -75,7 +74,7 @@ def _whole_spectrum(
         block = head[start : start + 2048] * np.sqrt(weights[start : start + 2048])
         moment += block.T @ block
     floor = max(aim, math.sqrt(2 * width) / part.mu)  # pure noise has eigenvalues up to there
-    return *_above(noise.release(part.key, moment, part.mu), floor), floor
+    return *_above(part.release(moment), floor), floor
 
 
 def _sketched_spectrum(
@@ -85,10 +84,10 @@ def _sketched_spectrum(
     start_key, passes_key = jax.random.split(part.key)
     passes = Part(passes_key, part.mu).split(_SKETCH_PASSES)
     image = np.asarray(jax.random.normal(start_key, (head.shape[1], _SKETCH)), np.float64)
-    for key, mu in passes:
+    for one_pass in passes:
         basis = np.linalg.qr(image)[0].astype(np.float32)
-        image = noise.release(key, sum_rows(head, head @ basis * weights), mu)
+        image = one_pass.release(sum_rows(head, head @ basis * weights))
     inner = basis.T @ image
-    floor = max(aim, math.sqrt(head.shape[1]) / mu, np.abs(np.diag(inner)).min())
+    floor = max(aim, math.sqrt(head.shape[1]) / one_pass.mu, np.abs(np.diag(inner)).min())
     values, vectors = _above(inner, floor)
     return values, basis @ vectors, floor

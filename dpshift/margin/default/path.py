@@ -13,7 +13,6 @@ from scipy import special
 from dpshift.margin.budget import Part
 from dpshift.margin.default.design import Design
 from dpshift.margin.default.rows import Rows
-from dpshift.privacy import noise
 from dpshift.privacy.units import Units
 
 _MOMENTUM = 0.9
@@ -84,8 +83,8 @@ def descend(
     w, velocity = np.zeros((2, rows.width + 1, paths, columns))
     windows = [range(steps // 2, steps), range(steps // 8, steps // 4)]
     averages = np.zeros((len(windows), *w.shape))
-    for step, (key, step_mu) in enumerate(Part(part.key, mu).split(steps)):
-        noisy = noise.release(key, pull(w + _MOMENTUM * velocity), step_mu)
+    for step, step_part in enumerate(part.split(steps)):
+        noisy = step_part.release(pull(w + _MOMENTUM * velocity), sensitivity=math.sqrt(paths))
         velocity = _MOMENTUM * velocity + step_sizes * clips * noisy
         w = w + velocity
         for average, window in zip(averages, windows, strict=True):

@@ -7,7 +7,6 @@ from dpshift.margin.budget import Part
 from dpshift.margin.default.rows import row_blocks
 from dpshift.margin.histograms import interpolated_counts
 from dpshift.margin.model import Matrix
-from dpshift.privacy import noise
 from dpshift.privacy.units import Units
 
 _OCTAVES = 64  # sizes run from 2^-64 to 2^64; those beyond count in the end bins
@@ -29,7 +28,7 @@ def column_counts(part: Part, x: Matrix, units: Units) -> np.ndarray:
     weights, counts = _cell_weights(x, units), np.zeros(x.shape[1])
     for rows in row_blocks(x):
         counts += (x[rows] != 0).T @ weights[rows]
-    return noise.release(part.key, counts, part.mu)
+    return part.release(counts)
 
 
 def _size_histograms(part: Part, x: Matrix, units: Units, head: np.ndarray) -> np.ndarray:
@@ -51,7 +50,7 @@ def _size_histograms(part: Part, x: Matrix, units: Units, head: np.ndarray) -> n
             amounts /= np.where(slot == len(head), np.sqrt(np.maximum(outside, 1))[row], 1)
         bins = np.clip((np.frexp(cells)[1] + (_OCTAVES - 1)) >> 1, 0, _CELL_BINS - 1)
         counts += np.bincount((slot * _CELL_BINS + bins).ravel(), amounts.ravel(), len(counts))
-    return noise.release(part.key, counts, part.mu).reshape(-1, _CELL_BINS) * part.mu
+    return part.release(counts).reshape(-1, _CELL_BINS) * part.mu
 
 
 def _octave(cell_bin: np.ndarray) -> np.ndarray:
@@ -88,7 +87,7 @@ def typical_length(part: Part, lengths: np.ndarray, units: Units) -> float | Non
     size, counted = round(2 * _OCTAVES / _LENGTH_STEP) + 1, lengths > 0
     places = (np.log2(np.where(counted, lengths, 1)) + _OCTAVES) / _LENGTH_STEP
     counts = interpolated_counts(places, counted * units.weights(counted), size)
-    centre, height = _peaks(noise.release(part.key, counts, part.mu)[None] * part.mu, width=1.2)
+    centre, height = _peaks(part.release(counts)[None] * part.mu, width=1.2)
     return float(np.exp2(centre[0] * _LENGTH_STEP - _OCTAVES)) if height[0] > _LIKELY else None
 
 

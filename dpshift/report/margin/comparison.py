@@ -150,7 +150,7 @@ def _sizes(table: pd.DataFrame) -> Table:
 
 
 def _settings(table: pd.DataFrame) -> Table:
-    rows = [
+    rows: list[tuple[str, ...]] = [
         (
             _TASKS[row.scenario],
             _NAMES[row.method],

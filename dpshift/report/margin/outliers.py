@@ -30,7 +30,8 @@ def _margin_text(margin: Estimate | None) -> str:
 
 
 def parts(results: Results) -> Parts:
-    rows, curves, sizes = [], {}, []
+    rows: list[tuple[str, ...]] = []
+    curves, sizes = {}, []
     for pair, runs in results.table.groupby("scenario", sort=False):
         true, shuffled = (_curve(runs, m, "margin") for m in ("true_labels", "shuffled_labels"))
         accuracies, size = _curve(runs, "true_labels", "accuracy"), runs[runs.metric == "features"]

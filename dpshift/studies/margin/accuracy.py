@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 from ml_collections import ConfigDict
@@ -43,19 +44,21 @@ def plan(dataset: Dataset, config: ConfigDict) -> PlannedStudy:
         majority = Fitted(np.zeros(train.x.shape[1]), np.bincount(train.y).argmax() - 0.5, {})
         return [
             *measured(
-                {"method": "svm", "epsilon": np.inf}, Fitted(*svm.coef_, *svm.intercept_, {})
+                {"method": "svm", "epsilon": np.inf}, Fitted(svm.coef_[0], svm.intercept_[0], {})
             ),
             *measured({"method": "majority", "epsilon": np.inf}, majority),
         ]
 
     def private(epsilon: float, seed: int, on_share: Callable[[float], None]) -> list[Row]:
-        rows = []
-        for method in learners.ADAPTIVE:
+        def one(method: str) -> list[Row]:
             key = key_for(seed, "margin", method, epsilon)
             run = {"method": _STORED_AS.get(method, method), "seed": seed}
             run |= learners.guarantee(method, epsilon, config)
-            rows += measured(run, learners.fit(key, method, train.x, train.y, epsilon, config))
-        return rows
+            return measured(run, learners.fit(key, method, train.x, train.y, epsilon, config))
+
+        # A small fit, and its compilation, keep only one core busy.
+        with ThreadPoolExecutor() as pool:
+            return [row for rows in pool.map(one, learners.ADAPTIVE) for row in rows]
 
     runs = [
         Run(f"epsilon {epsilon:g}, seed {seed}", 1, functools.partial(private, epsilon, seed))

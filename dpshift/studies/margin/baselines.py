@@ -114,7 +114,8 @@ def dp_sgd(key: jax.Array, train: Split, epsilon: float, config: ConfigDict) -> 
     clips, noises = np.array(list(itertools.product(_CLIP_NORMS, _WEIGHT_NOISES)), np.float32).T
     # A clip norm above 1 would clip nothing more, and only add noise.
     at_edge = (clips == clips.min()) | np.isin(noises, (noises.min(), noises.max()))
-    settings, weights = [], []
+    settings: list[Setting] = []
+    weights: list[jax.Array] = []
     for steps in schedules:
         plan, guarantee = poisson_plan(len(train), steps, epsilon, config.delta)
         noise_per_rate = plan.noise_multiplier * math.sqrt(steps) / plan.batch_size

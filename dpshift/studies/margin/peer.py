@@ -36,7 +36,7 @@ np.save(sys.argv[2], [[fit(c, seed) for c in job["cs"].tolist()] for seed in job
 
 def _run(python: str, program: str, *arguments: Path) -> str:
     # -I keeps this environment's packages out of that one.
-    command = [Path(python).expanduser(), "-I", "-c", program, *arguments]
+    command = [str(Path(python).expanduser()), "-I", "-c", program, *map(str, arguments)]
     try:
         done = subprocess.run(command, capture_output=True, text=True, check=False)
     except OSError as error:
