@@ -31,6 +31,8 @@ def fit_paper(
         for c, part in zip(positives, budget[Use.SEARCH].split(len(positives)), strict=True)
     )
     weights = np.stack([search.weights for search in searches], axis=1, dtype=np.float64)
+    # Each search's length follows the margin it chose. Distances to the separators are comparable.
+    weights /= np.maximum(np.linalg.norm(weights, axis=0), 1e-30)
     with np.errstate(over="ignore", invalid="ignore"):
         scores = np.clip(np.nan_to_num(x @ weights), -1e30, 1e30)
     slope = calibration.temperature(budget[Use.CALIBRATION], scores, y, counted, octaves=16)

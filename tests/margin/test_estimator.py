@@ -1,0 +1,258 @@
+import pickle
+import tracemalloc
+from pathlib import Path
+
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+import sklearn
+from scipy import sparse, special
+from sklearn import base, metrics, model_selection
+from sklearn.feature_extraction.text import HashingVectorizer
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import FunctionTransformer
+from sklearn.utils.estimator_checks import parametrize_with_checks
+
+from dpshift import AdaptiveMarginClassifier, DpshiftError
+from dpshift.margin import estimator
+from dpshift.privacy.gaussian import gaussian_mu
+
+SLOPES = np.array([2, 1, -1, 1, 0.5, 0])
+
+
+def private(**options):
+    return AdaptiveMarginClassifier(**{"classes": [0, 1], "random_state": 0} | options)
+
+
+def logistic(rows, seed=0, strength=1.0, shift=0.0):
+    """Rows, their labels, and each label's true probability."""
+    rng = np.random.default_rng(seed)
+    x = rng.normal(size=(rows, len(SLOPES)))
+    p = special.expit(strength * x @ SLOPES + shift)
+    return x, (rng.random(rows) < p).astype(int), p
+
+
+@parametrize_with_checks([AdaptiveMarginClassifier()])
+@pytest.mark.filterwarnings("ignore:.*(read from y|too few)")
+def test_scikit_learn_s_checks(estimator, check):
+    check(estimator)
+
+
+@pytest.mark.parametrize(
+    ("scale", "offset"),
+    [
+        (1, 0),
+        (1e-9, 0),
+        (1e12, 0),
+        (1, 300),
+        ([5, 0.5, 0.05, 1e4, 1e-3, 1e6], [2005, 37, 7.4, 5e4, 0, 0]),
+    ],
+    ids=["plain", "tiny", "huge", "offset", "year, temperature, pH and income"],
+)
+def test_columns_need_no_bounds(scale, offset):
+    (x, y, _), (new_x, new_y, p) = logistic(12_000), logistic(5000, seed=1)
+    accuracy = private().fit(x * scale + offset, y).score(new_x * scale + offset, new_y)
+    assert accuracy > np.mean((p > 0.5) == new_y) - 0.02
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"class_weight": "balanced"}, {"threshold": 0.1}, {"epsilon": 8}]
+)
+def test_probabilities_are_near_the_true_ones(options):
+    (x, y, _), (new_x, _, p) = logistic(15_000, shift=-2), logistic(3000, seed=1, shift=-2)
+    assert np.abs(private(**options).fit(x, y).predict_proba(new_x)[:, 1] - p).mean() < 0.025
+
+
+def test_probabilities_hold_on_new_rows_where_the_model_overfits():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(5000, 1000))
+    y = (x[:, 0] + rng.normal(size=5000) > 0).astype(int)
+    model = private(epsilon=8).fit(x[:2500], y[:2500])
+    accuracy = model.score(x[2500:], y[2500:])
+    assert model.score(x[:2500], y[:2500]) > accuracy + 0.1
+    assert model.predict_proba(x[2500:]).max(axis=1).mean() == pytest.approx(accuracy, abs=0.04)
+
+
+@pytest.mark.parametrize("method", ["default", "paper"])
+def test_three_string_classes_with_confidence_that_matches_accuracy(method):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(6000, 3)) / 2
+    y = np.array(["c", "a", "b"])[(4 * x + rng.gumbel(size=x.shape)).argmax(axis=1)]
+    model = private(classes=["c", "a", "b"], method=method, epsilon=2).fit(x[:4000], y[:4000])
+    accuracy, p = model.score(x[4000:], y[4000:]), model.predict_proba(x[4000:])
+    assert (model.classes_.tolist(), model.coef_.shape) == (["a", "b", "c"], (3, 3))
+    assert accuracy > 0.715  # the true rule gets 0.729
+    assert p.max(axis=1).mean() == pytest.approx(accuracy, abs=0.04)
+    assert model.ledger_.mu == pytest.approx(gaussian_mu(2, 1e-5))
+
+
+def test_the_poster_s_method_keeps_its_projection_and_takes_sparse_rows_and_persons():
+    rng = np.random.default_rng(0)
+    y = rng.integers(2, size=120)
+    x = rng.normal(size=(120, 700)) / 100 + np.eye(700)[0] * (2 * y[:, None] - 1)
+    model = private(method="paper", epsilon=8).fit(sparse.csr_array(x), y, np.arange(120) // 2)
+    (search,) = pickle.loads(pickle.dumps(model)).searches_
+    assert len(search.noisy_errors) == 7  # the grid of 60 persons, not of 120 rows
+    scores = np.asarray(search.projection.apply(x) @ search.projected_weights)
+    assert np.corrcoef(scores, model.decision_function(x))[0, 1] > 0.99999
+    assert (model.score(x, y), model.margin_) == (1, float(search.margin))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"threshold": "balanced"}, {"threshold": "auto"}, {"class_weight": "balanced"}],
+    ids=str,
+)
+def test_a_rare_label_is_flagged(options):
+    x, y, _ = logistic(20_000, strength=0.25, shift=-2.8)
+    new_x, new_y, p = logistic(20_000, seed=1, strength=0.25, shift=-2.8)
+    assert private().fit(x, y).predict(new_x).mean() < 0.005
+    flagged = private(**options).fit(x, y).predict(new_x)
+    best = metrics.balanced_accuracy_score(new_y, p > p.mean())
+    assert metrics.balanced_accuracy_score(new_y, flagged) > best - 0.015 > 0.6
+
+
+def test_auto_leaves_a_rare_label_that_is_easy_to_find_alone():
+    x, y, _ = logistic(20_000, strength=3, shift=-10)
+    assert y.mean() < 0.15
+    assert private(threshold="auto").fit(x, y).cut_ == 0
+
+
+def test_a_threshold_is_a_probability():
+    x, y, _ = logistic(3000)
+    model = private(threshold=0.2).fit(x, y)
+    np.testing.assert_array_equal(model.predict(x), model.predict_proba(x)[:, 1] > 0.2)
+    np.testing.assert_array_equal(model.predict(x), model.decision_function(x) > 0)
+
+
+def test_one_row_changes_no_shape_class_list_or_ledger_and_hardly_the_scale():
+    x, y, _ = logistic(3000)
+    other_x, other_y = x.copy(), y.copy()
+    other_x[0], other_y[0] = 1e30, 2
+    one, other = (private(classes=[0, 1, 2]).fit(*data) for data in ((x, y), (other_x, other_y)))
+    assert (one.classes_.tolist(), one.coef_.shape) == ([0, 1, 2], (3, 6))
+    assert (other.classes_.tolist(), other.ledger_) == ([0, 1, 2], one.ledger_)
+    assert np.abs(other.coef_ - one.coef_).max() < 0.1 * np.abs(one.coef_).max()
+
+
+def test_classes_read_from_y_warn_and_stand_on_the_ledger(recwarn):
+    x, y, _ = logistic(500)
+    assert private(random_state=None).fit(x, y).ledger_.not_covered == ()
+    assert not recwarn
+    with pytest.warns(UserWarning, match="read from y"):
+        ledger = str(private(classes=None).fit(x, y).ledger_)
+    for phrase in ("epsilon = 1 at delta = 1e-05", "one row", "read from y", "random_state"):
+        assert phrase in ledger
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"epsilon": 10}, "no privacy"),
+        ({"delta": 0.002}, "outright"),
+        ({"epsilon": 0.1}, "too few"),
+    ],
+)
+def test_a_poor_budget_warns(options, message):
+    with pytest.warns(UserWarning, match=message):
+        private(**options).fit(*logistic(500)[:2])
+
+
+def test_each_unseeded_fit_has_new_noise_and_keeps_no_key():
+    x, y, _ = logistic(500)
+    first, second = (private(random_state=None).fit(x, y) for _ in range(2))
+    assert not np.any(first.coef_ == second.coef_)
+    assert not any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(vars(first)))
+    wide = [private(random_state=seed).fit(x, y).coef_ for seed in (5, 5 + 2**32, 5)]
+    assert not np.any(wide[0] == wide[1])
+    np.testing.assert_array_equal(wide[0], wide[2])
+
+
+def test_groups_bound_a_person_and_pass_through_a_pipeline():
+    x, y, _ = logistic(3000)
+    # One person with more rows than everyone else, all labelled the wrong way round.
+    all_x, all_y = np.vstack([x, x, x]), np.concatenate([y, 1 - y, 1 - y])
+    persons = [f"p{min(row, 3000)}" for row in range(9000)]
+    assert private().fit(all_x, all_y).score(x, y) < 0.5
+    with sklearn.config_context(enable_metadata_routing=True):
+        pipeline = make_pipeline(FunctionTransformer(), private().set_fit_request(groups=True))
+        assert pipeline.fit(all_x, all_y, groups=persons).score(x, y) > 0.78
+    assert pipeline[-1].ledger_.guarantee.unit == "one person"
+
+
+def test_text_through_a_pipeline_a_clone_and_cross_validation():
+    rng = np.random.default_rng(0)
+    y = rng.choice(["bad", "good"], 1200)
+    texts = [f"a {label} {rng.integers(500)} thing {rng.integers(500)}" for label in y]
+    pipeline = make_pipeline(HashingVectorizer(n_features=2**14), private(classes=["good", "bad"]))
+    assert model_selection.cross_val_score(base.clone(pipeline), texts, y, cv=2).min() > 0.97
+
+
+def test_sparse_and_dense_rows_give_one_model():
+    rng = np.random.default_rng(0)
+    x, y, _ = logistic(6000)
+    x = np.hstack([x, rng.random((6000, 200)) < 0.004])
+    dense, thin = (private().fit(rows, y) for rows in (x, sparse.coo_matrix(x)))
+    np.testing.assert_allclose(thin.coef_, dense.coef_, atol=2e-3)
+
+
+def test_a_wide_sparse_matrix_is_never_made_dense():
+    x = sparse.random_array((20_000, 50_000), density=2e-4, format="csr", rng=0)
+    before = x.copy()
+    tracemalloc.start()
+    model = private().fit(x, np.arange(20_000) % 2)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert model.coef_.shape == (1, 50_000)
+    assert peak < 80e6  # dense, it would take 4e9 in float32
+    assert (x != before).nnz == 0
+
+
+def test_a_stored_pickle_opens_and_a_newer_one_is_refused(monkeypatch):
+    stored = pickle.loads((Path(__file__).parent / "estimator-v1.pickle").read_bytes())
+    rows = pd.DataFrame({"dose": [0.0, 50.0, 100.0]})
+    assert stored.predict(rows[::2]).tolist() == ["no", "yes"]
+    assert stored.predict_proba(rows)[1, 1] == pytest.approx(0.544589, abs=1e-6)
+    assert "epsilon = 1 at delta = 1e-05" in str(stored.ledger_)
+    with monkeypatch.context() as patch:
+        patch.setattr(estimator, "FORMAT_VERSION", 2)
+        newer = pickle.dumps(stored)
+    with pytest.raises(DpshiftError, match="upgrade dpshift"):
+        pickle.loads(newer)
+
+
+X, Y, _ = logistic(40)
+
+
+@pytest.mark.parametrize(
+    ("options", "arguments", "message"),
+    [
+        ({"epsilon": 0}, {}, "epsilon must be a number above 0"),
+        ({"epsilon": np.inf}, {}, "epsilon must be a finite number"),
+        ({"epsilon": "1"}, {}, "epsilon must be"),
+        ({"delta": 1}, {}, "delta must be"),
+        ({"method": "best"}, {}, "choose from default, paper"),
+        ({"classes": [0]}, {}, "two or more"),
+        ({"classes": "01"}, {}, "two or more"),
+        ({"classes": [0, 1, 1]}, {}, "once"),
+        ({"classes": [0, "a"]}, {}, "all text or all numbers"),
+        ({"classes": ["0", "1"]}, {}, "not in classes"),
+        ({}, {"y": Y + 1}, "the label 2, which is not in classes"),
+        ({}, {"X": np.where(X > 2, np.nan, X)}, "NaN or infinity"),
+        ({}, {"X": sparse.csr_array(np.where(X > 2, np.inf, X))}, "NaN or infinity"),
+        ({}, {"X": X[:0], "y": Y[:0]}, "0 sample"),
+        ({}, {"groups": [1, 2]}, "each of 40 rows"),
+        ({}, {"groups": ["a", None] * 20}, "missing at row 1"),
+        ({"class_weight": {2: 1}}, {}, "class_weight names 2"),
+        ({"class_weight": {1: -1}}, {}, "class weight must be"),
+        ({"class_weight": "balanced", "method": "paper"}, {}, 'need method="default"'),
+        ({"selection": "f1"}, {}, "unknown selection"),
+        ({"threshold": 1.5}, {}, "threshold must be"),
+        ({"threshold": 0.3, "classes": [0, 1, 2]}, {}, "needs two classes"),
+        ({"random_state": -1}, {}, "seed must be"),
+    ],
+)
+def test_bad_input_names_its_cause(options, arguments, message):
+    with pytest.raises(ValueError, match=message):
+        private(**options).fit(**{"X": X, "y": Y} | arguments)

@@ -1,0 +1,183 @@
+"""Replays a fit on a neighbouring dataset, handing it the first fit's noisy values.
+
+If each true total then moves by at most 1, the releases' mu compose to the budget, and the two
+models are equal, then nothing reached the model except through Gaussian mechanisms that were paid.
+"""
+
+import dataclasses
+import math
+
+import jax
+import numpy as np
+import pytest
+from scipy import sparse
+
+from dpshift.margin.budget import Use
+from dpshift.margin.default import design, moments
+from dpshift.margin.fit import fit_linear
+from dpshift.privacy import noise
+from dpshift.privacy.ledger import Charge, Ledger, composed_mu
+from dpshift.privacy.units import Units
+
+UNITS, FEATURES = 2500, 70
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class LastRowBlanked(Units):
+    """Rows as units, where the last one is gone and the public count stays."""
+
+    def per_row(self, values):
+        return values[: self.count - 1]
+
+    def counted(self, most):
+        return np.ones(self.count - 1)
+
+
+def others(classes, rows):
+    """Ten full columns, of which one is narrow and one large, and sixty that are nearly empty."""
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(rows, FEATURES))
+    y = (x[:, :classes] + [1, *[0] * (classes - 1)]).argmax(axis=1)
+    x[:, 10:] *= rng.random((rows, FEATURES - 10)) < 0.003
+    x[:, 3], x[:, 4] = x[:, 3] + 2000, x[:, 4] * 1e4
+    return x, y
+
+
+def only(columns, value):
+    row = np.zeros(FEATURES)
+    row[columns] = value
+    return row
+
+
+TARGETS = {
+    "ordinary": others(2, 1)[0][0],
+    "large": only(slice(None), -1e9),
+    "overflowing": only(slice(None), 1e300),
+    "tiny": only(slice(None), 1e-300),
+    "rare columns": only(slice(10, None), 5.0),
+    "one cell": only(4, 1e7),
+    "zero": only(0, 0.0),
+}
+
+
+def replay(monkeypatch, fit, neighbour):
+    """The two models, and each release's (key, mu, distance between the two true totals)."""
+    made, release = [], noise.release
+
+    def record(key, total, mu):
+        made.append((key, mu, total.copy(), release(key, total, mu)))
+        return made[-1][-1].copy()
+
+    releases = []
+
+    def repeat(key, total, mu):
+        first_key, first_mu, first_total, noisy = made[len(releases)]
+        assert (mu, total.shape, key) == (first_mu, first_total.shape, first_key)
+        words = tuple(jax.random.key_data(key).tolist())
+        releases.append((words, mu, np.linalg.norm(total - first_total)))
+        return noisy.copy()
+
+    with monkeypatch.context() as patch:
+        patch.setattr(noise, "release", record)
+        first = fit()
+        patch.setattr(noise, "release", repeat)
+        second = neighbour()
+    assert len(releases) == len(made)
+    return first, second, releases
+
+
+def check(monkeypatch, target, *, mu=5.0, classes=2, rows_each=1, form=np.asarray, **options):
+    x, y = others(classes, (UNITS - 1) * min(rows_each, 2))
+    whole_x = np.vstack([x, np.tile(target, (rows_each, 1))])
+    whole_y = np.append(y, np.full(rows_each, classes - 1))
+    whole, blanked = Units(UNITS), LastRowBlanked(UNITS)
+    if rows_each > 1:
+        index = np.append(np.arange(len(y)) // 2, np.full(rows_each, UNITS - 1))
+        whole, blanked = Units(UNITS, index), Units(UNITS, index[: len(y)])
+    options |= {"classes": classes, "mu": mu}
+    first, second, releases = replay(
+        monkeypatch,
+        lambda: fit_linear(jax.random.key(0), form(whole_x), whole_y, units=whole, **options),
+        lambda: fit_linear(jax.random.key(0), form(x), y, units=blanked, **options),
+    )
+    keys, mus, distances = zip(*releases, strict=True)
+    assert len(set(keys)) == len(keys)
+    assert 0.999 * mu < math.hypot(*mus) <= mu
+    assert composed_mu(first.charges) == pytest.approx(mu, rel=1e-12)
+    assert 0.2 < max(distances) <= 1 + 1e-4
+    for field in ("weights", "intercept", "cut", "margin", "charges"):
+        np.testing.assert_array_equal(getattr(first, field), getattr(second, field))
+    assert np.isfinite(first.weights).all()
+    return first
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize(("rows_each", "form"), [(1, np.asarray), (40, sparse.csr_array)])
+def test_one_unit_reaches_the_model_only_through_paid_noise(monkeypatch, target, rows_each, form):
+    model = check(monkeypatch, TARGETS[target], rows_each=rows_each, form=form)
+    paid = {charge.purpose for charge in model.charges}
+    assert paid == {use.value for use in Use if use is not Use.SEARCH}
+
+
+@pytest.mark.parametrize("rows_each", [1, 40])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"mu": 0.01},
+        {"mu": 0.9, "classes": 4},
+        {"classes": 3, "class_weight": [1, 2, 30], "selection": "brier"},
+        {"class_weight": "balanced", "threshold": "auto", "selection": "balanced_accuracy"},
+    ],
+    ids=["weak", "held out", "weighted", "balanced"],
+)
+def test_so_it_does_under_every_option(monkeypatch, options, rows_each):
+    check(monkeypatch, TARGETS["large"], rows_each=rows_each, **options)
+
+
+@pytest.mark.parametrize("rows_each", [1, 40])
+def test_so_it_does_on_a_sample_and_a_sketch(monkeypatch, rows_each):
+    planned = design.design
+    monkeypatch.setattr(design, "design", lambda *a, **k: planned(*a, **k)._replace(prepared=0.999))
+    monkeypatch.setattr(moments, "_WIDEST_MOMENT", 5)
+    monkeypatch.setattr(moments, "_SKETCH", 4)
+    check(monkeypatch, TARGETS["large"], rows_each=rows_each)
+
+
+def test_repeated_entries_of_a_sparse_row_are_added_before_it_is_measured(monkeypatch):
+    def in_pieces(x):
+        x = sparse.csr_array(x)
+        pieces = np.repeat(x.data / 4, 4), np.repeat(x.indices, 4), 4 * x.indptr
+        return sparse.csr_array(pieces, x.shape)
+
+    check(monkeypatch, TARGETS["rare columns"], form=in_pieces)
+
+
+def test_the_replay_notices_a_person_who_is_not_bounded(monkeypatch):
+    monkeypatch.setattr(Units, "weights", lambda _, sizes: 1 / np.maximum(sizes, 1))
+    with pytest.raises(AssertionError):
+        check(monkeypatch, TARGETS["large"], rows_each=40)
+
+
+@pytest.mark.parametrize("size", [5000, 200_000])
+def test_a_release_adds_fresh_noise_of_one_over_mu_to_every_entry(size):
+    added = noise.release(jax.random.key(1), np.full(size, 7.0), 0.25) - 7
+    assert added.std() == pytest.approx(4, rel=0.04)
+    assert len(np.unique(added)) > 0.95 * size  # no block repeats
+
+
+def test_a_ledger_that_overspends_cannot_be_made():
+    terms = {"epsilon": 1, "delta": 1e-5, "unit": "one row"}  # mu = 0.26805
+    assert Ledger.of([Charge("a", 0.1608), Charge("b", 0.2144)], **terms).mu == pytest.approx(0.268)
+    with pytest.raises(ValueError, match="exceed"):
+        Ledger.of([Charge("a", 0.1608), Charge("b", 0.2146)], **terms)
+
+
+@pytest.mark.parametrize("persons", [False, True])
+def test_shares_add_up_to_one_and_most_goes_to_the_descent(persons):
+    for units in (1, 30, 300, 1000, 3000, 10**4, 10**5, 10**7):
+        for features in (1, 30, 100, 10**5):
+            for mu in (1e-4, 0.03, 0.27, 1.7, 100):
+                plan = design.design(mu, units, features, 1, persons=persons, rescale_columns=True)
+                assert sum(plan.shares.values()) == pytest.approx(1, abs=1e-15)
+                assert min(plan.shares.values()) > 0
+                assert plan.shares[Use.DESCENT] > 0.4
