@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from absl import flags
 
-from dpshift import checks, formats
+from dpshift import checks
 from dpshift.checks import DpshiftError
 from dpshift.cli import arguments, table_flags
 
@@ -55,11 +55,12 @@ def run(command: str, argv: Sequence[str]) -> None:
     checks.number("--epsilon", values.epsilon, above=0, at_most=1e4)
     checks.number("--delta", values.delta, above=0, below=1)
     if values.seed is not None:
-        checks.integer("--seed", values.seed, at_least=0, at_most=2**32 - 1)
+        checks.integer("--seed", values.seed, at_least=0)
     train, out = Path(paths[0]).expanduser(), Path(values.out).expanduser()
     test = None if values.test is None else Path(values.test).expanduser()
     _check_paths(train, test, out)
 
+    from dpshift.margin.fit import cautions
     from dpshift.tabular import evaluation, fit, model_file
 
     roles, dialect = _roles(values), table_flags.dialect(values)
@@ -69,14 +70,8 @@ def run(command: str, argv: Sequence[str]) -> None:
     units = f"{data.units.count:,} {'rows' if roles.unit is None else 'persons'}"
     if values.seed is not None:
         warnings.warn(f"{model_file.SEED_CAVEAT}; fit without --seed to release", stacklevel=1)
-    if values.epsilon >= formats.WEAK_EPSILON:
-        warnings.warn(f"epsilon {values.epsilon:g} promises almost no privacy", stacklevel=1)
-    if values.delta >= 1 / data.units.count:
-        warnings.warn(
-            f"delta {values.delta:g} is too large for {units}: it allows for some being published "
-            f"outright; pass a --delta well below {1 / data.units.count:.1g}",
-            stacklevel=1,
-        )
+    for caution in cautions(values.epsilon, values.delta, data.units):
+        warnings.warn(caution, stacklevel=1)
 
     model = fit.fit_table(
         data, epsilon=values.epsilon, delta=values.delta, seed=values.seed, options=options

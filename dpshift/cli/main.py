@@ -21,7 +21,7 @@ COMMANDS = {
     "covariate": ("study", "compare private and ordinary training on corrupted images"),
     "label": ("study", "compare them on test sets with imbalanced classes"),
     "subpopulation": ("study", "compare them when a spurious attribute stops predicting the label"),
-    "margin": ("study", "run the adaptive-margin classifier at several epsilons"),
+    "margin": ("study", "run the adaptive-margin classifier's experiments"),
     "report": ("report", "rebuild report.html from stored results"),
     "epsilon": ("epsilon", "say what privacy a DP-SGD run has, or what noise a target needs"),
 }

@@ -93,8 +93,7 @@ def fit_table(
 ) -> TableModel:
     """`options` go to `fit_linear`."""
     mu = gaussian_mu(epsilon, delta)
-    key = keys.secret_key() if seed is None else jax.random.key(seed)
-    knots_key, classifier_key = jax.random.split(key)
+    knots_key, classifier_key = jax.random.split(keys.key_from(seed))
     featurizer, charges = _with_private_knots(knots_key, data, mu)
     linear = fit_linear(
         classifier_key,
