@@ -12,7 +12,7 @@ import numpy as np
 from dpshift.privacy import noise
 from dpshift.privacy.ledger import Charge
 
-# Float32 rounding may let a unit move a sum by a hair over 1, so noise is this much larger.
+# Rounding may let a unit move a sum by a hair over 1, so noise is this much larger.
 _ROUNDING_ALLOWANCE = 1 + 1e-4
 
 
@@ -51,7 +51,7 @@ class Part(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Budget:
-    """`shares` of mu squared, which add up to 1. Each use takes its part once."""
+    """`shares` of mu squared, which add up to 1. Each use spends its part once."""
 
     key: jax.Array
     mu: float

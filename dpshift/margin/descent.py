@@ -44,7 +44,7 @@ def noisy_descent(
     """
     if not sparse.issparse(z):
         return _dense_descent(key, z, row_weights, hinges, mu, steps, count)
-    row_weights, hinges = np.asarray(row_weights)[:, None], np.asarray(hinges)
+    row_weights, hinges = np.asarray(row_weights, np.float64)[:, None], np.asarray(hinges)
     w = total = jnp.zeros((len(hinges), z.shape[1]), jnp.float32)
     for t in range(steps):
         pull = z.T @ ((z @ np.asarray(w).T < hinges) * row_weights)

@@ -68,6 +68,11 @@ def search_mu(epsilon: float, delta: float, conversion: str) -> float:
     return epsilon / (2 * math.sqrt(2 * math.log(1 / delta)))
 
 
+def sum_bound(n: int) -> float:
+    """How far one unit can move a float32 sum over n: by 1, and by the sum's own last digits."""
+    return 1 + n * 2.0**-21
+
+
 def margin_search(
     key: jax.Array,
     x: Any,
@@ -126,7 +131,8 @@ def search_at(
       count: the public number of units. It takes the place of the number of rows everywhere.
     """
     keys.check_key(key)
-    x, y = x if sparse.issparse(x) else jnp.asarray(x, jnp.float32), jnp.asarray(y)
+    with np.errstate(over="ignore"):  # a warning would tell of one huge row
+        x, y = x if sparse.issparse(x) else jnp.asarray(x, jnp.float32), jnp.asarray(y)
     if x.ndim != 2 or y.shape != x.shape[:1] or 0 in x.shape:
         raise DpshiftError(f"x must be (n, features) and y (n,), not {x.shape} and {y.shape}")
     if not isinstance(y, jax.core.Tracer) and not np.isin(y, (-1, 0, 1)).all():
@@ -136,7 +142,7 @@ def search_at(
     checks.integer("max_steps", max_steps, at_least=1)
     dims = search_dims(n, x.shape[1], failure_probability, is_sparse=sparse.issparse(x))
     # Every margin pays for one descent and one score; mu composes in squares.
-    each = checks.number("mu", mu, above=0) / math.sqrt(2 * len(dims))
+    each = checks.number("mu", mu, above=0) / math.sqrt(2 * len(dims)) / sum_bound(n)
     steps = {dim: descent.descent_steps(n, dim, each, max_steps) for dim in dims}
     search = _search if sparse.issparse(x) else _compiled_search
     return search(key, x, y, row_weights, each, steps, dims, n)

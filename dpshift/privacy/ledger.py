@@ -5,7 +5,8 @@ import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from dpshift.privacy.gaussian import gaussian_mu
+from dpshift import formats
+from dpshift.privacy.gaussian import gaussian_epsilon, gaussian_mu
 from dpshift.privacy.guarantee import Guarantee
 
 
@@ -50,7 +51,16 @@ class Ledger:
     def mu(self) -> float:
         return composed_mu(self.charges)
 
+    @property
+    def neighbours(self) -> str:
+        """What the guarantee's relation means, for a reader who has only the model."""
+        replacing = formats.upper_bound(gaussian_epsilon(2 * self.mu, self.guarantee.delta), 3)
+        return (
+            "The number of units is public, and a neighbour blanks one. "
+            f"Replacing one has epsilon = {replacing}."
+        )
+
     def __str__(self) -> str:
         lines = [f"  {(mu / self.mu) ** 2:6.1%}  mu {mu:<9.4g} {use}" for use, mu in self.charges]
         gaps = [f"Not covered: {gap}." for gap in self.not_covered]
-        return "\n".join([str(self.guarantee), *lines, *gaps])
+        return "\n".join([str(self.guarantee), *lines, self.neighbours, *gaps])

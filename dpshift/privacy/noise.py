@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy.special
 from jax.scipy import special
 
 from dpshift import checks
@@ -46,14 +47,27 @@ def add_noise(key: jax.Array, tree: Any, stddev: float | jax.Array) -> Any:
     return jax.tree.unflatten(structure, noisy)
 
 
+def snapped(noisy: Any, stddev: Any, xp: Any = jnp) -> Any:
+    """Rounds to about a thousandth of the noise.
+
+    Floating-point noise takes only some values, so a sum's last bits show what it was added to.
+    """
+    step = 2.0 ** (xp.floor(xp.log2(stddev)) - 10)
+    return xp.round(noisy / step) * step
+
+
 @functools.partial(jax.jit, static_argnums=2)
-def _normal_block(key: jax.Array, block: int, size: int) -> jax.Array:
-    return standard_normal(jax.random.fold_in(key, block), (size,))
+def _words(key: jax.Array, block: int, size: int) -> jax.Array:
+    return jax.random.bits(jax.random.fold_in(key, block), (2, size), jnp.uint32)
 
 
 def release(key: jax.Array, total: np.ndarray, mu: float) -> np.ndarray:
     """A mu-GDP copy, in float64, of a host array that one unit moves by at most 1 in L2 norm."""
     # Blocks of two fixed sizes compile twice in all, not once for every shape.
     size = _SMALL_BLOCK if total.size <= 8 * _SMALL_BLOCK else _LARGE_BLOCK
-    blocks = [_normal_block(key, block, size) for block in range(total.size // size + 1)]
-    return total + np.concatenate(blocks, dtype=np.float64)[: total.size].reshape(total.shape) / mu
+    blocks = [_words(key, block, size) for block in range(total.size // size + 1)]
+    high, low = np.concatenate(blocks, axis=1)[:, : total.size].reshape(2, *total.shape)
+    # As `normal_from_bits`, in a precision that JAX has only under a global flag.
+    tail = ((high >> 1) + (low + 0.5) * 2.0**-32) * 2.0**-32
+    normal = np.where(high & 1, 1, -1) * scipy.special.ndtri(tail)
+    return snapped(total + normal / mu, 1 / mu, np)

@@ -13,7 +13,7 @@ import pytest
 from scipy import sparse
 
 from dpshift.margin.budget import Use
-from dpshift.margin.default import design, moments
+from dpshift.margin.default import design, moments, rows
 from dpshift.margin.fit import fit_linear
 from dpshift.privacy import noise
 from dpshift.privacy.ledger import Charge, Ledger, composed_mu
@@ -33,12 +33,12 @@ class LastRowBlanked(Units):
         return np.ones(self.count - 1)
 
 
-def others(classes, rows):
+def others(classes, count):
     """Ten full columns, of which one is narrow and one large, and sixty that are nearly empty."""
     rng = np.random.default_rng(0)
-    x = rng.normal(size=(rows, FEATURES))
+    x = rng.normal(size=(count, FEATURES))
     y = (x[:, :classes] + [1, *[0] * (classes - 1)]).argmax(axis=1)
-    x[:, 10:] *= rng.random((rows, FEATURES - 10)) < 0.003
+    x[:, 10:] *= rng.random((count, FEATURES - 10)) < 0.003
     x[:, 3], x[:, 4] = x[:, 3] + 2000, x[:, 4] * 1e4
     return x, y
 
@@ -152,6 +152,20 @@ def test_repeated_entries_of_a_sparse_row_are_added_before_it_is_measured(monkey
     check(monkeypatch, TARGETS["rare columns"], form=in_pieces)
 
 
+@pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])
+def test_a_sum_over_a_million_rows_keeps_each_one(form):
+    x = np.random.default_rng(0).uniform(0.6, 0.7, (10**6, 2)).astype(np.float32)
+    whole, rest = (rows.sum_rows(form(part), np.ones((len(part), 1))) for part in (x, x[1:]))
+    np.testing.assert_allclose((whole - rest)[:, 0], x[0], rtol=1e-6)
+
+
+def test_a_release_s_last_digits_say_nothing_of_its_total():
+    for total in (0.0, 1 / 3, 12345.678):
+        noisy = noise.release(jax.random.key(1), np.full(1000, total), 0.2)
+        assert not np.any(noisy % 2**-8)
+        assert np.any(noisy % 2**-7)
+
+
 def test_the_replay_notices_a_person_who_is_not_bounded(monkeypatch):
     monkeypatch.setattr(Units, "weights", lambda _, sizes: 1 / np.maximum(sizes, 1))
     with pytest.raises(AssertionError):
@@ -162,12 +176,14 @@ def test_the_replay_notices_a_person_who_is_not_bounded(monkeypatch):
 def test_a_release_adds_fresh_noise_of_one_over_mu_to_every_entry(size):
     added = noise.release(jax.random.key(1), np.full(size, 7.0), 0.25) - 7
     assert added.std() == pytest.approx(4, rel=0.04)
-    assert len(np.unique(added)) > 0.95 * size  # no block repeats
+    runs = np.lib.stride_tricks.sliding_window_view(added, 8)
+    assert len(np.unique(runs, axis=0)) == len(runs)  # no block repeats
 
 
 def test_a_ledger_that_overspends_cannot_be_made():
     terms = {"epsilon": 1, "delta": 1e-5, "unit": "one row"}  # mu = 0.26805
     assert Ledger.of([Charge("a", 0.1608), Charge("b", 0.2144)], **terms).mu == pytest.approx(0.268)
+    assert "Replacing one has epsilon = 2.16." in str(Ledger.of([Charge("a", 0.268)], **terms))
     with pytest.raises(ValueError, match="exceed"):
         Ledger.of([Charge("a", 0.1608), Charge("b", 0.2146)], **terms)
 

@@ -42,6 +42,7 @@ def test_it_learns_a_planted_margin_despite_outliers(features):
     fit = dpshift.margin_search(KEY, x, y, epsilon=2.0, max_steps=100)
     fresh, labels = planted(1000, features, 0.4, seed=1)
     assert np.mean(np.sign(fresh @ fit.weights) == labels) > 0.99
+    assert not np.any(fit.noisy_errors % 2**-7)  # finer digits could show the true count
     assert fit.margin == pytest.approx(dpshift.margin_grid(2000)[fit.noisy_errors.argmin()])
 
 
@@ -136,6 +137,23 @@ def test_descent_adds_fresh_noise_of_the_accounted_size_to_each_column():
     assert abs(np.corrcoef(w)[0, 1]) < 0.06
 
 
+@pytest.mark.parametrize("form", [jnp.asarray, sparse.csr_array])
+def test_the_sum_bound_covers_float32_rounding(form, monkeypatch):
+    # With this step and no jit, the descent returns its first gradient.
+    monkeypatch.setattr(descent, "_step", lambda key, t, w, total, pull, *_: (w, jnp.array(pull)))
+    n, rng = 100_000, np.random.default_rng(0)
+    z = form(unit_rows.clip_rows(rng.uniform(1, 2, (n, 3))))
+
+    def gradient(blanked):
+        weights = (np.arange(n) != blanked).astype(np.float32)
+        with jax.disable_jit():
+            return np.float64(descent.noisy_descent(KEY, z, weights, np.ones(1), 1.0, 1, n))
+
+    whole = gradient(-1)
+    moves = [np.linalg.norm(whole - gradient(row)) for row in range(0, n, 5000)]
+    assert 1 < max(moves) < search.sum_bound(n)
+
+
 def test_descents_and_scores_spend_exactly_the_budget(monkeypatch):
     spent = []
 
@@ -155,7 +173,7 @@ def test_descents_and_scores_spend_exactly_the_budget(monkeypatch):
         functools.partial(dpshift.margin_search, epsilon=1.0), KEY, *planted(20, 600, 0.3)
     )
     assert len(spent) == 2 * len(dpshift.margin_grid(20))
-    sigma = 1 / np.linalg.norm(spent)
+    sigma = 1 / np.linalg.norm(spent) / search.sum_bound(20)
     eps = dpshift.epsilon(noise_multiplier=sigma, sampling_rate=1, steps=1, delta=1e-5)
     assert eps == pytest.approx(1, abs=1e-6)
 

@@ -73,5 +73,6 @@ def _scaled(block: Matrix, factors: np.ndarray) -> Matrix:
         cells = cells.astype(np.float32, copy=False)
     np.clip(cells, -_LARGEST_CELL, _LARGEST_CELL, out=cells)
     if sparse.issparse(block):
-        return sparse.csr_array((cells, block.indices, block.indptr), block.shape)
+        # SciPy would otherwise convert the whole matrix for every float64 sum.
+        return sparse.csr_array((cells, block.indices, block.indptr), block.shape, np.float64)
     return cells

@@ -8,7 +8,7 @@ import numpy as np
 from scipy import linalg
 
 from dpshift.margin.budget import Part
-from dpshift.margin.default.rows import squared_lengths, sum_rows
+from dpshift.margin.default.rows import row_blocks, squared_lengths, sum_rows
 from dpshift.privacy.units import Units
 
 _MEAN_CLIP = 1.25
@@ -29,7 +29,7 @@ class Whitening(NamedTuple):
 
 def private_mean(part: Part, head: np.ndarray, units: Units) -> np.ndarray:
     weights = units.weights(np.sqrt(squared_lengths(head) / _MEAN_CLIP**2 + _COUNTER**2))
-    sums = sum_rows(head, weights[:, None].astype(np.float32)) / _MEAN_CLIP
+    sums = sum_rows(head, weights[:, None]) / _MEAN_CLIP
     noisy = part.release(np.append(sums, _COUNTER * weights.sum()))
     # The total weight is noisy too. Believe it as far as it beats the guess that none is clipped.
     trust = 1 / (1 + (0.2 * units.count * _COUNTER * part.mu) ** -2)
@@ -51,7 +51,7 @@ def private_whitening(
     part: Part, head: np.ndarray, units: Units, aim: float
 ) -> tuple[Whitening, float]:
     """Shrinks variances to `aim`, or as far as noise lets them be seen. Also returns that level."""
-    weights = units.weights(squared_lengths(head)).astype(np.float32)[:, None]
+    weights = units.weights(squared_lengths(head))[:, None]
     spectrum = _whole_spectrum if head.shape[1] <= _WIDEST_MOMENT else _sketched_spectrum
     values, directions, floor = spectrum(part, head, weights, aim * units.count)
     shrinkage = 1 - np.sqrt(floor / values)
@@ -85,8 +85,9 @@ def _sketched_spectrum(
     passes = Part(passes_key, part.mu).split(_SKETCH_PASSES)
     image = np.asarray(jax.random.normal(start_key, (head.shape[1], _SKETCH)), np.float64)
     for one_pass in passes:
-        basis = np.linalg.qr(image)[0].astype(np.float32)
-        image = one_pass.release(sum_rows(head, head @ basis * weights))
+        basis = np.linalg.qr(image)[0]
+        sketch = np.vstack([head[rows] @ basis for rows in row_blocks(head)])
+        image = one_pass.release(sum_rows(head, sketch * weights))
     inner = basis.T @ image
     floor = max(aim, math.sqrt(head.shape[1]) / one_pass.mu, np.abs(np.diag(inner)).min())
     values, vectors = _above(inner, floor)

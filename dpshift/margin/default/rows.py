@@ -8,13 +8,13 @@ from scipy import sparse
 
 from dpshift.margin.model import Matrix
 
-_BLOCK_CELLS = 2**20
+_BLOCK_CELLS, _SUM_CELLS = 2**20, 2**16
 
 
-def row_blocks(x: Matrix) -> Iterator[slice]:
+def row_blocks(x: Matrix, cells: int = _BLOCK_CELLS) -> Iterator[slice]:
     """Runs of rows that fit a processor's cache, so that no temporary is as large as the data."""
     rows = max(x.shape[0], 1)
-    size = max(_BLOCK_CELLS // max(x.nnz // rows if sparse.issparse(x) else x.shape[1], 1), 1)
+    size = max(cells // max(x.nnz // rows if sparse.issparse(x) else x.shape[1], 1), 1)
     return (slice(start, min(start + size, x.shape[0])) for start in range(0, rows, size))
 
 
@@ -32,11 +32,11 @@ def squared_lengths(x: Matrix) -> np.ndarray:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Rows:
-    """Float32 rows in two parts. Only the head is centred and whitened, so the tail stays sparse.
+    """Rows in two parts. Only the head is centred and whitened, so the tail stays sparse.
 
     Attributes:
-      head: (rows, frequent columns), dense.
-      tail: (rows, other columns), dense or CSR.
+      head: (rows, frequent columns), dense float32.
+      tail: (rows, other columns), the same or float64 CSR.
     """
 
     head: np.ndarray
@@ -57,15 +57,15 @@ class Rows:
 
     def weighted_sum(self, coefficients: np.ndarray) -> np.ndarray:
         """(width, columns) sums of the rows under (rows, columns) coefficients."""
-        coefficients = coefficients.astype(np.float32)
         return np.vstack([sum_rows(part, coefficients) for part in (self.head, self.tail)])
 
 
 def sum_rows(x: Matrix, coefficients: np.ndarray) -> np.ndarray:
-    """`x.T @ coefficients`. Dense blocks are added in float64, to keep rounding small."""
+    """`x.T @ coefficients` in float64. Float32 rounds a long sum by more than a whole row."""
+    coefficients = coefficients.astype(np.float64, copy=False)
     if sparse.issparse(x):
         return x.T @ coefficients
     total = np.zeros((coefficients.shape[1], x.shape[1]))
-    for rows in row_blocks(x):
-        total += coefficients[rows].T @ x[rows]
+    for rows in row_blocks(x, _SUM_CELLS):
+        total += coefficients[rows].T @ x[rows].astype(np.float64)
     return total.T
