@@ -17,6 +17,7 @@ from dpshift.margin.model import best_class, class_probabilities
 _KNEE, _REACH = 0.3, 4.4
 # What is believed before the histogram is seen: noise has made the scores somewhat too large.
 _PRIOR_MEAN, _PRIOR_DEVIATION = np.array([-0.3, 0.0]), np.array([0.8, 0.4])
+_LEEWAY = 0.3  # in log-odds, between the class shares that a line implies and the counted ones
 
 
 class Line(NamedTuple):
@@ -41,9 +42,8 @@ def platt_line(
     size = int(np.clip(2 * math.sqrt(count * part.mu), 15, 65))
     places = (np.arcsinh(scores / _KNEE) / _REACH + 1) * (size - 1) / 2
     counts = np.stack([interpolated_counts(places, weights * (y == c), size) for c in (0, 1)])
-    # The end bins hold scores of any size, and a few wild rows there would flatten the line.
-    negative, positive = part.release(counts[:, 1:-1])
-    centres = _KNEE * np.sinh(np.linspace(-_REACH, _REACH, size)[1:-1])
+    negative, positive = part.release(counts)
+    centres = _KNEE * np.sinh(np.linspace(-_REACH, _REACH, size))
     totals = np.maximum(negative + positive - 2 / part.mu, 0)
 
     def log_odds(guess: np.ndarray) -> np.ndarray:
@@ -52,7 +52,8 @@ def platt_line(
     def misfit(guess: np.ndarray, spread: np.ndarray) -> np.ndarray:
         p = special.expit(log_odds(guess))
         excess = (positive * (1 - p) - negative * p) / np.sqrt(spread)
-        return np.append(excess, (guess - _PRIOR_MEAN) / _PRIOR_DEVIATION)
+        # The end bins hold scores of any size, and a few wild rows there would flatten the line.
+        return np.append(excess[1:-1], (guess - _PRIOR_MEAN) / _PRIOR_DEVIATION)
 
     # Reweighted least squares. Where noise is small, it solves the likelihood equations.
     guess = _PRIOR_MEAN
@@ -62,13 +63,12 @@ def platt_line(
         guess = optimize.least_squares(misfit, guess, bounds=(-12, 12), args=(spread,)).x
     p = class_probabilities(log_odds(guess)[:, None])
     # Only bins that stand clear of the noise count here; failing any, the one at score 0.
-    clear = np.where(totals > 1.5 / part.mu, totals, 0) + 1e-9 * (
-        np.arange(size - 2) == size // 2 - 1
-    )
-    expected = clear[:, None] * p + 1e-30
-    rarer = expected.sum(axis=0).argmin()
+    clear = np.where(totals > 1.5 / part.mu, totals, 0) + 1e-9 * (np.arange(size) == size // 2)
+    expected, rarer = clear[:, None] * p + 1e-30, int(prior < 0)
     recall = expected[p[:, rarer] > 0.5, rarer].sum() / expected[:, rarer].sum()
-    shares = expected.sum(axis=0) / expected.sum()
+    # A threshold at these shares cancels the shift's error; but thin bins are missing from them.
+    implied = np.diff(np.log(expected.sum(axis=0))).clip(prior - _LEEWAY, prior + _LEEWAY)
+    shares = class_probabilities(implied[None])[0]
     return Line(math.exp(guess[0]), np.array([guess[1] + prior]), shares, recall)
 
 

@@ -1,7 +1,9 @@
 """The classifier as a scikit-learn estimator."""
 
+import contextlib
+import re
 import warnings
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Iterator, Mapping, Sequence, Set
 from typing import Any, Self
 
 import numpy as np
@@ -9,8 +11,9 @@ import pandas as pd
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils import Tags
 from sklearn.utils.multiclass import check_classification_targets
-from sklearn.utils.validation import check_is_fitted, validate_data
+from sklearn.utils.validation import check_is_fitted, check_X_y, validate_data
 
+from dpshift import checks
 from dpshift.checks import DpshiftError
 from dpshift.margin.fit import as_matrix, cautions, fit_linear
 from dpshift.margin.model import Matrix, best_class, class_probabilities
@@ -36,7 +39,7 @@ class AdaptiveMarginClassifier(ClassifierMixin, BaseEstimator):
         "brier".
       threshold: None predicts the likeliest class, after class weights. "balanced" suits a rare
         label, and "auto" uses it only where None would miss most of one. A number is the
-        probability from which `classes_[1]` is predicted.
+        probability from which the second of `classes` is predicted.
       rescale_columns: False keeps the columns' relative sizes.
       random_state: None takes a secret from the operating system. A known seed voids the guarantee.
 
@@ -75,11 +78,12 @@ class AdaptiveMarginClassifier(ClassifierMixin, BaseEstimator):
     def fit(self, X: Matrix, y: Any, groups: Any = None) -> Self:
         """`groups` names each row's person, and makes the person the unit of privacy."""
         mu = gaussian_mu(self.epsilon, self.delta)
-        X, y = validate_data(self, X, y, **_VALIDATION)
+        with _naming_missing_cells():
+            rows, y = check_X_y(X, y, estimator=self, **_VALIDATION)
         classes, units = self._classes(y), _units(groups, len(y))
         model = fit_linear(
             keys.key_from(self.random_state),
-            X,
+            rows,
             _class_numbers(y, classes),
             classes=len(classes),
             mu=mu,
@@ -87,12 +91,14 @@ class AdaptiveMarginClassifier(ClassifierMixin, BaseEstimator):
             method=self.method,
             class_weight=self._class_weight(classes),
             selection=self.selection,
-            threshold=self.threshold,
+            threshold=self._threshold(classes),
             rescale_columns=self.rescale_columns,
         )
         gaps = {
             "the list of classes, which was read from y": self.classes is None,
-            "anyone who knows or guesses random_state": self.random_state is not None,
+            "anyone who knows random_state, which pickles and clones keep": (
+                self.random_state is not None
+            ),
         }
         self.ledger_ = Ledger.of(
             model.charges,
@@ -103,6 +109,8 @@ class AdaptiveMarginClassifier(ClassifierMixin, BaseEstimator):
         )
         for caution in cautions(self.epsilon, self.delta, units):
             warnings.warn(caution, stacklevel=2)
+        # Only now, so that a refit that fails leaves the earlier fit whole.
+        validate_data(self, X, skip_check_array=True)
         self.classes_, self.margin_, self.searches_ = classes, model.margin, model.searches
         self.coef_, self.cut_ = model.weights.T, model.cut
         self.intercept_ = model.intercept - model.cut
@@ -123,7 +131,8 @@ class AdaptiveMarginClassifier(ClassifierMixin, BaseEstimator):
 
     def _scores(self, X: Matrix) -> np.ndarray:
         check_is_fitted(self, "coef_")
-        X = as_matrix(validate_data(self, X, reset=False, **_VALIDATION))
+        with _naming_missing_cells():
+            X = as_matrix(validate_data(self, X, reset=False, **_VALIDATION))
         return X @ self.coef_.T + self.intercept_
 
     def _classes(self, y: np.ndarray) -> np.ndarray:
@@ -148,6 +157,14 @@ class AdaptiveMarginClassifier(ClassifierMixin, BaseEstimator):
         )
         return seen
 
+    def _threshold(self, classes: np.ndarray) -> Any:
+        """A number is meant for the second class as declared, which sorting may have put first."""
+        is_ordered = self.classes is not None and not isinstance(self.classes, Set)
+        is_swapped = is_ordered and np.asarray(self.classes)[1] != classes[1]
+        if is_swapped and not isinstance(self.threshold, str | None):
+            return 1 - checks.number("threshold", self.threshold, above=0, below=1)
+        return self.threshold
+
     def _class_weight(self, classes: np.ndarray) -> Any:
         if not isinstance(self.class_weight, Mapping):
             return self.class_weight
@@ -171,6 +188,18 @@ class AdaptiveMarginClassifier(ClassifierMixin, BaseEstimator):
         super().__setstate__(state)
 
 
+@contextlib.contextmanager
+def _naming_missing_cells() -> Iterator[None]:
+    try:
+        yield
+    except TypeError as error:
+        if not re.search(r"\bNA(Type)?\b", str(error)):
+            raise
+        raise DpshiftError(
+            "X or y holds pd.NA; fill such cells with a constant, and drop rows without a label"
+        ) from error
+
+
 def _class_numbers(y: np.ndarray, classes: np.ndarray) -> np.ndarray:
     codes, seen = pd.factorize(y, use_na_sentinel=False)
     numbers = {label: number for number, label in enumerate(classes.tolist())}
@@ -189,7 +218,13 @@ def _units(groups: Any, rows: int) -> Units:
         raise DpshiftError(
             f"groups must name a person for each of {rows} rows, not {np.shape(groups)}"
         )
-    codes, _ = pd.factorize(pd.Series(groups))
+    # As objects, or one float among long ids would round them all.
+    codes, ids = pd.factorize(pd.Series(groups, dtype=object))
     if codes.min() < 0:
         raise DpshiftError(f"groups is missing at row {codes.argmin()}; name that row's person")
-    return Units.of_persons(codes)
+    if len({isinstance(person, str) for person in ids}) > 1:
+        raise DpshiftError(
+            'groups mixes text and numbers, as in 7 and "7"; convert all to one type'
+        )
+    unpadded = [person.strip() if isinstance(person, str) else person for person in ids]
+    return Units.of_persons(pd.factorize(pd.Series(unpadded, dtype=object))[0][codes])

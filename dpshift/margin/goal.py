@@ -54,11 +54,11 @@ class Goal:
             return shares.min() / shares
         return self.weights(shares)
 
-    def cut(self, shares: np.ndarray, recall: float = 1.0) -> np.ndarray:
-        """`recall` is the rarer class's, were the likeliest class predicted."""
+    def cut(self, shares: np.ndarray, rarest: float = 1.0, recall: float = 1.0) -> np.ndarray:
+        """`rarest` is that class's share, and `recall` its own were the likeliest predicted."""
         if isinstance(self.threshold, float):
             return special.logit([self.threshold])
-        is_missed = self.class_weight is None and shares.min() < RARE and recall < _FEW_FLAGGED
+        is_missed = self.class_weight is None and rarest < RARE and recall < _FEW_FLAGGED
         if self.threshold == "balanced" or (self.threshold == "auto" and is_missed):
             return as_log_odds(shares)
         return as_log_odds(1 / self.weights(shares))

@@ -19,9 +19,9 @@ def fit_paper(
     key: jax.Array, x: Matrix, y: np.ndarray, *, classes: int, mu: float, units: Units, goal: Goal
 ) -> LinearModel:
     if goal.class_weight is not None or goal.threshold == "balanced":
-        raise DpshiftError('class weights and a balanced threshold need method="default"')
+        raise DpshiftError("class weights and a balanced threshold need the default method")
     if goal.selection not in ("auto", "accuracy"):
-        raise DpshiftError(f'selection by {goal.selection} needs method="default"')
+        raise DpshiftError(f"selection by {goal.selection} needs the default method")
     budget, counted = Budget(key, mu, _SHARES), units.counted(1)
     positives = [1] if classes == 2 else range(classes)
     searches = tuple(

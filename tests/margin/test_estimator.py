@@ -119,6 +119,38 @@ def test_auto_leaves_a_rare_label_that_is_easy_to_find_alone():
     assert private(threshold="auto").fit(x, y).cut_ == 0
 
 
+@pytest.mark.parametrize("threshold", ["auto", "balanced"])
+def test_confident_rows_do_not_make_a_common_class_look_rare(threshold):
+    x = np.eye(24)[np.arange(1000) % 24]
+    y = x[:, 12:].any(axis=1)
+    for seed in range(6):
+        model = private(threshold=threshold, random_state=seed, epsilon=3).fit(x, y)
+        assert abs(model.cut_[0]) < (1e-9 if threshold == "auto" else 0.5)
+
+
+def test_a_threshold_is_for_the_second_declared_class():
+    x, y, _ = logistic(3000, shift=-2)
+    model = private(classes=["well", "sick"], threshold=0.1).fit(x, np.where(y, "sick", "well"))
+    assert model.classes_[0] == "sick"
+    np.testing.assert_array_equal(model.predict(x) == "sick", model.predict_proba(x)[:, 0] > 0.1)
+
+
+def test_a_failed_refit_leaves_the_earlier_fit():
+    x, y, _ = logistic(500)
+    table = pd.DataFrame(x, columns=list("abcdef"))
+    model = private().fit(table, y)
+    with pytest.raises(DpshiftError):
+        model.fit(table[list("fedcba")], y + 1)
+    assert "".join(model.feature_names_in_) == "abcdef"
+
+
+@pytest.mark.parametrize(
+    ("ids", "count"), [([10**18, 10**18 + 1, 7.0], 3), (["a", " a ", "b"], 2), ([7, 7.0, 8], 2)]
+)
+def test_no_id_changes_how_another_is_read(ids, count):
+    assert estimator._units(ids, 3).count == count
+
+
 def test_a_threshold_is_a_probability():
     x, y, _ = logistic(3000)
     model = private(threshold=0.2).fit(x, y)
@@ -244,9 +276,12 @@ X, Y, _ = logistic(40)
         ({}, {"X": X[:0], "y": Y[:0]}, "0 sample"),
         ({}, {"groups": [1, 2]}, "each of 40 rows"),
         ({}, {"groups": ["a", None] * 20}, "missing at row 1"),
+        ({}, {"groups": [7, "7"] * 20}, "mixes text and numbers"),
+        ({}, {"X": np.where(X > 2, pd.NA, X)}, "holds pd.NA"),
+        ({}, {"y": pd.Series(["a", None] * 20, dtype="string")}, "holds pd.NA"),
         ({"class_weight": {2: 1}}, {}, "class_weight names 2"),
         ({"class_weight": {1: -1}}, {}, "class weight must be"),
-        ({"class_weight": "balanced", "method": "paper"}, {}, 'need method="default"'),
+        ({"class_weight": "balanced", "method": "paper"}, {}, "need the default method"),
         ({"selection": "f1"}, {}, "unknown selection"),
         ({"threshold": 1.5}, {}, "threshold must be"),
         ({"threshold": 0.3, "classes": [0, 1, 2]}, {}, "needs two classes"),

@@ -65,7 +65,10 @@ def fit_default(
     chosen, (slope, shift, implied, recall) = candidates[best], lines[best]
     weights, intercept = frame.pull_back(slope * chosen.weights)
     intercept = intercept + slope * chosen.intercept + shift
-    return LinearModel(weights, intercept, goal.cut(implied, recall), chosen.margin, budget.charges)
+    # Noise alone should not make a class look rare.
+    rarest = shares.min() + plan.rows_counted / (budget[Use.CLASSES].mu * units.count)
+    cut = goal.cut(implied, rarest, recall)
+    return LinearModel(weights, intercept, cut, chosen.margin, budget.charges)
 
 
 def _class_shares(part: Part, y: np.ndarray, counted: np.ndarray, classes: int) -> np.ndarray:
