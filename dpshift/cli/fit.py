@@ -86,6 +86,8 @@ def run(command: str, argv: Sequence[str]) -> None:
 
 
 def _check_paths(train: Path, test: Path | None, out: Path) -> None:
+    from dpshift.tabular.model_file import is_model
+
     def same(first: Path, second: Path | None) -> bool:
         return second is not None and first.exists() and second.exists() and first.samefile(second)
 
@@ -95,6 +97,10 @@ def _check_paths(train: Path, test: Path | None, out: Path) -> None:
         raise DpshiftError("--test names the training file; give it rows that were held out")
     if out.exists() and not out.is_file():
         raise DpshiftError(f"--out {out} is a folder or a device; name a file, such as model.json")
+    if out.exists() and out.stat().st_size and not is_model(out):
+        raise DpshiftError(
+            f"--out {out} exists and is not a model; remove it or choose another name"
+        )
     try:
         tempfile.TemporaryFile(dir=out.parent).close()
     except OSError as error:

@@ -23,12 +23,16 @@ def fold(text: str) -> str:
     return " ".join(text.casefold().split())
 
 
+# Unicode's block of currency signs, and the older ones; letters may come first, as in R$.
+_CURRENCY = "[a-z]{0,3}[$¢£¥\u058f\u060b\u09f3\u0e3f\u17db\u20a0-\u20cf]"
+
+
 def _number_pattern(point: str, thousands: str) -> re.Pattern[str]:
     grouped = rf"[1-9]\d{{0,2}}(?:[{thousands} ']\d{{3}})+(?:[{point}]\d+)?"
     plain = rf"(?:\d++[{point}]?\d*+|[{point}]\d++)(?:e[+-]?\d++)?"
     return re.compile(
-        rf"(?P<bracket>\()?(?P<sign>[+-])?(?:[$€£¥] ?)?(?P<digits>{grouped}|{plain})"
-        r"(?: ?(?P<suffix>[%$€£¥]))?(?P<minus>-)?(?(bracket)\))",
+        rf"(?P<bracket>\()?(?P<sign>[+-])?(?:{_CURRENCY} ?)?(?P<digits>{grouped}|{plain})"
+        rf"(?: ?(?P<suffix>%|{_CURRENCY}))?(?P<minus>-)?(?(bracket)\))",
         re.ASCII,
     )
 

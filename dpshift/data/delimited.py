@@ -51,12 +51,17 @@ class Dialect:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Table:
-    """Cells as written, by folded column name. `dialect` holds the delimiter that was found."""
+    """Cells as written, by folded column name. `dialect` holds the delimiter that was found.
+
+    Attributes:
+      skipped: the numbers of blank lines that a reader of the file might count as rows.
+    """
 
     path: Path
     dialect: Dialect
     columns: dict[str, np.ndarray]
     line_numbers: np.ndarray
+    skipped: list[int]
 
     def place(self, row: int, column: str) -> str:
         """Points an error message at a cell."""
@@ -68,6 +73,7 @@ class Table:
 class _Header(NamedTuple):
     names: list[str]
     delimiter: str
+    start: int
     end: int
 
 
@@ -76,12 +82,12 @@ def read_table(
     wanted: Collection[str],
     dialect: Dialect,
     *,
-    usual_columns: Sequence[str] | None = None,
+    usual: Dialect | None = None,
     at_least: int = 1,
 ) -> Table:
     """Reads a table of `at_least` columns. Its header is the first line with every `wanted` name.
 
-    `usual_columns` names the columns of a file in which no line has any of those names.
+    A file in which no line has any of those names is taken to have the `usual` one's columns.
     """
     lines = read_lines(path, dialect.encoding or "cp1252")
     wanted = [fold(name) for name in wanted]
@@ -89,16 +95,24 @@ def read_table(
         given = dialect.columns
         if given is None:
             header = _find_header(lines, wanted, dialect, at_least)
-            if usual_columns and set(wanted).isdisjoint(header.names):
-                given = tuple(usual_columns)
+            if usual and set(wanted).isdisjoint(header.names):
+                given = usual.columns
         names = header.names if given is None else [fold(name) for name in given]
         _check_names(names, wanted, "--columns" if given else "the header")
         if given is None:
             delimiter = header.delimiter
             reader = _reader(names, delimiter, dialect)
+            reader.check_header(lines[header.start : header.end], header.start + 1)
             rows = reader.rows(lines[header.end :], header.end + 1)
         else:
             delimiter, rows = _read_without_header(lines, names, dialect)
+            is_assumed = dialect.columns is None and dialect.delimiter is None
+            if usual and is_assumed and delimiter == "," != usual.delimiter:
+                raise DpshiftError(
+                    "its commas may be text, since the training file had another delimiter; name "
+                    "its columns with --columns"
+                )
+        blank, rows = [n for n, row in rows if not row], [(n, row) for n, row in rows if row]
         if not rows:
             raise DpshiftError("there are no rows below the header; export the table again")
     except DpshiftError as error:
@@ -107,7 +121,8 @@ def read_table(
     # A column without a name is a saved index, or the trace of a separator at the end of a line.
     columns = {name: cells[:, position] for position, name in enumerate(names) if name}
     numbers = np.array([number for number, _ in rows])
-    return Table(path, dataclasses.replace(dialect, delimiter=delimiter), columns, numbers)
+    skipped = [n for n in blank if n < numbers[-1] or lines[n - 1].strip()]
+    return Table(path, dataclasses.replace(dialect, delimiter=delimiter), columns, numbers, skipped)
 
 
 def _reader(names: Sequence[str], delimiter: str, dialect: Dialect) -> RowReader:
@@ -122,7 +137,9 @@ def _possible_headers(lines: Sequence[str], dialect: Dialect) -> Iterator[_Heade
         for delimiter in dialect.delimiter or _DELIMITERS:
             whole = dialect.quoting != "none" and records.is_well_quoted(joined, delimiter)
             names = records.split(joined if whole else line, delimiter)
-            yield _Header(list(map(fold, names)), delimiter, start + (length if whole else 1))
+            yield _Header(
+                list(map(fold, names)), delimiter, start, start + (length if whole else 1)
+            )
 
 
 def _find_header(
@@ -181,11 +198,16 @@ def _read_without_header(
             errors.append((sum(reader.delimiter in line for line in lines), error))
     if not readings:
         raise max(errors, key=lambda failure: failure[0])[1]
-    if len(readings) > 1:
-        raise DpshiftError(
-            f"both {readings[0][0]!r} and {readings[1][0]!r} could separate the cells; "
-            "pass --delimiter"
-        )
     delimiter, rows = readings[0]
-    has_header = rows and list(map(fold, rows[0][1])) == list(names[: len(rows[0][1])])
-    return delimiter, rows[1:] if has_header else rows
+    filled = [row for row in rows if row[1]]
+    for rival in (reader for reader in readers if reader.delimiter != delimiter):
+        # If it fails on a few lines only, other rows in their place could make it the delimiter.
+        fitting = sum(rival.fits(rival.cells(line)) for line in lines)
+        if rival.delimiter in dict(readings) or fitting > 0.9 * len(filled):
+            raise DpshiftError(
+                f"both {delimiter!r} and {rival.delimiter!r} could separate the cells; "
+                "pass --delimiter"
+            )
+    if filled and list(map(fold, filled[0][1])) == list(names[: len(filled[0][1])]):
+        rows = rows[rows.index(filled[0]) + 1 :]  # it has a header after all
+    return delimiter, rows

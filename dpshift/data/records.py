@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from dpshift.checks import DpshiftError
 
 QUOTINGS = ("auto", "standard", "none")
-Row = tuple[int, list[str]]  # the number of its first line, from 1, and its cells
+Row = tuple[int, list[str]]  # the number of its first line, from 1, and its cells; none if blank
 
 csv.field_size_limit(2**31 - 1)  # a clinical note can outgrow the default
 
@@ -76,9 +76,10 @@ class RowReader:
         rows = []
         for (start, _), record in zip(spans, records, strict=True):
             number, cells = first_number + start, self.cells(record)
-            if not any(map(str.strip, cells)):
-                continue
-            if not self.fits(cells):
+            # In a table of one column, "" is how an empty cell is told from an empty line.
+            if not any(map(str.strip, cells)) and (self.width > 1 or record.strip() != '""'):
+                cells = []
+            elif not self.fits(cells):
                 raise DpshiftError(self._misfit(number, cells, broken))
             rows.append((number, cells[: self.width]))
         if self.quoting == "auto":
@@ -95,6 +96,16 @@ class RowReader:
     def fits(self, cells: list[str]) -> bool:
         surplus = cells[self.width_with_unnamed :]
         return len(cells) >= self.width and not any(map(str.strip, surplus))
+
+    def check_header(self, lines: Sequence[str], first_number: int) -> None:
+        """A stray quote must not carry rows into a column's name, since names are published."""
+        is_whole = [self.fits(self.cells(line)) for line in lines]
+        if self.quoting == "auto" and is_whole[0] and any(is_whole[1:]) and self.width > 1:
+            raise DpshiftError(
+                f"lines {first_number} to {first_number + len(lines) - 1} are either a header with "
+                "line breaks in a quoted name (pass --quoting standard) or a header and rows with "
+                "stray quotes (pass --quoting none)"
+            )
 
     def _check_long_rows(
         self, lines: Sequence[str], first_number: int, *, read_by_line: bool

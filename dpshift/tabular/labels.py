@@ -1,6 +1,7 @@
 """The columns that are not features: each row's class, and whose row it is."""
 
 import dataclasses
+from collections.abc import Container
 
 import numpy as np
 
@@ -30,7 +31,7 @@ class Target:
             raise DpshiftError(
                 f"--positive {self.positive!r} is not among --classes {','.join(self.classes)}"
             )
-        if identity(self.column) in keys:  # a private row would pass for the header
+        if _as_class(self.column, keys) in keys:  # a private row would pass for the header
             raise DpshiftError(
                 f"--label {self.column!r} is also a class; give the name of the label's column, "
                 "and name the columns with --columns if the file has no header"
@@ -51,15 +52,19 @@ class Target:
             known = {key: int(key == identity(self.positive)) for key in known}
         column = fold(self.column)
         codes, labels = distinct(table.columns[column])
-        keys = [identity(label) for label in labels]
-        keys = [key if key in known else identity(key.removesuffix(".")) for key in keys]
-        numbers = np.array([known.get(key, -1) for key in keys])[codes]
+        numbers = np.array([known.get(_as_class(label, known), -1) for label in labels])[codes]
         if (numbers < 0).any():
             raise DpshiftError(
                 f"{table.place(int(numbers.argmin()), column)}, which is not among --classes "
                 f"{','.join(self.classes)}; correct or remove the row, or add the class"
             )
         return numbers
+
+
+def _as_class(label: str, known: Container[str]) -> str:
+    """A final dot is ignored, unless a class has one."""
+    key = identity(label)
+    return key if key in known else identity(key.removesuffix("."))
 
 
 def read_units(table: Table, column: str | None) -> Units:

@@ -39,7 +39,7 @@ class TableModel:
 def read_like(path: Path, wanted: Collection[str], given: Dialect, training: Dialect) -> Table:
     """Reads a new table. What `given` leaves open is as it was said to be in training."""
     given = dataclasses.replace(given, encoding=given.encoding or training.encoding)
-    table = read_table(path, wanted, given, usual_columns=training.columns)
+    table = read_table(path, wanted, given, usual=training)
     # Another delimiter is a sign of another locale, and a single column shows no delimiter.
     if table.dialect.delimiter != training.delimiter and len(table.columns) > 1:
         return table

@@ -32,6 +32,7 @@ def save(path: Path, model: TableModel) -> None:
         "format_version": FORMAT_VERSION,
         "dpshift_version": __version__,
         "statement": f"{guarantee}; {SEED_CAVEAT}" if model.seeded else str(guarantee),
+        "neighbours": model.ledger.neighbours,
         "guarantee": dataclasses.asdict(guarantee),
         "seeded": model.seeded,
         "ledger": [{"purpose": purpose, "mu": float(mu)} for purpose, mu in model.ledger.charges],
@@ -51,6 +52,12 @@ def save(path: Path, model: TableModel) -> None:
     write_text(path, "{\n" + ",\n".join(fields) + "\n}\n")
 
 
+def is_model(path: Path) -> bool:
+    """By its first bytes, so that a damaged model is one too."""
+    with path.open("rb") as file:
+        return FORMAT.encode() in file.read(100)
+
+
 def load(path: Path) -> TableModel:
     if not path.exists() or path.is_dir():
         raise DpshiftError(f"there is no model file {path}; `dpshift fit --out` writes one")
@@ -58,7 +65,7 @@ def load(path: Path) -> TableModel:
     try:
         record = json.loads(raw)
     except (ValueError, RecursionError) as error:
-        if FORMAT.encode() in raw[:100]:
+        if is_model(path):
             raise _damaged(path, "it is cut short or is not valid JSON") from error
         record = None
     if not isinstance(record, dict) or record.get("format") != FORMAT:

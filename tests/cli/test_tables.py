@@ -96,6 +96,27 @@ def test_a_messy_file_gives_the_clean_file_s_predictions(run):
     assert run("predict model test.csv").out == clean
 
 
+def test_predictions_can_be_matched_to_their_rows(run):
+    run(f"{FIT} --drop who --seed 0")
+    write("new.csv", [HEADER, TEST[0], [""] * 6, ["", "", "", "", "=1+1", ""], []])
+    printed = run("predict model new.csv --keep Who,dose")
+    assert [row[:2] for row in rows_of(printed)] == [
+        ["Who", "dose"],
+        ["p0", TEST[0][1]],
+        ["'=1+1", ""],
+    ]
+    assert "blank lines get no prediction (1, the first at line 3)" in printed.err
+
+
+def test_a_lone_column_of_text_keeps_its_commas_and_empty_cells(run):
+    write("train.csv", [[f"So {row[5]}", row[5]] for row in TRAIN], delimiter="\t")
+    run(f"{FIT} --columns note,sick --seed 0")
+    Path("new.txt").write_text('Well, yes\n""\nOh, no\n')
+    rows = rows_of(run("predict model new.txt --columns note"))
+    assert (len(rows), rows[1][0], rows[3][0]) == (4, "yes", "no")
+    assert "its commas may be text" in run("predict model new.txt", status=2).err
+
+
 def test_without_a_seed_the_noise_is_new(run):
     assert "void" not in run(FIT).out
     first = json.loads(Path("model").read_text())
@@ -149,6 +170,8 @@ def test_a_rare_class_moves_the_threshold_and_a_flag_undoes_it(run):
         (FIT.replace("no,yes", "no,maybe"), "has 'yes' in column 'sick', which is not among"),
         (FIT.replace("no,yes", "no,NO"), "two or more different labels"),
         (f"{FIT} --label yes", "is also a class"),
+        (f"{FIT} --label yes.", "is also a class"),
+        (f"{FIT} --out test.csv", "exists and is not a model"),
         (f"{FIT} --positive maybe", "not among --classes"),
         (f"{FIT} --drop yaer", "no column 'yaer'"),
         (f"{FIT} --drop year,dose,town,note,who", "no column left"),

@@ -24,6 +24,7 @@ def test_a_version_1_file_predicts_what_it_always_did(tmp_path):
     assert predicted.tolist() == (expected > 1 / (1 + math.e)).tolist()  # the cut is -1
     model_file.save(tmp_path / "again", model)
     again = json.loads((tmp_path / "again").read_bytes())
+    assert "number of units is public" in again.pop("neighbours")  # for readers; never loaded
     assert again | {"dpshift_version": None} == RECORD | {"dpshift_version": None}
 
 
