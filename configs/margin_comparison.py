@@ -13,8 +13,6 @@ def get_config() -> ConfigDict:
     return ConfigDict(
         {
             "seeds": (0, 1, 2, 3, 4),
-            # All of Adult. It shortens Diabetes alone, for every method alike, to save time.
-            "data": {"train_examples": 32_561},
             "margin": {"experiment": "comparison", "epsilons": (0.1, 1.0, 8.0)},
         }
     )
