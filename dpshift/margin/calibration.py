@@ -16,7 +16,7 @@ from dpshift.margin.model import best_class, class_probabilities
 # Bins are even in asinh(score / _KNEE): fine near zero, and reaching log-odds of +-12.
 _KNEE, _REACH = 0.3, 4.4
 # What is believed before the histogram is seen: noise has made the scores somewhat too large.
-_PRIOR_MEAN, _PRIOR_DEVIATION = np.array([-0.3, 0.0]), np.array([0.8, 0.4])
+_PRIOR_MEAN = np.array([-0.3, 0.0])
 _LEEWAY = 0.3  # in log-odds, between the class shares that a line implies and the counted ones
 
 
@@ -45,6 +45,8 @@ def platt_line(
     negative, positive = part.release(counts)
     centres = _KNEE * np.sinh(np.linspace(-_REACH, _REACH, size))
     totals = np.maximum(negative + positive - 2 / part.mu, 0)
+    # With even classes the descent, on its far larger budget, has already placed the boundary.
+    deviations = np.array([0.8, min(0.08 + 0.3 * abs(prior), 0.4)])
 
     def log_odds(guess: np.ndarray) -> np.ndarray:
         return np.exp(guess[0]) * centres + guess[1] + prior
@@ -53,7 +55,7 @@ def platt_line(
         p = special.expit(log_odds(guess))
         excess = (positive * (1 - p) - negative * p) / np.sqrt(spread)
         # The end bins hold scores of any size, and a few wild rows there would flatten the line.
-        return np.append(excess[1:-1], (guess - _PRIOR_MEAN) / _PRIOR_DEVIATION)
+        return np.append(excess[1:-1], (guess - _PRIOR_MEAN) / deviations)
 
     # Reweighted least squares. Where noise is small, it solves the likelihood equations.
     guess = _PRIOR_MEAN

@@ -20,7 +20,7 @@ class Path(NamedTuple):
     clip_norm: float
 
 
-_HINGE_LIKE, _LOGISTIC = Path(2.2, 0.33), Path(5.0, 0.8)
+_WEAK, _HINGE_LIKE, _LOGISTIC = Path(4.0, 0.2), Path(2.2, 0.33), Path(5.0, 0.8)
 
 
 class Design(NamedTuple):
@@ -63,7 +63,8 @@ def design(
         shares[Use.SELECTION] = _share(judged / rows_counted, 3000, 0.02)
     shares[Use.DESCENT] = 1 - sum(shares.values())
 
-    paths: tuple[Path, ...] = (_HINGE_LIKE,)
+    # Rows that a weak budget can hardly centre or whiten need a longer descent.
+    paths: tuple[Path, ...] = (_WEAK if strength < 150 else _HINGE_LIKE,)
     if can_choose and strength > 1000 * math.sqrt(min(features, 1000) * columns):
         paths = (_LOGISTIC,) if units > _MANY else (_HINGE_LIKE, _LOGISTIC)
     return Design(shares, prepared, held_out, rows_counted, paths, 60 if units > _MANY else 120)
