@@ -8,14 +8,15 @@ import pandas as pd
 import pytest
 import sklearn
 from scipy import sparse, special
-from sklearn import base, metrics, model_selection
+from sklearn import base, datasets, metrics, model_selection
 from sklearn.feature_extraction.text import HashingVectorizer
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from dpshift import AdaptiveMarginClassifier, DpshiftError
-from dpshift.margin import estimator
+from dpshift.margin import calibration, estimator
+from dpshift.margin.budget import Part
 from dpshift.privacy.gaussian import gaussian_mu
 
 SLOPES = np.array([2, 1, -1, 1, 0.5, 0])
@@ -33,10 +34,20 @@ def logistic(rows, seed=0, strength=1.0, shift=0.0):
     return x, (rng.random(rows) < p).astype(int), p
 
 
-@parametrize_with_checks([AdaptiveMarginClassifier()])
+NOISE = {"check_class_weight_classifiers": "on its 50 rows, a model at epsilon 1 is mostly noise"}
+
+
+@parametrize_with_checks([AdaptiveMarginClassifier()], expected_failed_checks=lambda _: NOISE)
 @pytest.mark.filterwarnings("ignore:.*(read from y|too few)")
 def test_scikit_learn_s_checks(estimator, check):
     check(estimator)
+
+
+@pytest.mark.parametrize("classes", [2, 3])
+def test_that_class_weight_check_with_enough_rows(classes):
+    x, y = datasets.make_blobs(2000, centers=classes, cluster_std=20, random_state=0)
+    weights = {0: 1000, 1: 1e-4, classes - 1: 1e-4}
+    assert not private(classes=range(classes), class_weight=weights).fit(x, y).predict(x).any()
 
 
 @pytest.mark.parametrize(
@@ -62,6 +73,13 @@ def test_columns_need_no_bounds(scale, offset):
 def test_probabilities_are_near_the_true_ones(options):
     (x, y, _), (new_x, _, p) = logistic(15_000, shift=-2), logistic(3000, seed=1, shift=-2)
     assert np.abs(private(**options).fit(x, y).predict_proba(new_x)[:, 1] - p).mean() < 0.025
+
+
+def test_a_noisy_calibration_leaves_the_boundary_between_even_classes():
+    scores, y = np.linspace(-1, 1, 1000), np.arange(1000) >= 500
+    parts = Part(jax.random.key(1), 0.03).split(20)
+    shifts = [calibration.platt_line(p, scores, y, np.ones(1000), 0, 1000).shift for p in parts]
+    assert np.abs(shifts).max() < 0.05
 
 
 def test_probabilities_hold_on_new_rows_where_the_model_overfits():
