@@ -66,7 +66,9 @@ def _log_ticks(axes: Axes, curves: Iterable[Mapping[float, Any]]) -> None:
     """A tick at each measured value, on a scale that is linear from 0 to the least above it."""
     values = sorted({value for curve in curves for value in curve})
     if 0 in values:
-        axes.set_xscale("symlog", linthresh=min(filter(None, values), default=1), linscale=0.5)
+        least = min(filter(None, values), default=1)
+        axes.set_xscale("symlog", linthresh=least, linscale=0.5)
+        axes.set_xlim(-least / 5, 1.2 * max(values[-1], least))
     else:
         axes.set_xscale("log")
     axes.set_xticks(values, [f"{value:,g}" for value in values])
