@@ -48,7 +48,14 @@ def run(command: str, argv: Sequence[str]) -> None:
             f"line {table.skipped[0]}); match rows by an id with --keep, not by position",
             stacklevel=1,
         )
-    predicted, probabilities = model.predict(model.featurizer.parse(table))
+    columns = model.featurizer.parse(table)
+    if len(odd := model.featurizer.rows_without_numbers(columns)):
+        warnings.warn(
+            f"{table.path}: line {table.line_numbers[odd[0]]} has words where training had numbers "
+            f"(rows like it: {len(odd):,}); if it holds units or a second header, remove it",
+            stacklevel=1,
+        )
+    predicted, probabilities = model.predict(columns)
 
     # This is data: a class name must not lose letters to the console's encoding.
     if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.isatty():

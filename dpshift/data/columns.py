@@ -53,6 +53,7 @@ class _NumberParser:
         self._table = table
         self._used: dict[str, tuple[int, str]] = {}
         self._guessed: dict[str, tuple[int, str]] = {}
+        self._certain: set[str] = set()
 
     def value(self, text: str, row: int, column: str) -> float:
         point = cells.number(text, "point")
@@ -64,6 +65,7 @@ class _NumberParser:
         dialect = self._table.dialect
         if math.isnan(point) or math.isnan(comma):
             decimal = "comma" if math.isnan(point) else "point"
+            self._certain.add(decimal)
         elif dialect.decimal:
             decimal = dialect.decimal
         else:
@@ -81,6 +83,13 @@ class _NumberParser:
                     f"line {self._table.line_numbers[row]} suggests a decimal {other} in column "
                     f"{column!r}; pass --decimal point or --decimal comma"
                 )
+        # Where semicolons separate cells, a point is as likely to group thousands.
+        is_doubtful = self._table.dialect.delimiter == ";" and "point" not in self._certain
+        if is_doubtful and "point" in self._guessed:
+            raise DpshiftError(
+                f"{self._table.place(*self._guessed['point'])}, which can be read two ways; "
+                "pass --decimal point, or --decimal comma if points group thousands"
+            )
 
     def _date(self, text: str, row: int, column: str) -> float:
         days = {order: dates.day_number(text, order) for order in dates.DATE_ORDERS}

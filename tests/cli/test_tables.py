@@ -108,6 +108,13 @@ def test_predictions_can_be_matched_to_their_rows(run):
     assert "blank lines get no prediction (1, the first at line 3)" in printed.err
 
 
+def test_a_line_of_units_is_pointed_out(run):
+    run(f"{FIT} --drop who --seed 0")
+    assert not run("predict model test.csv").err
+    write("new.csv", [HEADER, ["", "mg", "", "", "", ""], *TEST[:2]])
+    assert "line 2 has words where training had numbers" in run("predict model new.csv").err
+
+
 def test_a_lone_column_of_text_keeps_its_commas_and_empty_cells(run):
     write("train.csv", [[f"So {row[5]}", row[5]] for row in TRAIN], delimiter="\t")
     run(f"{FIT} --columns note,sick --seed 0")

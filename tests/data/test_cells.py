@@ -44,7 +44,8 @@ def test_spellings_of_a_number(numbers, value, spellings):
     [
         ("1,234", ",", {}, 1234),
         ("1,234", ";", {}, 1.234),
-        ("1.234", ";", {}, 1.234),
+        ("1.234", ",", {}, 1.234),
+        ("1.234", ";", {"decimal": "point"}, 1.234),
         ("1.234", ";", {"decimal": "comma"}, 1234),
         ("1,234", ";", {"decimal": "point"}, 1234),
         ("01/02/2024", ",", {"dates": "day_first"}, 45323),
@@ -59,6 +60,7 @@ def test_public_facts_settle_an_ambiguous_cell(numbers, cell, delimiter, dialect
     ("cells", "delimiter", "message"),
     [
         (["1.500", "2,5"], ";", "line 2 has '1.500'.*line 3.*--decimal"),
+        (["186.009", "40"], ";", "line 2 has '186.009'.*--decimal"),
         (["2.5", "1,500"], ";", "line 3 has '1,500'.*line 2.*--decimal"),
         (["1,500", "0,125"], "\t", "line 2 has '1,500'.*--decimal"),
         (["31/01/2024", "01/02/2024"], ",", "line 3 has '01/02/2024'.*--dates"),
@@ -67,6 +69,10 @@ def test_public_facts_settle_an_ambiguous_cell(numbers, cell, delimiter, dialect
 def test_another_row_can_refuse_a_guess_but_not_change_it(numbers, cells, delimiter, message):
     with pytest.raises(DpshiftError, match=message):
         numbers(cells, delimiter)
+
+
+def test_a_plain_decimal_point_lets_the_guess_stand_between_semicolons(numbers):
+    assert numbers(["1.234", "2.5"], ";") == [1.234, 2.5]
 
 
 def test_a_nul_does_not_merge_two_rows_cells(numbers):
