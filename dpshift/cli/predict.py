@@ -49,10 +49,10 @@ def run(command: str, argv: Sequence[str]) -> None:
             stacklevel=1,
         )
     columns = model.featurizer.parse(table)
-    if len(odd := model.featurizer.rows_without_numbers(columns)):
+    if len(odd := model.featurizer.doubtful_rows(columns)):
         warnings.warn(
-            f"{table.path}: line {table.line_numbers[odd[0]]} has words where training had numbers "
-            f"(rows like it: {len(odd):,}); if it holds units or a second header, remove it",
+            f"{table.path}: line {table.line_numbers[odd[0]]} has only missing cells, or words in "
+            f"place of numbers (rows like it: {len(odd):,}); remove it if it is not data",
             stacklevel=1,
         )
     predicted, probabilities = model.predict(columns)

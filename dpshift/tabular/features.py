@@ -67,12 +67,13 @@ class Featurizer:
         }
         return parse_columns(table, self.names, as_text)
 
-    def rows_without_numbers(self, columns: Sequence[Column]) -> np.ndarray:
-        """Rows with words and no number in the columns that have knots, like a line of units."""
-        numeric = [c for c, k in zip(columns, self.knots, strict=True) if k[0] < k[-1]]
-        has_number = [~np.isnan(c.numbers)[c.codes] for c in numeric]
-        is_filled = [np.array([text not in MISSING for text in c.texts])[c.codes] for c in numeric]
-        return np.flatnonzero(np.any(is_filled, axis=0) & ~np.any(has_number, axis=0))
+    def doubtful_rows(self, columns: Sequence[Column]) -> np.ndarray:
+        """Rows like a line of units: only words where there are knots, or nothing anywhere."""
+        numeric = self.knots[:, 0] < self.knots[:, -1]
+        has_number = np.array([~np.isnan(c.numbers)[c.codes] for c in columns])
+        filled = np.array([np.array([t not in MISSING for t in c.texts])[c.codes] for c in columns])
+        is_worded = filled[numeric].any(axis=0) & ~has_number[numeric].any(axis=0)
+        return np.flatnonzero(is_worded | ~filled.any(axis=0))
 
     def transform(self, columns: Sequence[Column]) -> sparse.csr_matrix:
         """(rows, size), from the columns that `parse` returned."""

@@ -111,8 +111,10 @@ def test_predictions_can_be_matched_to_their_rows(run):
 def test_a_line_of_units_is_pointed_out(run):
     run(f"{FIT} --drop who --seed 0")
     assert not run("predict model test.csv").err
-    write("new.csv", [HEADER, ["", "mg", "", "", "", ""], *TEST[:2]])
-    assert "line 2 has words where training had numbers" in run("predict model new.csv").err
+    write("new.csv", [HEADER, ["", "mg", "", "", "", ""], TEST[0], ["-"] * 6])
+    warning = run("predict model new.csv").err
+    assert "line 2 has only missing cells, or words in place of numbers" in warning
+    assert "rows like it: 2" in warning
 
 
 def test_a_lone_column_of_text_keeps_its_commas_and_empty_cells(run):
