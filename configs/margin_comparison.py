@@ -3,7 +3,7 @@
 dpshift margin --config configs/margin_comparison.py --data_dir DIR --out runs/comparison \\
     --config.margin.comparison.diffprivlib_python=PYTHON
 
-About an hour on one CPU core. docs/margin-experiments.md says what DIR and PYTHON must hold.
+About 75 minutes on one CPU core. docs/margin-experiments.md says what DIR and PYTHON must hold.
 """
 
 from ml_collections import ConfigDict

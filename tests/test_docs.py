@@ -25,5 +25,5 @@ def test_a_page_s_examples_run(name, tmp_path, monkeypatch):
 @pytest.mark.parametrize("study", STUDIES)
 def test_every_setting_is_documented(study):
     names = config.flatten(config.default_config(study))
-    manual = PAGES["studies.md"] + PAGES.get("margin-experiments.md", "")
+    manual = PAGES["studies.md"] + PAGES["margin-experiments.md"]
     assert not [name for name in names if f"{name.rpartition('.')[2]}`" not in manual]
