@@ -11,6 +11,7 @@ from dpshift.studies.store import Results
 
 _METHODS = {"default": "Default method", "adaptive_margin": "Poster's method"}
 _REFERENCES = {"svm": "Linear SVM", "majority": "Majority class"}
+_MARGIN = "A margin is the chosen setting, on its method's own scale; it does not measure the data."
 
 
 def parts(results: Results) -> Parts:
@@ -29,7 +30,7 @@ def parts(results: Results) -> Parts:
         rows.append((name, epsilon_text(math.inf), "", *accuracies(runs), ""))
         references[f"{name}, not private"] = tables.margin_estimate(runs, "test").mean
     header = ("Method", "Epsilon", "TV", "Train", "Test", "Median margin")
-    summary = Table("Accuracy", header, rows, terms(table, "margin search"))
+    summary = Table("Accuracy", header, rows, (_MARGIN, *terms(table, "margin search")))
     if not curves:
         return summary, {}, []
     figure = figures.against_epsilon("Test accuracy", curves, references)
