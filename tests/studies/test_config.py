@@ -1,3 +1,4 @@
+import re
 import runpy
 from pathlib import Path
 
@@ -32,9 +33,12 @@ def test_a_default_config_can_be_edited_and_is_not_shared():
 @pytest.mark.parametrize("path", PRESETS, ids=lambda path: path.stem)
 def test_presets_resolve_and_state_their_command(path):
     preset = runpy.run_path(str(path))
-    resolved = config.resolve({"study": "covariate"} | preset["get_config"]().to_dict())
-    assert resolved.model.endswith("cnn")
-    assert f"--config configs/{path.name}" in preset["__doc__"]
+    (study,) = re.findall(rf"dpshift (\w+) --config configs/{path.name}", preset["__doc__"])
+    resolved = config.resolve({"study": study} | preset["get_config"]().to_dict())
+    if study == "margin":
+        assert path.stem == f"margin_{resolved.margin.experiment}"
+    else:
+        assert resolved.model.endswith("cnn")
 
 
 @pytest.mark.parametrize(
