@@ -67,7 +67,6 @@ def run(command: str, argv: Sequence[str]) -> None:
     options = _classifier_options(values, roles.target.outcomes)
     data = fit.TrainingSet.read(train, roles, dialect)
     held_out = None if test is None else evaluation.HeldOut.read(test, data, dialect)
-    units = f"{data.units.count:,} {'rows' if roles.unit is None else 'persons'}"
     if values.seed is not None:
         warnings.warn(f"{model_file.SEED_CAVEAT}; fit without --seed to release", stacklevel=1)
     for caution in cautions(values.epsilon, values.delta, data.units):
@@ -78,7 +77,9 @@ def run(command: str, argv: Sequence[str]) -> None:
     )
     model_file.save(out, model)
     _print_summary(
-        model, units, cut_was_asked_for=values.threshold != "auto" or bool(values.class_weight)
+        model,
+        str(data.units),
+        cut_was_asked_for=values.threshold != "auto" or bool(values.class_weight),
     )
     if held_out:
         _print_test(model, held_out)

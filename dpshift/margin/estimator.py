@@ -47,7 +47,7 @@ class AdaptiveMarginClassifier(ClassifierMixin, BaseEstimator):
       classes_: the labels, sorted.
       coef_, intercept_: `decision_function` is `X @ coef_.T + intercept_`.
       cut_: adding it to `decision_function` gives calibrated log-odds.
-      margin_: the chosen margin, relative to the length of a row.
+      margin_: the chosen setting, relative to the length of a row; it does not measure the data.
       ledger_: the guarantee, and the cost of every use of the data.
       searches_: with "paper", a `MarginFit` for each row of `coef_`, holding its projection.
     """

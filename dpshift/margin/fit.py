@@ -72,12 +72,11 @@ def fit_linear(
 
 def cautions(epsilon: float, delta: float, units: Units) -> list[str]:
     """What a user should hear about this budget. It reads only public numbers."""
-    count = f"{units.count:,} {'rows' if units.index is None else 'persons'}"
     found = {
         f"epsilon {epsilon:g} promises almost no privacy": epsilon >= formats.WEAK_EPSILON,
-        f"delta {delta:g} is too large for {count}: it allows for some being published outright; "
+        f"delta {delta:g} is too large for {units}: it allows for some being published outright; "
         f"choose one well below {1 / units.count:.1g}": delta * units.count >= 1,
-        f"{count} are too few for epsilon {epsilon:g}: the model will be mostly noise": (
+        f"{units} are too few for epsilon {epsilon:g}: the model will be mostly noise": (
             units.count * gaussian_mu(epsilon, delta) < _LEAST_STRENGTH
         ),
     }

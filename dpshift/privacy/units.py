@@ -24,6 +24,9 @@ class Units:
         names, index = np.unique(persons, return_inverse=True)
         return cls(len(names), index)
 
+    def __str__(self) -> str:
+        return f"{self.count:,} {'rows' if self.index is None else 'persons'}"
+
     def per_row(self, values: np.ndarray) -> np.ndarray:
         """Gives each row its unit's value."""
         return values if self.index is None else values[self.index]

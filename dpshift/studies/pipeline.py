@@ -156,8 +156,7 @@ def _claim(folder: Path, record: dict[str, Any]) -> bool:
         # A setting that is newer than the folder was at its default.
         defaults = configs.default_config(new["study"], new["data.name"]).to_json()
         old = configs.flatten(json.loads(defaults)) | old
-        # A setting that the stored study lacks is newer than it.
-        if changed := [name for name in ("study", *new) if old.get(name, new[name]) != new[name]]:
+        if changed := [name for name in ("study", *new) if old.get(name) != new[name]]:
             raise DpshiftError(
                 f"{folder} holds results that differ in {changed[0]}; choose another folder, or "
                 "delete that one"

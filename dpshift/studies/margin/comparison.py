@@ -12,6 +12,7 @@ from scipy import sparse, stats
 from dpshift import checks
 from dpshift.checks import DpshiftError
 from dpshift.data.dataset import Dataset, Split
+from dpshift.margin.goal import RARE
 from dpshift.studies.margin import baselines, learners, peer, tasks
 from dpshift.studies.margin.baselines import Grid, Setting
 from dpshift.studies.metrics import Row
@@ -38,8 +39,6 @@ ABOUT = (
     "either: tables use category lists from the training rows and fixed bounds on numbers. The "
     "count of training examples below is the largest task's."
 )
-# Below this share of one class, accuracy hides whether anything was learnt.
-_RARE = 0.2
 
 
 def plan(config: ConfigDict) -> PlannedStudy:
@@ -128,7 +127,8 @@ Metric = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 
 def _metrics(train: Split) -> list[Metric]:
-    return [accuracy] if _RARE <= train.y.mean() <= 1 - _RARE else [accuracy, auc]
+    """On a rare class, accuracy hides whether anything was learnt."""
+    return [accuracy] if RARE <= train.y.mean() <= 1 - RARE else [accuracy, auc]
 
 
 def tuned_on_test(grids: dict[int | None, Grid], test: Split, metrics: list[Metric]) -> list[Row]:
