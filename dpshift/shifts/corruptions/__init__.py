@@ -1,0 +1,58 @@
+"""The 19 corruptions of CIFAR-10-C (Hendrycks and Dietterich, 2019), for any images.
+
+Each takes a key, float NHWC images in [0, 1] and a level, which is the severity less one. The
+level is traced, so that a corruption compiles once for all five.
+"""
+
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from dpshift import checks
+from dpshift.shifts.corruptions import blur, digital, jpeg, noise, spatter, weather
+from dpshift.shifts.corruptions.pixels import to_bytes
+from dpshift.shifts.images import check_images, check_severity
+
+CORRUPTIONS: dict[str, Callable[[jax.Array, jax.Array, jax.Array], jax.Array]] = {
+    "gaussian_noise": noise.gaussian,
+    "shot_noise": noise.shot,
+    "impulse_noise": noise.impulse,
+    "speckle_noise": noise.speckle,
+    "gaussian_blur": blur.gaussian,
+    "defocus_blur": blur.defocus,
+    "glass_blur": blur.glass,
+    "motion_blur": blur.motion,
+    "zoom_blur": blur.zoom,
+    "snow": weather.snow,
+    "frost": weather.frost,
+    "fog": weather.fog,
+    "spatter": spatter.spatter,
+    "brightness": digital.brightness,
+    "contrast": digital.contrast,
+    "saturate": digital.saturate,
+    "elastic_transform": digital.elastic,
+    "pixelate": digital.pixelate,
+    "jpeg_compression": jpeg.round_trip,
+}
+# The published ones call ImageMagick, or paste photographs.
+APPROXIMATED = ("motion_blur", "snow", "frost")
+
+
+def corrupt(key: jax.Array, images: ArrayLike, name: str, severity: int | jax.Array) -> jax.Array:
+    """Corrupts uint8 NHWC images at a severity from 1 to 5. Under `jit`, `name` is static."""
+    checks.one_of("corruption", name, CORRUPTIONS)
+    check_images(images)
+    if not isinstance(severity, jax.core.Tracer):
+        severity = check_severity(severity)
+    return _corrupt(key, images, name, severity)
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _corrupt(key: jax.Array, images: jax.Array, name: str, severity: jax.Array) -> jax.Array:
+    if images.size == 0:
+        return images
+    x = CORRUPTIONS[name](key, images.astype(jnp.float32) / 255, jnp.asarray(severity) - 1)
+    return to_bytes(x).astype(jnp.uint8)

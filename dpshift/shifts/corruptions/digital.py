@@ -1,0 +1,112 @@
+"""Changes of colour, shape and resolution."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from PIL import Image
+from scipy import ndimage
+
+from dpshift.shifts.corruptions import draws, filters
+from dpshift.shifts.corruptions.pixels import is_rgb, luma, pick, to_bytes
+
+_FIELD_WIDTHS = (0, 0.2, 0.06, 0.04, 0.03)  # as shares of the image's shorter side
+_PIXELS_OF_32 = (30, 28, 27, 24, 20)
+
+
+def contrast(key: jax.Array, x: jax.Array, level: jax.Array) -> jax.Array:
+    mean = x.mean(axis=(1, 2), keepdims=True)
+    return mean + pick(level, 0.75, 0.5, 0.4, 0.3, 0.15) * (x - mean)
+
+
+def _value(x: jax.Array) -> jax.Array:
+    return jnp.maximum(jnp.maximum(x[..., :1], x[..., 1:2]), x[..., 2:]) if is_rgb(x) else x
+
+
+def brightness(key: jax.Array, x: jax.Array, level: jax.Array) -> jax.Array:
+    # Raising HSV's value at fixed hue and saturation scales all channels alike.
+    value, lift = _value(x), pick(level, 0.05, 0.1, 0.15, 0.2, 0.3)
+    return jnp.minimum(value + lift, 1) * jnp.where(value > 0, x / value, 1)
+
+
+def saturate(key: jax.Array, x: jax.Array, level: jax.Array) -> jax.Array:
+    if not is_rgb(x):
+        return luma(saturate(key, jnp.stack([x, x, x], axis=-1), level))[..., 0]
+    factor, lift = pick(level, (0.3, 0), (0.1, 0), (1.5, 0), (2, 0.1), (2.5, 0.2))
+    value = _value(x)
+    chroma = value + _value(-x)
+    saturation = jnp.minimum(factor * jnp.where(value > 0, chroma / value, 0) + lift, 1)
+    # The hue fixes how far each channel lies below the value. That of grey is red.
+    shortfall = jnp.where(chroma > 0, (value - x) / chroma, np.float32([0, 1, 1]))
+    return value * (1 - saturation * shortfall)
+
+
+def elastic(key: jax.Array, x: jax.Array, level: jax.Array) -> jax.Array:
+    n, height, width, _ = x.shape
+    side = min(height, width)
+    push, pull = side * pick(level, (0, 0.08), (0.05, 0.07), (0.08, 0.06), (0.1, 0.05), (0.1, 0.03))
+    rows, columns = np.indices((height, width), np.float32)
+
+    corners = np.float32([height // 2, width // 2]) + max(side // 3, 1) * np.float32(
+        [[1, 1], [-1, 1], [-1, -1]]
+    )
+    moved = corners + pull * draws.uniform(key, (n, 3, 2), -1, 1)
+    x = _sample(x, *_unwarped(corners, moved, rows, columns), repeats_edge=False)
+
+    down, across = (
+        pick(level, *(_smoothing(length, side * share) for share in _FIELD_WIDTHS))
+        for length in (height, width)
+    )
+    field = draws.uniform(key, (n, height, width, 2), -1, 1, use=1)
+    field = push * filters.mix(field, down, across)
+    return _sample(x, rows + field[..., 0], columns + field[..., 1], repeats_edge=True)
+
+
+def _unwarped(
+    corners: np.ndarray, moved: jax.Array, rows: np.ndarray, columns: np.ndarray
+) -> list[jax.Array]:
+    """Where each pixel came from, under the affine map that takes three corners to `moved`."""
+    start, first, second = moved.transpose(1, 2, 0)[..., None, None]
+    (a, b), (c, d) = first - start, second - start
+    down, across, area = rows - start[0], columns - start[1], a * d - b * c
+    u, v = (down * d - across * c) / area, (across * a - down * b) / area
+    return [p + u * (q - p) + v * (r - p) for p, q, r in corners.T]
+
+
+def _smoothing(length: int, stddev: float) -> np.ndarray:
+    return ndimage.gaussian_filter(np.eye(length), (stddev, 0), mode="reflect", truncate=3)
+
+
+def _sample(x: jax.Array, rows: jax.Array, columns: jax.Array, *, repeats_edge: bool) -> jax.Array:
+    """Bilinear, with the image mirrored at its edges."""
+
+    def around(places: jax.Array, length: int) -> list[tuple[jax.Array, jax.Array]]:
+        low, high = (-0.5, length - 0.5) if repeats_edge else (0, length - 1)
+        places = low + jnp.abs(places - low)
+        places = jnp.clip(high - jnp.abs(high - places), 0, length - 1)
+        before = places.astype(jnp.int32)
+        share = (places - before)[..., None]
+        return [(before, 1 - share), (jnp.minimum(before + 1, length - 1), share)]
+
+    return filters.total(
+        down * across * filters.take_pixels(x, row, column)
+        for row, down in around(rows, x.shape[1])
+        for column, across in around(columns, x.shape[2])
+    )
+
+
+def _box_resize(before: int, after: int) -> np.ndarray:
+    """Pillow's box filter as a matrix."""
+    identity = Image.fromarray(np.eye(before, dtype=np.float32))
+    return np.asarray(identity.resize((before, after), Image.Resampling.BOX))
+
+
+def pixelate(key: jax.Array, x: jax.Array, level: jax.Array) -> jax.Array:
+    def there_and_back(length: int) -> jax.Array:
+        sizes = [max(length * pixels // 32, 1) for pixels in _PIXELS_OF_32]
+        return pick(level, *(_box_resize(size, length) @ _box_resize(length, size) for size in sizes))
+
+    # Pillow rounds after each axis, across first. Enlarging only repeats pixels.
+    planes = filters.to_planes(to_bytes(x))
+    planes = jnp.tensordot(planes, there_and_back(x.shape[2]).T, 1, precision="highest")
+    planes = jnp.tensordot(there_and_back(x.shape[1]), jnp.floor(planes + 0.501), 1, precision="highest")
+    return filters.from_planes(jnp.floor(planes + 0.501), len(x)) / 255
