@@ -10,7 +10,9 @@ if TYPE_CHECKING:
     from dpshift import models as models
     from dpshift.data import load_dataset as load_dataset
     from dpshift.data.dataset import Dataset as Dataset
+    from dpshift.data.dataset import ShiftedSet as ShiftedSet
     from dpshift.data.dataset import Split as Split
+    from dpshift.features import pretrained_features as pretrained_features
     from dpshift.margin.estimator import AdaptiveMarginClassifier as AdaptiveMarginClassifier
     from dpshift.margin.projection import jl_project as jl_project
     from dpshift.margin.search import margin_grid as margin_grid
@@ -26,10 +28,9 @@ if TYPE_CHECKING:
     from dpshift.privacy.stability import tv_stability as tv_stability
     from dpshift.report.page import write_report as write_report
     from dpshift.shifts.corruptions import corrupt as corrupt
-    from dpshift.studies.config import default_config as default_config
+    from dpshift.studies.defaults import default_config as default_config
     from dpshift.studies.pipeline import run_study as run_study
     from dpshift.studies.scenario import Scenario as Scenario
-    from dpshift.studies.scenario import ShiftedSet as ShiftedSet
     from dpshift.training.loop import train as train
     from dpshift.training.step import PrivateStep as PrivateStep
 
@@ -40,19 +41,20 @@ _MODULES = {
     "Plan": "privacy.plan",
     "PrivateStep": "training.step",
     "Scenario": "studies.scenario",
-    "ShiftedSet": "studies.scenario",
+    "ShiftedSet": "data.dataset",
     "Split": "data.dataset",
     "add_noise": "privacy.noise",
     "calibrate_noise": "privacy.accounting",
     "clipped_grad_sum": "privacy.clipping",
     "clipping_routes": "privacy.clipping",
     "corrupt": "shifts.corruptions",
-    "default_config": "studies.config",
+    "default_config": "studies.defaults",
     "epsilon": "privacy.accounting",
     "jl_project": "margin.projection",
     "load_dataset": "data",
     "margin_grid": "margin.search",
     "margin_search": "margin.search",
+    "pretrained_features": "features",
     "run_study": "studies.pipeline",
     "secret_key": "privacy.keys",
     "total_variation": "privacy.stability",

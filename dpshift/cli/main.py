@@ -11,6 +11,7 @@ from absl import app, flags, logging
 
 from dpshift import checks
 from dpshift.checks import DpshiftError
+from dpshift.cli import progress
 from dpshift.version import __version__
 
 # A command's module is imported only when it runs, so that help and errors come at once.
@@ -18,10 +19,17 @@ COMMANDS = {
     "fit": ("fit", "train a private classifier on a CSV or TSV file"),
     "predict": ("predict", "classify the rows of a file with a model from `fit`"),
     "demo": ("demo", "run all four studies on the built-in digits"),
-    "covariate": ("study", "compare private and ordinary training on corrupted images"),
+    "covariate": (
+        "study",
+        "compare private and ordinary training on corrupted images or other domains",
+    ),
     "label": ("study", "compare them on test sets with imbalanced classes"),
-    "subpopulation": ("study", "compare them when a spurious attribute stops predicting the label"),
+    "subpopulation": (
+        "study",
+        "compare them on groups, and when an attribute stops predicting the label",
+    ),
     "margin": ("study", "run the adaptive-margin classifier's experiments"),
+    "datasets": ("datasets", "list the datasets, and download those that are openly hosted"),
     "report": ("report", "rebuild report.html from stored results"),
     "epsilon": ("epsilon", "say what privacy a DP-SGD run has, or what noise a target needs"),
 }
@@ -44,6 +52,7 @@ def _fail(message: object, status: int) -> int:
 def run(arguments: Sequence[str]) -> int:
     """Runs a command line and returns its exit status."""
     logging.set_verbosity(logging.WARNING)
+    progress.show_news()
     command, *rest = arguments or ["--help"]
     if command in ("--help", "-h", "help", "--version"):
         print(f"dpshift {__version__}" if command == "--version" else _usage())
@@ -61,7 +70,7 @@ def run(arguments: Sequence[str]) -> int:
     except OSError as error:
         return _fail(f"{error.filename or 'a file'}: {error.strerror or error}", 1)
     except KeyboardInterrupt:
-        if command in ("fit", "predict", "epsilon"):
+        if command in ("fit", "predict", "epsilon", "datasets"):
             return _fail("interrupted", 130)
         return _fail("interrupted; `dpshift report` shows the runs that had finished", 130)
     return 0

@@ -1,19 +1,34 @@
 """Progress with the time remaining, on standard error."""
 
 import contextlib
+import logging
 import sys
 from collections.abc import Callable, Iterator
 from time import monotonic
-
-from tqdm import tqdm
 
 _LOG_SECONDS = 30
 _COUNTS = "{percentage:3.0f}% {elapsed} spent, {remaining} left"
 
 
+class _News(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        # On a terminal it takes the place of a bar, which is drawn again below it.
+        start = "\r\x1b[K" if sys.stderr.isatty() else ""
+        print(start + record.getMessage(), file=sys.stderr, flush=True)
+
+
+def show_news() -> None:
+    """Of downloads, caches and features that take long."""
+    logger = logging.getLogger("dpshift")
+    logger.handlers, logger.propagate = [_News()], False
+    logger.setLevel(logging.INFO)
+
+
 @contextlib.contextmanager
 def showing(title: str) -> Iterator[Callable[[str, float], None]]:
     """Yields a callback that draws a bar on a terminal, and writes an occasional line to a log."""
+    from tqdm import tqdm  # slow to import
+
     if sys.stderr.isatty():
         layout = f"{title} |{{bar:20}}| {_COUNTS}{{postfix}}"
         with tqdm(total=1.0, bar_format=layout, leave=False, smoothing=0, miniters=0) as bar:

@@ -31,12 +31,12 @@ def publish(folder: Path) -> None:
     for section in sections:
         summary = section.summary
         print(f"{section.title}. {summary.caption}.", *section.warnings, sep="\n")
-        print(*_aligned([summary.header, *summary.rows]), "", sep="\n")
+        print(*aligned([summary.header, *summary.rows]), "", sep="\n")
     notes = dict.fromkeys(note for section in sections for note in section.summary.notes)
     print(*(textwrap.fill(note, 100) for note in notes), sep="\n")
     print(f"\nReport: {(folder / page.REPORT).resolve()}")
 
 
-def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return [("  " + "  ".join(map(str.ljust, row, widths))).rstrip() for row in rows]

@@ -1,23 +1,19 @@
 """`dpshift covariate`, `label`, `subpopulation` and `margin`."""
 
-import json
-import runpy
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from absl import flags
-from ml_collections import ConfigDict
 
 from dpshift.checks import DpshiftError
-from dpshift.cli import arguments, progress, report
+from dpshift.cli import arguments, config_file, progress, report, table_flags
 
 _OVERRIDE = "--config."
 _FLAGS = {
     "out": "the folder for results.csv, config.json and report.html",
-    "dataset": "digits (the default), cifar10, fashion_mnist or mnist",
-    "data_dir": "the folder of the dataset's official files",
+    "dataset": "a name from `dpshift datasets` (default digits), tfds:NAME, a file or a folder",
+    "data_dir": "the folder that holds the dataset",
     "config": "a Python file with get_config(), or an earlier study's config.json",
 }
 
@@ -26,6 +22,7 @@ def run(command: str, argv: Sequence[str]) -> None:
     values = flags.FlagValues()
     for name, about in _FLAGS.items():
         flags.DEFINE_string(name, None, about, flag_values=values)
+    table_flags.define(values)
     if arguments.wants_help(argv):
         _print_help(command, values)
         return
@@ -35,8 +32,9 @@ def run(command: str, argv: Sequence[str]) -> None:
 
     from dpshift.studies import config, pipeline
 
-    settings = config.flatten(_read_config(Path(values.config))) if values.config else {}
+    settings = config.flatten(config_file.read(Path(values.config))) if values.config else {}
     named = {"data.name": values.dataset, "data.dir": values.data_dir}
+    named |= {f"data.{name}": value for name, value in table_flags.given(values).items()}
     settings |= overrides | {name: value for name, value in named.items() if value is not None}
     if settings.setdefault("study", command) != command:
         raise DpshiftError(f"this config is for `dpshift {settings['study']}`, not {command}")
@@ -52,7 +50,7 @@ def _print_help(command: str, values: flags.FlagValues) -> None:
 
     print(arguments.help_text(f"{command} --out DIR [flags] [--config.NAME=VALUE ...]", values))
     print("\nSettings, with their defaults on digits:")
-    for name, value in config.flatten(config.default_config(command)).items():
+    for name, value in config.flatten(config.resolve({"study": command})).items():
         if name != "study":
             text = ",".join(map(str, value)) if isinstance(value, tuple) else value
             print(f"  {_OVERRIDE}{name}={text}")
@@ -71,20 +69,3 @@ def _split_overrides(argv: Sequence[str]) -> tuple[dict[str, str], list[str]]:
             raise DpshiftError(f"{argument} needs a value, as in {argument}=VALUE")
         overrides[name] = value if equals else pending.pop(0)
     return overrides, rest
-
-
-def _read_config(path: Path) -> Mapping[str, Any] | ConfigDict:
-    path = path.expanduser()
-    if not path.is_file():
-        raise DpshiftError(f"there is no config file {path}")
-    try:
-        if path.suffix.lower() == ".json":
-            settings = json.loads(path.read_bytes())
-            settings = settings["config"] if "format_version" in settings else settings
-        else:
-            settings = runpy.run_path(str(path)).get("get_config", lambda: None)()
-    except Exception as error:  # the user's own code can raise anything
-        raise DpshiftError(f"cannot read {path}: {type(error).__name__}: {error}") from error
-    if not isinstance(settings, Mapping | ConfigDict):
-        raise DpshiftError(f"{path} must hold a JSON object, or a get_config() that returns a dict")
-    return settings

@@ -1,5 +1,6 @@
 """CIFAR-10, from its binary or Python release, unpacked or not."""
 
+import contextlib
 import io
 import pickle
 import tarfile
@@ -15,16 +16,13 @@ from dpshift.data.dataset import Dataset, Split
 
 CLASSES = ("airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck")
 _BATCHES = (*(f"data_batch_{i}" for i in range(1, 6)), "test_batch")
-_SUBFOLDERS = ("", "cifar-10-batches-bin", "cifar-10-batches-py")
+_SUBFOLDERS = ("cifar-10-batches-bin", "cifar-10-batches-py")
 _ARCHIVES = [f"cifar-10-{kind}.tar{end}" for kind in ("binary", "python") for end in (".gz", "")]
 _IMAGE_BYTES = 3 * 32 * 32
 _OFFICIAL_BATCH = 10_000
-_WANTED = "set data_dir to the folder that holds cifar-10-batches-bin or cifar-10-batches-py"
 
 
 def load(folder: Path | None) -> Dataset:
-    if folder is None:
-        raise DpshiftError(f"cifar10 needs its official files; {_WANTED}")
     batches = {name: _parse(name, raw) for name, raw in _read_batches(folder).items()}
     *train, test = batches.values()
     # The official batches are equal, so a short one was cut at a record's end.
@@ -36,22 +34,29 @@ def load(folder: Path | None) -> Dataset:
     return Dataset("cifar10", Split(x, y), test, CLASSES)
 
 
-def _read_batches(folder: Path) -> dict[str, bytes]:
-    """The six batches in order, keyed by where each was found."""
+def find(folder: Path | None) -> list[Path]:
+    """The six batches in order, or their one archive."""
+    if folder and (archive := files.first_file([folder, *(folder / name for name in _ARCHIVES)])):
+        with contextlib.suppress(DpshiftError):
+            return _batch_files(folder)
+        return [archive]
+    return _batch_files(folder)
 
-    def find(batch: str) -> Path | None:
-        return files.first_file(
-            folder / sub / f"{batch}{end}" for sub in _SUBFOLDERS for end in (".bin", "")
+
+def _batch_files(folder: Path | None) -> list[Path]:
+    first = files.locate(folder, _SUBFOLDERS, f"{_BATCHES[0]}.bin", _BATCHES[0])
+    paths = [first.with_stem(batch) for batch in _BATCHES]
+    if missing := next((path for path in paths if not path.is_file()), None):
+        raise DpshiftError(
+            f"{first.parent} has no CIFAR-10 {missing.stem}; unpack the whole release there"
         )
+    return paths
 
-    paths = {batch: path for batch in _BATCHES if (path := find(batch))}
-    if len(paths) == len(_BATCHES):
-        return {str(path): path.read_bytes() for path in paths.values()}
-    if archive := files.first_file([folder, *(folder / name for name in _ARCHIVES)]):
-        return _read_archive(archive)
-    missing = next(batch for batch in _BATCHES if batch not in paths)
-    fix = "unpack the whole release there" if paths else _WANTED
-    raise DpshiftError(f"{folder} has no CIFAR-10 {missing}; {fix}")
+
+def _read_batches(folder: Path | None) -> dict[str, bytes]:
+    """The six batches in order, keyed by where each was found."""
+    paths = find(folder)
+    return {str(p): p.read_bytes() for p in paths} if paths[1:] else _read_archive(paths[0])
 
 
 def _read_archive(path: Path) -> dict[str, bytes]:

@@ -1,13 +1,18 @@
 """The record that every source of data fills."""
 
 import dataclasses
+import functools
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import numpy as np
 
 from dpshift.checks import DpshiftError
+from dpshift.data import lazy
+from dpshift.data.lazy import Inputs
+
+NO_GROUP = -1
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -15,36 +20,48 @@ class Split:
     """Rows of one role.
 
     Attributes:
-      x: inputs along the first axis; images are uint8 NHWC.
-      y: class numbers from 0.
-      groups: each row's subpopulation number, if known.
+      x: inputs along the first axis; photographs are uint8 NHWC. A `np.memmap` is streamed.
+      y: class numbers from 0, or floats to regress on.
+      groups: each row's subpopulation number, or -1 for none. With a column for each way of
+        grouping, such as by sex and by age, no two columns share a number.
+      units: a number for each row's person. No person's rows go to two splits.
     """
 
-    x: np.ndarray
+    x: Any
     y: np.ndarray
     groups: np.ndarray | None = None
+    units: np.ndarray | None = None
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "x", np.asarray(self.x))
+        object.__setattr__(self, "x", lazy.as_rows(self.x))
         if self.x.ndim < 2 or self.x.dtype.kind not in "fiub":
             raise DpshiftError(
                 f"x must be numbers shaped (rows, ...), not {self.x.dtype} of shape {self.x.shape}"
             )
-        for name in ("y",) if self.groups is None else ("y", "groups"):
-            numbers = np.asarray(getattr(self, name))
-            if numbers.shape != (len(self.x),) or numbers.dtype.kind not in "iub":
-                raise DpshiftError(
-                    f"{name} must be {len(self.x)} integers, one for each row of x, not "
-                    f"{numbers.dtype} of shape {numbers.shape}"
-                )
-            object.__setattr__(self, name, numbers.astype(np.int32))
+        self._convert(
+            "y", "iubf", 1, np.float32 if np.asarray(self.y).dtype.kind == "f" else np.int32
+        )
+        if self.groups is not None:
+            self._convert("groups", "iub", 2, np.int32)
+        if self.units is not None:
+            self._convert("units", "iu", 1, np.int64)
+
+    def _convert(self, name: str, kinds: str, most_axes: int, dtype: type) -> None:
+        numbers = np.asarray(getattr(self, name))
+        fits = numbers.shape[:1] == (len(self.x),) and numbers.ndim <= most_axes
+        if not fits or numbers.dtype.kind not in kinds:
+            raise DpshiftError(
+                f"{name} must be {len(self.x)} integers, one for each row of x, not "
+                f"{numbers.dtype} of shape {numbers.shape}"
+            )
+        object.__setattr__(self, name, numbers.astype(dtype))
 
     def __len__(self) -> int:
         return len(self.y)
 
     def take(self, rows: np.ndarray) -> Self:
-        groups = None if self.groups is None else self.groups[rows]
-        return type(self)(self.x[rows], self.y[rows], groups)
+        groups, units = (None if a is None else a[rows] for a in (self.groups, self.units))
+        return type(self)(lazy.take(self.x, rows), self.y[rows], groups, units)
 
     def sample(self, rng: np.random.Generator, size: int) -> Self:
         """At most `size` random rows in their original order; 0 means all."""
@@ -52,33 +69,120 @@ class Split:
             return self
         return self.take(np.sort(rng.choice(len(self), size, replace=False)))
 
+    def with_inputs(self, x: Inputs) -> Self:
+        return dataclasses.replace(self, x=x)
+
+    def in_group(self, group: int) -> np.ndarray:
+        """Whether each row belongs to it."""
+        if self.groups is None:
+            return np.zeros(len(self), bool)
+        return (self.groups == group).any(axis=tuple(range(1, self.groups.ndim)))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class ShiftedSet:
+    """A named test set.
+
+    Attributes:
+      name: the kind of shift. Sets of one severity are averaged in the report.
+      severity: 0 for no shift. Natural shifts are merely numbered from 1.
+      load: makes the rows when they are needed, the same ones each time.
+      rows: a subset of them. Consecutive sets with one `load` share one pass of the model.
+      origin: how it came about, such as "natural", "released" or "generated".
+    """
+
+    name: str
+    severity: int
+    load: Callable[[], Split]
+    rows: np.ndarray | None = None
+    origin: str = ""
+
+
+def natural_sets(splits: dict[str, Split]) -> tuple[ShiftedSet, ...]:
+    return tuple(
+        ShiftedSet(name, number, functools.partial(splits.__getitem__, name), origin="natural")
+        for number, name in enumerate(splits, start=1)
+    )
+
+
+def changed_sets(
+    sets: Sequence[ShiftedSet], change: Callable[[Split], Split]
+) -> tuple[ShiftedSet, ...]:
+    """Each `load` runs once, and sets that shared one still do."""
+
+    def after(load: Callable[[], Split]) -> Callable[[], Split]:
+        return functools.cache(lambda: change(load()))
+
+    loads = {test.load: after(test.load) for test in sets}
+    return tuple(dataclasses.replace(test, load=loads[test.load]) for test in sets)
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Dataset:
-    """A classification dataset. A study cuts `validation` from `train` unless it is given."""
+    """Rows to learn from and to score.
+
+    Attributes:
+      test: from the same distribution as `train`.
+      class_names: empty for regression.
+      validation: likewise. A study cuts it from `train` unless it is given.
+      group_names: a name for each number in the splits' `groups`.
+      shifted: the dataset's own shifted test sets. A dict of `Split`s by name will do.
+      about: what a reader of the results must know of how the rows were prepared.
+      fold: which of the dataset's official divisions this is.
+      source: the file that errors name.
+    """
 
     name: str
     train: Split
     test: Split
     class_names: Sequence[str]
     validation: Split | None = None
+    _: dataclasses.KW_ONLY
+    group_names: Sequence[str] = ()
+    shifted: Sequence[ShiftedSet] = ()
+    about: str = ""
+    fold: str = ""
+    source: str = ""
 
     def __post_init__(self) -> None:
-        classes = len(self.class_names)
-        if classes < 2:
-            raise DpshiftError(f"{self.name}: name at least two classes in class_names")
+        if isinstance(self.shifted, dict):
+            object.__setattr__(self, "shifted", natural_sets(self.shifted))
+        is_float = self.train.y.dtype.kind == "f"
+        if len(self.class_names) < 2 and not (self.is_regression and is_float):
+            raise DpshiftError(
+                f"{self}: name at least two classes in class_names, or give floats as y to regress"
+            )
         for role, split in self._splits().items():
-            if len(split) == 0:
-                raise DpshiftError(f"{self.name}: the {role} split has no rows")
-            if split.y.min() < 0 or split.y.max() >= classes:
-                raise DpshiftError(
-                    f"{self.name}: {role} labels run from {split.y.min()} to {split.y.max()}, but "
-                    f"{classes} classes need labels from 0 to {classes - 1}"
-                )
-            if (split.x.shape[1:], split.x.dtype) != (self.train.x.shape[1:], self.train.x.dtype):
-                raise DpshiftError(f"{self.name}: {role} and train inputs differ in shape or type")
-            if split.x.dtype.kind == "f" and not np.isfinite(split.x).all():
-                raise DpshiftError(f"{self.name}: {role} inputs hold NaN or inf; fill or drop them")
+            self.check(role, split)
+
+    def __str__(self) -> str:
+        return self.source or self.name
+
+    @property
+    def is_regression(self) -> bool:
+        return len(self.class_names) == 0
+
+    def check(self, role: str, split: Split) -> None:
+        """Refuses rows that do not go with the training rows."""
+        classes, y = len(self.class_names), split.y
+        if len(split) == 0:
+            raise DpshiftError(f"{self}: the {role} split has no rows; add some")
+        if self.is_regression and not np.isfinite(y).all():
+            raise DpshiftError(f"{self}: {role} targets hold NaN or inf; drop those rows")
+        if classes and y.dtype.kind == "f":
+            raise DpshiftError(
+                f"{self}: {role} labels must be integers; convert them, or leave class_names empty "
+                "to regress"
+            )
+        if classes and (y.min() < 0 or y.max() >= classes):
+            raise DpshiftError(
+                f"{self}: {role} labels run from {y.min()} to {y.max()}, but "
+                f"{classes} classes need labels from 0 to {classes - 1}"
+            )
+        if (split.x.shape[1:], split.x.dtype) != (self.train.x.shape[1:], self.train.x.dtype):
+            raise DpshiftError(f"{self}: {role} and train inputs differ in shape or type")
+        if isinstance(split.x, np.ndarray):
+            lazy.check_finite(f"{self}: {role}", split.x)
 
     def _splits(self) -> dict[str, Split]:
         splits = {"train": self.train, "test": self.test, "validation": self.validation}
@@ -87,21 +191,31 @@ class Dataset:
     def fingerprint(self) -> str:
         """A hash of the rows, which tells one study's data from another's."""
         digest = hashlib.sha256()
-        for split in self._splits().values():
-            digest.update(np.ascontiguousarray(split.x).data)
+        own = [(test.name, test.load()) for test in self.shifted if test.origin != "released"]
+        for role, split in (*self._splits().items(), *own):
+            lazy.update_digest(digest, f"{self}: {role}", split.x)
             digest.update(split.y.tobytes())
+            if split.groups is not None:
+                digest.update(split.groups.tobytes())
         return digest.hexdigest()[:16]
+
+    def changed(self, change: Callable[[Split], Split], **fields: Any) -> Self:
+        """With `change` made to every split and shifted set, and with other `fields`."""
+        splits: dict[str, Any] = {role: change(split) for role, split in self._splits().items()}
+        shifted = changed_sets(self.shifted, change)
+        return dataclasses.replace(self, shifted=shifted, **splits, **fields)
 
     def two_classes(self, negative: Sequence[int], positive: Sequence[int]) -> Self:
         """The task of telling two sets of classes apart. Other classes' rows are dropped."""
+        if self.is_regression:
+            raise DpshiftError(f"{self} has no classes, which this study needs; use another study")
 
         def relabel(split: Split) -> Split:
             kept = split.take(np.isin(split.y, [*negative, *positive]))
             return dataclasses.replace(kept, y=np.isin(kept.y, positive))
 
         names = [", ".join(str(self.class_names[c]) for c in side) for side in (negative, positive)]
-        splits: dict[str, Any] = {role: relabel(split) for role, split in self._splits().items()}
-        return dataclasses.replace(self, class_names=tuple(names), **splits)
+        return self.changed(relabel, class_names=tuple(names))
 
     def halves(self) -> Self:
         """The lower half of the classes against the upper half."""

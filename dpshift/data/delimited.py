@@ -36,6 +36,8 @@ class Dialect:
     dates: str | None = None
 
     def __post_init__(self) -> None:
+        if self.delimiter in ("tab", "\\t"):
+            object.__setattr__(self, "delimiter", "\t")
         checks.one_of("--quoting", self.quoting, records.QUOTINGS)
         if self.decimal is not None:
             checks.one_of("--decimal", self.decimal, DECIMALS)

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import numpy as np
 
-from dpshift.checks import DpshiftError
 from dpshift.data import files
 from dpshift.data.dataset import Dataset, Split
 
@@ -19,24 +18,14 @@ _CLASSES = {
     ),
 }
 _SUBFOLDERS = {
-    "mnist": ("", "mnist", "MNIST/raw", "raw"),
-    "fashion_mnist": ("", "fashion_mnist", "fashion-mnist", "FashionMNIST/raw", "raw"),
+    "mnist": ("mnist", "MNIST/raw", "raw"),
+    "fashion_mnist": ("fashion_mnist", "fashion-mnist", "FashionMNIST/raw", "raw"),
 }
 # The two datasets share their file names, so only their content tells them apart.
 _FIRST_LABELS = {
     (5, 0, 4, 1, 9, 2, 1, 3, 1, 4): "mnist",
     (9, 0, 0, 3, 0, 2, 7, 2, 5, 5): "fashion_mnist",
 }
-
-
-def load_mnist(folder: Path | None) -> Dataset:
-    return _load("mnist", folder)
-
-
-def load_fashion_mnist(folder: Path | None) -> Dataset:
-    if folder is None and _DEBIAN_FASHION_MNIST.is_dir():
-        folder = _DEBIAN_FASHION_MNIST
-    return _load("fashion_mnist", folder)
 
 
 def read_idx(path: Path, ndim: int) -> np.ndarray:
@@ -50,19 +39,16 @@ def read_idx(path: Path, ndim: int) -> np.ndarray:
     return np.frombuffer(raw, np.uint8, offset=start).reshape(shape)
 
 
-def _find(name: str, folder: Path, stem: str, ndim: int) -> Path:
+def find(name: str, folder: Path | None, stem: str = "train-images", ndim: int = 3) -> Path:
+    if folder is None and name == "fashion_mnist" and _DEBIAN_FASHION_MNIST.is_dir():
+        folder = _DEBIAN_FASHION_MNIST
     spellings = [f"{stem}{joint}idx{ndim}-ubyte{end}" for joint in "-." for end in (".gz", "")]
-    path = files.first_file(folder / sub / file for sub in _SUBFOLDERS[name] for file in spellings)
-    if path is None:
-        raise DpshiftError(
-            f"{folder} has no {spellings[0]}; set data_dir to the folder of {name}'s four IDX files"
-        )
-    return path
+    return files.locate(folder, _SUBFOLDERS[name], *spellings)
 
 
-def _read_split(name: str, folder: Path, prefix: str) -> Split:
-    image_path = _find(name, folder, f"{prefix}-images", 3)
-    label_path = _find(name, folder, f"{prefix}-labels", 1)
+def _read_split(name: str, folder: Path | None, prefix: str) -> Split:
+    image_path = find(name, folder, f"{prefix}-images", 3)
+    label_path = find(name, folder, f"{prefix}-labels", 1)
     images, labels = read_idx(image_path, 3), read_idx(label_path, 1)
     if len(images) != len(labels):
         raise files.damaged(label_path, f"{len(labels)} labels for {len(images)} images")
@@ -71,9 +57,7 @@ def _read_split(name: str, folder: Path, prefix: str) -> Split:
     return Split(images[..., None], labels)
 
 
-def _load(name: str, folder: Path | None) -> Dataset:
-    if folder is None:
-        raise DpshiftError(f"{name} needs its four IDX files; set data_dir to their folder")
+def load(name: str, folder: Path | None) -> Dataset:
     train, test = _read_split(name, folder, "train"), _read_split(name, folder, "t10k")
     found = _FIRST_LABELS.get(tuple(train.y[:10].tolist()), name)
     if found != name:

@@ -28,6 +28,10 @@ def check_encoding(name: str) -> None:
         raise DpshiftError(f"unknown encoding {name!r}; give one such as cp1251 or gbk") from error
 
 
+def wide_encoding(start: bytes) -> str | None:
+    return next((name for mark, name in _WIDE_ENCODINGS.items() if re.match(mark, start)), None)
+
+
 def read_lines(path: Path, legacy_encoding: str) -> list[str]:
     """Lines are UTF-8 where they can be, so that one stray byte changes only its own line."""
     if not path.exists() or path.is_dir():
@@ -36,8 +40,8 @@ def read_lines(path: Path, legacy_encoding: str) -> list[str]:
     for start, kind in _OTHER_FORMATS.items():
         if raw.startswith(start):
             raise DpshiftError(f"{path} is {kind}; save the table as CSV")
-    if wide := [name for start, name in _WIDE_ENCODINGS.items() if re.match(start, raw)]:
-        raw = raw.decode(wide[0], "replace").encode()
+    if wide := wide_encoding(raw):
+        raw = raw.decode(wide, "replace").encode()
     # Bytes split only at CR and LF; text would also split at U+0085 and U+2028.
     lines = [_decode(line, legacy_encoding) for line in raw.splitlines()]
     if not any(map(str.strip, lines)):

@@ -14,18 +14,14 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from dpshift.checks import DpshiftError
 from dpshift.data import files
+from dpshift.data.assembly import held_out
 from dpshift.data.dataset import Dataset, Split
+from dpshift.data.uci_presets import ADULT_COLUMNS, find
 
 Bounds = Mapping[str, tuple[float, float]]
 
 _TEST_SHARE = 0.25
-_ADULT_COLUMNS = (
-    *("age", "workclass", "fnlwgt", "education", "education-num", "marital-status", "occupation"),
-    *("relationship", "race", "sex", "capital-gain", "capital-loss", "hours-per-week"),
-    *("native-country", "label"),
-)
 _ADULT_BOUNDS = {
     "age": (17, 90),
     "fnlwgt": (0, 1.5e6),
@@ -53,26 +49,26 @@ _WORD_BUCKETS = 4096
 def load_adult(folder: Path | None) -> Dataset:
     """The official split."""
 
-    def read(name: str) -> pd.DataFrame:
-        path = _find(folder, "adult", name)
-        table = _read_csv(path, names=_ADULT_COLUMNS, skipinitialspace=True, comment="|")
-        table["label"] = _labels(path, table.label.str.rstrip("."), ">50K", "<=50K")
+    def read(path: Path) -> pd.DataFrame:
+        table = _read_csv(path, names=ADULT_COLUMNS, skipinitialspace=True, comment="|")
+        table["label"] = _labels(path, table.pop("income").str.rstrip("."), ">50K", "<=50K")
         return _with_numbers(path, table, _ADULT_BOUNDS)
 
-    splits = _encoded(read("adult.data"), read("adult.test"), _ADULT_BOUNDS, least_share=0)
+    train, test = map(read, find("adult", folder))
+    splits = _encoded(train, test, _ADULT_BOUNDS, least_share=0)
     return Dataset("adult", *splits, ("at most 50K", "over 50K"))
 
 
 def load_diabetes(folder: Path | None, rng: np.random.Generator) -> Dataset:
     """Readmission within 30 days. A quarter of the patients, with all their stays, are the test."""
-    path = _find(folder, "diabetes130", "diabetic_data.csv")
+    (path,) = find("diabetes130", folder)
     table, diagnoses = _read_csv(path), ["diag_1", "diag_2", "diag_3"]
     spent = ["encounter_id", "patient_nbr", "readmitted"]
     if missing := [name for name in (*spent, *diagnoses, *_DIABETES_BOUNDS) if name not in table]:
         raise files.damaged(path, f"no column {missing[0]}")
     table["label"] = _labels(path, table.readmitted, "<30", ">30", "NO")
     table[diagnoses] = table[diagnoses].map(_chapter)
-    is_test = _held_out(table.patient_nbr.to_numpy(str), rng)
+    is_test = held_out(rng, table.patient_nbr.to_numpy(str), _TEST_SHARE)
     table = _with_numbers(path, table.drop(columns=spent), _DIABETES_BOUNDS)
     # Twenty drugs that are mostly "No" would otherwise fill most of every row's length.
     table = table.mask(table.isin(["No", "None"]))
@@ -83,8 +79,7 @@ def load_diabetes(folder: Path | None, rng: np.random.Generator) -> Dataset:
 def load_sentiment(folder: Path | None, rng: np.random.Generator) -> Dataset:
     """Hashed words. A quarter of the distinct sentences are the test, each of them once."""
     sentences, labels = [], []
-    for site in ("amazon_cells", "imdb", "yelp"):
-        path = _find(folder, "sentiment_sentences", f"{site}_labelled.txt")
+    for path in find("sentiment", folder):
         # Sentences hold stray quotes and U+0085, so neither a CSV reader nor splitlines will do.
         lines = files.read_bytes(path).decode("utf-8", "replace").lower().split("\n")
         cells = [line.rstrip().rpartition("\t") for line in lines if line.strip()]
@@ -93,16 +88,9 @@ def load_sentiment(folder: Path | None, rng: np.random.Generator) -> Dataset:
     x = np.zeros((len(sentences), _WORD_BUCKETS), np.float32)
     for row, sentence in zip(x, sentences, strict=True):
         row[[zlib.crc32(word.encode()) % _WORD_BUCKETS for word in sentence.split()]] = 1
-    rows, is_test = Split(x, np.array(labels)), _held_out(np.array(sentences), rng)
+    rows, is_test = Split(x, np.array(labels)), held_out(rng, np.array(sentences), _TEST_SHARE)
     test = rows.take(is_test & ~pd.Series(sentences).duplicated().to_numpy())
     return Dataset("sentiment", rows.take(~is_test), test, ("negative", "positive"))
-
-
-def _find(folder: Path | None, subfolder: str, name: str) -> Path:
-    places = [folder / subfolder, folder] if folder else []
-    if path := files.first_file(place / f"{name}{end}" for place in places for end in ("", ".gz")):
-        return path
-    raise DpshiftError(f"found no {name}; set data_dir to the folder that holds {subfolder}/{name}")
 
 
 def _read_csv(path: Path, **options: object) -> pd.DataFrame:
@@ -132,12 +120,6 @@ def _labels(path: Path, cells: pd.Series, positive: str, *negative: str) -> pd.S
 def _chapter(code: str) -> str:
     number = code.partition(".")[0]
     return str(bisect.bisect(_CHAPTERS, int(number))) if number.isdecimal() else code[:1]
-
-
-def _held_out(owners: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Marks all the rows of a random share of the owners."""
-    names, index = np.unique(owners, return_inverse=True)
-    return (rng.permutation(len(names)) < _TEST_SHARE * len(names))[index]
 
 
 def _encoded(

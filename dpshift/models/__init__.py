@@ -6,12 +6,14 @@ import flax.linen as nn
 
 from dpshift.models.cnn import CifarCNN, GreyCNN
 from dpshift.models.linear import LogisticRegression
+from dpshift.models.resnet import ResNet18
 
-# Each is called with the number of classes.
+# Each is called with the number of classes, or with 1 for regression.
 MODELS: dict[str, Callable[[int], nn.Module]] = {
     "logistic": LogisticRegression,
     "cifar_cnn": CifarCNN,
     "grey_cnn": GreyCNN,
+    "resnet18": ResNet18,
 }
 
-__all__ = ["MODELS", "CifarCNN", "GreyCNN", "LogisticRegression"]
+__all__ = ["MODELS", "CifarCNN", "GreyCNN", "LogisticRegression", "ResNet18"]

@@ -11,10 +11,10 @@ from dpshift.checks import DpshiftError
 # PyTorch's default, which the published learning rates assume.
 _INIT = nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
 _Conv = functools.partial(nn.Conv, kernel_init=_INIT)
-_Dense = functools.partial(nn.Dense, kernel_init=_INIT)
+Dense = functools.partial(nn.Dense, kernel_init=_INIT)
 
 
-def _require_images(name: str, x: jax.Array, side: int) -> None:
+def require_images(name: str, x: jax.Array, side: int) -> None:
     if x.ndim != 4 or min(x.shape[1:3]) < side:
         raise DpshiftError(
             f"{name} needs images of at least {side}x{side} pixels, not inputs of shape "
@@ -59,14 +59,14 @@ class CifarCNN(nn.Module):
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
-        _require_images("cifar_cnn", x, 8)
+        require_images("cifar_cnn", x, 8)
         x = (x - 0.45) / 0.225  # typical of photographs; not read from the data
         for channels in (32, 64, 128):
             x = jnp.tanh(_Conv(channels, (3, 3))(x))
             # tanh is increasing, so pooling first gives the same result for a quarter of the work.
             x = jnp.tanh(_pool_by_two(_Conv(channels, (3, 3))(x)))
-        x = jnp.tanh(_Dense(128)(x.reshape(len(x), -1)))
-        return _Dense(self.num_classes)(x)
+        x = jnp.tanh(Dense(128)(x.reshape(len(x), -1)))
+        return Dense(self.num_classes)(x)
 
 
 class GreyCNN(nn.Module):
@@ -76,8 +76,8 @@ class GreyCNN(nn.Module):
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
-        _require_images("grey_cnn", x, 16)
+        require_images("grey_cnn", x, 16)
         x = _pool_overlapping(jnp.tanh(_Conv(16, (8, 8), strides=2, padding=2)(x)))
         x = _pool_overlapping(jnp.tanh(_Conv(32, (4, 4), strides=2, padding="VALID")(x)))
-        x = jnp.tanh(_Dense(32)(x.reshape(len(x), -1)))
-        return _Dense(self.num_classes)(x)
+        x = jnp.tanh(Dense(32)(x.reshape(len(x), -1)))
+        return Dense(self.num_classes)(x)

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from dpshift import checks
 from dpshift.checks import DpshiftError
@@ -114,7 +115,7 @@ def leaf_paths(tree: Any) -> list[str]:
 
 def count_rows(batch: Any, name: str = "batch") -> int:
     """The length of the leading axis that all of a pytree's arrays share."""
-    shapes = [jnp.shape(leaf) for leaf in jax.tree.leaves(batch)]
+    shapes = [np.shape(leaf) for leaf in jax.tree.leaves(batch)]
     if not shapes or not all(shapes) or len({shape[0] for shape in shapes}) > 1:
         raise DpshiftError(f"every array in {name} needs the same leading axis, not {shapes}")
     return shapes[0][0]

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import textwrap
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -28,12 +29,19 @@ def _axes(xlabel: str, ylabel: str) -> tuple[Figure, Axes]:
     return figure, axes
 
 
+def _look(number: int | None) -> tuple[str, str]:
+    """A private method's colour and marker; None gives the black of a non-private one."""
+    if number is None:
+        return "black", "o"
+    return _COLOURS[number % len(_COLOURS)], _MARKERS[number % len(_MARKERS)]
+
+
+def _points(curve: Curve) -> np.ndarray:
+    return np.array([(x, e.mean, e.std) for x, e in curve.items()], float).reshape(-1, 3).T
+
+
 def _draw(axes: Axes, label: str, curve: Curve, number: int | None, dashed: bool = False) -> None:
-    """`number` picks a private method's look; None is the black of a non-private one."""
-    colour = "black" if number is None else _COLOURS[number % len(_COLOURS)]
-    marker = "o" if number is None else _MARKERS[number % len(_MARKERS)]
-    x = list(curve)
-    mean, std = (np.array([e[i] for e in curve.values()], float) for i in (0, 1))
+    (colour, marker), (x, mean, std) = _look(number), _points(curve)
     look: dict[str, Any] = (
         {"linestyle": "--", "linewidth": 1, "fillstyle": "none"} if dashed else {}
     )
@@ -59,6 +67,26 @@ def against_severity(ylabel: str, erm: Curve, private: Mapping[str, Curve]) -> s
     axes.set_xticks(
         severities, [f"{severity:g}" if severity else "none" for severity in severities]
     )
+    return _data_uri(figure)
+
+
+def by_category(
+    label: str, names: Mapping[int, str], erm: Curve, private: Mapping[str, Curve]
+) -> str:
+    """A row of points for each category. They have no order, so no line joins them."""
+    figure, axes = _axes(label, "")
+    curves: list[tuple[str, Curve, int | None]] = [("ERM, not private", erm, None)] if erm else []
+    curves += [(name, curve, number) for number, (name, curve) in enumerate(private.items())]
+    figure.set_figheight(min(1.8 + len(names) * (0.2 + 0.08 * len(curves)) + 0.1 * len(curves), 40))
+    for place, (name, curve, number) in enumerate(curves):
+        (colour, marker), (y, mean, std) = _look(number), _points(curve)
+        y += 0.6 * ((place + 0.5) / len(curves) - 0.5)
+        axes.errorbar(mean, y, xerr=std, fmt=marker, markersize=4, color=colour, label=name)
+    shown = [textwrap.fill(name[:60], 22) for name in names.values()]
+    axes.set_yticks(list(names), shown, parse_math=False)
+    axes.set_ylim(max(names) + 0.5, min(names) - 0.5)
+    axes.yaxis.grid(False)
+    axes.xaxis.grid(alpha=0.25)
     return _data_uri(figure)
 
 

@@ -93,6 +93,11 @@ def pooled(frame: pd.DataFrame, severities: list[int]) -> dict[str, Estimate]:
     return {column: Estimate.of(per_seed[column]) for column in frame}
 
 
+def seed_estimate(rows: pd.DataFrame) -> Estimate:
+    """Over seeds, of each seed's mean over its rows."""
+    return Estimate.of(rows.groupby("seed").value.agg(lambda values: values.mean(skipna=False)))
+
+
 def weakest_guarantee(runs: pd.DataFrame) -> pd.Series:
     """The privacy columns of the run with the largest epsilon, with the largest TVs of any."""
     weakest = runs.loc[runs.epsilon.idxmax()].copy()

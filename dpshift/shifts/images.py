@@ -14,8 +14,12 @@ def check_severity(severity: Any) -> int:
     return checks.integer("severity", severity, at_least=SEVERITIES[0], at_most=SEVERITIES[-1])
 
 
+def is_images(x: Any) -> bool:
+    return x.ndim == 4 and x.dtype == np.uint8
+
+
 def check_images(images: Any) -> None:
-    if images.ndim != 4 or images.dtype != np.uint8:
+    if not is_images(images):
         raise DpshiftError(
             "this shift needs uint8 images shaped (n, height, width, channels), not "
             f"{images.dtype} of shape {images.shape}"

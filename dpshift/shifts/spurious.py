@@ -6,6 +6,7 @@ The stripes play the part of Waterbirds' backgrounds. A row's group is 2 * label
 import numpy as np
 
 from dpshift.checks import DpshiftError
+from dpshift.data import lazy
 from dpshift.data.dataset import Split
 from dpshift.shifts.images import check_images
 
@@ -16,7 +17,6 @@ ATTRIBUTES = ("horizontal stripes", "vertical stripes")
 
 def paint(images: np.ndarray, attributes: np.ndarray, strength: float) -> np.ndarray:
     """Blends horizontal (0) or vertical (1) stripes into each image, with opacity `strength`."""
-    check_images(images)
     height, width = images.shape[1:3]
     stripes = np.indices((height, width)) // max(min(height, width) // 8, 1) % 2
     overlay = np.round(strength * 255 * stripes).astype(np.uint8)[..., None]
@@ -30,7 +30,7 @@ def correlated(rng: np.random.Generator, split: Split, share: float, strength: f
     for label in (0, 1):
         rows = rng.permutation(np.flatnonzero(split.y == label))
         attributes[rows[: round(share * len(rows))]] = 1 - label
-    return Split(paint(split.x, attributes, strength), split.y, 2 * split.y + attributes)
+    return _painted(split, attributes, strength)
 
 
 def balanced(rng: np.random.Generator, split: Split, strength: float) -> Split:
@@ -41,4 +41,10 @@ def balanced(rng: np.random.Generator, split: Split, strength: float) -> Split:
         raise DpshiftError("the test rows hold only one of the two classes; use more of them")
     rows = np.concatenate([rng.choice(members, size, replace=False) for members in by_class])
     kept, attributes = split.take(np.tile(rows, 2)), np.repeat([0, 1], len(rows))
-    return Split(paint(kept.x, attributes, strength), kept.y, 2 * kept.y + attributes)
+    return _painted(kept, attributes, strength)
+
+
+def _painted(split: Split, attributes: np.ndarray, strength: float) -> Split:
+    check_images(split.x)
+    x = lazy.transformed(split.x, lambda images, rows: paint(images, attributes[rows], strength))
+    return Split(x, split.y, 2 * split.y + attributes, split.units)

@@ -1,6 +1,8 @@
-"""Default configs, and the one way that settings are laid over them."""
+"""The one way that settings are laid over a study's defaults."""
 
+import csv
 import difflib
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,67 +11,13 @@ from ml_collections import ConfigDict
 
 from dpshift import checks
 from dpshift.checks import DpshiftError
-from dpshift.studies import shift_margin
+from dpshift.data.options import Texts
+from dpshift.studies.defaults import default_config
+from dpshift.studies.methods import METHODS
 from dpshift.studies.registry import STUDIES
+from dpshift.studies.selection import SETTINGS
 
-_COMMON = {
-    "seeds": (0, 1, 2),
-    "delta": 1e-5,
-    "data": {"name": "digits", "dir": "", "seed": 0, "train_examples": 0, "test_examples": 0},
-}
-_TRAINING = {
-    "model": "logistic",
-    "methods": ("erm", "sl"),
-    "train": {
-        "epochs": 30.0,
-        "patience": 10,
-        "validation_fraction": 0.1,
-        "momentum": 0.9,
-        "nesterov": True,
-        "scored_examples": 10_000,
-    },
-    "erm": {"learning_rate": 0.3, "batch_size": 128},
-    "sl": {
-        "learning_rate": 0.1,
-        "batch_size": 128,
-        "clip_norm": 1.0,
-        "noise_multipliers": (0.5, 1.5, 4.0),
-    },
-    shift_margin.METHOD: shift_margin.DEFAULTS,
-}
-
-
-def _cnn(model: str, erm_rate: float, sl_rate: float, sl_batch: int) -> dict[str, Any]:
-    """SL follows Tramer and Boneh; the noise levels are the appendix's."""
-    return {
-        "model": model,
-        "erm": {"learning_rate": erm_rate, "batch_size": 128},
-        "sl": {
-            "learning_rate": sl_rate,
-            "batch_size": sl_batch,
-            "clip_norm": 0.1,
-            "noise_multipliers": (0.1, 0.5, 1.5),
-        },
-    }
-
-
-_TRAINING_BY_DATASET = {
-    "cifar10": _cnn("cifar_cnn", 0.01, 1.0, 1024),
-    "fashion_mnist": _cnn("grey_cnn", 0.02, 4.0, 2048),
-    "mnist": _cnn("grey_cnn", 0.02, 0.5, 512),
-}
-
-
-def default_config(study: str, dataset: str = "digits") -> ConfigDict:
-    """Every setting of a study, with a model and learning rates that suit the dataset."""
-    definition = STUDIES[checks.one_of("study", study, STUDIES)]
-    config = ConfigDict({"study": study, **_COMMON, definition.section: definition.defaults})
-    config.data.name = dataset
-    if definition.section == "shift":
-        config.update(ConfigDict(_TRAINING))
-        config.update(ConfigDict(_TRAINING_BY_DATASET.get(dataset, {})))
-    # `resolve` checks types, with clearer messages and without refusing 1 for (1,).
-    return ConfigDict(config.to_dict(), type_safe=False).lock()
+_GRIDS = {f"{method}.{name}" for method in METHODS for name in SETTINGS}
 
 
 def flatten(settings: Mapping[str, Any] | ConfigDict, prefix: str = "") -> dict[str, Any]:
@@ -83,6 +31,12 @@ def flatten(settings: Mapping[str, Any] | ConfigDict, prefix: str = "") -> dict[
     return flat
 
 
+def defaults_under(given: Mapping[str, Any]) -> ConfigDict:
+    """The defaults that go with the study, dataset and features of some dotted settings."""
+    dataset, on_features = str(given.get("data.name", "digits")), bool(given.get("features.model"))
+    return default_config(given["study"], dataset, on_features=on_features)
+
+
 def resolve(settings: Mapping[str, Any] | ConfigDict) -> ConfigDict:
     """The defaults of the study and dataset that `settings` names, with `settings` laid over them.
 
@@ -91,20 +45,31 @@ def resolve(settings: Mapping[str, Any] | ConfigDict) -> ConfigDict:
     given = flatten(settings)
     if "study" not in given:
         raise DpshiftError(f"the config names no study; set study to one of {', '.join(STUDIES)}")
-    config = default_config(given["study"], str(given.get("data.name", "digits")))
+    config = defaults_under(given)
     defaults = flatten(config)
     for name, value in given.items():
         if name not in defaults:
             near = difflib.get_close_matches(name, defaults, n=1)
             hint = f"did you mean {near[0]}?" if near else "--help lists its settings"
             raise DpshiftError(f"the {config.study} study has no setting {name}; {hint}")
-        config.update_from_flattened_dict({name: _like(defaults[name], name, value)})
+        like = _grid_like if name in _GRIDS else _like
+        config.update_from_flattened_dict({name: like(defaults[name], name, value)})
     checks.number("delta", config.delta, above=0, below=1)
     for seed in config.seeds:
         checks.integer("seeds", seed, at_least=0, at_most=2**32 - 1)
     for name in ("train_examples", "test_examples"):
         checks.integer(f"data.{name}", config.data[name], at_least=0)
+    if "train" in config:
+        checks.number(
+            "train.validation_fraction", config.train.validation_fraction, at_least=0, below=1
+        )
     return config
+
+
+def _grid_like(default: Any, name: str, value: Any) -> Any:
+    """One value, or a tuple of several."""
+    values = _sequence_like(default if isinstance(default, tuple) else (default,), name, value)
+    return values if len(values) > 1 else values[0]
 
 
 def _like(default: Any, name: str, value: Any) -> Any:
@@ -126,11 +91,15 @@ def _like(default: Any, name: str, value: Any) -> Any:
 
 def _sequence_like(default: tuple[Any, ...], name: str, value: Any) -> tuple[Any, ...]:
     if isinstance(value, str):
-        value = [part.strip(" '\"") for part in value.strip("()[] ").split(",") if part.strip()]
+        text = " ".join(value.splitlines()).strip()
+        text = text[1:-1] if text[:1] + text[-1:] in ("()", "[]") else text
+        (parts,) = csv.reader([text], skipinitialspace=True)
+        value = [re.sub(r"^'(.*)'$", r"\1", part.strip()) for part in parts if part.strip()]
     elif not isinstance(value, list | tuple | range | np.ndarray):
         value = [value]
-    items = tuple(_like(default[0] if default else 0, name, item) for item in value)
-    if default and not items:
+    is_text = isinstance(default, Texts)
+    items = tuple(_like("" if is_text else default[0] if default else 0, name, v) for v in value)
+    if default and not items and not is_text:
         raise DpshiftError(f"{name} is empty; give at least one value")
     if len(set(items)) < len(items):
         raise DpshiftError(f"{name} repeats a value in {items}; list each once")

@@ -1,4 +1,4 @@
-"""Covariate shift: one training set, and its test images under each corruption and severity."""
+"""Covariate shift: one training set, tested on corrupted images or on other domains."""
 
 import functools
 
@@ -6,30 +6,86 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from dpshift import checks
-from dpshift.data.dataset import Dataset, Split
-from dpshift.shifts.corruptions import CORRUPTIONS, corrupt
-from dpshift.shifts.images import SEVERITIES, check_images
-from dpshift.studies.scenario import Scenario, ShiftedSet
+from dpshift.checks import DpshiftError
+from dpshift.data import lazy
+from dpshift.data.dataset import Dataset, ShiftedSet, Split
+from dpshift.shifts.corruptions import APPROXIMATED, CORRUPTIONS, corrupt
+from dpshift.shifts.images import SEVERITIES, is_images
+from dpshift.studies.scenario import Scenario, unshifted
 from dpshift.studies.seeding import key_for
 
-DEFAULTS = {"corruptions": tuple(CORRUPTIONS), "severities": SEVERITIES}
-ABOUT = (
+DEFAULTS = {"kind": "auto", "corruptions": tuple(CORRUPTIONS), "severities": SEVERITIES}
+_GENERATED = (
     "Models are trained on clean images and tested on corrupted ones. The corruptions are "
     "generated to the definitions of CIFAR-10-C; they are not its released files."
 )
+_GIVEN = "Models are tested on held-out rows, and on the dataset's own shifted test sets."
 
 
 def scenarios(dataset: Dataset, config: ConfigDict) -> list[Scenario]:
-    test = dataset.test
-    check_images(test.x)
-
-    def corrupted(name: str, severity: int) -> Split:
-        key = key_for(config.data.seed, name, severity)
-        return Split(np.asarray(corrupt(key, test.x, name, severity)), test.y, test.groups)
-
-    tests = [ShiftedSet("none", 0, lambda: test)]
+    kind = checks.one_of("shift.kind", config.shift.kind, ("auto", "generated", "given"))
     for name in config.shift.corruptions:
         checks.one_of("corruption", name, CORRUPTIONS)
-        for severity in config.shift.severities:
-            tests.append(ShiftedSet(name, severity, functools.partial(corrupted, name, severity)))
-    return [Scenario(dataset, tests)]
+    if kind == "given" or (kind == "auto" and dataset.shifted):
+        tests, about = _given(dataset, config), _GIVEN
+    else:
+        tests, about = _generated(dataset, config), _GENERATED
+        if stand_ins := [name for name in APPROXIMATED if name in config.shift.corruptions]:
+            about += f" These are approximated: {', '.join(stand_ins)}."
+    return [Scenario(dataset, [unshifted(dataset), *tests], about=about)]
+
+
+def _given(dataset: Dataset, config: ConfigDict) -> list[ShiftedSet]:
+    if not dataset.shifted:
+        raise DpshiftError(
+            f"{dataset} has no shifted test sets; set data.domain and data.train_domains, or "
+            "shift.kind=generated for images"
+        )
+    tests = [
+        test
+        for test in dataset.shifted
+        if test.origin != "released"
+        or (test.name in config.shift.corruptions and test.severity in config.shift.severities)
+    ]
+    for test in tests:
+        dataset.check(test.name, test.load())
+    return tests
+
+
+def _generated(dataset: Dataset, config: ConfigDict) -> list[ShiftedSet]:
+    if not is_images(dataset.test.x):
+        raise DpshiftError(
+            f"corruptions need uint8 images, but {dataset} has {dataset.test.x.dtype} rows of "
+            f"shape {dataset.test.x.shape[1:]}; for a natural shift set data.domain and "
+            "data.train_domains"
+        )
+    return [
+        ShiftedSet(
+            name,
+            severity,
+            functools.partial(_corrupted, dataset.test, config.data.seed, name, severity),
+            origin="generated",
+        )
+        for name in config.shift.corruptions
+        for severity in config.shift.severities
+    ]
+
+
+def _corrupted(test: Split, seed: int, name: str, severity: int) -> Split:
+    """Made in blocks as they are read. A row is the same whichever others are read with it."""
+    row_shape = test.x.shape[1:]
+    size = min(lazy.block_rows(row_shape, np.float32), len(test))
+
+    @functools.lru_cache(maxsize=1)
+    def block(number: int) -> np.ndarray:
+        clean = lazy.padded(test.x[number * size : (number + 1) * size], size)
+        return np.asarray(corrupt(key_for(seed, name, severity, number), clean, name, severity))
+
+    def read(rows: np.ndarray) -> np.ndarray:
+        found = np.empty((len(rows), *row_shape), np.uint8)
+        for number in np.unique(rows // size).tolist():
+            within = rows // size == number
+            found[within] = block(number)[rows[within] % size]
+        return found
+
+    return test.with_inputs(lazy.LazyRows(read, np.arange(len(test)), row_shape, test.x.dtype))

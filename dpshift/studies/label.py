@@ -3,14 +3,15 @@
 from ml_collections import ConfigDict
 
 from dpshift import checks
-from dpshift.data.dataset import Dataset, Split
+from dpshift.checks import DpshiftError
+from dpshift.data.dataset import Dataset, ShiftedSet
 from dpshift.shifts.images import SEVERITIES
 from dpshift.shifts.imbalance import imbalances_by_severity
-from dpshift.studies.scenario import Scenario, ShiftedSet
+from dpshift.studies.scenario import Scenario, unshifted
 from dpshift.studies.seeding import rng_for
 
 DEFAULTS = {"draws": 10, "severities": SEVERITIES}
-ABOUT = (
+_ABOUT = (
     "Each test set keeps a random 10-100% of every class. The draws are ranked into severities by "
     "the total variation between their class shares and the original ones. A draw is as likely to "
     "favour easy classes as hard ones, so mean accuracy should move little."
@@ -18,15 +19,17 @@ ABOUT = (
 
 
 def scenarios(dataset: Dataset, config: ConfigDict) -> list[Scenario]:
+    if dataset.is_regression:
+        raise DpshiftError(f"{dataset} has no classes to put out of balance; use another study")
     draws = checks.integer("shift.draws", config.shift.draws, at_least=1, at_most=1000)
     ranked = imbalances_by_severity(rng_for(config.data.seed, "imbalance"), dataset.test.y, draws)
 
-    def load() -> Split:
-        return dataset.test
-
+    whole = unshifted(dataset)
     shifted = [
-        ShiftedSet(f"draw {number} (TV {draw.distance:.3f})", severity, load, draw.rows)
+        ShiftedSet(
+            f"draw {number} (TV {draw.distance:.3f})", severity, whole.load, draw.rows, "resampled"
+        )
         for severity in config.shift.severities
         for number, draw in enumerate(ranked[severity], start=1)
     ]
-    return [Scenario(dataset, [ShiftedSet("none", 0, load), *shifted])]
+    return [Scenario(dataset, [whole, *shifted], about=_ABOUT)]

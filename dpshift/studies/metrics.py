@@ -1,42 +1,119 @@
-"""Accuracy, overall and by group."""
+"""A model's scores, overall and by group. An undefined score is NaN, and is never skipped."""
 
-from collections.abc import Sequence
-from typing import Any
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
+from scipy import stats
 
-from dpshift.data.dataset import Split
+from dpshift import checks
+from dpshift.checks import DpshiftError
+from dpshift.data.dataset import Dataset, Split
 
 Row = dict[str, Any]
 
 
-def correctness(outputs: np.ndarray, y: np.ndarray) -> np.ndarray:
-    """1 or 0 for each row; NaN where the model diverged, which must not pass for a score."""
-    return np.where(np.isfinite(outputs).all(axis=1), outputs.argmax(axis=1) == y, np.nan)
+def accuracy(outputs: np.ndarray, y: np.ndarray) -> float:
+    return float(np.mean(outputs.argmax(axis=1) == y))
 
 
-def group_summaries(accuracies: np.ndarray, train_counts: np.ndarray) -> dict[str, float]:
-    """Three "mean" accuracies under their own names. An empty group (NaN) is never skipped."""
-    return {
-        "train_weighted_accuracy": float(accuracies @ train_counts / train_counts.sum()),
-        "group_mean_accuracy": float(accuracies.mean()),
-        "worst_group_accuracy": float(accuracies.min()),
-    }
+def balanced_accuracy(outputs: np.ndarray, y: np.ndarray) -> float:
+    """Over the classes that occur."""
+    classes = np.unique(y, return_inverse=True)[1]
+    return float(np.mean(np.bincount(classes, outputs.argmax(axis=1) == y) / np.bincount(classes)))
 
 
-def accuracy_rows(
-    correct: np.ndarray, groups: np.ndarray | None, names: Sequence[str], train: Split
-) -> list[Row]:
-    """One row a measurement. Group measurements need named groups in `train` as well."""
-    rows = [{"metric": "accuracy", "value": float(correct.mean()), "count": len(correct)}]
-    if groups is None or train.groups is None or not names:
-        return rows
-    counts = np.bincount(groups, minlength=len(names))
-    with np.errstate(invalid="ignore"):
-        accuracies = np.bincount(groups, correct, len(names)) / counts
-    summaries = group_summaries(accuracies, np.bincount(train.groups, minlength=len(names)))
-    rows += [{"metric": m, "value": v, "count": len(correct)} for m, v in summaries.items()]
-    return rows + [
-        {"metric": "group_accuracy", "group": name, "value": float(value), "count": int(count)}
-        for name, value, count in zip(names, accuracies, counts, strict=True)
+def auc(outputs: np.ndarray, y: np.ndarray) -> float:
+    positives = int(np.sum(y == 1))
+    if not 0 < positives < len(y):
+        return math.nan
+    ranks = stats.rankdata(outputs[:, 1] - outputs[:, 0])
+    return float((ranks[y == 1].mean() - (positives + 1) / 2) / (len(y) - positives))
+
+
+def pearson_r(outputs: np.ndarray, y: np.ndarray) -> float:
+    pair = np.stack([outputs[:, 0], y]).astype(float)
+    # A constant that went through a network may differ in its last digits.
+    if (np.ptp(pair, axis=1) <= 2.0**-21 * np.abs(pair).max(axis=1)).any():
+        return math.nan
+    return float(np.corrcoef(pair)[0, 1])
+
+
+def squared_error(outputs: np.ndarray, y: np.ndarray) -> float:
+    return float(np.mean(np.square(outputs[:, 0].astype(float) - y)))
+
+
+class Metric(NamedTuple):
+    """`classes` holds the numbers of classes that it suits, where regression has none."""
+
+    label: str
+    compute: Callable[[np.ndarray, np.ndarray], float]
+    classes: range
+    is_loss: bool = False
+
+
+METRICS = {
+    "accuracy": Metric("accuracy", accuracy, range(2, 2**31)),
+    "balanced_accuracy": Metric("balanced accuracy", balanced_accuracy, range(2, 2**31)),
+    "auc": Metric("AUC", auc, range(2, 3)),
+    "pearson_r": Metric("Pearson r", pearson_r, range(1)),
+    "mse": Metric("mean squared error", squared_error, range(1), is_loss=True),
+}
+
+
+def chosen_metrics(wanted: Sequence[str], dataset: Dataset) -> tuple[str, ...]:
+    """The first is the one that selects settings and fills the report."""
+    suited = [
+        name for name, metric in METRICS.items() if len(dataset.class_names) in metric.classes
     ]
+    for name in wanted:
+        if checks.one_of("metric", name, METRICS) not in suited:
+            raise DpshiftError(
+                f"{name} does not suit this task; choose metrics from {', '.join(suited)}"
+            )
+    if wanted and METRICS[wanted[0]].is_loss:
+        raise DpshiftError(
+            f"the first of metrics must rise with quality; put {suited[0]} before {wanted[0]}"
+        )
+    return tuple(wanted or (suited if dataset.is_regression else suited[:1]))
+
+
+def measure(name: str, outputs: np.ndarray, y: np.ndarray) -> float:
+    """NaN without rows, and where the model diverged, which must not pass for a score."""
+    is_defined = len(y) and np.isfinite(outputs).all()
+    return METRICS[name].compute(outputs.astype(float), y) if is_defined else math.nan
+
+
+def group_summaries(
+    values: np.ndarray, train_counts: np.ndarray, name: str = "accuracy"
+) -> dict[str, float]:
+    """The "means" over groups, each under its own name."""
+    summaries = {
+        f"group_mean_{name}": float(values.mean()),
+        f"worst_group_{name}": float(values.max() if METRICS[name].is_loss else values.min()),
+    }
+    if name == "accuracy" and train_counts.any():
+        return {
+            "train_weighted_accuracy": float(values @ train_counts / train_counts.sum())
+        } | summaries
+    return summaries
+
+
+def measurements(
+    metrics: Sequence[str], outputs: np.ndarray, split: Split, groups: Sequence[str], train: Split
+) -> list[Row]:
+    """One row a measurement. `groups` names the numbers in `split.groups`."""
+    members = [] if split.groups is None else [split.in_group(g) for g in range(len(groups))]
+    train_counts = np.array([train.in_group(g).sum() for g in range(len(members))])
+    rows: list[Row] = []
+    for name in metrics:
+        values = np.array([measure(name, outputs[kept], split.y[kept]) for kept in members])
+        overall = {name: measure(name, outputs, split.y)}
+        overall |= group_summaries(values, train_counts, name) if members else {}
+        rows += [{"metric": m, "value": value, "count": len(split)} for m, value in overall.items()]
+        rows += [
+            {"metric": f"group_{name}", "group": group, "value": value, "count": int(kept.sum())}
+            for group, value, kept in zip(groups, values, members, strict=False)
+        ]
+    return rows

@@ -9,23 +9,24 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import optax
 from ml_collections import ConfigDict
 
 from dpshift.checks import DpshiftError
-from dpshift.data import load_dataset
 from dpshift.data.dataset import Dataset
 from dpshift.studies import config as configs
-from dpshift.studies import store
+from dpshift.studies import inputs, store
 from dpshift.studies.registry import STUDIES
 from dpshift.studies.runs import OwnParts, PlannedStudy, Run
 from dpshift.studies.scenario import Shift
-from dpshift.studies.seeding import rng_for
 from dpshift.training.loop import Augment, Loss
 from dpshift.training.network import Model
 
 # (the current run's label, the share of the study that is done)
 OnProgress = Callable[[str, float], None]
+# Values that a config may hold beside its settings.
+_PARTS = ("dataset", *(field.name for field in dataclasses.fields(OwnParts)))
 
 
 class Prepared(NamedTuple):
@@ -52,18 +53,20 @@ def run_study(
     """Runs a study. Everything is checked before the first run starts.
 
     Args:
-      config: from `default_config`, or only `study` and the settings that differ.
+      config: from `default_config`, or only `study` and the settings that differ. It may also
+        hold any of the values below, under their names.
       out: the folder for `results.csv` and `config.json`, which are saved after every run.
       dataset: your own, in place of `config.data.name`.
       model: your own Flax model, or a function from the number of classes to one.
       shift: your own function from a dataset and the config to a list of `Scenario`.
-      loss: of one example's output and label, in place of cross-entropy.
+      loss: of one example's output and label, in place of cross-entropy or squared error.
       optimizer: a function from a learning rate to an optax optimiser.
       augment: `augment(key, x)`, applied to one training input.
       on_progress: called with the current run's label and the share of the study that is done.
 
     Returns:
-      The results; their `table` is a DataFrame with one measurement a row.
+      The results; their `table` is a DataFrame with one measurement a row, and
+      `selected` holds the rows of the settings that validation chose.
     """
     own = OwnParts(model, shift, loss, optimizer, augment)
     return execute(prepare(config, out, dataset, own), on_progress)
@@ -75,16 +78,18 @@ def prepare(
     dataset: Dataset | None = None,
     own: OwnParts | None = None,
 ) -> Prepared:
-    config, own = configs.resolve(settings), own or OwnParts()
-    planned, (name, fingerprint) = _plan(config, dataset, own)
+    given = configs.flatten(settings)
+    parts = {name: given.pop(name) for name in _PARTS if not isinstance(given.get(name, ""), str)}
+    dataset = dataset or parts.get("dataset")
+    parts = {name: getattr(own, name, None) or parts.get(name) for name in _PARTS[1:]}
+    config, own = configs.resolve(given), OwnParts(**parts)
+    if dataset is not None and not isinstance(dataset, Dataset):
+        raise DpshiftError("dataset must be a dpshift.Dataset; a name or a path goes in data.name")
+    planned, facts = _plan(config, dataset, own)
     record = {
         "config": config.to_dict(),
-        "data": {
-            "name": name,
-            "task": planned.task,
-            "train_examples": planned.train_examples,
-            "fingerprint": fingerprint,
-        },
+        "data": facts | {"task": planned.task, "train_examples": planned.train_examples},
+        "metric": planned.metric,
         "model": planned.model,
         "own_parts": own.given(),
         "about": planned.about,
@@ -100,22 +105,20 @@ def prepare(
 
 def _plan(
     config: ConfigDict, dataset: Dataset | None, own: OwnParts
-) -> tuple[PlannedStudy, tuple[str, str]]:
-    """The plan, with its data's name and fingerprint."""
+) -> tuple[PlannedStudy, dict[str, Any]]:
+    """The plan, and what the record says of its data."""
     planned = STUDIES[config.study].plan_on_own_data(config, own)
     if planned and planned.source:
         if dataset:
             raise DpshiftError("this experiment brings its own data; leave the dataset out")
-        return planned, planned.source
-    data = config.data
-    dataset = dataset or load_dataset(data.name, data.dir)
-    dataset = dataclasses.replace(
-        dataset,
-        train=dataset.train.sample(rng_for(data.seed, "training rows"), data.train_examples),
-        test=dataset.test.sample(rng_for(data.seed, "test rows"), data.test_examples),
-    )
-    planned = STUDIES[config.study].plan(dataset, config, own)
-    return planned, (dataset.name, dataset.fingerprint())
+        return planned, dict(zip(("name", "fingerprint"), planned.source, strict=True))
+    folds = inputs.load_folds(config, dataset)
+    planned = STUDIES[config.study].plan(folds, config, own)
+    fingerprint = "+".join(fold.fingerprint() for fold in folds)
+    facts: dict[str, Any] = {"name": folds[0].name, "fingerprint": fingerprint}
+    if (units := folds[0].train.units) is not None:
+        facts["rows_per_person"] = int(np.unique(units, return_counts=True)[1].max())
+    return planned, facts
 
 
 def execute(study: Prepared, on_progress: OnProgress | None = None) -> store.Results:
@@ -154,7 +157,7 @@ def _claim(folder: Path, record: dict[str, Any]) -> bool:
         stored = store.read_record(folder / store.CONFIG)
         old, new = _identity(stored), _identity(record)
         # A setting that is newer than the folder was at its default.
-        defaults = configs.default_config(new["study"], new["data.name"]).to_json()
+        defaults = configs.defaults_under(new).to_json()
         old = configs.flatten(json.loads(defaults)) | old
         if changed := [name for name in ("study", *new) if old.get(name) != new[name]]:
             raise DpshiftError(

@@ -1,7 +1,7 @@
 """The studies by name."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -10,7 +10,7 @@ from ml_collections import ConfigDict
 from dpshift.data.dataset import Dataset
 from dpshift.studies import covariate, label, margin, subpopulation
 from dpshift.studies.runs import OwnParts, PlannedStudy
-from dpshift.studies.shift_runs import plan_shift_study
+from dpshift.studies.shift_plan import plan_shift_study
 
 
 class Study(NamedTuple):
@@ -21,12 +21,12 @@ class Study(NamedTuple):
 
     section: str
     defaults: dict[str, Any]
-    plan: Callable[[Dataset, ConfigDict, OwnParts], PlannedStudy]
+    plan: Callable[[Sequence[Dataset], ConfigDict, OwnParts], PlannedStudy]
     plan_on_own_data: Callable[[ConfigDict, OwnParts], PlannedStudy | None] = lambda *_: None
 
 
 def _shift_study(module: ModuleType) -> Study:
-    plan = functools.partial(plan_shift_study, module.scenarios, module.ABOUT)
+    plan = functools.partial(plan_shift_study, module.scenarios)
     return Study("shift", module.DEFAULTS, plan)
 
 

@@ -21,7 +21,10 @@ class Run(NamedTuple):
 
 
 class PlannedStudy(NamedTuple):
-    """`source` is the name and fingerprint of the data, where the study brings its own."""
+    """`source` is the name and fingerprint of the data, where the study brings its own.
+
+    `metric` is the one that selects among settings and fills the report.
+    """
 
     runs: list[Run]
     model: str
@@ -29,6 +32,7 @@ class PlannedStudy(NamedTuple):
     train_examples: int
     about: str
     source: tuple[str, str] | None = None
+    metric: str = "accuracy"
 
 
 @dataclasses.dataclass(frozen=True)

@@ -3,27 +3,9 @@
 import dataclasses
 from collections.abc import Callable, Sequence
 
-import numpy as np
 from ml_collections import ConfigDict
 
-from dpshift.data.dataset import Dataset, Split
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class ShiftedSet:
-    """A named test set.
-
-    Attributes:
-      name: the kind of shift. Sets of one severity are averaged in the report.
-      severity: 0 for no shift.
-      load: makes the rows when they are needed, the same ones each time.
-      rows: a subset of them. Consecutive sets with one `load` share one pass of the model.
-    """
-
-    name: str
-    severity: int
-    load: Callable[[], Split]
-    rows: np.ndarray | None = None
+from dpshift.data.dataset import Dataset, ShiftedSet
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -34,13 +16,22 @@ class Scenario:
       dataset: the training and validation rows, and the class names.
       tests: the shifted sets.
       name: tells a study's scenarios apart.
-      group_names: a name for each number in the splits' `groups`.
+      group_names: a name for each number in the splits' `groups`; by default the dataset's.
+      about: how the shift was made, for the report.
     """
 
     dataset: Dataset
     tests: Sequence[ShiftedSet]
     name: str = "original"
     group_names: Sequence[str] = ()
+    about: str = "The shift was supplied from Python."
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "group_names", self.group_names or self.dataset.group_names)
 
 
 Shift = Callable[[Dataset, ConfigDict], Sequence[Scenario]]
+
+
+def unshifted(dataset: Dataset) -> ShiftedSet:
+    return ShiftedSet("none", 0, lambda: dataset.test, origin="held out")

@@ -9,6 +9,8 @@ from flax import nnx
 from ml_collections import ConfigDict
 
 from dpshift.checks import DpshiftError
+from dpshift.data import lazy
+from dpshift.data.lazy import Inputs
 from dpshift.margin.fit import fit_linear
 from dpshift.models import LogisticRegression
 from dpshift.privacy.gaussian import gaussian_mu
@@ -32,6 +34,10 @@ def plan_runs(scenario: Scenario, model: Model, config: ConfigDict, seed: int) -
         raise DpshiftError(
             f"{METHOD} is linear, and cannot be compared with {type(model).__name__}; set "
             "model=logistic, or take it out of methods"
+        )
+    if scenario.dataset.is_regression:
+        raise DpshiftError(
+            f"{METHOD} is a classifier, and this task is regression; take it out of methods"
         )
     work = _FIT_COST * len(scenario.dataset.train) + shift_scores.scoring_work(scenario)
     return [
@@ -64,10 +70,14 @@ def _execute(
         units=Units(len(train)),
     )
     rows: list[Row] = [{"split": "train", "metric": "margin", "value": model.margin}]
-    rows += shift_scores.score(lambda x: model.probabilities(_flat(x)), scenario, config, on_share)
+
+    def outputs(x: Inputs) -> np.ndarray:
+        return np.concatenate([model.probabilities(_flat(block)) for block in lazy.blocks(x)])
+
+    rows += shift_scores.score(outputs, scenario, config, on_share)
     run = {"method": METHOD, "seed": seed, "scenario": scenario.name}
     return [run | learners.guarantee("default", epsilon, config) | row for row in rows]
 
 
-def _flat(x: np.ndarray) -> np.ndarray:
-    return x.reshape(len(x), -1)
+def _flat(x: Inputs) -> np.ndarray:
+    return np.asarray(x).reshape(len(x), -1)

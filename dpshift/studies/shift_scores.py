@@ -1,11 +1,12 @@
 """Scores one trained model on everything that its scenario asks for."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import numpy as np
 from ml_collections import ConfigDict
 
 from dpshift.data.dataset import Split
+from dpshift.data.lazy import Inputs
 from dpshift.studies import metrics
 from dpshift.studies.metrics import Row
 from dpshift.studies.scenario import Scenario
@@ -20,35 +21,40 @@ def scoring_work(scenario: Scenario) -> float:
 
 
 def score(
-    outputs: Callable[[np.ndarray], np.ndarray],
+    outputs: Callable[[Inputs], np.ndarray],
     scenario: Scenario,
     config: ConfigDict,
     on_share: Callable[[float], None],
 ) -> list[Row]:
-    """`outputs` gives each input a number for each class."""
-    dataset, names = scenario.dataset, scenario.group_names
+    """`outputs` gives each input a number for each class, or its one prediction."""
+    dataset = scenario.dataset
+    names = metrics.chosen_metrics(config.metrics, dataset)
 
-    def judge(split: Split) -> np.ndarray:
-        return metrics.correctness(outputs(split.x), split.y)
-
-    def measured(where: Row, correct: np.ndarray, groups: np.ndarray | None) -> Sequence[Row]:
-        return [where | r for r in metrics.accuracy_rows(correct, groups, names, dataset.train)]
+    def measured(where: Row, found: np.ndarray, split: Split) -> list[Row]:
+        rows = metrics.measurements(names, found, split, scenario.group_names, dataset.train)
+        return [where | row for row in rows]
 
     rng = rng_for(config.data.seed, "scored training rows")
     seen = dataset.train.sample(rng, config.train.scored_examples)
     rows: list[Row] = []
     for role, split in (("train", seen), ("validation", dataset.validation)):
         if split is not None:
-            rows += measured({"split": role}, judge(split), split.groups)
+            rows += measured({"split": role}, outputs(split.x), split)
 
     loaded = None
     for number, test in enumerate(scenario.tests, start=1):
         if test.load is not loaded:
             loaded, base = test.load, test.load()
-            correct = judge(base)
-        subset = slice(None) if test.rows is None else test.rows
-        where = {"split": "test", "shift": test.name, "severity": test.severity}
-        groups = None if base.groups is None else base.groups[subset]
-        rows += measured(where, correct[subset], groups)
+            found = outputs(base.x)
+        where = {
+            "split": "test",
+            "shift": test.name,
+            "severity": test.severity,
+            "origin": test.origin,
+        }
+        if test.rows is None:
+            rows += measured(where, found, base)
+        else:
+            rows += measured(where, found[test.rows], base.take(test.rows))
         on_share(number / len(scenario.tests))
     return rows

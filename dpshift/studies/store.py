@@ -2,6 +2,7 @@
 
 import csv
 import dataclasses
+import functools
 import importlib.metadata
 import io
 import json
@@ -15,9 +16,10 @@ import pandas as pd
 
 from dpshift.checks import DpshiftError
 from dpshift.outputs import as_text_cell, write_text
+from dpshift.studies import selection
 from dpshift.version import __version__
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 RESULTS, CONFIG = "results.csv", "config.json"
 COLUMNS = {
     **dict.fromkeys(("study", "dataset", "model", "scenario", "method"), "str"),
@@ -31,7 +33,10 @@ COLUMNS = {
     **dict.fromkeys(("epsilon", "delta"), "float64"),
     **dict.fromkeys(("unit", "relation", "accountant"), "str"),
     **dict.fromkeys(("tv_add_remove", "tv_replace_one"), "float64"),
+    **dict.fromkeys(selection.SETTINGS, "float64"),
+    "origin": "str",
 }
+_SINCE_VERSION_2 = (*selection.SETTINGS, "origin")
 _TEXT = [name for name, kind in COLUMNS.items() if kind == "str"]
 _RECORD_FIELDS = ("config", "data", "model", "about", "runs_done", "runs_planned", "environment")
 
@@ -46,6 +51,15 @@ class Results:
     @property
     def study(self) -> str:
         return self.record["config"]["study"]
+
+    @property
+    def metric(self) -> str:
+        return self.record.get("metric", "accuracy")
+
+    @functools.cached_property
+    def selected(self) -> pd.DataFrame:
+        """The rows of each method's best settings on the validation rows."""
+        return selection.selected(self.table, self.metric)
 
     @property
     def is_complete(self) -> bool:
@@ -78,7 +92,7 @@ def save(folder: Path, results: Results) -> None:
     for name in _TEXT:
         table[name] = table[name].map(as_text_cell)
     write_text(folder / RESULTS, table.to_csv(index=False, lineterminator="\n"))
-    record = {"format_version": FORMAT_VERSION, "rows": len(table)} | results.record
+    record = results.record | {"format_version": FORMAT_VERSION, "rows": len(table)}
     write_text(folder / CONFIG, json.dumps(record, indent=2) + "\n")
 
 
@@ -98,7 +112,7 @@ def read_record(path: Path) -> dict[str, Any]:
 def load(folder: Path) -> Results:
     record, path = read_record(folder / CONFIG), folder / RESULTS
     try:
-        table = _parse_table(path.read_bytes())
+        table = _parse_table(path.read_bytes(), record["format_version"])
     except (ValueError, TypeError, csv.Error) as error:
         raise DpshiftError(
             f"{path} is not as dpshift wrote it ({error}); restore it, or run the study again"
@@ -111,7 +125,7 @@ def load(folder: Path) -> Results:
     return Results(table, record)
 
 
-def _parse_table(raw: bytes) -> pd.DataFrame:
+def _parse_table(raw: bytes, version: int) -> pd.DataFrame:
     """Reads the table back, also after a spreadsheet saved it with its own separator."""
     try:
         text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
@@ -121,11 +135,14 @@ def _parse_table(raw: bytes) -> pd.DataFrame:
     # pandas would fill in a row that was cut short.
     lines = csv.reader(io.StringIO(text, newline=""), delimiter=separator)
     header, *rows = [cells for cells in lines if any(map(str.strip, cells))] or [[]]
-    if missing := [name for name in COLUMNS if name not in header]:
+    # Version 1 had no grids, so the record holds each method's one setting.
+    stored = [name for name in COLUMNS if version > 1 or name not in _SINCE_VERSION_2]
+    if missing := [name for name in stored if name not in header]:
         raise ValueError(f"its first line names no column {missing[0]}")
     if any(len(cells) != len(header) for cells in rows):
         raise ValueError(f"a row does not have {len(header)} cells")
-    table = pd.DataFrame(rows, columns=header, dtype=str)[list(COLUMNS)]
+    table = pd.DataFrame(rows, columns=header, dtype=str)[stored]
+    table = table.reindex(columns=list(COLUMNS), fill_value="")
     # The report selects rows by these, and would leave out an edited one without a word.
     for name in ("study", "method", "split", "metric"):
         if edited := [cell for cell in set(table[name]) if not re.fullmatch("[a-z0-9_]+", cell)]:

@@ -1,42 +1,148 @@
-"""Subpopulation shift: one training set for each severity, and one test set of equal groups."""
+"""Subpopulation shift: the groups are mixed otherwise in training than in the test."""
 
 import dataclasses
+from collections.abc import Callable, Sequence
 
+import numpy as np
 from ml_collections import ConfigDict
 
 from dpshift import checks
-from dpshift.data.dataset import Dataset, Split
-from dpshift.shifts import spurious
-from dpshift.shifts.images import SEVERITIES
-from dpshift.studies.scenario import Scenario, ShiftedSet
+from dpshift.checks import DpshiftError
+from dpshift.data.dataset import NO_GROUP, Dataset, ShiftedSet, Split
+from dpshift.shifts import resampling, spurious
+from dpshift.shifts.images import SEVERITIES, is_images
+from dpshift.shifts.spurious import MINORITY_SHARES
+from dpshift.studies.scenario import Scenario, unshifted
 from dpshift.studies.seeding import rng_for
 
-DEFAULTS = {"strength": 0.1, "severities": SEVERITIES}
-ABOUT = (
+DEFAULTS = {"kind": "auto", "strength": 0.1, "severities": SEVERITIES}
+_SHARES = "50% with no shift and 40, 30, 20, 10 and 5% at severities 1 to 5"
+_STRIPES = (
     "The task is the lower half of the classes against the upper half. Stripes are painted on "
-    "every image, and their direction disagrees with the label in 50% of training images with no "
-    "shift and in 40, 30, 20, 10 and 5% at severities 1 to 5. The four test groups are equal. The "
-    "guarantee is for a row of the painted training set."
+    "every image. The share of training images whose stripes disagree with the label is "
+    f"{_SHARES}. The four test groups are equal. The guarantee is for a row of the painted "
+    "training set."
 )
+_RESAMPLED = (
+    "Every training set has {} rows of '{}' and {} of '{}'. The share of each that is '{}' or '{}' "
+    f"is {_SHARES}; validation rows follow it. The four test groups are equal. Choosing the rows "
+    "reads the group sizes, so the guarantee is for a row of the chosen training set."
+)
+_NATURAL = "Models are trained on the rows as they are, and scored on each group."
 
 
 def scenarios(dataset: Dataset, config: ConfigDict) -> list[Scenario]:
+    kinds = {"stripes": _stripes, "resampled": _resampled, "natural": _natural}
+    kind = checks.one_of("shift.kind", config.shift.kind, ["auto", *kinds])
+    if kind == "auto":
+        kind = "natural" if dataset.group_names or not is_images(dataset.test.x) else "stripes"
+    if kind != "stripes" and not dataset.group_names:
+        raise DpshiftError(f"{dataset} has no groups; name their column in data.groups")
+    return kinds[kind](dataset, config)
+
+
+def _natural(dataset: Dataset, config: ConfigDict) -> list[Scenario]:
+    natural = [test for test in dataset.shifted if test.origin != "released"]
+    return [Scenario(dataset, [unshifted(dataset), *natural], about=_NATURAL)]
+
+
+def _by_severity(
+    task: Dataset,
+    config: ConfigDict,
+    skew: Callable[[Split, float], Split],
+    test: ShiftedSet,
+    groups: Sequence[str],
+    about: str,
+) -> list[Scenario]:
+    """One training set for each severity, and one test set for them all."""
+
+    def scenario(severity: int) -> Scenario:
+        share = MINORITY_SHARES[severity]
+        validation = task.validation and skew(task.validation, share)
+        shifted = dataclasses.replace(
+            task, train=skew(task.train, share), validation=validation, test=test.load(), shifted=()
+        )
+        named = dataclasses.replace(test, name=test.name if severity else "none", severity=severity)
+        return Scenario(shifted, [named], f"minority {share:.0%}", groups, about)
+
+    return [scenario(severity) for severity in (0, *config.shift.severities)]
+
+
+def _stripes(dataset: Dataset, config: ConfigDict) -> list[Scenario]:
     strength = checks.number("shift.strength", config.shift.strength, above=0, below=1)
     task, seed = dataset.halves(), config.data.seed
     test = spurious.balanced(rng_for(seed, "test stripes"), task.test, strength)
     groups = [f"{name} with {look}" for name in task.class_names for look in spurious.ATTRIBUTES]
 
-    def scenario(severity: int) -> Scenario:
-        share = spurious.MINORITY_SHARES[severity]
+    def painted(split: Split, share: float) -> Split:
+        return spurious.correlated(rng_for(seed, "stripes"), split, share, strength)
 
-        def painted(split: Split) -> Split:
-            return spurious.correlated(rng_for(seed, "stripes"), split, share, strength)
+    tested = ShiftedSet("stripes", 0, lambda: test, origin="generated")
+    return _by_severity(task, config, painted, tested, groups, _STRIPES)
 
-        validation = task.validation and painted(task.validation)
-        shifted = dataclasses.replace(
-            task, train=painted(task.train), validation=validation, test=test
+
+def _resampled(dataset: Dataset, config: ConfigDict) -> list[Scenario]:
+    task, seed = _in_cells(dataset), config.data.seed
+
+    def sizes(split: Split) -> list[int]:
+        return resampling.class_sizes(_cells(split), MINORITY_SHARES.values())
+
+    def skewed(split: Split, share: float) -> Split:
+        return split.take(
+            resampling.skewed(rng_for(seed, "skew"), _cells(split), share, sizes(split))
         )
-        tests = [ShiftedSet("stripes" if severity else "none", severity, lambda: test)]
-        return Scenario(shifted, tests, f"minority {share:.0%}", groups)
 
-    return [scenario(severity) for severity in (0, *config.shift.severities)]
+    test = task.test.take(resampling.equalised(rng_for(seed, "equal groups"), _cells(task.test)))
+    (first, second), classes, groups = sizes(task.train), task.class_names, task.group_names
+    about = _RESAMPLED.format(f"{first:,}", classes[0], f"{second:,}", classes[1], *groups[1:3])
+    tested = ShiftedSet("equal groups", 0, lambda: test, origin="resampled")
+    return _by_severity(task, config, skewed, tested, groups, about)
+
+
+def _cells(split: Split) -> np.ndarray:
+    assert split.groups is not None
+    return split.groups
+
+
+def _in_cells(dataset: Dataset) -> Dataset:
+    """With groups 2 * label + attribute, where the attribute mostly agrees with the label."""
+    train, names = dataset.train, dataset.group_names
+    is_flat = train.groups is not None and train.groups.ndim == 1
+    if len(dataset.class_names) != 2 or len(names) not in (2, 4) or not is_flat:
+        raise DpshiftError(
+            f"resampling needs two classes and an attribute of two values, but {dataset} has "
+            f"{len(dataset.class_names)} classes and {len(names)} groups; name one such column in "
+            "data.groups, or set shift.kind=natural"
+        )
+    # Groups are the attribute's two values, or those crossed with the classes.
+    counts = np.array(
+        [[np.sum(train.in_group(g) & (train.y == y)) for g in range(len(names))] for y in (0, 1)]
+    )
+    pairs = np.sort(np.argsort(-counts, axis=1, kind="stable")[:, :2])
+    (a, b), (c, d) = np.take_along_axis(counts, pairs, 1).tolist()
+    if a + b + c + d < counts.sum():
+        raise DpshiftError(
+            f"{dataset} has four groups within a class; name a column of two values in "
+            "data.groups, or set shift.kind=natural"
+        )
+    groups = (pairs if a * d >= b * c else pairs[:, ::-1]).ravel().tolist()
+    labels = [
+        names[group] if len(names) == 4 else f"{dataset.class_names[cell // 2]}, {names[group]}"
+        for cell, group in enumerate(groups)
+    ]
+
+    def in_cells(split: Split) -> Split:
+        cells = np.full(len(split), NO_GROUP)
+        for cell, group in enumerate(groups):
+            cells[split.in_group(group) & (split.y == cell // 2)] = cell
+        if len(absent := np.setdiff1d(range(4), cells)):
+            role = (
+                "training" if split is train else "test" if split is dataset.test else "validation"
+            )
+            raise DpshiftError(
+                f"{dataset} has no {role} row in the group '{labels[absent[0]]}'; add some, or "
+                "set shift.kind=natural"
+            )
+        return dataclasses.replace(split, groups=cells).take(cells != NO_GROUP)
+
+    return dataclasses.replace(dataset, shifted=()).changed(in_cells, group_names=labels)

@@ -19,6 +19,7 @@ from dpshift.privacy import keys
 from dpshift.privacy.clipping import count_rows
 from dpshift.privacy.plan import Plan
 from dpshift.training import network as networks
+from dpshift.training import streaming
 from dpshift.training.frozen import Frozen
 from dpshift.training.network import Model, Network
 from dpshift.training.step import PrivateStep
@@ -35,6 +36,10 @@ _DROPPED = "some examples had NaN or infinite gradients and were left out; check
 
 def cross_entropy(logits: jax.Array, label: jax.Array) -> jax.Array:
     return optax.softmax_cross_entropy_with_integer_labels(logits.astype(jnp.float32), label)
+
+
+def squared_error(output: jax.Array, target: jax.Array) -> jax.Array:
+    return jnp.square(output.astype(jnp.float32).reshape(()) - target) / 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,7 +80,7 @@ def train(
     Args:
       key: draws the batches and the noise. It must stay secret, and serve no other run.
       model: maps a batch of inputs to outputs. It is not changed.
-      data: `(inputs, labels)`; uint8 inputs are scaled to [0, 1].
+      data: `(inputs, labels)`; uint8 inputs are scaled to [0, 1]. Memory-mapped inputs stream.
       plan: with `noise_multiplier=0, clip_norm=inf` this is ordinary SGD on the same sampler.
       optimizer: any optax optimiser.
       loss: of one example's output and label.
@@ -102,9 +107,8 @@ def train(
     if jax.tree.map(jnp.shape, variables) != jax.tree.map(jnp.shape, initial):
         raise DpshiftError("variables must be shaped like the result of model.init")
     if loss is cross_entropy:
-        classes = jax.eval_shape(network.apply, variables, networks.as_inputs(data[0][:1])).shape[
-            -1
-        ]
+        first = networks.as_inputs(data[0][:1])
+        classes = jax.eval_shape(network.apply, variables, first).shape[-1]
         for _, labels in filter(None, (data, validation)):
             _check_labels(np.asarray(labels), classes)
 
@@ -136,10 +140,15 @@ def train(
     return Trained(network, state.params if best is None else best, plan, tuple(history))
 
 
-def _as_arrays(name: str, pair: Any) -> tuple[jax.Array, jax.Array]:
+def _as_arrays(name: str, pair: Any) -> tuple[Any, jax.Array]:
     try:
-        x, y = (part if isinstance(part, jax.Array) else np.asarray(part) for part in pair)
-        arrays = jnp.asarray(x), jnp.asarray(y)
+        x, y = pair
+        arrays = (
+            streaming.placed_for_a_run(x),
+            jnp.asarray(y if isinstance(y, jax.Array) else np.asarray(y)),
+        )
+    except DpshiftError:
+        raise
     except (TypeError, ValueError) as error:
         raise DpshiftError(f"{name} must be a pair (inputs, labels) of numeric arrays") from error
     if count_rows(arrays, name) == 0:

@@ -18,7 +18,7 @@ from dpshift.privacy import batchnorm, clipping, keys, noise, sampling
 from dpshift.privacy.onepass.gradients import one_example
 from dpshift.privacy.onepass.norms import widen
 from dpshift.privacy.plan import Plan
-from dpshift.training import chunking
+from dpshift.training import chunking, streaming
 from dpshift.training.frozen import Frozen
 
 
@@ -118,18 +118,26 @@ class PrivateStep:
                 f"the plan is for {plan.num_examples} examples but data has {rows}; pass the "
                 "whole training set, since the step draws its own batch"
             )
-        data = jax.tree.map(jnp.asarray, data)
+        data = jax.tree.map(streaming.placed, data)
+        is_streamed, shaped = streaming.is_streamed(data), streaming.blank(data)
         stream = _stream(plan, objective.frozen)
         threshold = np.uint32(sampling.rate_threshold(plan.sampling_rate))
         draw, loss_key, noise_key = _draw(key, stream, state.step, threshold, plan.num_examples)
-        sums = _zero_sums(objective, state.params, data, loss_key)
-        chunk_size = int(self.chunk_size or self._default_chunk_size(objective, state, data))
+        sums = _zero_sums(objective, state.params, shaped, loss_key)
+        chunk_size = int(self.chunk_size or self._default_chunk_size(objective, state, shaped))
 
         def add_chunk(number: Any, sums: Any) -> Any:
-            arguments = (state.params, data, draw, number, loss_key, plan.clip_norm)
+            at_hand = data
+            if is_streamed:
+                # Chunks that wait their turn would pile up in memory.
+                jax.block_until_ready(sums)
+                at_hand = streaming.fetch(data, np.asarray(_chunk_rows(draw, number, chunk_size)))
+            arguments = (state.params, at_hand, draw, number, loss_key, plan.clip_norm)
             return _add_chunk(objective, chunk_size, sums, *arguments)
 
         if isinstance(draw.size, jax.core.Tracer):
+            if is_streamed:
+                raise DpshiftError("streamed data cannot be read under jit; call the step as it is")
             sums = jax.lax.fori_loop(0, draw.num_chunks(chunk_size), add_chunk, sums)
         elif int(state.step) >= plan.steps:
             raise DpshiftError(f"the plan's {plan.steps} steps are spent; more would cost privacy")
@@ -176,6 +184,11 @@ def _draw(
     return sampling.draw_rows(sampling_key, num_examples, threshold), loss_key, noise_key
 
 
+@functools.partial(jax.jit, static_argnums=2)
+def _chunk_rows(draw: sampling.Draw, number: jax.Array, chunk_size: int) -> jax.Array:
+    return draw.chunk(number, chunk_size)[0]
+
+
 @functools.partial(jax.jit, static_argnums=0)
 def _zero_sums(objective: _Objective, params: Any, data: Any, key: jax.Array) -> Any:
     arguments = (params, one_example(data), key)
@@ -199,7 +212,7 @@ def _add_chunk(
 ) -> Any:
     """Adds one chunk's gradients, losses and aux outputs to their running sums."""
     rows, mask = draw.chunk(number, chunk_size)
-    batch = jax.tree.map(lambda x: x[rows], data)
+    batch = streaming.batch(data, rows)
     # Keyed by row, so that an example's dropout depends on neither its chunk nor its neighbours.
     row_keys = jax.vmap(jax.random.fold_in, (None, 0))(key, rows)
     trainable = objective.frozen.trainable(params)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from dpshift.data import lazy
 from dpshift.privacy.guarantee import Guarantee
 from dpshift.privacy.plan import Plan
 from dpshift.training.network import Network, as_inputs
@@ -56,12 +57,12 @@ def _apply(network: Network, variables: Any, x: jax.Array) -> jax.Array:
 
 def batched_outputs(network: Network, variables: Any, x: Any) -> np.ndarray:
     """Pads the last batch, so that sets of any size share one compiled function."""
-    x = np.asarray(x)
+    x = lazy.as_rows(x)
     budget = _PREDICT_VALUES * (1 if jax.default_backend() == "cpu" else 32)
     size = min(max(budget // math.prod(x.shape[1:]), 1), 1024)
     parts = []
     for start in range(0, max(len(x), 1), size):
-        part = x[start : start + size]
-        padding = np.zeros((size - len(part), *x.shape[1:]), x.dtype)
-        parts.append(_apply(network, variables, np.concatenate([part, padding])))
+        parts.append(_apply(network, variables, lazy.padded(x[start : start + size], size)))
+        # Batches that wait their turn would pile up in memory.
+        jax.block_until_ready(parts[-2:-1])
     return np.concatenate(parts)[: len(x)]

@@ -7,13 +7,15 @@ function takes a generator, a float image in [0, 1] and a level from 0 to 4.
 import io
 import math
 from collections.abc import Callable
+from typing import TypeAlias
 
 import cv2
 import numpy as np
 from PIL import Image
 from scipy import ndimage
 
-Rng, Pixels = np.random.Generator, np.ndarray
+Rng: TypeAlias = np.random.Generator
+Pixels: TypeAlias = np.ndarray
 
 
 def corrupt(rng: Rng, image: Pixels, name: str, severity: int) -> Pixels:
@@ -123,7 +125,11 @@ def fog(rng: Rng, x: Pixels, level: int) -> Pixels:
     while half:
         diagonal = [(i, j) for i in (-half, half) for j in (-half, half)]
         straight = [(-half, 0), (half, 0), (0, -half), (0, half)]
-        for start, around in (((half, half), diagonal), ((0, half), straight), ((half, 0), straight)):
+        for start, around in (
+            ((half, half), diagonal),
+            ((0, half), straight),
+            ((half, 0), straight),
+        ):
             rows, columns = np.ix_(*(range(first, side, 2 * half) for first in start))
             near = sum(plasma[(rows + i) % side, (columns + j) % side] for i, j in around)
             plasma[rows, columns] = near / 4 + size**2 * noise[rows, columns]
@@ -167,16 +173,26 @@ def elastic_transform(rng: Rng, x: Pixels, level: int) -> Pixels:
     corners = np.array([[1, 1], [-1, 1], [-1, -1]]) * (side // 3) + [height // 2, width // 2]
     moved = corners + side * (0.08, 0.07, 0.06, 0.05, 0.03)[level] * rng.uniform(-1, 1, (3, 2))
     warp = cv2.getAffineTransform(*(p[:, ::-1].astype(np.float32) for p in (corners, moved)))
-    x = cv2.warpAffine(x.astype(np.float32), warp, (width, height), borderMode=cv2.BORDER_REFLECT_101)
+    x = cv2.warpAffine(
+        x.astype(np.float32), warp, (width, height), borderMode=cv2.BORDER_REFLECT_101
+    )
     stddev = side * (0, 0.2, 0.06, 0.04, 0.03)[level]
-    field = ndimage.gaussian_filter(rng.uniform(-1, 1, (height, width, 2)), (stddev, stddev, 0), truncate=3)
-    places = np.indices((height, width)) + side * (0, 0.05, 0.08, 0.1, 0.1)[level] * np.moveaxis(field, 2, 0)
-    return np.dstack([ndimage.map_coordinates(x[..., c], places, order=1, mode="reflect") for c in range(3)])
+    field = ndimage.gaussian_filter(
+        rng.uniform(-1, 1, (height, width, 2)), (stddev, stddev, 0), truncate=3
+    )
+    places = np.indices((height, width)) + side * (0, 0.05, 0.08, 0.1, 0.1)[level] * np.moveaxis(
+        field, 2, 0
+    )
+    return np.dstack(
+        [ndimage.map_coordinates(x[..., c], places, order=1, mode="reflect") for c in range(3)]
+    )
 
 
 def pixelate(rng: Rng, x: Pixels, level: int) -> Pixels:
     image, pixels = Image.fromarray(_bytes(x)), (30, 28, 27, 24, 20)[level]
-    small = image.resize((image.width * pixels // 32, image.height * pixels // 32), Image.Resampling.BOX)
+    small = image.resize(
+        (image.width * pixels // 32, image.height * pixels // 32), Image.Resampling.BOX
+    )
     return np.asarray(small.resize(image.size, Image.Resampling.BOX)) / 255
 
 

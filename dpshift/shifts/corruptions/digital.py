@@ -36,7 +36,7 @@ def saturate(key: jax.Array, x: jax.Array, level: jax.Array) -> jax.Array:
     chroma = value + _value(-x)
     saturation = jnp.minimum(factor * jnp.where(value > 0, chroma / value, 0) + lift, 1)
     # The hue fixes how far each channel lies below the value. That of grey is red.
-    shortfall = jnp.where(chroma > 0, (value - x) / chroma, np.float32([0, 1, 1]))
+    shortfall = jnp.where(chroma > 0, (value - x) / chroma, jnp.array([0, 1, 1], x.dtype))
     return value * (1 - saturation * shortfall)
 
 
@@ -46,9 +46,8 @@ def elastic(key: jax.Array, x: jax.Array, level: jax.Array) -> jax.Array:
     push, pull = side * pick(level, (0, 0.08), (0.05, 0.07), (0.08, 0.06), (0.1, 0.05), (0.1, 0.03))
     rows, columns = np.indices((height, width), np.float32)
 
-    corners = np.float32([height // 2, width // 2]) + max(side // 3, 1) * np.float32(
-        [[1, 1], [-1, 1], [-1, -1]]
-    )
+    corners = max(side // 3, 1) * np.array([[1, 1], [-1, 1], [-1, -1]], np.float32)
+    corners += (height // 2, width // 2)
     moved = corners + pull * draws.uniform(key, (n, 3, 2), -1, 1)
     x = _sample(x, *_unwarped(corners, moved, rows, columns), repeats_edge=False)
 
@@ -103,10 +102,14 @@ def _box_resize(before: int, after: int) -> np.ndarray:
 def pixelate(key: jax.Array, x: jax.Array, level: jax.Array) -> jax.Array:
     def there_and_back(length: int) -> jax.Array:
         sizes = [max(length * pixels // 32, 1) for pixels in _PIXELS_OF_32]
-        return pick(level, *(_box_resize(size, length) @ _box_resize(length, size) for size in sizes))
+        return pick(
+            level, *(_box_resize(size, length) @ _box_resize(length, size) for size in sizes)
+        )
 
     # Pillow rounds after each axis, across first. Enlarging only repeats pixels.
     planes = filters.to_planes(to_bytes(x))
     planes = jnp.tensordot(planes, there_and_back(x.shape[2]).T, 1, precision="highest")
-    planes = jnp.tensordot(there_and_back(x.shape[1]), jnp.floor(planes + 0.501), 1, precision="highest")
+    planes = jnp.tensordot(
+        there_and_back(x.shape[1]), jnp.floor(planes + 0.501), 1, precision="highest"
+    )
     return filters.from_planes(jnp.floor(planes + 0.501), len(x)) / 255

@@ -42,7 +42,7 @@ def gaussian_filter(x: jax.Array, stddev: jax.Array, widest: float = 1.0) -> jax
     return correlate(correlate(x, taps[:, None], "edge"), taps[None], "edge")
 
 
-def take_pixels(x: jax.Array, rows: jax.Array, columns: jax.Array) -> jax.Array:
+def take_pixels(x: jax.Array, rows: Any, columns: Any) -> jax.Array:
     """Each image at its own places, which must lie within it."""
     n, height, width, channels = x.shape
     places = (jnp.arange(n)[:, None, None] * height + rows) * width + columns

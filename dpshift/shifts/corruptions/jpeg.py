@@ -59,7 +59,9 @@ def _quantised(x: jax.Array, steps: jax.Array) -> jax.Array:
     waves = jnp.matmul(blocks.reshape(-1, 64) - 128, _BLOCK_DCT.T, precision="highest")
     # The encoder keeps three bits of fraction, and rounds halves away from zero.
     eighths = _nearest(8 * waves)
-    waves = jnp.sign(eighths) * jnp.floor((jnp.abs(eighths) + 4 * steps + 0.5) / (8 * steps)) * steps
+    waves = (
+        jnp.sign(eighths) * jnp.floor((jnp.abs(eighths) + 4 * steps + 0.5) / (8 * steps)) * steps
+    )
     values = jnp.matmul(waves, _BLOCK_DCT, precision="highest").reshape(blocks.shape)
     values = values.transpose(0, 1, 4, 2, 5, 3).reshape(padded.shape)
     return jnp.clip(_nearest(values + 128.001), 0, 255)[:, :height, :width]

@@ -1,10 +1,13 @@
 """The margin study: the adaptive-margin classifier, and the poster's experiments."""
 
+from collections.abc import Sequence
+
 from ml_collections import ConfigDict
 
 from dpshift import checks
 from dpshift.checks import DpshiftError
 from dpshift.data.dataset import Dataset
+from dpshift.studies.inputs import Featuriser
 from dpshift.studies.margin import accuracy, comparison, learners, outliers, planted
 from dpshift.studies.runs import OwnParts, PlannedStudy
 
@@ -22,8 +25,11 @@ DEFAULTS = {
 }
 
 
-def plan_margin_study(dataset: Dataset, config: ConfigDict, own: OwnParts) -> PlannedStudy:
-    return _ON_A_DATASET[_checked(config, own)](dataset, config)
+def plan_margin_study(folds: Sequence[Dataset], config: ConfigDict, own: OwnParts) -> PlannedStudy:
+    featuriser = Featuriser.of(config)
+    planned = _ON_A_DATASET[_checked(config, own)](featuriser.dataset(folds[0]), config)
+    about = " ".join(filter(None, [planned.about, folds[0].about, featuriser.about]))
+    return planned._replace(about=about)
 
 
 def plan_on_own_data(config: ConfigDict, own: OwnParts) -> PlannedStudy | None:
@@ -31,8 +37,10 @@ def plan_on_own_data(config: ConfigDict, own: OwnParts) -> PlannedStudy | None:
     experiment = _checked(config, own)
     if experiment not in _ON_OWN_DATA:
         return None
-    if config.data.name != "digits":
-        raise DpshiftError(f"the {experiment} experiment brings its own data; name no dataset")
+    if config.data.name != "digits" or config.features.model:
+        raise DpshiftError(
+            f"the {experiment} experiment brings its own data; name no dataset or features"
+        )
     return _ON_OWN_DATA[experiment](config)
 
 

@@ -11,13 +11,14 @@ from dpshift import checks
 from dpshift.checks import DpshiftError
 from dpshift.data import load_dataset, uci
 from dpshift.data.dataset import Dataset, Split
+from dpshift.data.lazy import Inputs
 from dpshift.studies.seeding import rng_for
 from dpshift.training.network import as_inputs
 
 
-def features(x: np.ndarray, *, constant: bool = True) -> np.ndarray:
+def features(x: Inputs, *, constant: bool = True) -> np.ndarray:
     """Unit rows, with a constant column that stands in for an intercept."""
-    flat = np.asarray(as_inputs(x), np.float32).reshape(len(x), -1)
+    flat = np.asarray(as_inputs(np.asarray(x)), np.float32).reshape(len(x), -1)
     if x.dtype == np.uint8:
         flat = flat - flat.mean(axis=1, keepdims=True)
     if constant:
@@ -27,6 +28,8 @@ def features(x: np.ndarray, *, constant: bool = True) -> np.ndarray:
 
 def two_classes(dataset: Dataset, classes: tuple[int, ...], setting: str) -> Dataset:
     """Those two classes, or with none given the lower half against the upper."""
+    if dataset.is_regression:
+        raise DpshiftError(f"{dataset} has no classes to separate; use another study")
     if len(classes) not in (0, 2):
         raise DpshiftError(f"{setting} takes two class numbers, such as 3,8, not {classes}")
     for number in classes:

@@ -1,0 +1,18 @@
+"""Logistic regression on frozen ResNet-18 features, under all 95 generated corruptions.
+
+dpshift covariate --config configs/cifar10_features.py --data_dir DIR --out runs/cifar10_features
+
+About 25 minutes on one CPU core, nearly all of it for features, which are cached.
+"""
+
+from ml_collections import ConfigDict
+
+
+def get_config() -> ConfigDict:
+    return ConfigDict(
+        {
+            "data": {"name": "cifar10", "train_examples": 10_000, "test_examples": 250},
+            "features": {"model": "timm/resnet18.a1_in1k", "size": 128},
+            "sl": {"batch_size": 512},
+        }
+    )

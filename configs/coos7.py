@@ -1,0 +1,22 @@
+"""The appendix's COOS-7: ResNet-18, trained once for its four test sets.
+
+dpshift covariate --config configs/coos7.py --data_dir DIR --out runs/coos7
+
+300 runs of up to 100 epochs, which needs a GPU.
+"""
+
+from ml_collections import ConfigDict
+
+
+def get_config() -> ConfigDict:
+    grid = {"learning_rate": (0.001, 0.005, 0.01, 0.05, 0.1), "batch_size": (16, 32, 64, 128)}
+    privacy = {"clip_norm": 1.0, "noise_multipliers": (0.1, 0.5, 1.0, 1.5)}
+    return ConfigDict(
+        {
+            "data": {"name": "coos7"},
+            "model": "resnet18",
+            "train": {"epochs": 100, "patience": 10},
+            "erm": grid,
+            "sl": grid | privacy,
+        }
+    )

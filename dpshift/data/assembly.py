@@ -1,0 +1,236 @@
+"""From a user's rows and columns to a `Dataset`: classes, groups, and who goes to which split."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from dpshift.checks import DpshiftError
+from dpshift.data.categories import Categories, listing
+from dpshift.data.dataset import NO_GROUP, Dataset, Split, natural_sets
+from dpshift.data.lazy import Inputs
+from dpshift.data.options import Options
+
+TRAIN, VALIDATION, TEST = range(3)
+ROLES = {
+    **dict.fromkeys(("train", "training"), TRAIN),
+    **dict.fromkeys(("val", "valid", "validation", "dev"), VALIDATION),
+    **dict.fromkeys(("test", "testing"), TEST),
+}
+_MOST_GROUPS, _MOST_DOMAINS = 200, 100
+
+
+class Target(NamedTuple):
+    """Class numbers with their names, or floats with none."""
+
+    y: np.ndarray
+    class_names: Sequence[str] = ()
+
+
+@dataclasses.dataclass(frozen=True)
+class Roster:
+    """What is known of each row besides its inputs.
+
+    Attributes:
+      groupings: the columns that are crossed, by name, for each way of grouping.
+      roles: TRAIN, VALIDATION or TEST, where the source says.
+    """
+
+    target: Target
+    groupings: Sequence[Mapping[str, Categories]] = ()
+    domains: Categories | None = None
+    units: Categories | None = None
+    roles: np.ndarray | None = None
+
+
+def classes_of(labels: Categories, declared: Sequence[str]) -> Target:
+    if declared:
+        y, names = _chosen(labels, declared, "data.classes")
+        if (y < 0).any():
+            raise DpshiftError(
+                f"{labels.place(int(y.argmin()))}, which is not among data.classes; correct or "
+                "remove the row, or add the class"
+            )
+        return Target(y, names)
+    labels.refuse_missing("class")
+    if len(labels.keys) < 2:
+        raise DpshiftError(f"{labels.place(0)}, as has every row; name a label with two classes")
+    if labels.counts.min() == 1:
+        raise DpshiftError(
+            f"{labels.place_of(int(labels.counts.argmin()))}, a class that no other row has; "
+            "correct or remove the row, list data.classes, or set data.task=regression"
+        )
+    return Target(labels.codes, labels.names)
+
+
+def roles_of(column: Categories) -> np.ndarray:
+    known = ROLES | {str(role): role for role in (TRAIN, VALIDATION, TEST)}
+    for code, key in enumerate(column.keys):
+        if key not in known:
+            raise DpshiftError(f"{column.place_of(code)}; write train, validation or test")
+    return np.array([known[key] for key in column.keys])[column.codes]
+
+
+def held_out(rng: np.random.Generator, owners: np.ndarray, share: float) -> np.ndarray:
+    """Marks all the rows of a random share of the owners."""
+    names, index = np.unique(owners, return_inverse=True)
+    return (rng.permutation(len(names)) < share * len(names))[index]
+
+
+def assemble(
+    name: str,
+    source: object,
+    roster: Roster,
+    options: Options,
+    encode: Callable[[np.ndarray], tuple[Inputs, str]],
+) -> Dataset:
+    """`encode` gets the numbers of the training rows, and gives every row's inputs and a note."""
+    y, class_names = roster.target
+    try:
+        splits, shifted, division = _divided(roster, options)
+        groups, group_names, left_out = _groups(roster.groupings, options.min_group_rows)
+    except DpshiftError as error:
+        raise DpshiftError(f"{source}: {error}") from error
+    if absent := sorted(set(range(len(class_names))) - set(y[splits[TRAIN]].tolist())):
+        raise DpshiftError(
+            f"{source}: no training row has the class {class_names[absent[0]]!r}; add some, "
+            "correct its spelling, or merge it with another in data.classes"
+        )
+    x, preparation = encode(splits[TRAIN])
+    notes = [division, preparation, left_out]
+    if not class_names:
+        seen = y[splits[TRAIN]]
+        if seen.std() == 0:
+            raise DpshiftError(f"{source}: every training row has the same target; name another")
+        y = (y - seen.mean()) / seen.std()
+        notes.append("The target is standardised by the training rows' mean and deviation.")
+    rows = Split(x, y, groups, roster.units.codes if roster.units else None)
+    return Dataset(
+        name,
+        rows.take(splits[TRAIN]),
+        rows.take(splits[TEST]),
+        tuple(class_names),
+        rows.take(splits[VALIDATION]) if len(splits[VALIDATION]) else None,
+        group_names=group_names,
+        shifted=natural_sets({domain: rows.take(found) for domain, found in shifted.items()}),
+        about=" ".join(filter(None, notes)),
+        source=str(source),
+    )
+
+
+def _chosen(
+    column: Categories, entries: Sequence[str], setting: str
+) -> tuple[np.ndarray, list[str]]:
+    try:
+        numbers, names = column.chosen(entries)
+    except DpshiftError as error:
+        raise DpshiftError(f"{column.place(0).partition(': ')[0]}: {setting}: {error}") from error
+    return numbers, names
+
+
+def _divided(
+    roster: Roster, options: Options
+) -> tuple[list[np.ndarray], dict[str, np.ndarray], str]:
+    """The row numbers of each role and of each shifted set, and a note."""
+    count, rng = len(roster.target.y), np.random.default_rng(options.seed)
+    owners = np.arange(count)
+    if roster.units:
+        roster.units.refuse_missing("person")
+        owners = roster.units.codes
+    is_home, away, note = _domains(roster.domains, options, count)
+
+    roles = np.full(count, TRAIN) if roster.roles is None else roster.roles.copy()
+    if roster.units:
+        _check_one_role_each(roster.units, roles)
+    for role, share in ((TEST, options.test_fraction), (VALIDATION, options.validation_fraction)):
+        if not (roles[is_home] == role).any():
+            unassigned = np.flatnonzero(roles == TRAIN)
+            roles[unassigned[held_out(rng, owners[unassigned], share)]] = role
+    splits = [np.flatnonzero(is_home & (roles == role)) for role in (TRAIN, VALIDATION, TEST)]
+    if not len(splits[TRAIN]):
+        raise DpshiftError("no row is left to train on; add rows, or hold out fewer")
+
+    # Dropping only the people who were trained on would leave a biased sample of each domain.
+    if any(np.isin(owners[rows], owners[is_home]).any() for rows in away.values()):
+        away = {name: rows & (roles == TEST) for name, rows in away.items()}
+        note += " Some people are in several domains, so each keeps only the test split's people."
+    return splits, {name: np.flatnonzero(rows) for name, rows in away.items()}, note
+
+
+def _check_one_role_each(units: Categories, roles: np.ndarray) -> None:
+    first = np.unique(units.codes, return_index=True)[1]
+    if (differs := roles != roles[first][units.codes]).any():
+        raise DpshiftError(
+            f"a person is in two splits ({units.place(int(differs.argmax()))}); keep each person's "
+            "rows in one, or let dpshift make the splits"
+        )
+
+
+def _domains(
+    domains: Categories | None, options: Options, count: int
+) -> tuple[np.ndarray, dict[str, np.ndarray], str]:
+    """Whether each row is in a training domain, likewise for each test domain, and a note."""
+    if domains is None:
+        if options.train_domains or options.test_domains:
+            raise DpshiftError("its rows have no domains to choose from; set data.domain")
+        return np.ones(count, bool), {}, ""
+    if not (options.train_domains or options.test_domains):
+        raise DpshiftError(f"set data.train_domains to one or more of {listing(domains.names)}")
+    try:
+        home, home_names = domains.chosen(options.train_domains)
+        away, names = domains.chosen(options.test_domains)
+    except DpshiftError as error:
+        raise DpshiftError(f"in data.train_domains or data.test_domains, {error}") from error
+    if (both := (home >= 0) & (away >= 0)).any():
+        raise DpshiftError(
+            f"{domains.names[domains.codes[both.argmax()]]!r} is in data.train_domains and in "
+            "data.test_domains; take it out of one"
+        )
+    is_home = home >= 0 if options.train_domains else away < 0
+    if not options.train_domains:
+        home_names = [domains.names[code] for code in np.unique(domains.codes[is_home])]
+    if not options.test_domains:
+        others = np.unique(domains.codes[~is_home])
+        if len(others) > _MOST_DOMAINS:
+            raise DpshiftError(f"it has {len(others):,} other domains; list data.test_domains")
+        away, names = domains.chosen([domains.names[code] for code in others])
+    sets = {name: away == number for number, name in enumerate(names)}
+    if len(sets) < len(names):
+        raise DpshiftError("two of data.test_domains have one name; rename one")
+    return is_home, sets, f"Models are trained on {listing(home_names)}."
+
+
+def _groups(
+    groupings: Sequence[Mapping[str, Categories]], least: int
+) -> tuple[np.ndarray | None, tuple[str, ...], str]:
+    """Each row's groups, their names, and a note on those with fewer than `least` rows."""
+    columns: list[np.ndarray] = []
+    names: list[str] = []
+    small: list[str] = []
+    for grouping in groupings:
+        codes = np.stack([column.codes for column in grouping.values()], axis=1)
+        found, index, counts = np.unique(codes, axis=0, return_inverse=True, return_counts=True)
+        is_kept = counts >= least
+        if not 2 <= is_kept.sum() <= _MOST_GROUPS:
+            raise DpshiftError(
+                f"{'+'.join(grouping)} makes {is_kept.sum():,} groups, not 2 to {_MOST_GROUPS}; "
+                "change data.groups or data.min_group_rows"
+            )
+        labels = [
+            ", ".join(
+                f"{name}: {column.names[code]}"
+                for (name, column), code in zip(grouping.items(), row, strict=True)
+            )
+            for row in found
+        ]
+        columns.append(
+            np.where(is_kept, len(names) + is_kept.cumsum() - 1, NO_GROUP)[index.ravel()]
+        )
+        names += itertools.compress(labels, is_kept)
+        small += itertools.compress(labels, ~is_kept)
+    if not columns:
+        return None, (), ""
+    note = f"Groups of under {least:,} rows are not scored: {listing(small)}." if small else ""
+    return columns[0] if len(columns) == 1 else np.stack(columns, axis=1), tuple(names), note

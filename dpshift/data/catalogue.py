@@ -1,0 +1,123 @@
+"""The datasets that have names."""
+
+import functools
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from dpshift.checks import DpshiftError
+from dpshift.data import (
+    addresses,
+    cifar10,
+    cifar10_c,
+    coos,
+    digits,
+    idx,
+    mimic,
+    poverty,
+    uci_presets,
+    waterbirds,
+)
+from dpshift.data.dataset import Dataset
+from dpshift.data.download import Download
+from dpshift.data.options import COLUMN_ROLES, DIVISION, INPUT_COLUMNS, LAYOUT, Options
+
+
+class Source(NamedTuple):
+    """`load` and `find` get the user's folder, or None, and refuse one without the files.
+
+    Attributes:
+      reads: the options that `load` heeds.
+      presets: its own defaults for them.
+      folds: its official divisions, if it has several.
+      by_hand: how to get it where dpshift cannot.
+      needs: another dataset that it is built on.
+    """
+
+    about: str
+    load: Callable[[Any, Options], Dataset]
+    find: Callable[[Any], object]
+    reads: tuple[str, ...] = ()
+    presets: Mapping[str, Any] = {}
+    folds: tuple[str, ...] = ()
+    downloads: tuple[Download, ...] = ()
+    by_hand: str = ""
+    needs: str = ""
+
+    def is_in(self, folder: Path | None) -> bool:
+        try:
+            self.find(folder)
+        except DpshiftError:
+            return False
+        return True
+
+
+_TABLE = (*DIVISION, *COLUMN_ROLES, *INPUT_COLUMNS)
+
+
+def _idx(name: str, about: str, downloads: tuple[Download, ...]) -> Source:
+    find = functools.partial(idx.find, name)
+    return Source(about, lambda folder, _: idx.load(name, folder), find, downloads=downloads)
+
+
+def _uci(name: str, about: str, download: Download) -> Source:
+    load = functools.partial(uci_presets.load, name)
+    find = functools.partial(uci_presets.find, name)
+    presets = uci_presets.OPTIONS[name]
+    return Source(about, load, find, (*_TABLE, *LAYOUT), presets, downloads=(download,))
+
+
+DATASETS = {
+    "digits": Source(
+        "8x8 handwritten digits", lambda folder, _: digits.load(folder), lambda _: None
+    ),
+    "mnist": _idx("mnist", "28x28 handwritten digits", addresses.MNIST),
+    "fashion_mnist": _idx("fashion_mnist", "28x28 clothes", addresses.FASHION_MNIST),
+    "cifar10": Source(
+        "32x32 photographs",
+        lambda folder, _: cifar10.load(folder),
+        cifar10.find,
+        downloads=addresses.CIFAR10,
+    ),
+    "cifar10_c": Source(
+        "CIFAR-10 with 95 released corrupted test sets (2.9 GB)",
+        cifar10_c.load,
+        cifar10_c.find,
+        downloads=addresses.CIFAR10_C,
+        needs="cifar10",
+    ),
+    "waterbirds": Source(
+        "birds on land and on water",
+        waterbirds.load,
+        waterbirds.find,
+        ("image_size",),
+        by_hand="unpack https://nlp.stanford.edu/data/dro/waterbird_complete95_forest2water2.tar.gz",
+    ),
+    "coos7": Source(
+        "two-channel images of cells",
+        coos.load,
+        coos.find,
+        by_hand="save the five .hdf5 files of 'Cells Out Of Sample' from zenodo.org in coos7/",
+    ),
+    "povertymap": Source(
+        "wealth from eight-band satellite images (13 GB)",
+        poverty.load,
+        poverty.find,
+        ("image_size", "fold"),
+        folds=tuple(poverty.FOLDS),
+        by_hand="with the wilds package, get_dataset('poverty', download=True, root_dir=DIR)",
+    ),
+    "mimic3": Source(
+        "death in hospital, from clinical notes",
+        mimic.load,
+        mimic.find,
+        _TABLE,
+        mimic.OPTIONS,
+        by_hand="get credentials at physionet.org; save MIMIC-III v1.4's tables in mimic3/",
+    ),
+    "adult": _uci("adult", "census incomes, by kind of employer", addresses.ADULT),
+    "diabetes130": _uci(
+        "diabetes130", "readmission, by source of admission", addresses.DIABETES130
+    ),
+    "sentiment": _uci("sentiment", "sentences of reviews, by site", addresses.SENTIMENT),
+}

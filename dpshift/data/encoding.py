@@ -1,0 +1,127 @@
+"""A table's columns as a study's inputs, fitted on the training rows without privacy."""
+
+import functools
+import hashlib
+import warnings
+from collections.abc import Collection, Sequence
+
+import numpy as np
+from scipy import sparse
+
+from dpshift.checks import DpshiftError
+from dpshift.data.cells import MISSING, fold
+from dpshift.data.frame import Frame
+from dpshift.data.lazy import Inputs, LazyRows
+
+_NUMERIC_SHARE = 0.9
+_FARTHEST_DEVIATIONS = 5
+_LEAST_ROWS, _MOST_CATEGORIES = 5, 1000
+_TEXT_WORDS, _SAMPLE = 4, 1000
+_DENSE_VALUES = 2**24
+
+
+def encode(
+    frame: Frame,
+    names: Sequence[str],
+    train: np.ndarray,
+    *,
+    text: Collection[str],
+    categorical: Collection[str],
+    vocabulary: int,
+) -> tuple[Inputs, str]:
+    """Every row's inputs, and a note that says what became of each column."""
+    undeclared = [name for name in names if name not in (*text, *categorical)]
+    text = [*text, *(name for name in undeclared if _is_prose(frame.cells(name)[train]))]
+    numbers = frame.numbers([name for name in undeclared if name not in text])
+    blocks: list[sparse.csr_matrix] = []
+    kinds: dict[str, list[str]] = {}
+    for name in names:
+        if name in text:
+            kind, block = "Words, by tf-idf", _words(frame.cells(name), train, vocabulary)
+        elif name in numbers and _is_numeric(frame.cells(name)[train], numbers[name][train]):
+            kind, block = "Standardised numbers", _numbers(frame, name, numbers[name], train)
+        else:
+            kind, block = "Categories", _one_hot(frame.categories(name).codes, train)
+        kinds.setdefault(kind if block.shape[1] else "Too varied to use", []).append(name)
+        blocks.append(block)
+    if not sum(block.shape[1] for block in blocks):
+        raise DpshiftError(
+            f"{frame.tables[0].path} has no column to learn from; add one, take one out of "
+            "data.drop, or name a column of image files in data.images"
+        )
+    matrix = sparse.hstack(blocks, format="csr", dtype=np.float32)
+    notes = [f"{kind}: {', '.join(columns)}." for kind, columns in sorted(kinds.items())]
+    summary = f"There are {matrix.shape[1]:,} inputs, fitted on the training rows without privacy."
+    return _as_inputs(matrix), " ".join([summary, *notes])
+
+
+def _as_inputs(matrix: sparse.csr_matrix) -> Inputs:
+    count, width = matrix.shape
+    if count * width <= _DENSE_VALUES:
+        return matrix.toarray()
+    parts = (matrix.data, matrix.indices, matrix.indptr)
+    digest = hashlib.sha256(b"".join(part.tobytes() for part in parts)).hexdigest()
+    read = functools.partial(_dense_rows, matrix)
+    return LazyRows(read, np.arange(count), (width,), matrix.dtype, digest)
+
+
+def _dense_rows(matrix: sparse.csr_matrix, rows: np.ndarray) -> np.ndarray:
+    return matrix[rows].toarray()
+
+
+def _sample(cells: np.ndarray) -> np.ndarray:
+    return cells[:: max(len(cells) // _SAMPLE, 1)]
+
+
+def _is_prose(cells: np.ndarray) -> bool:
+    filled = [cell for cell in _sample(cells) if cell.strip()]
+    is_varied = len(set(filled)) > len(filled) / 2
+    return is_varied and sum(len(cell.split()) for cell in filled) >= _TEXT_WORDS * len(filled)
+
+
+def _is_numeric(cells: np.ndarray, numbers: np.ndarray) -> bool:
+    is_number = ~np.isnan(numbers)
+    others = _sample(cells[~is_number])
+    worded = np.mean([fold(cell) not in MISSING for cell in others]) if len(others) else 0
+    count = is_number.sum()
+    return bool(count and count >= _NUMERIC_SHARE * (count + worded * (~is_number).sum()))
+
+
+def _numbers(frame: Frame, name: str, numbers: np.ndarray, train: np.ndarray) -> sparse.csr_matrix:
+    """A standard score, and a category for each cell that is missing or a word."""
+    is_number, seen = ~np.isnan(numbers), numbers[train][~np.isnan(numbers[train])]
+    if len(numbers) > 50 and (np.diff(numbers) > 0).all():
+        warnings.warn(
+            f"{frame.tables[0].path}: column {name!r} rises with every row, like an id, and may "
+            "give away how the rows were sorted; add it to data.drop if it is one",
+            stacklevel=2,
+        )
+    scale = np.abs(seen).max() or 1  # squares of huge numbers would overflow
+    scores = (numbers / scale - (seen / scale).mean()) / ((seen / scale).std() or 1)
+    scores = np.where(is_number, scores, 0).clip(-_FARTHEST_DEVIATIONS, _FARTHEST_DEVIATIONS)
+    block = sparse.csr_matrix(scores[:, None])
+    if is_number.all():
+        return block
+    words = _one_hot(np.where(is_number, -1, frame.categories(name).codes), train)
+    return sparse.hstack([block, words], format="csr")
+
+
+def _one_hot(codes: np.ndarray, train: np.ndarray) -> sparse.csr_matrix:
+    """A column for each common code. Rare ones, and -1, get none."""
+    counts = np.bincount(codes[train][codes[train] >= 0], minlength=codes.max() + 1)
+    common = np.argsort(-counts, kind="stable")[:_MOST_CATEGORIES]
+    common = np.sort(common[counts[common] >= _LEAST_ROWS])
+    rows = np.flatnonzero(np.isin(codes, common))
+    places = (rows, np.searchsorted(common, codes[rows]))
+    return sparse.csr_matrix((np.ones(len(rows)), places), (len(codes), len(common)))
+
+
+def _words(texts: np.ndarray, train: np.ndarray, vocabulary: int) -> sparse.csr_matrix:
+    from sklearn.feature_extraction.text import TfidfVectorizer  # slow to import
+
+    words = TfidfVectorizer(max_features=vocabulary, dtype=np.float32)
+    try:
+        words.fit(texts[train])
+    except ValueError:  # no words at all
+        return sparse.csr_matrix((len(texts), 0))
+    return words.transform(texts)

@@ -1,0 +1,151 @@
+"""The columns of one or more CSV or Parquet files, end to end."""
+
+import dataclasses
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+
+from dpshift.checks import DpshiftError
+from dpshift.data import files
+from dpshift.data.categories import Categories, listing
+from dpshift.data.cells import fold
+from dpshift.data.columns import parse_columns
+from dpshift.data.delimited import Dialect, Table, read_table
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class TypedTable(Table):
+    """A table that knows which of its columns are numbers. It counts rows, having no lines."""
+
+    numbers: dict[str, np.ndarray]
+
+    @classmethod
+    def of(cls, path: Path, cells: dict[str, np.ndarray], numbers: dict[str, np.ndarray]) -> Self:
+        count = len(next(iter(cells.values())))
+        return cls(path, Dialect(), cells, np.arange(1, count + 1), [], numbers)
+
+    def place(self, row: int, column: str) -> str:
+        return super().place(row, column).replace(f"{self.path}: line", f"{self.path}: row", 1)
+
+
+@dataclasses.dataclass(frozen=True)
+class Frame:
+    """Column names are folded."""
+
+    tables: Sequence[Table]
+
+    @classmethod
+    def read(cls, paths: Sequence[Path], wanted: Collection[str], dialect: Dialect) -> Self:
+        tables = [_read(path, wanted, dialect) for path in paths]
+        for table in tables:
+            if odd := set(table.columns) ^ set(tables[0].columns):
+                raise DpshiftError(
+                    f"only one of {tables[0].path} and {table.path} has the column {min(odd)!r}; "
+                    "give them the same columns"
+                )
+        return cls(tables)
+
+    @property
+    def names(self) -> list[str]:
+        return sorted(self.tables[0].columns)
+
+    @property
+    def sizes(self) -> list[int]:
+        return [len(table.line_numbers) for table in self.tables]
+
+    def require(self, names: Collection[str]) -> None:
+        _require(self.tables[0], names)
+
+    def cells(self, name: str) -> np.ndarray:
+        return np.concatenate([table.columns[name] for table in self.tables])
+
+    def table_of(self, row: int) -> tuple[Table, int]:
+        """The table that holds a row, and the row's number there."""
+        number = int(np.searchsorted(np.cumsum(self.sizes), row, "right"))
+        return self.tables[number], row - sum(self.sizes[:number])
+
+    def place(self, row: int, name: str) -> str:
+        table, row = self.table_of(row)
+        return table.place(row, name)
+
+    def categories(self, name: str) -> Categories:
+        return Categories.of(self.cells(name), lambda row: self.place(row, name))
+
+    def numbers(self, names: Sequence[str]) -> dict[str, np.ndarray]:
+        """NaN where a cell is no number or date."""
+        parts = []
+        for table in self.tables:
+            known = table.numbers if isinstance(table, TypedTable) else {}
+            written = [name for name in names if name not in known]
+            parsed = zip(written, parse_columns(table, written, ()), strict=True)
+            parts.append(known | {name: column.numbers[column.codes] for name, column in parsed})
+        return {name: np.concatenate([part[name] for part in parts]) for name in names}
+
+    def targets(self, name: str) -> np.ndarray:
+        y = self.numbers([name])[name]
+        if np.isnan(y).any():
+            where = self.place(int(np.isnan(y).argmax()), name)
+            raise DpshiftError(f"{where}, which is not a number; correct or remove the row")
+        return y
+
+    def one_of(self, name: str, *spellings: Collection[str]) -> np.ndarray:
+        """For each row, the number of the spellings that its cell is among."""
+        column = self.categories(name)
+        known = {fold(text): number for number, texts in enumerate(spellings) for text in texts}
+        for code, key in enumerate(column.keys):
+            if key not in known:
+                raise DpshiftError(
+                    f"{column.place_of(code)}, not one of {listing(list(known))}; correct it, or "
+                    "get the file again"
+                )
+        return np.array([known[key] for key in column.keys])[column.codes]
+
+
+def _require(table: Table, names: Collection[str]) -> None:
+    if missing := [name for name in map(fold, names) if name not in table.columns]:
+        raise DpshiftError(
+            f"{table.path} has no column {missing[0]!r} (it has: {listing(list(table.columns))}); "
+            "correct the name or add the column"
+        )
+
+
+def _read(path: Path, wanted: Collection[str], dialect: Dialect) -> Table:
+    with path.open("rb") as file:
+        is_parquet = file.read(5) == b"PAR1\x15" or path.suffix.lower() in (".parquet", ".pq")
+    if not is_parquet:
+        return read_table(path, wanted, dialect)
+    table = _read_parquet(path)
+    _require(table, wanted)
+    return table
+
+
+def _read_parquet(path: Path) -> TypedTable:
+    import pyarrow as pa  # slow to import
+    from pyarrow import parquet
+
+    try:
+        table = parquet.ParquetFile(path).read()
+    except (pa.ArrowException, OSError) as error:
+        raise files.damaged(path, str(error).partition(".")[0]) from error
+    cells, numbers = {}, {}
+    for written, column in zip(table.column_names, table.columns, strict=True):
+        if (name := fold(written)).startswith("__index_level_"):
+            continue
+        if name in cells:
+            raise DpshiftError(f"{path} names two columns {name!r}; rename one")
+        try:
+            cells[name] = column.cast(pa.large_string()).fill_null("").to_numpy()
+        except pa.ArrowException as error:
+            raise DpshiftError(
+                f"{path}: column {name!r} holds {column.type}, not numbers, dates or text; save "
+                "the table without it, or as one column for each value"
+            ) from error
+        kind = column.type
+        if pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind):
+            values = column.cast(pa.float64(), safe=False).to_numpy()
+            numbers[name] = np.where(np.isfinite(values), values, np.nan)
+    if not table.num_rows or not cells:
+        raise DpshiftError(f"{path} has no rows; export the table again")
+    return TypedTable.of(path, cells, numbers)

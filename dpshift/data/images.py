@@ -1,0 +1,121 @@
+"""Image files as uint8 rows of one size, cached on disk."""
+
+import contextlib
+import functools
+import io
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from dpshift.checks import DpshiftError
+from dpshift.data import cache
+from dpshift.data.lazy import LazyRows
+
+SUFFIXES = (
+    ".jpg",
+    ".jpeg",
+    ".jfif",
+    ".png",
+    ".bmp",
+    ".gif",
+    ".tif",
+    ".tiff",
+    ".webp",
+    ".ppm",
+    ".pgm",
+)
+# Pillow hands some other formats, such as EPS, to programs that run the file.
+_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
+_GREY_MODES = ("1", "L", "LA", "I", "I;16", "I;16B", "I;16L", "F")
+_USUAL_SIDE, _LARGEST_KEPT = 224, 256
+_BATCH = 64
+
+# A file, or its name and its bytes.
+Encoded = Path | tuple[str, bytes]
+
+
+class Layout(NamedTuple):
+    width: int
+    height: int
+    is_grey: bool
+
+
+@contextlib.contextmanager
+def opened(file: Encoded) -> Iterator[Image.Image]:
+    name, content = (file, file) if isinstance(file, Path) else (file[0], io.BytesIO(file[1]))
+    try:
+        with Image.open(content, formats=_FORMATS) as image:
+            yield image
+    except DpshiftError:
+        raise
+    except Exception as error:  # decoders raise many kinds
+        problem = (
+            "its format is unknown" if isinstance(error, Image.UnidentifiedImageError) else error
+        )
+        raise DpshiftError(
+            f"{name} cannot be read as an image ({problem}); replace it with a whole PNG or JPEG "
+            "file, or remove it"
+        ) from error
+
+
+def common_layout(files: Iterable[Encoded], side: int) -> Layout:
+    """Small images of one size keep it, unless a `side` is given. Others become squares."""
+    sizes, is_grey = set(), True
+    for file in files:
+        with opened(file) as image:
+            sizes.add(image.size)
+            is_grey &= image.mode in _GREY_MODES
+    if not side and len(sizes) == 1 and max(size := sizes.pop()) <= _LARGEST_KEPT:
+        return Layout(*size, is_grey)
+    return Layout(side or _USUAL_SIDE, side or _USUAL_SIDE, is_grey)
+
+
+def upright(image: Image.Image, is_grey: bool = False) -> Image.Image:
+    """As a viewer shows it: turned by its EXIF tag, in 8 bits, and on white."""
+    image = ImageOps.exif_transpose(image)
+    if image.mode == "F":
+        raise ValueError("its pixels are floats of unknown range")
+    if image.mode.startswith("I"):
+        image = Image.fromarray((np.asarray(image).clip(0, 65535) / 257).round().astype(np.uint8))
+    if image.has_transparency_data:
+        white = Image.new("RGBA", image.size, "white")
+        image = Image.alpha_composite(white, image.convert("RGBA"))
+    return image.convert("L" if is_grey else "RGB")
+
+
+def fitted(layout: Layout, image: Image.Image) -> Image.Image:
+    """Scaled to cover the layout, and cut at the centre."""
+    return ImageOps.fit(upright(image, layout.is_grey), layout[:2], Image.Resampling.BILINEAR)
+
+
+def decoded(
+    files: Iterable[Encoded], prepare: Callable[[Image.Image], Image.Image]
+) -> Iterator[np.ndarray]:
+    def pixels(file: Encoded) -> np.ndarray:
+        with opened(file) as image:
+            return np.atleast_3d(np.asarray(prepare(image)))
+
+    remaining = iter(files)
+    with ThreadPoolExecutor(4) as pool:
+        while batch := list(itertools.islice(remaining, _BATCH)):
+            yield np.stack(list(pool.map(pixels, batch)))
+
+
+def read_images(source: object, paths: Sequence[Path], side: int) -> tuple[LazyRows, str]:
+    """The images, and a note on their size."""
+
+    def decode(notes: dict[str, Any]) -> Iterator[np.ndarray]:
+        return decoded(paths, functools.partial(fitted, common_layout(paths, side)))
+
+    rows, _ = cache.cached_rows(source, paths, ("images", side), len(paths), decode)
+    return rows, size_note(rows)
+
+
+def size_note(rows: LazyRows) -> str:
+    height, width, channels = rows.row_shape
+    return f"Images are {width}x{height} pixels, {'grey' if channels == 1 else 'in colour'}."

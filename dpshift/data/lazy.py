@@ -1,0 +1,140 @@
+"""Inputs that are read or made a few rows at a time, so that they need not fit in memory."""
+
+import dataclasses
+import functools
+import hashlib
+import math
+import mmap
+from collections.abc import Callable, Iterator
+from typing import Any, Self
+
+import numpy as np
+
+from dpshift.checks import DpshiftError
+
+_BLOCK_BYTES = 4 * 2**20
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class LazyRows:
+    """Indexing gives an array of those rows, and `np.asarray` one of them all.
+
+    Attributes:
+      read: from row numbers of the source to those rows.
+      numbers: which of the source's rows these are.
+      source_digest: tells the source's content from another's without reading it, if known.
+      is_kept: whether the first use reads every row and keeps it in memory.
+    """
+
+    read: Callable[[np.ndarray], np.ndarray]
+    numbers: np.ndarray
+    row_shape: tuple[int, ...]
+    dtype: np.dtype
+    source_digest: str | None = None
+    is_kept: bool = False
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (len(self), *self.row_shape)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def __getitem__(self, rows: Any) -> np.ndarray:
+        if self.is_kept:
+            return self._all[rows]
+        if isinstance(rows, tuple):
+            raise TypeError("streamed inputs are indexed by row alone; write x[rows][:, ...]")
+        numbers = self.numbers[rows]
+        found = self.read(numbers.ravel()) if numbers.size else np.empty(0, self.dtype)
+        return found.reshape(*numbers.shape, *self.row_shape)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.array(self[:], dtype, copy=True if copy else None)
+
+    @functools.cached_property
+    def _all(self) -> np.ndarray:
+        return self.read(self.numbers)
+
+    def subset(self, rows: np.ndarray) -> Self:
+        return dataclasses.replace(self, numbers=self.numbers[rows])
+
+
+Inputs = np.ndarray | LazyRows
+
+
+def take(x: Inputs, rows: np.ndarray) -> Inputs:
+    """Those rows, without reading any that are lazy."""
+    return x.subset(rows) if isinstance(x, LazyRows) else x[rows]
+
+
+def transformed(x: Inputs, change: Callable[[np.ndarray, np.ndarray], np.ndarray]) -> Inputs:
+    """`change(some rows, their numbers)` must treat each row on its own, and keep its shape."""
+    numbers = np.arange(len(x))
+    if isinstance(x, LazyRows):
+        return LazyRows(lambda rows: change(x[rows], rows), numbers, x.row_shape, x.dtype)
+    return change(x, numbers)
+
+
+def block_rows(row_shape: tuple[int, ...], dtype: Any) -> int:
+    return max(_BLOCK_BYTES // max(math.prod(row_shape) * np.dtype(dtype).itemsize, 1), 1)
+
+
+def blocks(x: Any) -> Iterator[np.ndarray]:
+    """Consecutive rows of anything that can be sliced, a few megabytes at a time."""
+    size = block_rows(x.shape[1:], x.dtype)
+    for start in range(0, len(x), size):
+        yield x[start : start + size]
+
+
+def padded(rows: np.ndarray, size: int) -> np.ndarray:
+    """Fills a last batch with zeros, so that it needs no compilation of its own."""
+    return np.concatenate([rows, np.zeros((size - len(rows), *rows.shape[1:]), rows.dtype)])
+
+
+def mapped(array: np.ndarray, digest: str | None = None) -> LazyRows:
+    """The rows of a memory-mapped array, which leave the process's memory once they are copied."""
+    mapping: Any = array
+    while isinstance(mapping, np.ndarray):
+        mapping = mapping.base
+    # A private mapping would forget its edits.
+    can_release = hasattr(mmap, "MADV_DONTNEED") and getattr(array, "mode", "c") != "c"
+
+    def read(rows: np.ndarray) -> np.ndarray:
+        found = np.empty((len(rows), *array.shape[1:]), array.dtype)
+        # The system may map megabytes around each scattered row.
+        is_scattered = len(rows) > 1 and np.ptp(rows) > 2 * len(rows)
+        size = 8 if is_scattered else block_rows(array.shape[1:], array.dtype)
+        for start in range(0, len(rows), size):
+            found[start : start + size] = array[rows[start : start + size]]
+            if can_release:
+                mapping.madvise(mmap.MADV_DONTNEED)
+        return found
+
+    return LazyRows(read, np.arange(len(array)), array.shape[1:], array.dtype, digest)
+
+
+def as_rows(x: Any) -> Inputs:
+    """An array, or lazy rows where `x` is lazy or memory-mapped."""
+    if isinstance(x, np.memmap) and x.filename and x.ndim:
+        return mapped(x)
+    return x if isinstance(x, LazyRows) else np.asarray(x)
+
+
+def check_finite(source: object, rows: np.ndarray) -> None:
+    if rows.dtype.kind == "f" and not np.isfinite(rows).all():
+        raise DpshiftError(f"{source} inputs hold NaN or inf; fill or drop them")
+
+
+def update_digest(digest: "hashlib._Hash", source: str, x: Inputs) -> None:
+    """Where that reads the rows, it also checks them."""
+    if isinstance(x, LazyRows) and x.source_digest:
+        digest.update(x.source_digest.encode() + x.numbers.astype("<i8").tobytes())
+        return
+    for block in blocks(x):
+        check_finite(source, block)
+        digest.update(np.ascontiguousarray(block).data)

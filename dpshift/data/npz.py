@@ -1,0 +1,125 @@
+"""A dataset from an .npz file: `x` and `y`, or `x_train`, `y_train` and their like."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dpshift.checks import DpshiftError
+from dpshift.data import assembly, cache
+from dpshift.data.arrays import Archive, as_inputs
+from dpshift.data.assembly import ROLES, TRAIN, Roster, Target
+from dpshift.data.categories import Categories, listing
+from dpshift.data.dataset import Dataset
+from dpshift.data.options import Options
+
+_INPUTS, _LABELS = ("x", "images", "inputs", "features", "data"), ("y", "labels", "label", "target")
+
+
+def load(path: Path, options: Options) -> Dataset:
+    archive = Archive(path)
+    parts = _parts(archive)
+    inputs = [_find(archive, role, part, _INPUTS) for role, part in parts.items()]
+    sizes = _checked_sizes(archive, inputs)
+
+    def values(*names: str) -> np.ndarray:
+        found = [_find(archive, role, part, names) for role, part in parts.items()]
+        return np.concatenate([_column(archive, *pair) for pair in zip(found, sizes, strict=True)])
+
+    def column(*names: str) -> Categories:
+        cells = values(*names).astype(str)
+        return Categories.of(
+            cells, lambda row: f"{path}: row {row} has {str(cells[row])!r} in {names[0]}"
+        )
+
+    def optional(chosen: str, usual: str) -> str:
+        return chosen or (usual if usual in parts[TRAIN] else "")
+
+    labels = (options.label,) if options.label else _LABELS
+    if options.task == "regression":
+        target = Target(values(*labels))
+        if target.y.dtype.kind not in "fiub" or not np.isfinite(target.y).all():
+            raise DpshiftError(f"{path}: {labels[0]} holds text, NaN or inf; drop those rows")
+    else:
+        target = assembly.classes_of(column(*labels), options.classes)
+    domain, unit = optional(options.domain, "domain"), optional(options.unit, "unit")
+    groups = options.groups or filter(None, [optional("", "groups")])
+    roles = None if list(parts) == [TRAIN] else np.repeat(list(parts), sizes)
+    roster = Roster(
+        target,
+        [{name: column(name) for name in entry.split("+")} for entry in groups],
+        column(domain) if domain else None,
+        column(unit) if unit else None,
+        assembly.roles_of(column(options.split)) if options.split else roles,
+    )
+
+    def decode(notes: dict[str, Any]) -> Iterator[np.ndarray]:
+        return (as_inputs(block) for name in inputs for block in archive.blocks(name))
+
+    return assembly.assemble(
+        path.name,
+        path,
+        roster,
+        options,
+        lambda train: (cache.cached_rows(path, [path], inputs, sum(sizes), decode)[0], ""),
+    )
+
+
+def _parts(archive: Archive) -> dict[int, dict[str, str]]:
+    """For each role, its arrays' names by what is left of them without the role."""
+    parts: dict[int, dict[str, str]] = {}
+    plain = {}
+    for name in archive.names:
+        words = re.split("[_-]", name.lower())
+        if len(words) > 1 and (words[0] in ROLES or words[-1] in ROLES):
+            role = ROLES[words.pop(0 if words[0] in ROLES else -1)]
+            parts.setdefault(role, {})["_".join(words)] = name
+        else:
+            plain[name.lower()] = name
+    if not set(_INPUTS).isdisjoint(parts.get(TRAIN, ())):
+        return dict(sorted(parts.items()))
+    return {TRAIN: plain | {name.lower(): name for name in archive.names}}
+
+
+def _find(archive: Archive, role: int, part: dict[str, str], names: tuple[str, ...]) -> str:
+    for name in names:
+        if name.lower() in part:
+            return part[name.lower()]
+    split = next(word for word, number in ROLES.items() if number == role)
+    raise DpshiftError(
+        f"{archive.path} has no array {names[0]} or {names[0]}_{split} (it has: "
+        f"{listing(archive.names)}); add it, as in np.savez(path, x=x, y=y)"
+    )
+
+
+def _checked_sizes(archive: Archive, inputs: list[str]) -> list[int]:
+    headers = [archive.header(name) for name in inputs]
+    for name, (shape, _, dtype) in zip(inputs, headers, strict=True):
+        if len(shape) < 2 or 0 in shape or dtype.kind not in "fiub":
+            raise DpshiftError(
+                f"{archive.path}: {name} is {dtype} of shape {shape}; save numbers shaped (rows, "
+                "...)"
+            )
+        if (shape[1:], dtype == np.uint8) != (headers[0].shape[1:], headers[0].dtype == np.uint8):
+            raise DpshiftError(
+                f"{archive.path}: the rows of {name} and {inputs[0]} differ in shape or type; save "
+                "them alike"
+            )
+        if dtype == np.uint8 and len(shape) == 4 and shape[1] in (1, 3) and shape[3] > 16:
+            raise DpshiftError(
+                f"{archive.path}: {name} has shape {shape}, with channels first; save "
+                f"{name}.transpose(0, 2, 3, 1)"
+            )
+    return [header.shape[0] for header in headers]
+
+
+def _column(archive: Archive, name: str, size: int) -> np.ndarray:
+    values = archive.read(name)
+    if values.shape not in ((size,), (size, 1)):
+        raise DpshiftError(
+            f"{archive.path}: {name} has shape {values.shape}; save one value for each of the "
+            f"{size:,} rows, with .argmax(1) if it is one-hot"
+        )
+    return values.ravel()

@@ -1,0 +1,79 @@
+"""What the user says about a dataset. In a study these are the `data.` settings."""
+
+import dataclasses
+
+from dpshift import checks
+from dpshift.data.delimited import Dialect
+
+
+class Texts(tuple[str, ...]):
+    """Marks an empty default as a list of text, not of numbers."""
+
+
+TEXTS = Texts()
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """docs/own-data.md explains each."""
+
+    seed: int = 0
+    validation_fraction: float = 0.1
+    test_fraction: float = 0.2
+    fold: str = ""
+    image_size: int = 0
+    label: str = ""
+    classes: tuple[str, ...] = TEXTS
+    task: str = "classification"
+    groups: tuple[str, ...] = TEXTS
+    min_group_rows: int = 0
+    domain: str = ""
+    train_domains: tuple[str, ...] = TEXTS
+    test_domains: tuple[str, ...] = TEXTS
+    unit: str = ""
+    split: str = ""
+    test_file: str = ""
+    images: str = ""
+    drop: tuple[str, ...] = TEXTS
+    text: tuple[str, ...] = TEXTS
+    categorical: tuple[str, ...] = TEXTS
+    vocabulary: int = 10_000
+    columns: tuple[str, ...] = TEXTS
+    delimiter: str = ""
+    decimal: str = ""
+    dates: str = ""
+    quoting: str = "auto"
+    encoding: str = ""
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            if isinstance(field.default, Texts):
+                value = getattr(self, field.name)
+                items = [value] if isinstance(value, str | int) else value
+                object.__setattr__(self, field.name, tuple(map(str, items)))
+        checks.integer("data.seed", self.seed, at_least=0)
+        checks.number("validation_fraction", self.validation_fraction, at_least=0, below=1)
+        checks.number("data.test_fraction", self.test_fraction, above=0, below=1)
+        checks.integer("data.image_size", self.image_size, at_least=0, at_most=2048)
+        checks.integer("data.min_group_rows", self.min_group_rows, at_least=0)
+        checks.integer("data.vocabulary", self.vocabulary, at_least=1)
+        checks.one_of("data.task", self.task, ("classification", "regression"))
+
+    @property
+    def dialect(self) -> Dialect:
+        return Dialect(
+            columns=self.columns or None,
+            delimiter=self.delimiter or None,
+            quoting=self.quoting,
+            encoding=self.encoding or None,
+            decimal=self.decimal or None,
+            dates=self.dates or None,
+        )
+
+
+# The options by what they are for. Every dataset takes the first.
+ALWAYS = ("seed", "validation_fraction")
+DIVISION = ("test_fraction", "classes", "train_domains", "test_domains")
+COLUMN_ROLES = ("label", "task", "groups", "min_group_rows", "domain", "unit", "split")
+INPUT_COLUMNS = ("drop", "text", "categorical", "vocabulary")
+LAYOUT = ("columns", "delimiter", "decimal", "dates", "quoting", "encoding")

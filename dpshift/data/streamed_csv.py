@@ -1,0 +1,65 @@
+"""A database's CSV export, a row at a time, for tables too large to hold."""
+
+import csv
+import gzip
+import io
+import operator
+import zlib
+from collections.abc import Iterator
+from datetime import datetime
+from pathlib import Path
+
+from dpshift.checks import DpshiftError
+from dpshift.data import files, records
+from dpshift.data.cells import fold
+from dpshift.data.lines import wide_encoding
+from dpshift.data.status import Status
+
+_DELIMITERS = ",;\t|"
+
+
+class StreamedCsv:
+    """Iterating gives each row's cells in the wanted columns, whose names are folded."""
+
+    def __init__(self, path: Path, *wanted: str) -> None:
+        self.path, self._wanted, self.line = path, wanted, 0
+
+    def error(self, problem: str) -> DpshiftError:
+        return DpshiftError(f"{self.path}: line {self.line} {problem}; get the original file again")
+
+    def time(self, cell: str) -> datetime:
+        try:
+            return datetime.fromisoformat(cell.strip()).replace(tzinfo=None)
+        except ValueError as error:
+            raise self.error(f"has {cell[:30]!r}, not a time like 2101-10-20 19:08:00") from error
+
+    def __iter__(self) -> Iterator[tuple[str, ...]]:
+        status = Status(f"reading {self.path}", self.path.stat().st_size)
+        with self.path.open("rb") as raw:
+            try:
+                unpacked = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
+                encoding = wide_encoding(unpacked.peek(4)) or "utf-8-sig"
+                with io.TextIOWrapper(unpacked, encoding, "replace", "") as lines:
+                    for count, cells in enumerate(self._rows(lines)):
+                        if count % 4096 == 0:
+                            status.show(raw.tell())
+                        yield cells
+            except (EOFError, zlib.error, gzip.BadGzipFile, csv.Error) as error:
+                raise files.damaged(self.path, f"after line {self.line}: {error}") from error
+
+    def _rows(self, lines: Iterator[str]) -> Iterator[tuple[str, ...]]:
+        first = next(lines, "")
+        delimiter = max(_DELIMITERS, key=first.count)
+        header = [fold(name) for name in records.split(first.rstrip("\r\n"), delimiter)]
+        if missing := [name for name in self._wanted if name not in header]:
+            raise DpshiftError(
+                f"{self.path} has no column {missing[0]!r}; get the original file again"
+            )
+        chosen = operator.itemgetter(*map(header.index, self._wanted))
+        rows = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=True)
+        for cells in rows:
+            self.line = rows.line_num + 1
+            if any(map(str.strip, cells)):
+                if len(cells) != len(header):
+                    raise self.error(f"has {len(cells)} cells for {len(header)} columns")
+                yield chosen(cells)

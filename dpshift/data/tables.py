@@ -1,0 +1,112 @@
+"""A dataset from tables with label, group and domain columns."""
+
+from collections.abc import Sequence
+from pathlib import Path, PureWindowsPath
+
+import numpy as np
+
+from dpshift.checks import DpshiftError
+from dpshift.data import assembly, encoding, images
+from dpshift.data.assembly import Roster, Target
+from dpshift.data.categories import Categories
+from dpshift.data.cells import fold
+from dpshift.data.dataset import Dataset
+from dpshift.data.frame import Frame
+from dpshift.data.lazy import Inputs
+from dpshift.data.options import Options
+
+FILE = "file"  # the domain that is each row's file, unless a column has that name
+
+
+def load(name: str, paths: Sequence[Path], options: Options, test: Path | None = None) -> Dataset:
+    if not options.label:
+        raise DpshiftError(f"name the column of {paths[0]} to predict in data.label")
+    frame = Frame.read([*paths, test] if test else paths, [options.label], options.dialect)
+    roles = None
+    if test:
+        if options.split:
+            raise DpshiftError("data.split and data.test_file both name test rows; leave one out")
+        roles = np.repeat([assembly.TRAIN] * len(paths) + [assembly.TEST], frame.sizes)
+    return from_frame(name, frame, options, roles=roles)
+
+
+def from_frame(
+    name: str,
+    frame: Frame,
+    options: Options,
+    *,
+    roles: np.ndarray | None = None,
+    target: Target | None = None,
+    inputs: Inputs | None = None,
+) -> Dataset:
+    """What the caller does not give comes from the frame's columns."""
+    label, domain, unit, split = map(
+        fold, (options.label, options.domain, options.unit, options.split)
+    )
+    text, categorical, drop = (
+        [fold(column) for column in listed]
+        for listed in (options.text, options.categorical, options.drop)
+    )
+    groupings = [_crossed(frame, entry) for entry in options.groups]
+    by_file = domain == FILE and FILE not in frame.names
+    named = [unit, split, options.images, "" if by_file else domain, *text, *categorical, *drop]
+    frame.require([label, *filter(None, named), *(c for columns in groupings for c in columns)])
+
+    if options.task == "regression":
+        target = Target(frame.targets(label))
+    y, class_names = target or assembly.classes_of(frame.categories(label), options.classes)
+
+    def column(name: str) -> Categories:
+        if name == label and class_names:  # as merged
+            return Categories(y, list(class_names), list(class_names), str)
+        return frame.categories(name)
+
+    roster = Roster(
+        Target(y, class_names),
+        [{name: column(name) for name in columns} for columns in groupings],
+        _files(frame) if by_file else frame.categories(domain) if domain else None,
+        frame.categories(unit) if unit else None,
+        assembly.roles_of(frame.categories(split)) if split else roles,
+    )
+    spent = {label, domain, split, unit, *drop}
+    source = frame.tables[0].path
+
+    def encode(train: np.ndarray) -> tuple[Inputs, str]:
+        if inputs is not None:
+            return inputs, ""
+        if options.images:
+            paths = image_paths(frame, fold(options.images))
+            return images.read_images(source, paths, options.image_size)
+        names = [name for name in frame.names if name not in spent]
+        return encoding.encode(
+            frame, names, train, text=text, categorical=categorical, vocabulary=options.vocabulary
+        )
+
+    return assembly.assemble(name, source, roster, options, encode)
+
+
+def _crossed(frame: Frame, entry: str) -> list[str]:
+    """The columns of `this+that`."""
+    return [fold(entry)] if fold(entry) in frame.names else [fold(c) for c in entry.split("+")]
+
+
+def _files(frame: Frame) -> Categories:
+    stems = [Path(table.path.name.removesuffix(".gz")).stem for table in frame.tables]
+    if len(set(map(fold, stems))) < len(stems):
+        stems = [f"{t.path.parent.name}/{s}" for t, s in zip(frame.tables, stems, strict=True)]
+    return Categories.of(np.repeat(stems, frame.sizes), str)
+
+
+def image_paths(frame: Frame, column: str) -> list[Path]:
+    """The files that a column names, from the folder of its table."""
+    paths = []
+    for table in frame.tables:
+        for row, cell in enumerate(table.columns[column]):
+            path = table.path.parent / PureWindowsPath(cell.strip()).as_posix()
+            if not path.is_file():
+                raise DpshiftError(
+                    f"{table.place(row, column)}, but there is no file {path}; restore the image, "
+                    "or correct or remove the row"
+                )
+            paths.append(path)
+    return paths

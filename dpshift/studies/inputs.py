@@ -1,0 +1,73 @@
+"""From a config to the rows that a study reads."""
+
+import dataclasses
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from dpshift.data import load_dataset
+from dpshift.data.dataset import Dataset, Split, changed_sets
+from dpshift.data.options import Options
+from dpshift.features import Extractor
+from dpshift.studies.scenario import Scenario
+from dpshift.studies.seeding import rng_for
+
+
+def load_folds(config: ConfigDict, own: Dataset | None) -> list[Dataset]:
+    """One dataset, or one for each of `data.folds`, cut down to the wanted numbers of rows."""
+    data, names = config.data, {field.name for field in dataclasses.fields(Options)}
+    options: dict[str, Any] = {name: value for name, value in data.items() if name in names}
+    if "train" in config:
+        options["validation_fraction"] = config.train.validation_fraction
+    else:
+        options["validation_fraction"] = 0
+
+    def some_tests(split: Split) -> Split:
+        # Released corruptions keep the same images as the clean set.
+        return split.sample(rng_for(data.seed, "test rows"), data.test_examples)
+
+    def subset(dataset: Dataset) -> Dataset:
+        return dataclasses.replace(
+            dataset,
+            train=dataset.train.sample(rng_for(data.seed, "training rows"), data.train_examples),
+            test=some_tests(dataset.test),
+            shifted=changed_sets(dataset.shifted, some_tests),
+        )
+
+    if own:
+        return [subset(own)]
+    return [
+        subset(load_dataset(data.name, data.dir, fold=f, **options)) for f in data.folds or [""]
+    ]
+
+
+@dataclasses.dataclass(frozen=True)
+class Featuriser:
+    """Puts pretrained features in place of images, where the config asks for them."""
+
+    extractor: Extractor | None
+    about: str = ""
+
+    @classmethod
+    def of(cls, config: ConfigDict) -> "Featuriser":
+        model, size = config.features.model, config.features.size
+        if not model:
+            return cls(None)
+        extractor = Extractor(model, size)
+        about = (
+            f"Inputs are the frozen features of {model} (weights {extractor.digest}) at {size} "
+            "pixels. Epsilon does not cover the data that it was trained on."
+        )
+        return cls(extractor, about)
+
+    def _split(self, split: Split) -> Split:
+        return split.with_inputs(self.extractor.features_of(split.x)) if self.extractor else split
+
+    def dataset(self, dataset: Dataset) -> Dataset:
+        return dataset.changed(self._split) if self.extractor else dataset
+
+    def scenario(self, scenario: Scenario) -> Scenario:
+        if not self.extractor:
+            return scenario
+        tests = changed_sets(scenario.tests, self._split)
+        return dataclasses.replace(scenario, dataset=self.dataset(scenario.dataset), tests=tests)
