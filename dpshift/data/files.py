@@ -15,7 +15,7 @@ def first_file(candidates: Iterable[Path]) -> Path | None:
 
 def locate(folder: Path | None, subfolders: Sequence[str], name: str, *spellings: str) -> Path:
     """A file in `folder` or in one of its `subfolders`. Other spellings may be patterns."""
-    fix = f"set data_dir to the folder that holds {subfolders[0]}/{name}; `dpshift datasets` says how to get it"
+    fix = f"set data_dir to the folder that holds {subfolders[0]}/{name}; see `dpshift datasets`"
     if folder is None:
         raise DpshiftError(f"no folder was named in which to find {name}; {fix}")
 

@@ -11,7 +11,7 @@ from dpshift.data import files
 from dpshift.features import resnet
 
 _ARCHITECTURES = ("resnet18", "resnet34", "resnet50", "resnet101", "resnet152")
-_FIX = "name one of timm's, such as timm/resnet18.a1_in1k, or a folder with its config.json and model.safetensors"
+_FIX = "name a timm ResNet, such as timm/resnet18.a1_in1k, or a folder with a copy of one"
 
 
 class Weights(NamedTuple):
