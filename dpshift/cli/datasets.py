@@ -11,6 +11,7 @@ from dpshift.cli import arguments, report
 
 _USAGE = "datasets [--data_dir DIR] [--download NAME,...]"
 _OWN = (
+    "An installed dataset needs no --data_dir.\n"
     "--dataset also takes tfds:NAME, a CSV, Parquet or .npz file, or a folder of images.\n"
     "Each dataset has its own terms of use; third_party/README.md in the repository lists them."
 )
@@ -48,9 +49,11 @@ def _list(folder: Path) -> None:
     rows, ways = [("Dataset", "Present", "What it is")], []
     for name, source in DATASETS.items():
         parts = [source, *filter(None, [DATASETS.get(source.needs)])]
-        is_present = all(part.is_in(folder) or part.is_in(None) for part in parts)
-        rows.append((name, "yes" if is_present else "no", source.about))
-        if not is_present:
+        is_present, is_installed = all(p.is_in(folder) for p in parts), source.is_in(None)
+        rows.append(
+            (name, "installed" if is_installed else "yes" if is_present else "no", source.about)
+        )
+        if not (is_present or is_installed):
             ways.append((name, source.by_hand or f"dpshift datasets --download {name}"))
     print(f"In {folder}:", *report.aligned(rows), sep="\n")
     if ways:

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from dpshift.models.resnet import bordered, stem_pool
+from dpshift.models.resnet import padding_for, stem_pool
 
 # Each convolution's kernel (HWIO) and bias, by its name.
 Layers = dict[str, tuple[Any, Any]]
@@ -34,9 +34,10 @@ def pooled_features(layers: Layers, x: jax.Array) -> jax.Array:
 
     def conv(name: str, x: jax.Array, stride: int = 1) -> jax.Array:
         kernel, bias = layers[name]
+        x, padding = padding_for(x, len(kernel), is_forward_only=True)
         layout = ("NHWC", "HWIO", "NHWC")
         convolve = functools.partial(jax.lax.conv_general_dilated, dimension_numbers=layout)
-        return convolve(bordered(x, len(kernel) // 2), kernel, (stride, stride), "VALID") + bias
+        return convolve(x, kernel, (stride, stride), padding) + bias
 
     x = stem_pool(jax.nn.relu(conv("conv1", x, 2)))
     places = {tuple(map(int, n[5:].split(".")[:2])) for n in layers if n.startswith("layer")}

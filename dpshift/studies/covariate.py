@@ -31,7 +31,7 @@ def scenarios(dataset: Dataset, config: ConfigDict) -> list[Scenario]:
     else:
         tests, about = _generated(dataset, config), _GENERATED
         if stand_ins := [name for name in APPROXIMATED if name in config.shift.corruptions]:
-            about += f" These are approximated: {', '.join(stand_ins)}."
+            about += f" Approximated: {', '.join(stand_ins)}."
     return [Scenario(dataset, [unshifted(dataset), *tests], about=about)]
 
 

@@ -56,10 +56,11 @@ def _apply(network: Network, variables: Any, x: jax.Array) -> jax.Array:
 
 
 def batched_outputs(network: Network, variables: Any, x: Any) -> np.ndarray:
-    """Pads the last batch, so that sets of any size share one compiled function."""
+    """Pads the last batch, so that sets of all sizes share a few compiled functions."""
     x = lazy.as_rows(x)
     budget = _PREDICT_VALUES * (1 if jax.default_backend() == "cpu" else 32)
-    size = min(max(budget // math.prod(x.shape[1:]), 1), 1024)
+    enough = next((rows for rows in (16, 128) if rows >= len(x)), 1024)
+    size = min(max(budget // math.prod(x.shape[1:]), 1), enough)
     parts = []
     for start in range(0, max(len(x), 1), size):
         parts.append(_apply(network, variables, lazy.padded(x[start : start + size], size)))

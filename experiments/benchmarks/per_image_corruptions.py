@@ -111,7 +111,7 @@ def snow(rng: Rng, x: Pixels, level: int) -> Pixels:
     field = _zoom(rng.normal(mean, spread, (*x.shape[:2], 1)), (1, 1, 1.75, 2.25, 1.25)[level])
     field[field < (0.6, 0.5, 0.55, 0.6, 0.65)[level]] = 0
     streak = (8, 10, 10, 12, 14)[level], (3, 4, 4, 6, 12)[level], rng.uniform(-135, -45)
-    flakes = np.round(_smear(_bytes(field).astype(float), *streak)) / 255
+    flakes = _bytes(_smear(_bytes(field) / 255, *streak)) / 255
     white = np.maximum(x, 1.5 * (x @ [0.299, 0.587, 0.114])[..., None] + 0.5)
     kept = (0.95, 0.9, 0.9, 0.85, 0.8)[level]
     return kept * x + (1 - kept) * white + flakes + np.rot90(flakes, 2)

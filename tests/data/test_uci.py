@@ -1,18 +1,12 @@
-from pathlib import Path
-
 import numpy as np
 import pytest
 
-from dpshift import DpshiftError
+from dpshift import DpshiftError, load_dataset
 from dpshift.data import uci
 
-SHARED = Path(__file__).parents[3] / "shared" / "data"
 
-
-def test_real_adult_has_its_official_split():
-    if not (SHARED / "adult").is_dir():
-        pytest.skip("needs Adult in a shared folder beside the checkout")
-    adult = uci.load_adult(SHARED)
+def test_real_adult_has_its_official_split(shared_data):
+    adult = uci.load_adult(shared_data)
     assert (adult.train.x.shape, adult.test.x.shape) == ((32_561, 108), (16_281, 108))
     assert (adult.train.y.sum(), adult.test.y.sum()) == (7841, 3846)
     np.testing.assert_array_equal(adult.test.x[:, 6:].sum(axis=1), 8)
@@ -49,10 +43,30 @@ def test_no_test_sentence_is_repeated_or_trained_on(tmp_path):
 
 @pytest.mark.parametrize(
     ("text", "message"),
-    [(None, "found no adult.data"), ("<html>\n", "damaged"), ("x, " * 14 + ">50K\n", "damaged")],
+    [(None, "has no adult.data"), ("<html>\n", "damaged"), ("x, " * 14 + ">50K\n", "damaged")],
 )
 def test_a_missing_or_wrong_file_is_named(text, message, tmp_path):
     if text:
         (tmp_path / "adult.data").write_text(text)
+        (tmp_path / "adult.test").write_text(text)
     with pytest.raises(DpshiftError, match=message):
         uci.load_adult(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "home_rows", "domains"),
+    [
+        ("adult", 33_906, ["government", "self-employed"]),
+        ("diabetes130", 57_494, ["referral", "transfer"]),
+        ("sentiment", 1000, ["imdb", "yelp"]),
+    ],
+)
+def test_the_presets_read_the_real_files(shared_data, name, home_rows, domains):
+    data = load_dataset(name, shared_data)
+    assert len(data.train) + len(data.validation) + len(data.test) == home_rows
+    assert [test.name for test in data.shifted] == domains
+    if name == "diabetes130":
+        for unseen in (data.validation, data.test, *(test.load() for test in data.shifted)):
+            assert not np.isin(unseen.units, data.train.units).any()
+    if name == "sentiment":
+        assert [np.bincount(test.load().y).tolist() for test in data.shifted] == [[500, 500]] * 2

@@ -4,8 +4,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from dpshift import DpshiftError
-from dpshift.models import CifarCNN, GreyCNN, cnn
+from dpshift import DpshiftError, clipped_grad_sum, clipping_routes
+from dpshift.models import CifarCNN, GreyCNN, ResNet18, cnn, resnet
 
 
 @pytest.mark.parametrize(
@@ -37,3 +37,28 @@ def test_the_smallest_images_fit_and_smaller_ones_are_refused(model, side):
     assert all(p.size for p in jax.tree.leaves(params))
     with pytest.raises(DpshiftError, match=f"at least {side}x{side}"):
         model.init(jax.random.key(0), jnp.zeros((1, side - 1, side, 1)))
+
+
+def test_resnet18_has_the_published_size_and_torch_s_pool():
+    params = jax.eval_shape(ResNet18().init, jax.random.key(0), jnp.zeros((1, 224, 224, 3)))
+    assert sum(p.size for p in jax.tree.leaves(params)) == 11_689_512
+    x = jax.random.uniform(jax.random.key(0), (2, 7, 6, 3))
+    np.testing.assert_array_equal(resnet.stem_pool(x), nn.max_pool(x, (3, 3), (2, 2), [(1, 1)] * 2))
+
+
+def test_resnet18_clips_in_one_pass_as_its_own_gradient_would():
+    model, x = ResNet18(3), jax.random.normal(jax.random.key(0), (1, 40, 40, 2))
+    rng, shapes = np.random.default_rng(0), jax.eval_shape(model.init, jax.random.key(0), x)
+    params = jax.tree.map(lambda p: rng.standard_normal(p.shape, np.float32) / 10, shapes)
+
+    def loss(params, image, train=True):
+        return jnp.sum(model.apply(params, image[None], train=train) ** 2)
+
+    routes = clipping_routes(loss, params, x)
+    kernels = [route for path, route in routes.items() if path.endswith("kernel")]
+    assert sorted(kernels) == ["convolution"] * 20 + ["dense"]
+    total, _ = jax.jit(lambda p: clipped_grad_sum(loss, p, x, clip_norm=1e-3))(params)
+    ours = np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(total)]).astype(float)
+    grads = jax.jit(jax.grad(lambda p: loss(p, x[0], train=False)))(params)
+    plain = np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(grads)]).astype(float)
+    assert np.linalg.norm(ours / 1e-3 - plain / np.linalg.norm(plain)) < 1e-3

@@ -5,7 +5,9 @@ from pathlib import Path
 import pytest
 
 from dpshift import DpshiftError, default_config
+from dpshift.models import MODELS
 from dpshift.studies import config
+from dpshift.studies.methods import METHODS
 
 PRESETS = sorted((Path(__file__).parents[2] / "configs").glob("*.py"))
 
@@ -38,7 +40,39 @@ def test_presets_resolve_and_state_their_command(path):
     if study == "margin":
         assert path.stem == f"margin_{resolved.margin.experiment}"
     else:
-        assert resolved.model.endswith("cnn")
+        assert resolved.model in MODELS
+
+
+@pytest.mark.parametrize(
+    ("name", "model", "private_points"),
+    [
+        ("cifar10_c", "cifar_cnn", 630),
+        ("imbalanced_cifar", "cifar_cnn", 630),
+        ("waterbirds", "logistic", 80),
+        ("coos7", "resnet18", 80),
+        ("povertymap", "resnet18", 80),
+        ("mimic3", "logistic", 80),
+    ],
+)
+def test_the_appendix_s_presets_have_its_model_and_grid(name, model, private_points):
+    preset = runpy.run_path(str(PRESETS[0].with_stem(name)))["get_config"]().to_dict()
+    resolved = config.resolve({"study": "label"} | preset)
+    assert (resolved.model, len(resolved.seeds), resolved.train.epochs) == (model, 3, 100)
+    assert len(METHODS["sl"](resolved, 50_000)) == private_points
+
+
+def test_features_bring_a_linear_model_whatever_the_dataset():
+    settings = {"study": "label", "data.name": "cifar10", "features.model": "some/resnet"}
+    assert config.resolve(settings).model == "logistic"
+
+
+@pytest.mark.parametrize(
+    ("typed", "items"),
+    [("[0-10),[10-20)", ("[0-10)", "[10-20)")), ('"a, b",c', ("a, b", "c")), ("", ()), (7, ("7",))],
+)
+def test_lists_of_text_keep_their_brackets_and_quoted_commas(typed, items):
+    resolved = config.resolve({"study": "label", "data.name": "adult", "data.test_domains": typed})
+    assert resolved.data.test_domains == items
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,8 @@
 import numpy as np
+import pandas as pd
 import pytest
+from scipy import stats
+from sklearn.metrics import balanced_accuracy_score, roc_auc_score
 
 from dpshift import Split
 from dpshift.studies import metrics
@@ -14,14 +17,62 @@ def test_three_means_each_under_its_own_name():
     }
 
 
+def scores(names, outputs, y, groups, group_names=("a", "b")):
+    split = Split(np.ones((len(y), 1)), y, groups)
+    rows = metrics.measurements(names, np.array(outputs, float), split, group_names, split)
+    return {(row["metric"], row.get("group")): row["value"] for row in rows}
+
+
 def test_an_empty_group_makes_the_worst_group_undefined():
-    train = Split(np.ones((2, 1)), [0, 1], [0, 1])
-    rows = metrics.accuracy_rows(np.ones(3), np.zeros(3, int), ["a", "b"], train)
-    values = {row["metric"]: row["value"] for row in rows}
-    assert values["accuracy"] == 1
-    assert np.isnan(values["worst_group_accuracy"])
+    values = scores(["accuracy"], [[1, 0]] * 3, [0, 0, 0], [0, 0, 0])
+    assert values["accuracy", None] == 1
+    assert np.isnan(values["worst_group_accuracy", None])
 
 
-def test_a_diverged_output_is_not_a_vote_for_class_zero():
-    outputs = np.array([[1, 0], [0, 1], [np.nan, np.nan]])
-    np.testing.assert_array_equal(metrics.correctness(outputs, np.zeros(3)), [1, 0, np.nan])
+@pytest.mark.parametrize("name", metrics.METRICS)
+def test_a_diverged_output_is_not_a_score(name):
+    outputs, y = np.array([[1, 0], [0, 1], [np.nan, np.nan]]), np.array([0, 1, 0])
+    assert np.isfinite(metrics.measure(name, outputs[:2], y[:2]))
+    assert np.isnan(metrics.measure(name, outputs, y))
+
+
+def test_a_pooled_correlation_is_shown_beside_the_worst_group_s():
+    y, predicted = [0.0, 1, 2, 10, 11, 12], [[0], [1], [2], [12], [11], [10]]
+    values = scores(["pearson_r", "mse"], predicted, y, [0, 0, 0, 1, 1, 1])
+    assert values["pearson_r", None] == pytest.approx(0.974, abs=5e-4)
+    assert values["worst_group_pearson_r", None] == pytest.approx(-1)
+    assert values["worst_group_mse", None] == pytest.approx(8 / 3)
+
+
+def test_constant_predictions_leave_the_worst_group_undefined():
+    y, predicted = [0.0, 1, 2, 0, 1, 2], [[0], [1], [2], *[[0.576]] * 3]
+    values = scores(["pearson_r"], predicted, y, [0, 0, 0, 1, 1, 1])
+    assert values["group_pearson_r", "a"] == pytest.approx(1)
+    assert np.isnan([values["group_pearson_r", "b"], values["worst_group_pearson_r", None]]).all()
+
+
+def test_scores_by_overlapping_groups_equal_scikit_learn_s():
+    rng = np.random.default_rng(0)
+    y, outputs = rng.random(300) < 0.2, rng.integers(5, size=(300, 2))
+    groups = np.stack([rng.integers(0, 2, 300), rng.choice([-1, 2, 3], 300)], axis=1)
+    values = scores(["auc", "balanced_accuracy"], outputs, y, groups, "abcd")
+    members = [(groups == group).any(axis=1) for group in range(4)]
+    aucs = [roc_auc_score(y[kept], (outputs @ [-1, 1])[kept]) for kept in members]
+    assert [values["group_auc", name] for name in "abcd"] == pytest.approx(aucs)
+    assert values["worst_group_auc", None] == pytest.approx(min(aucs))
+    balanced = balanced_accuracy_score(y, outputs.argmax(axis=1))
+    assert values["balanced_accuracy", None] == pytest.approx(balanced)
+
+
+def test_poverty_metrics_of_the_published_predictions_equal_scipy_s(shared_data):
+    table = pd.read_csv(shared_data / "povertymap/published_predictions.csv.gz")
+    places = {None: table, "rural": table[~table.urban], "urban": table[table.urban]}
+    found = {}
+    for model in table.columns[6:]:
+        values = scores(["pearson_r"], table[[model]], table.label, table.urban, ("rural", "urban"))
+        found[model] = [values["group_pearson_r" if p else "pearson_r", p] for p in places]
+        expected = [stats.pearsonr(rows.label, rows[model])[0] for rows in places.values()]
+        assert found[model] == pytest.approx(expected, abs=1e-7)
+        assert values["worst_group_pearson_r", None] == min(found[model][1:])
+    assert len(found) == 12
+    assert found["Resnet-18 MS+NL concat"] == pytest.approx([0.8173, 0.5614, 0.6288], abs=5e-5)

@@ -1,9 +1,11 @@
 import json
+import shutil
+from pathlib import Path
 
 import pandas as pd
 import pytest
 
-from dpshift import DpshiftError
+from dpshift import DpshiftError, write_report
 from dpshift.studies import store
 
 NAMES = ["=1+1", "'quoted", "-x", "NA", "007", 'a,"b";\nc', "é"]
@@ -56,6 +58,22 @@ def test_an_edited_label_is_refused_not_left_out(table, tmp_path):
 
 
 def test_a_newer_format_is_refused(table, tmp_path):
-    (tmp_path / "config.json").write_text(json.dumps(RECORD | {"format_version": 2}))
+    (tmp_path / "config.json").write_text(
+        json.dumps(RECORD | {"format_version": store.FORMAT_VERSION + 1})
+    )
     with pytest.raises(DpshiftError, match="upgrade dpshift"):
         store.load(tmp_path)
+
+
+def test_a_folder_of_version_1_opens_whole_and_unchanged(tmp_path):
+    folder = shutil.copytree(Path(__file__).with_name("version_1"), tmp_path / "old")
+    before = (folder / "results.csv").read_bytes()
+    stored, results = (
+        pd.read_csv(folder / "results.csv", float_precision="round_trip"),
+        store.load(folder),
+    )
+    assert results.selected.value.tolist() == stored.value.tolist()
+    assert results.table.epsilon.tolist() == stored.epsilon.tolist()
+    page = write_report(folder).read_text(encoding="utf-8")
+    assert all(f"<td>{cell}</td>" in page for cell in ("0.4433", "0.781", "-0.037", "+0.057"))
+    assert (folder / "results.csv").read_bytes() == before

@@ -37,8 +37,8 @@ CORRUPTIONS: dict[str, Callable[[jax.Array, jax.Array, jax.Array], jax.Array]] =
     "pixelate": digital.pixelate,
     "jpeg_compression": jpeg.round_trip,
 }
-# The published ones call ImageMagick, or paste photographs.
-APPROXIMATED = ("motion_blur", "snow", "frost")
+# The published one pastes photographs.
+APPROXIMATED = ("frost",)
 
 
 def corrupt(key: jax.Array, images: ArrayLike, name: str, severity: int | jax.Array) -> jax.Array:

@@ -50,7 +50,7 @@ def take_pixels(x: jax.Array, rows: Any, columns: Any) -> jax.Array:
 
 
 def smear(x: jax.Array, degrees: jax.Array, radius: Any, stddev: Any, longest: int) -> jax.Array:
-    """A one-sided Gaussian blur along each image's angle, of 2 * radius steps at most `longest`."""
+    """ImageMagick's motion blur: one-sided and Gaussian, over 2 * radius <= `longest` steps."""
     _, height, width, _ = x.shape
     steps = jnp.arange(longest + 1, dtype=jnp.float32)
     weights = jnp.exp(-0.5 * (steps / stddev) ** 2) * (steps <= 2 * radius)

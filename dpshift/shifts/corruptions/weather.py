@@ -30,9 +30,9 @@ def snow(key: jax.Array, x: jax.Array, level: jax.Array) -> jax.Array:
         for side in x.shape[1:3]
     )
     field = filters.mix(field, down, across)
-    flakes = to_bytes(jnp.where(field < threshold, 0, field))
+    flakes = to_bytes(jnp.where(field < threshold, 0, field)) / 255
     degrees = draws.uniform(key, (len(x),), -135, -45, use=1)
-    flakes = jnp.round(filters.smear(flakes, degrees, radius, stddev, longest=28)) / 255
+    flakes = to_bytes(filters.smear(flakes, degrees, radius, stddev, longest=28)) / 255
     whitened = kept * x + (1 - kept) * jnp.maximum(x, 1.5 * luma(x) + 0.5)
     return whitened + flakes + flakes[:, ::-1, ::-1]
 

@@ -1,0 +1,230 @@
+import numpy as np
+import pandas as pd
+import pytest
+from PIL import Image
+
+from dpshift import DpshiftError, load_dataset, run_study, write_report
+
+ROLES = {"label": "sick", "groups": "sex", "domain": "site", "train_domains": "north"}
+QUICK = {
+    "seeds": 0,
+    "train.epochs": 10,
+    "erm": {"learning_rate": 0.3, "batch_size": 32},
+    "sl": {"learning_rate": 0.3, "batch_size": 32, "noise_multipliers": 3},
+}
+
+
+@pytest.fixture
+def table():
+    """In the south, a high dose means the opposite."""
+    rng, n = np.random.default_rng(0), 600
+    dose, site = (
+        rng.normal(size=n).round(2),
+        rng.choice(["north", "south", "<b>é"], n, p=[0.6, 0.2, 0.2]),
+    )
+    sick = np.where((dose > 0) != (site == "south"), "yes", "no")
+    weight = np.where(rng.random(n) < 0.1, np.nan, rng.integers(50, 90, n))
+    return pd.DataFrame(
+        {
+            "sick": sick,
+            "dose": dose,
+            "weight": weight,
+            "sex": rng.choice(["f", "m"], n),
+            "site": site,
+        }
+    )
+
+
+def load(folder, table, **options):
+    table.to_csv(folder / "t.csv", index=False)
+    return load_dataset(folder / "t.csv", **ROLES | options)
+
+
+def test_a_natural_shift_runs_to_a_page(tmp_path, table):
+    table.replace("<b>é", "$<b>_^{é$").to_csv(tmp_path / "t.csv")
+    data = ROLES | {"name": "t.csv", "dir": tmp_path}
+    results = run_study({"study": "covariate", "data": data} | QUICK, tmp_path / "out")
+    erm = results.table.query("method == 'erm' and split == 'test' and metric == 'accuracy'")
+    scores = dict(zip(erm["shift"], erm.value, strict=True))
+    assert min(scores["none"], scores["$<b>_^{é$"]) > 0.9 > 0.1 > scores["south"]
+    page = write_report(tmp_path / "out").read_text(encoding="utf-8")
+    assert "<b>" not in page
+    assert "south: sex: f" in page
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda t, path: t.to_parquet(path),
+        lambda t, path: t.astype({"sex": "category"}).set_axis(t.index[::-1] ** 2).to_parquet(path),
+        lambda t, path: t.to_csv(path, sep=";", decimal=",", encoding="cp1252"),
+        lambda t, path: (
+            t[t.columns[::-1]].rename(columns=str.upper).to_csv(path, sep="\t", encoding="utf-16")
+        ),
+        lambda t, path: t.to_csv(path, compression="gzip", na_rep="N/A"),
+        lambda t, path: t.assign(
+            sick=np.where(t.index % 2, t.sick.str.title() + " ", t.sick)
+        ).to_csv(path),
+    ],
+)
+def test_a_table_reads_alike_however_it_was_saved(tmp_path, table, save):
+    save(table, tmp_path / "saved")
+    assert (
+        load_dataset(tmp_path / "saved", **ROLES).fingerprint()
+        == load(tmp_path, table).fingerprint()
+    )
+
+
+def test_inputs_depend_on_no_held_out_row_and_leave_out_the_label_and_domain(tmp_path, table):
+    data = load(tmp_path, table)
+    assert data.train.x.shape[1] == len(["dose", "f", "m", "weight", "no weight"])
+    abroad = table.site != "north"
+    other = load(
+        tmp_path, table.assign(dose=table.dose + 100 * abroad, sex=table.sex.mask(abroad, "x"))
+    )
+    np.testing.assert_array_equal(other.train.x, data.train.x)
+
+
+def test_a_person_stays_in_one_split_across_domains(tmp_path, table):
+    data = load(tmp_path, table.assign(person=table.index // 3), unit="person")
+    train, validation, test = (set(s.units) for s in (data.train, data.validation, data.test))
+    abroad = {person for shifted in data.shifted for person in shifted.load().units}
+    assert abroad
+    assert not train & validation
+    assert not (train | validation) & (test | abroad)
+
+
+def test_merged_classes_and_domains_and_crossed_groups(tmp_path, table):
+    table["sick"] = table.sick.mask((table.sick == "no") & (table.index % 2 == 0), "never")
+    data = load(
+        tmp_path,
+        table,
+        classes=["well: no|never", "yes"],
+        test_domains="away: south|<b>é",
+        groups=["sick+sex"],
+    )
+    assert data.class_names == ("well", "yes")
+    assert data.group_names[1] == "sick: well, sex: m"
+    np.testing.assert_array_equal(data.test.groups // 2, data.test.y)
+    assert [(t.name, len(t.load())) for t in data.shifted] == [("away", sum(table.site != "north"))]
+
+
+def test_files_as_domains_a_test_file_and_a_split_column(tmp_path, table):
+    for site in ("north", "south"):
+        table[table.site == site].to_csv(tmp_path / f"{site}.csv")
+    south = sum(table.site == "south")
+    data = load_dataset("*.csv", tmp_path, label="sick", domain="file", test_domains="south")
+    assert len(data.shifted[0].load()) == south
+    assert (
+        len(load_dataset("north.csv", tmp_path, label="sick", test_file="south.csv").test) == south
+    )
+    data = load(
+        tmp_path,
+        table.replace({"north": "Train", "south": "test", "<b>é": "val"}),
+        domain="",
+        train_domains=(),
+        split="site",
+    )
+    assert (len(data.train), len(data.test)) == (sum(table.site == "north"), south)
+
+
+def test_regression(tmp_path, table):
+    table.assign(sick=1000 + 50 * table.dose).to_csv(tmp_path / "t.csv")
+    data = ROLES | {"name": tmp_path / "t.csv", "task": "regression"}
+    results = run_study(
+        {"study": "subpopulation", "data": data}
+        | QUICK
+        | {"methods": "erm", "erm.learning_rate": 0.03}
+    )
+    assert results.table.query("metric == 'worst_group_pearson_r'").value.min() > 0.99
+    with pytest.raises(DpshiftError, match="no classes"):
+        run_study({"study": "label", "data": data})
+
+
+def test_resampling_finds_which_attribute_goes_with_which_class(tmp_path, table):
+    table["sex"] = np.where((table.sick == "yes") != (table.index % 3 == 0), "f", "m")
+    table.to_csv(tmp_path / "t.csv")
+    settings = {
+        "data": {"name": tmp_path / "t.csv", "label": "sick", "groups": "sex"},
+        "methods": "erm",
+    }
+    table = run_study(
+        {"study": "subpopulation", "shift": {"kind": "resampled", "severities": 5}}
+        | QUICK
+        | settings
+    ).table
+    counts = table.query(
+        "scenario == 'minority 5%' and split == 'train' and group != ''"
+    ).set_index("group")["count"]
+    assert counts["yes, sex: f"] == 19 * counts["yes, sex: m"]
+    assert counts["no, sex: m"] == 19 * counts["no, sex: f"]
+
+
+def test_a_column_of_image_files(tmp_path, table):
+    (tmp_path / "scans").mkdir()
+    for sick in ("no", "yes"):
+        Image.new("L", (3, 2), len(sick)).save(tmp_path / f"scans/{sick}.png")
+    data = load(tmp_path, table.assign(scan="scans\\" + table.sick + ".png"), images="scan")
+    np.testing.assert_array_equal(data.test.x[:][:, 1, 2, 0], data.test.y + 2)
+
+
+def test_an_id_among_the_inputs_is_pointed_out(tmp_path, table):
+    with pytest.warns(UserWarning, match="'id' rises with every row"):
+        load(tmp_path, table.assign(id=table.index))
+
+
+@pytest.mark.parametrize(
+    ("change", "options", "message"),
+    [
+        (lambda t: t.drop(columns="sex"), {}, "no column 'sex'.*add the column"),
+        (lambda t: t, {"label": "ill"}, "no column 'ill'"),
+        (
+            lambda t: t.assign(sick=t.sick.mask(t.index == 5)),
+            {},
+            "line 7 .* class is unknown; fill",
+        ),
+        (
+            lambda t: t.assign(sick=t.sick.mask(t.index == 5, "yse")),
+            {},
+            "line 7 has 'yse'.*correct",
+        ),
+        (lambda t: t, {"classes": ["no", "maybe"]}, "no row has 'maybe'; choose from no, yes"),
+        (lambda t: t, {"label": "dose"}, "data.task=regression"),
+        (lambda t: t, {"task": "regression"}, "line 2 .* not a number"),
+        (lambda t: t, {"train_domains": "west"}, "no row has 'west'; choose from"),
+        (lambda t: t, {"train_domains": ()}, "set data.train_domains"),
+        (lambda t: t, {"test_domains": "north"}, "take it out of one"),
+        (lambda t: t, {"groups": "dose"}, "change data.groups"),
+        (lambda t: t, {"split": "sex"}, "write train, validation or test"),
+        (lambda t: t, {"drop": ["dose", "weight", "sex"]}, "no column to learn from"),
+        (
+            lambda t: t.assign(s=np.resize(["train", "test"], 600), p=t.index // 2),
+            {"split": "s", "unit": "p"},
+            "in two splits",
+        ),
+    ],
+)
+def test_bad_input_names_the_file_and_the_fix(tmp_path, table, change, options, message):
+    with pytest.raises(DpshiftError, match=rf"t\.csv.*{message}"):
+        load(tmp_path, change(table), **options)
+
+
+def test_a_truncated_parquet_file_is_named(tmp_path, table):
+    (tmp_path / "t.parquet").write_bytes(table.to_parquet()[:-10])
+    with pytest.raises(DpshiftError, match=r"t\.parquet is damaged"):
+        load_dataset(tmp_path / "t.parquet", **ROLES)
+
+
+def test_an_empty_group_is_refused_and_its_fix_works(tmp_path, table):
+    table.loc[0, "sex"] = "x"
+    table.to_csv(tmp_path / "t.csv")
+    settings = QUICK | {
+        "study": "covariate",
+        "methods": "erm",
+        "data": ROLES | {"name": tmp_path / "t.csv"},
+    }
+    with pytest.raises(
+        DpshiftError, match=r"t\.csv: the group 'sex: x' has no rows.*min_group_rows"
+    ):
+        run_study(settings)
+    assert "not scored: sex: x" in run_study(settings | {"data.min_group_rows": 2}).record["about"]

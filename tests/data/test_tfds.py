@@ -1,0 +1,189 @@
+"""Real TFDS builds from local files, with no TensorFlow."""
+
+import json
+import shutil
+import struct
+import sys
+
+import numpy as np
+import pytest
+import tensorflow_datasets as tfds
+from array_record.python.array_record_module import ArrayRecordReader
+from PIL import Image
+
+from dpshift import DpshiftError, load_dataset, run_study
+from dpshift.data import tfds_records
+
+F = tfds.features
+LABEL = F.ClassLabel(names=["b", "a", "NA"])
+
+
+def build(root, name, features, splits, keys=None, config=None):
+    class Builder(tfds.core.GeneratorBasedBuilder, skip_registration=True):
+        VERSION = tfds.core.Version("1.0.0")
+        BUILDER_CONFIGS = [tfds.core.BuilderConfig(name=config)] if config else []
+
+        def _info(self):
+            return tfds.core.DatasetInfo(
+                builder=self, features=F.FeaturesDict(features), supervised_keys=keys
+            )
+
+        def _split_generators(self, dl_manager):
+            return {split: self._generate_examples(rows) for split, rows in splits.items()}
+
+        def _generate_examples(self, rows):
+            yield from enumerate(rows)
+
+    Builder.name = name
+    builder = Builder(data_dir=root, file_format="array_record")
+    builder.download_and_prepare(
+        download_config=tfds.download.DownloadConfig(try_download_gcs=False)
+    )
+    return root / name / (config or "") / "1.0.0"
+
+
+def picture(value, size=(6, 5)):
+    return Image.new("RGB", size, (value, 0, 255))
+
+
+@pytest.fixture(scope="module")
+def built(tmp_path_factory):
+    root = tmp_path_factory.mktemp("built")
+    rows = [
+        {"image": picture(80 * (i % 3)), "label": i % 3, "site": {"name": "xy"[i % 2]}}
+        for i in range(90)
+    ]
+    features = {"image": F.Image(shape=(5, 6, 3)), "label": LABEL, "site": {"name": F.Text()}}
+    build(root, "pictures", features, {"train": rows[:60], "test": rows[60:]}, ("image", "label"))
+    return root
+
+
+@pytest.fixture
+def folder(built, tmp_path):
+    return shutil.copytree(built / "pictures", tmp_path / "pictures") / "1.0.0"
+
+
+def test_images_labels_and_groups_come_back_without_tensorflow(built):
+    data = load_dataset("tfds:pictures", built, groups="site/name")
+    assert (len(data.train), len(data.validation), len(data.test)) == (54, 6, 30)
+    assert (data.class_names, data.group_names) == (
+        ("b", "a", "NA"),
+        ("site/name: x", "site/name: y"),
+    )
+    np.testing.assert_array_equal(data.test.x[:][:, 4, 5], [[80 * y, 0, 255] for y in data.test.y])
+    assert "tensorflow" not in sys.modules
+
+
+def test_a_study_runs_on_a_tfds_name(built):
+    data = {
+        "name": "tfds:pictures:1.0.0",
+        "dir": built,
+        "domain": "site/name",
+        "train_domains": "x",
+    }
+    table = run_study(
+        {
+            "study": "covariate",
+            "data": data,
+            "seeds": 0,
+            "methods": "erm",
+            "erm": {"batch_size": 8, "learning_rate": 0.1},
+        }
+    ).table
+    assert table.query("origin == 'natural'")[["shift", "value"]].to_numpy().tolist() == [["y", 1]]
+
+
+def test_tfrecord_shards_read_like_array_records(built, folder):
+    for shard in folder.glob("*.array_record*"):
+        records = ArrayRecordReader(str(shard)).read_all()
+        framed = b"".join(struct.pack("<QI", len(r), 0) + r + bytes(4) for r in records)
+        shard.with_name(shard.name.replace("array_record", "tfrecord")).write_bytes(framed)
+        shard.unlink()
+    info = folder / "dataset_info.json"
+    info.write_text(info.read_text().replace("array_record", "tfrecord"))
+    root = folder.parents[1]
+    assert (
+        load_dataset("tfds:pictures", root).fingerprint()
+        == load_dataset("tfds:pictures", built).fingerprint()
+    )
+    (shard,) = folder.glob("*train.tfrecord*")
+    shard.write_bytes(shard.read_bytes()[:-9])
+    with pytest.raises(DpshiftError, match=f"{shard.name} is damaged"):
+        load_dataset("tfds:pictures", root)
+
+
+@pytest.mark.parametrize(
+    ("feature", "value", "shape"),
+    [
+        (F.Tensor(shape=(2, 3), dtype=np.float64), lambda y: np.full((2, 3), float(y)), (2, 3)),
+        (F.Text(), lambda y: f"this one is class{y}", (3,)),
+        ({"size": np.float32, "kind": LABEL}, lambda y: {"size": y, "kind": y}, (4,)),
+        (F.Image(), lambda y: picture(y, (3 + y, 4)), (224, 224, 3)),
+    ],
+    ids=["tensor", "text", "table", "images of many sizes"],
+)
+def test_other_kinds_of_input_and_hidden_test_labels(tmp_path, feature, value, shape):
+    rows = [{"input": value(i % 3), "kind": i % 3, "idx": i} for i in range(60)]
+    splits = {"train": rows, "test": [row | {"kind": -1} for row in rows[:5]]}
+    build(
+        tmp_path,
+        "other",
+        {"input": feature, "kind": LABEL, "idx": np.int32},
+        splits,
+        ("input", "kind"),
+        "only",
+    )
+    data = load_dataset("tfds:other", tmp_path)
+    assert (data.train.x.shape[1:], len(data.test)) == (shape, 12)
+    assert (
+        len(
+            np.unique(
+                np.c_[np.reshape(data.train.x[:], (len(data.train), -1))[:, :6], data.train.y],
+                axis=0,
+            )
+        )
+        == 3
+    )
+
+
+def test_cifar10_corrupted_under_its_own_names(tmp_path):
+    features = {"image": F.Image(shape=(32, 32, 3)), "label": F.ClassLabel(num_classes=10)}
+
+    def rows(value):
+        return [{"image": picture(value, (32, 32)), "label": i % 10} for i in range(100)]
+
+    build(tmp_path, "cifar10", features, {"train": rows(0), "test": rows(0)})
+    for value, config in enumerate(["frosted_glass_blur_2", "elastic_5"], start=1):
+        build(tmp_path, "cifar10_corrupted", features, {"test": rows(value)}, config=config)
+    sets = {(t.name, t.severity): t for t in load_dataset("cifar10_c", tmp_path).shifted}
+    assert [
+        sets[key].load().x[0][0, 0, 0] for key in [("glass_blur", 2), ("elastic_transform", 5)]
+    ] == [1, 2]
+    with pytest.raises(DpshiftError, match="no prepared cifar10_corrupted/fog_1"):
+        sets["fog", 1].load()
+
+
+def test_a_description_of_features_cannot_import_a_module(folder, monkeypatch):
+    (folder / "planted.py").write_text("open(__file__ + '.ran', 'w').close()")
+    monkeypatch.syspath_prepend(folder)
+    features = json.loads((folder / "features.json").read_text())
+    features["featuresDict"]["features"]["label"]["pythonClassName"] = "planted.Label"
+    (folder / "features.json").write_text(json.dumps(features))
+    with pytest.raises(DpshiftError, match=r"features\.json would run the code of planted"):
+        load_dataset("tfds:pictures", folder.parents[1])
+    assert not (folder / "planted.py.ran").exists()
+
+
+@pytest.mark.parametrize("pattern", ["*train.array_record*", "dataset_info.json", "features.json"])
+def test_a_truncated_file_is_named(folder, pattern):
+    (path,) = folder.glob(pattern)
+    path.write_bytes(path.read_bytes()[:200])
+    with pytest.raises(DpshiftError, match=f"{path.name} is damaged"):
+        load_dataset("tfds:pictures", folder.parents[1])
+
+
+def test_a_wrong_level_and_a_missing_extra_name_the_fix(built, tmp_path):
+    with pytest.raises(DpshiftError, match=f"set data_dir to {built}$"):
+        load_dataset("tfds:pictures", built / "pictures/1.0.0")
+    with pytest.raises(DpshiftError, match=r"needs TensorFlow.*dpshift\[tfds-prepare\]"):
+        tfds_records.prepare("mnist", tmp_path)
