@@ -1,8 +1,10 @@
 """The error that bad input raises, and the argument checks that every layer shares."""
 
 import contextlib
+import csv
 import math
 import numbers
+import re
 from collections.abc import Collection
 from typing import Any
 
@@ -64,3 +66,11 @@ def parse_number(value: Any) -> Any:
             with contextlib.suppress(ValueError):
                 return parse(value)
     return value
+
+
+def split_list(text: str) -> list[str]:
+    """The items of a list as typed: between commas, perhaps quoted, perhaps within brackets."""
+    text = " ".join(text.splitlines()).strip()
+    text = text[1:-1] if text[:1] + text[-1:] in ("()", "[]") else text
+    (parts,) = csv.reader([text], skipinitialspace=True)
+    return [re.sub(r"^'(.*)'$", r"\1", part.strip()) for part in parts if part.strip()]

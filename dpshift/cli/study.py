@@ -16,11 +16,20 @@ _FLAGS = {
     "data_dir": "the folder that holds the dataset",
     "config": "a Python file with get_config(), or an earlier study's config.json",
 }
+# Each is short for the `data.` setting of its name.
+_COLUMN_FLAGS = {
+    "label": "of your own table, the column to predict",
+    "classes": "its values, in order (default: all that occur)",
+    "groups": "the columns to score by",
+    "unit": "the column that says whose row it is",
+    "domain": "the column that shifts",
+    "train_domains": "its values to train on",
+}
 
 
 def run(command: str, argv: Sequence[str]) -> None:
     values = flags.FlagValues()
-    for name, about in _FLAGS.items():
+    for name, about in (_FLAGS | _COLUMN_FLAGS).items():
         flags.DEFINE_string(name, None, about, flag_values=values)
     table_flags.define(values)
     if arguments.wants_help(argv):
@@ -34,6 +43,7 @@ def run(command: str, argv: Sequence[str]) -> None:
 
     settings = config.flatten(config_file.read(Path(values.config))) if values.config else {}
     named = {"data.name": values.dataset, "data.dir": values.data_dir}
+    named |= {f"data.{name}": values[name].value for name in _COLUMN_FLAGS}
     named |= {f"data.{name}": value for name, value in table_flags.given(values).items()}
     settings |= overrides | {name: value for name, value in named.items() if value is not None}
     if settings.setdefault("study", command) != command:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import functools
 import glob
 import os
 from collections.abc import Callable
@@ -9,13 +10,16 @@ from pathlib import Path
 from typing import Any
 
 from dpshift.checks import DpshiftError
-from dpshift.data import folders, npz, tables, tfds
+from dpshift.data import folders, frame, npz, tables, tfds
 from dpshift.data.catalogue import DATASETS
 from dpshift.data.dataset import Dataset
 from dpshift.data.options import ALWAYS, COLUMN_ROLES, DIVISION, INPUT_COLUMNS, LAYOUT, Options
 from dpshift.data.tfds_records import PREFIX
 
 PathName = str | os.PathLike[str]
+_TABLE = (*DIVISION, *COLUMN_ROLES, *INPUT_COLUMNS, "images", "image_size")
+_FOLDER = (*DIVISION, "image_size")
+_NOT_TABLES = (".npy", ".npz", ".pkl", ".pt", ".h5", ".hdf5")
 
 
 def usual_folder(name: str = "") -> Path:
@@ -29,25 +33,32 @@ def default_options(name: str) -> Options:
     return Options(**DATASETS[name].presets) if name in DATASETS else Options()
 
 
-def load_dataset(name: PathName, data_dir: PathName | None = None, **options: Any) -> Dataset:
+def load_dataset(name: Any, data_dir: PathName | None = None, **options: Any) -> Dataset:
     """Reads a dataset. Nothing is downloaded.
 
     Args:
       name: one that `dpshift datasets` lists, `tfds:NAME`, or the path of a CSV, Parquet or .npz
-        file or of a folder of images. A pattern such as `*.csv` joins several tables.
+        file or of a folder of images. A pattern such as `*.csv` joins several tables. A pandas
+        DataFrame will do too.
       data_dir: the folder that holds it.
       **options: the `data.` settings of a study, such as `label="income"`.
     """
-    name, folder = os.fspath(name), Path(data_dir).expanduser() if data_dir else None
+    table, name = (name, "DataFrame") if hasattr(name, "dtypes") else (None, os.fspath(name))
+    folder = Path(data_dir).expanduser() if data_dir else None
     known = [field.name for field in dataclasses.fields(Options)]
     if unknown := sorted(set(options) - set(known)):
         raise DpshiftError(f"there is no option {unknown[0]}; choose from {', '.join(known)}")
     defaults = default_options(name)
     chosen = dataclasses.replace(defaults, **options)
-    load, reads = _reader(name, folder, chosen)
+    if table is None:
+        load, reads = _reader(name, folder, chosen)
+    else:
+        load = functools.partial(tables.from_frame, name, frame.from_pandas(table), chosen)
+        reads = _TABLE
     for option in known:
         if option not in (*ALWAYS, *reads) and getattr(chosen, option) != getattr(defaults, option):
-            raise DpshiftError(f"{name} does not use data.{option}; leave it out")
+            fix = "name a table in it, or leave that out" if reads == _FOLDER else "leave it out"
+            raise DpshiftError(f"{name} does not use data.{option}; {fix}")
     return load()
 
 
@@ -65,28 +76,26 @@ def _reader(
         root, reads = folder or usual_folder(name), (*columns, *INPUT_COLUMNS, "image_size")
         return lambda: tfds.load(name.removeprefix(PREFIX), root, options), reads
     paths = _paths(name, folder)
-    if len(paths) == 1 and paths[0].is_dir():
-        return lambda: folders.load(paths[0], options), (*DIVISION, "image_size")
+    others = [
+        p
+        for p in paths
+        if p.suffix.lower() in _NOT_TABLES or (p.is_dir() and not frame.is_parquet(p))
+    ]
+    if len(paths) == 1 and others and others[0].is_dir():
+        return lambda: folders.load(paths[0], options), _FOLDER
     if len(paths) == 1 and paths[0].suffix.lower() == ".npz":
         return lambda: npz.load(paths[0], options), columns
-    if other := next(
-        (
-            p
-            for p in paths
-            if p.is_dir() or p.suffix.lower() in (".npy", ".npz", ".pkl", ".pt", ".h5", ".hdf5")
-        ),
-        None,
-    ):
+    if others:
         raise DpshiftError(
-            f"{other} is not a table; name CSV or Parquet files, one .npz file with x and y, or "
-            "one folder of images"
+            f"{others[0]} is not a table; name CSV or Parquet files, one .npz file with x and y, "
+            "or one folder of images"
         )
-    test = _paths(options.test_file, folder, "data.test_file")[0] if options.test_file else None
-    paths = [path for path in paths if not (test and path.samefile(test))]
+    tests = _paths(options.test_file, folder, "data.test_file") if options.test_file else []
+    paths = [path for path in paths if not any(map(path.samefile, tests))]
     if not paths:
         raise DpshiftError(f"{name} is also data.test_file; name another file, or leave it out")
-    reads = (*columns, *INPUT_COLUMNS, *LAYOUT, "test_file", "images", "image_size")
-    return lambda: tables.load(Path(name).name, paths, options, test), reads
+    reads = (*_TABLE, *LAYOUT, "test_file")
+    return lambda: tables.load(Path(name).name, paths, options, tests), reads
 
 
 def _paths(name: str, folder: Path | None, setting: str = "dataset") -> list[Path]:

@@ -47,14 +47,17 @@ class Roster:
 
 def classes_of(labels: Categories, declared: Sequence[str]) -> Target:
     if declared:
-        y, names = _chosen(labels, declared, "data.classes")
+        y, names = chosen(labels, declared, "data.classes")
         if (y < 0).any():
             raise DpshiftError(
                 f"{labels.place(int(y.argmin()))}, which is not among data.classes; correct or "
                 "remove the row, or add the class"
             )
         return Target(y, names)
-    labels.refuse_missing("class")
+    labels.refuse_missing(
+        "class", "fill it in, skip such rows with data.exclude, or list the value in data.classes"
+    )
+    labels.point_out_merges("list both in data.classes")
     if len(labels.keys) < 2:
         raise DpshiftError(f"{labels.place(0)}, as has every row; name a label with two classes")
     if labels.counts.min() == 1:
@@ -66,7 +69,9 @@ def classes_of(labels: Categories, declared: Sequence[str]) -> Target:
 
 
 def roles_of(column: Categories) -> np.ndarray:
-    known = ROLES | {str(role): role for role in (TRAIN, VALIDATION, TEST)}
+    # Without a 2, nothing says whether 1 marks training, validation or test rows.
+    numbered = {str(role): role for role in (TRAIN, VALIDATION, TEST) if "2" in column.keys}
+    known = ROLES | numbered
     for code, key in enumerate(column.keys):
         if key not in known:
             raise DpshiftError(f"{column.place_of(code)}; write train, validation or test")
@@ -92,14 +97,15 @@ def assemble(
         splits, shifted, division = _divided(roster, options)
         groups, group_names, left_out = _groups(roster.groupings, options.min_group_rows)
     except DpshiftError as error:
-        raise DpshiftError(f"{source}: {error}") from error
+        raise DpshiftError(f"{source}: {str(error).removeprefix(f'{source}: ')}") from error
     if absent := sorted(set(range(len(class_names))) - set(y[splits[TRAIN]].tolist())):
         raise DpshiftError(
             f"{source}: no training row has the class {class_names[absent[0]]!r}; add some, "
             "correct its spelling, or merge it with another in data.classes"
         )
     x, preparation = encode(splits[TRAIN])
-    notes = [division, preparation, left_out]
+    sizes = "{:,} training, {:,} validation and {:,} test rows".format(*map(len, splits))
+    notes = [division, f"The data has {sizes}.", preparation, left_out]
     if not class_names:
         seen = y[splits[TRAIN]]
         if seen.std() == 0:
@@ -120,7 +126,7 @@ def assemble(
     )
 
 
-def _chosen(
+def chosen(
     column: Categories, entries: Sequence[str], setting: str
 ) -> tuple[np.ndarray, list[str]]:
     try:
@@ -140,6 +146,8 @@ def _divided(
         roster.units.refuse_missing("person")
         owners = roster.units.codes
     is_home, away, note = _domains(roster.domains, options, count)
+    if options.exclude:
+        note += f" Rows with {'; '.join(options.exclude)} are left out."
 
     roles = np.full(count, TRAIN) if roster.roles is None else roster.roles.copy()
     if roster.units:
@@ -156,7 +164,7 @@ def _divided(
     if any(np.isin(owners[rows], owners[is_home]).any() for rows in away.values()):
         away = {name: rows & (roles == TEST) for name, rows in away.items()}
         note += " Some people are in several domains, so each keeps only the test split's people."
-    return splits, {name: np.flatnonzero(rows) for name, rows in away.items()}, note
+    return splits, {name: np.flatnonzero(rows) for name, rows in away.items()}, note.strip()
 
 
 def _check_one_role_each(units: Categories, roles: np.ndarray) -> None:
@@ -178,24 +186,26 @@ def _domains(
         return np.ones(count, bool), {}, ""
     if not (options.train_domains or options.test_domains):
         raise DpshiftError(f"set data.train_domains to one or more of {listing(domains.names)}")
+    if both := set(options.train_domains) & set(options.test_domains):
+        raise DpshiftError(
+            f"{min(both)!r} is in data.train_domains and in data.test_domains; take it out of one"
+        )
+    domains.point_out_merges("list both in data.train_domains or data.test_domains")
     try:
-        home, home_names = domains.chosen(options.train_domains)
-        away, names = domains.chosen(options.test_domains)
+        numbers, names = domains.chosen([*options.train_domains, *options.test_domains])
     except DpshiftError as error:
         raise DpshiftError(f"in data.train_domains or data.test_domains, {error}") from error
-    if (both := (home >= 0) & (away >= 0)).any():
-        raise DpshiftError(
-            f"{domains.names[domains.codes[both.argmax()]]!r} is in data.train_domains and in "
-            "data.test_domains; take it out of one"
-        )
-    is_home = home >= 0 if options.train_domains else away < 0
+    first = len(options.train_domains)
+    away, home_names, names = numbers - first, names[:first], names[first:]
+    is_home = (away < 0) & ((numbers >= 0) | (first == 0))
     if not options.train_domains:
         home_names = [domains.names[code] for code in np.unique(domains.codes[is_home])]
     if not options.test_domains:
         others = np.unique(domains.codes[~is_home])
         if len(others) > _MOST_DOMAINS:
             raise DpshiftError(f"it has {len(others):,} other domains; list data.test_domains")
-        away, names = domains.chosen([domains.names[code] for code in others])
+        names = [domains.names[code] for code in others]
+        away = np.where(is_home, -1, np.searchsorted(others, domains.codes))
     sets = {name: away == number for number, name in enumerate(names)}
     if len(sets) < len(names):
         raise DpshiftError("two of data.test_domains have one name; rename one")
@@ -210,6 +220,8 @@ def _groups(
     names: list[str] = []
     small: list[str] = []
     for grouping in groupings:
+        for column in grouping.values():
+            column.point_out_merges("rename one")
         codes = np.stack([column.codes for column in grouping.values()], axis=1)
         found, index, counts = np.unique(codes, axis=0, return_inverse=True, return_counts=True)
         is_kept = counts >= least

@@ -1,9 +1,8 @@
 """A column of labels, groups, domains or ids, whatever their spelling."""
 
-import dataclasses
 import re
-from collections.abc import Callable, Iterable, Sequence
-from typing import Self
+import warnings
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -11,7 +10,7 @@ from dpshift.checks import DpshiftError
 from dpshift.data.cells import MISSING, identity
 from dpshift.data.columns import distinct
 
-UNKNOWN = "missing"
+BLANK = "missing"
 
 
 def _in_order(key: str) -> tuple[float, list[str | int]]:
@@ -21,39 +20,37 @@ def _in_order(key: str) -> tuple[float, list[str | int]]:
     return number, [int(part) if place % 2 else part for place, part in enumerate(parts)]
 
 
-def _key(cell: str) -> str:
-    return "" if (key := identity(cell)) in MISSING else key
+def _tidy(cell: str) -> str:
+    return " ".join(cell.split()) or BLANK
 
 
 def listing(names: Sequence[str]) -> str:
     return ", ".join(name[:30] for name in names[:12]) + (", ..." if names[12:] else "")
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
 class Categories:
-    """Row i is in category `codes[i]`.
+    """Row i is in category `codes[i]`, which `names` gives in its first spelling.
 
-    Attributes:
-      keys: what all spellings of a category share; empty for missing cells.
-      names: the first spelling of each.
+    Args:
       place: points an error message at a row's cell.
+      key: what the spellings of one category share.
     """
 
-    codes: np.ndarray
-    keys: list[str]
-    names: list[str]
-    place: Callable[[int], str]
-
-    @classmethod
-    def of(
-        cls, cells: Iterable[str], place: Callable[[int], str], key: Callable[[str], str] = _key
-    ) -> Self:
-        codes, written = distinct(np.asarray(cells, object))
-        keys = [key(cell) for cell in written]
-        names = dict(zip(keys[::-1], written[::-1], strict=True))
-        order = {key: number for number, key in enumerate(sorted(names, key=_in_order))}
-        shown = [" ".join(names[key].split()) if key else UNKNOWN for key in order]
-        return cls(np.array([order[key] for key in keys])[codes], list(order), shown, place)
+    def __init__(
+        self,
+        cells: Sequence[str] | np.ndarray,
+        place: Callable[[int], str],
+        key: Callable[[str], str] = identity,
+    ) -> None:
+        self.place = place
+        self._spelled, written = distinct(np.asarray(cells, object))
+        self._spellings, keys = [_tidy(cell) for cell in written], [key(cell) for cell in written]
+        self.keys = sorted(set(keys), key=_in_order)
+        codes = {key: code for code, key in enumerate(self.keys)}
+        self._spelling_codes = np.array([codes[key] for key in keys])
+        self.codes = self._spelling_codes[self._spelled]
+        firsts = np.unique(self._spelling_codes, return_index=True)[1]
+        self.names = [self._spellings[first] for first in firsts]
 
     @property
     def counts(self) -> np.ndarray:
@@ -62,29 +59,44 @@ class Categories:
     def place_of(self, code: int) -> str:
         return self.place(int((self.codes == code).argmax()))
 
-    def refuse_missing(self, what: str) -> None:
-        if "" in self.keys:
-            where = self.place_of(self.keys.index(""))
-            raise DpshiftError(f"{where}, so its {what} is unknown; fill it in or remove the row")
+    def refuse_missing(self, what: str, fix: str = "fill it in or remove the row") -> None:
+        for code, key in enumerate(self.keys):
+            if key in MISSING:
+                raise DpshiftError(f"{self.place_of(code)}, so its {what} is unknown; {fix}")
+
+    def point_out_merges(self, fix: str) -> None:
+        for number, (spelling, code) in enumerate(
+            zip(self._spellings, self._spelling_codes, strict=True)
+        ):
+            if spelling != self.names[code]:
+                where = self.place(int((self._spelled == number).argmax()))
+                warnings.warn(
+                    f"{where}, which is read as {self.names[code]!r}; if they differ, {fix}",
+                    stacklevel=2,
+                )
+                return
 
     def chosen(self, entries: Sequence[str]) -> tuple[np.ndarray, list[str]]:
-        """Each row's entry, or -1, and the entries' names. One may read `name: this|that`."""
-        numbers, names = np.full(len(self.keys), -1), []
+        """Each row's entry, or -1, and the entries' names. One may read `name: this|that`.
+
+        A value takes its own spelling, and any like it that no other value has.
+        """
+        exact: dict[str, int] = {}
+        names, found = [], {identity(spelling) for spelling in self._spellings}
         for number, entry in enumerate(entries):
             name, values = entry, [entry]
-            if self._code(entry) is None:
+            if identity(entry) not in found:
                 name, _, listed = entry.partition(": ")
                 values = (listed or name).split("|")
-            for code in {self._code(value) for value in values} - {None}:
-                if numbers[code] >= 0:
-                    raise DpshiftError(f"{entry!r} repeats {self.names[code]!r}; list it once")  # type: ignore[index]
-                numbers[code] = number
-            if number not in numbers:
+            absent = [value for value in values if identity(_tidy(value)) not in found]
+            if absent == values:
                 raise DpshiftError(f"no row has {entry!r}; choose from {listing(self.names)}")
+            if absent:
+                warnings.warn(f"no row has the {absent[0]!r} of {entry!r}", stacklevel=2)
+            for value in map(_tidy, values):
+                if exact.setdefault(value, number) != number:
+                    raise DpshiftError(f"{entry!r} repeats {value!r}; list it once")
             names.append(name)
-        return numbers[self.codes], names
-
-    def _code(self, value: str) -> int | None:
-        if value in self.names:
-            return self.names.index(value)
-        return self.keys.index(_key(value)) if _key(value) in self.keys else None
+        alike = {identity(value): number for value, number in reversed(exact.items())}
+        numbers = [exact.get(s, alike.get(identity(s), -1)) for s in self._spellings]
+        return np.array(numbers)[self._spelled], names

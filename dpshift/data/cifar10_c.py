@@ -22,7 +22,6 @@ NAMES = (
 _SEVERITIES = 5
 _TFDS = "cifar10_corrupted"
 _TFDS_NAMES = {"glass_blur": "frosted_glass_blur", "elastic_transform": "elastic"}
-_ABOUT = "The corrupted test sets are the released ones of CIFAR-10-C."
 
 
 def find(folder: Path | None) -> Path:
@@ -51,9 +50,7 @@ def load(folder: Path | None, options: Options) -> Dataset:
         for name in NAMES
         for s in range(1, _SEVERITIES + 1)
     ]
-    return dataclasses.replace(
-        clean, name="cifar10_c", shifted=shifted, about=_ABOUT, source=str(found)
-    )
+    return dataclasses.replace(clean, name="cifar10_c", shifted=shifted, source=str(found))
 
 
 def released_set(folder: Path, name: str, severity: int) -> Split:

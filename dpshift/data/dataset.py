@@ -36,7 +36,9 @@ class Split:
         object.__setattr__(self, "x", lazy.as_rows(self.x))
         if self.x.ndim < 2 or self.x.dtype.kind not in "fiub":
             raise DpshiftError(
-                f"x must be numbers shaped (rows, ...), not {self.x.dtype} of shape {self.x.shape}"
+                f"x must be numbers shaped (rows, ...), not {self.x.dtype} of shape "
+                f"{self.x.shape}; convert it, as with .to_numpy('float32'), or give load_dataset "
+                "the DataFrame"
             )
         self._convert(
             "y", "iubf", 1, np.float32 if np.asarray(self.y).dtype.kind == "f" else np.int32
@@ -135,7 +137,7 @@ class Dataset:
     name: str
     train: Split
     test: Split
-    class_names: Sequence[str]
+    class_names: Sequence[str] = ()
     validation: Split | None = None
     _: dataclasses.KW_ONLY
     group_names: Sequence[str] = ()
@@ -181,6 +183,19 @@ class Dataset:
             )
         if (split.x.shape[1:], split.x.dtype) != (self.train.x.shape[1:], self.train.x.dtype):
             raise DpshiftError(f"{self}: {role} and train inputs differ in shape or type")
+        named = len(self.group_names)
+        if (
+            named
+            and split.groups is not None
+            and not np.isin(split.groups, range(NO_GROUP, named)).all()
+        ):
+            raise DpshiftError(
+                f"{self}: {role} groups run from {split.groups.min()} to {split.groups.max()}, "
+                f"but group_names has {named}; name each group from 0 on"
+            )
+        seen = None if split is self.train else self.train.units
+        if seen is not None and split.units is not None and np.isin(split.units, seen).any():
+            raise DpshiftError(f"{self}: a person has both train and {role} rows; split by person")
         if isinstance(split.x, np.ndarray):
             lazy.check_finite(f"{self}: {role}", split.x)
 

@@ -9,7 +9,7 @@ import numpy as np
 from scipy import sparse
 
 from dpshift.checks import DpshiftError
-from dpshift.data.cells import MISSING, fold
+from dpshift.data.cells import MISSING, fold, identity
 from dpshift.data.frame import Frame
 from dpshift.data.lazy import Inputs, LazyRows
 
@@ -17,7 +17,7 @@ _NUMERIC_SHARE = 0.9
 _FARTHEST_DEVIATIONS = 5
 _LEAST_ROWS, _MOST_CATEGORIES = 5, 1000
 _TEXT_WORDS, _SAMPLE = 4, 1000
-_DENSE_VALUES = 2**24
+_DENSE_VALUES, _KEPT_VALUES = 2**24, 2**28
 
 
 def encode(
@@ -41,7 +41,7 @@ def encode(
         elif name in numbers and _is_numeric(frame.cells(name)[train], numbers[name][train]):
             kind, block = "Standardised numbers", _numbers(frame, name, numbers[name], train)
         else:
-            kind, block = "Categories", _one_hot(frame.categories(name).codes, train)
+            kind, block = "Categories", _one_hot(frame.categories(name, _category).codes, train)
         kinds.setdefault(kind if block.shape[1] else "Too varied to use", []).append(name)
         blocks.append(block)
     if not sum(block.shape[1] for block in blocks):
@@ -62,7 +62,9 @@ def _as_inputs(matrix: sparse.csr_matrix) -> Inputs:
     parts = (matrix.data, matrix.indices, matrix.indptr)
     digest = hashlib.sha256(b"".join(part.tobytes() for part in parts)).hexdigest()
     read = functools.partial(_dense_rows, matrix)
-    return LazyRows(read, np.arange(count), (width,), matrix.dtype, digest)
+    return LazyRows(
+        read, np.arange(count), (width,), matrix.dtype, digest, count * width <= _KEPT_VALUES
+    )
 
 
 def _dense_rows(matrix: sparse.csr_matrix, rows: np.ndarray) -> np.ndarray:
@@ -102,8 +104,12 @@ def _numbers(frame: Frame, name: str, numbers: np.ndarray, train: np.ndarray) ->
     block = sparse.csr_matrix(scores[:, None])
     if is_number.all():
         return block
-    words = _one_hot(np.where(is_number, -1, frame.categories(name).codes), train)
+    words = _one_hot(np.where(is_number, -1, frame.categories(name, _category).codes), train)
     return sparse.hstack([block, words], format="csr")
+
+
+def _category(cell: str) -> str:
+    return "" if (key := identity(cell)) in MISSING else key
 
 
 def _one_hot(codes: np.ndarray, train: np.ndarray) -> sparse.csr_matrix:

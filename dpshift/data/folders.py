@@ -16,6 +16,7 @@ from dpshift.data.dataset import Dataset
 from dpshift.data.options import Options
 
 _LAYOUTS = "CLASS/IMAGE, train/CLASS/IMAGE or DOMAIN/CLASS/IMAGE"
+_UNREAD_IMAGES = (".heic", ".heif", ".avif", ".jxl", ".jp2", ".dcm", ".dng", ".cr2", ".nef", ".svg")
 _LITTER = ("__macosx", "thumbs.db", "desktop.ini", "@eadir")
 
 
@@ -25,8 +26,10 @@ def load(root: Path, options: Options) -> Dataset:
     _check_levels(root, paths, places)
 
     def column(names: list[str]) -> Categories:
-        # A folder called "NA" or "-" is a name like any other.
-        return Categories.of(names, lambda row: f"{root}: {paths[row]} is in {names[row]!r}", fold)
+        # The slash keeps a folder called "NA" or "-" from passing for a missing value.
+        return Categories(
+            names, lambda row: f"{root}: {paths[row]} is in {names[row]!r}", "{}/".format
+        )
 
     target = assembly.classes_of(column([place[-1] for place in places]), options.classes)
     roster = Roster(target)
@@ -78,6 +81,11 @@ def _image_files(root: Path) -> list[Path]:
         )
     if empty:
         raise DpshiftError(f"{empty[0]} holds no PNG, JPEG or like images; add some, or remove it")
+    if photos := [path for path in skipped if path.suffix.lower() in _UNREAD_IMAGES]:
+        raise DpshiftError(
+            f"{photos[0]} and {len(photos) - 1:,} more are images of a kind that dpshift does not "
+            "read; convert them to PNG or JPEG, or remove them"
+        )
     if skipped:
         warnings.warn(
             f"skipped {len(skipped):,} files that are not images, such as {skipped[0]}",

@@ -1,16 +1,16 @@
 """The columns of one or more CSV or Parquet files, end to end."""
 
 import dataclasses
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
 from dpshift.checks import DpshiftError
 from dpshift.data import files
 from dpshift.data.categories import Categories, listing
-from dpshift.data.cells import fold
+from dpshift.data.cells import fold, identity
 from dpshift.data.columns import parse_columns
 from dpshift.data.delimited import Dialect, Table, read_table
 
@@ -70,8 +70,18 @@ class Frame:
         table, row = self.table_of(row)
         return table.place(row, name)
 
-    def categories(self, name: str) -> Categories:
-        return Categories.of(self.cells(name), lambda row: self.place(row, name))
+    def categories(self, name: str, key: Callable[[str], str] = identity) -> Categories:
+        return Categories(self.cells(name), lambda row: self.place(row, name), key)
+
+    def subset(self, is_kept: np.ndarray) -> Self:
+        def part(table: Table, kept: np.ndarray) -> Table:
+            fields: dict[str, Any] = {"line_numbers": table.line_numbers[kept]}
+            for field in ("columns", "numbers") if isinstance(table, TypedTable) else ("columns",):
+                fields[field] = {name: cells[kept] for name, cells in getattr(table, field).items()}
+            return dataclasses.replace(table, **fields)
+
+        pairs = zip(self.tables, np.split(is_kept, np.cumsum(self.sizes)[:-1]), strict=True)
+        return type(self)([part(table, kept) for table, kept in pairs if kept.any()])
 
     def numbers(self, names: Sequence[str]) -> dict[str, np.ndarray]:
         """NaN where a cell is no number or date."""
@@ -111,10 +121,18 @@ def _require(table: Table, names: Collection[str]) -> None:
         )
 
 
-def _read(path: Path, wanted: Collection[str], dialect: Dialect) -> Table:
+def is_parquet(path: Path) -> bool:
+    """A file, or a folder of them as Spark and pandas write."""
+    if path.is_dir():
+        return any(
+            next(path.glob(f"{levels}*.parquet"), None) for levels in ("", "*=*/", "*=*/*=*/")
+        )
     with path.open("rb") as file:
-        is_parquet = file.read(5) == b"PAR1\x15" or path.suffix.lower() in (".parquet", ".pq")
-    if not is_parquet:
+        return file.read(5) == b"PAR1\x15" or path.suffix.lower() in (".parquet", ".pq")
+
+
+def _read(path: Path, wanted: Collection[str], dialect: Dialect) -> Table:
+    if not is_parquet(path):
         return read_table(path, wanted, dialect)
     table = _read_parquet(path)
     _require(table, wanted)
@@ -126,9 +144,24 @@ def _read_parquet(path: Path) -> TypedTable:
     from pyarrow import parquet
 
     try:
-        table = parquet.ParquetFile(path).read()
+        table = parquet.read_table(path) if path.is_dir() else parquet.ParquetFile(path).read()
     except (pa.ArrowException, OSError) as error:
         raise files.damaged(path, str(error).partition(".")[0]) from error
+    return _from_arrow(path, table)
+
+
+def from_pandas(table: Any) -> Frame:
+    import pyarrow as pa  # slow to import
+
+    # Arrow refuses a column that mixes numbers and text.
+    mixed = {name: "string" for name, kind in table.dtypes.items() if kind == np.dtype(object)}
+    arrow = pa.Table.from_pandas(table.astype(mixed).rename(columns=str), preserve_index=False)
+    return Frame([_from_arrow(Path("DataFrame"), arrow)])
+
+
+def _from_arrow(path: Path, table: Any) -> TypedTable:
+    import pyarrow as pa
+
     cells, numbers = {}, {}
     for written, column in zip(table.column_names, table.columns, strict=True):
         if (name := fold(written)).startswith("__index_level_"):

@@ -118,4 +118,5 @@ def read_images(source: object, paths: Sequence[Path], side: int) -> tuple[LazyR
 
 def size_note(rows: LazyRows) -> str:
     height, width, channels = rows.row_shape
-    return f"Images are {width}x{height} pixels, {'grey' if channels == 1 else 'in colour'}."
+    kind = {1: "grey", 3: "in colour"}.get(channels, f"with {channels} channels")
+    return f"Images are {width}x{height} pixels, {kind}."

@@ -1,6 +1,7 @@
 """A dataset from an .npz file: `x` and `y`, or `x_train`, `y_train` and their like."""
 
 import re
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -8,11 +9,12 @@ from typing import Any
 import numpy as np
 
 from dpshift.checks import DpshiftError
-from dpshift.data import assembly, cache
+from dpshift.data import assembly, cache, images
 from dpshift.data.arrays import Archive, as_inputs
 from dpshift.data.assembly import ROLES, TRAIN, Roster, Target
 from dpshift.data.categories import Categories, listing
 from dpshift.data.dataset import Dataset
+from dpshift.data.lazy import LazyRows
 from dpshift.data.options import Options
 
 _INPUTS, _LABELS = ("x", "images", "inputs", "features", "data"), ("y", "labels", "label", "target")
@@ -23,19 +25,21 @@ def load(path: Path, options: Options) -> Dataset:
     parts = _parts(archive)
     inputs = [_find(archive, role, part, _INPUTS) for role, part in parts.items()]
     sizes = _checked_sizes(archive, inputs)
+    used = set(inputs)
 
     def values(*names: str) -> np.ndarray:
         found = [_find(archive, role, part, names) for role, part in parts.items()]
+        used.update(found)
         return np.concatenate([_column(archive, *pair) for pair in zip(found, sizes, strict=True)])
 
     def column(*names: str) -> Categories:
         cells = values(*names).astype(str)
-        return Categories.of(
-            cells, lambda row: f"{path}: row {row} has {str(cells[row])!r} in {names[0]}"
+        return Categories(
+            cells, lambda row: f"{path}: row {row} has {str(cells[row])!r} in {names[0]}", str
         )
 
     def optional(chosen: str, usual: str) -> str:
-        return chosen or (usual if usual in parts[TRAIN] else "")
+        return chosen or (usual if any(usual in part for part in parts.values()) else "")
 
     labels = (options.label,) if options.label else _LABELS
     if options.task == "regression":
@@ -44,6 +48,8 @@ def load(path: Path, options: Options) -> Dataset:
             raise DpshiftError(f"{path}: {labels[0]} holds text, NaN or inf; drop those rows")
     else:
         target = assembly.classes_of(column(*labels), options.classes)
+    if options.split and len(parts) > 1:
+        raise DpshiftError(f"{path} has arrays for each split already; leave data.split out")
     domain, unit = optional(options.domain, "domain"), optional(options.unit, "unit")
     groups = options.groups or filter(None, [optional("", "groups")])
     roles = None if list(parts) == [TRAIN] else np.repeat(list(parts), sizes)
@@ -58,29 +64,38 @@ def load(path: Path, options: Options) -> Dataset:
     def decode(notes: dict[str, Any]) -> Iterator[np.ndarray]:
         return (as_inputs(block) for name in inputs for block in archive.blocks(name))
 
-    return assembly.assemble(
-        path.name,
-        path,
-        roster,
-        options,
-        lambda train: (cache.cached_rows(path, [path], inputs, sum(sizes), decode)[0], ""),
-    )
+    def encode(train: np.ndarray) -> tuple[LazyRows, str]:
+        x, _ = cache.cached_rows(path, [path], inputs, sum(sizes), decode)
+        return x, images.size_note(x) if x.ndim == 4 else ""
+
+    if unused := [
+        n
+        for n in archive.names
+        if n not in used and not set(_INPUTS).isdisjoint(re.split("[_-]", n.lower()))
+    ]:
+        warnings.warn(
+            f"{path}: {listing(unused)} is not used; name splits like x_test and y_test, and mark "
+            "other test rows in an array called domain",
+            stacklevel=2,
+        )
+    return assembly.assemble(path.name, path, roster, options, encode)
 
 
 def _parts(archive: Archive) -> dict[int, dict[str, str]]:
     """For each role, its arrays' names by what is left of them without the role."""
     parts: dict[int, dict[str, str]] = {}
-    plain = {}
     for name in archive.names:
         words = re.split("[_-]", name.lower())
         if len(words) > 1 and (words[0] in ROLES or words[-1] in ROLES):
             role = ROLES[words.pop(0 if words[0] in ROLES else -1)]
             parts.setdefault(role, {})["_".join(words)] = name
-        else:
-            plain[name.lower()] = name
-    if not set(_INPUTS).isdisjoint(parts.get(TRAIN, ())):
-        return dict(sorted(parts.items()))
-    return {TRAIN: plain | {name.lower(): name for name in archive.names}}
+    # An array with no role in its name is the training rows'.
+    parts[TRAIN] = {name.lower(): name for name in archive.names} | parts.get(TRAIN, {})
+    return {
+        role: part
+        for role, part in sorted(parts.items())
+        if role == TRAIN or not part.keys().isdisjoint((*_INPUTS, *_LABELS))
+    }
 
 
 def _find(archive: Archive, role: int, part: dict[str, str], names: tuple[str, ...]) -> str:
@@ -88,8 +103,9 @@ def _find(archive: Archive, role: int, part: dict[str, str], names: tuple[str, .
         if name.lower() in part:
             return part[name.lower()]
     split = next(word for word, number in ROLES.items() if number == role)
+    wanted = f"{names[0]} or " * (role == TRAIN) + f"{names[0]}_{split}"
     raise DpshiftError(
-        f"{archive.path} has no array {names[0]} or {names[0]}_{split} (it has: "
+        f"{archive.path} has no array {wanted} (it has: "
         f"{listing(archive.names)}); add it, as in np.savez(path, x=x, y=y)"
     )
 
@@ -107,7 +123,7 @@ def _checked_sizes(archive: Archive, inputs: list[str]) -> list[int]:
                 f"{archive.path}: the rows of {name} and {inputs[0]} differ in shape or type; save "
                 "them alike"
             )
-        if dtype == np.uint8 and len(shape) == 4 and shape[1] in (1, 3) and shape[3] > 16:
+        if dtype == np.uint8 and len(shape) == 4 and shape[1] in (1, 3) and shape[3] > 4:
             raise DpshiftError(
                 f"{archive.path}: {name} has shape {shape}, with channels first; save "
                 f"{name}.transpose(0, 2, 3, 1)"

@@ -34,6 +34,7 @@ class Options:
     split: str = ""
     test_file: str = ""
     images: str = ""
+    exclude: tuple[str, ...] = TEXTS
     drop: tuple[str, ...] = TEXTS
     text: tuple[str, ...] = TEXTS
     categorical: tuple[str, ...] = TEXTS
@@ -49,7 +50,7 @@ class Options:
         for field in dataclasses.fields(self):
             if isinstance(field.default, Texts):
                 value = getattr(self, field.name)
-                items = [value] if isinstance(value, str | int) else value
+                items = checks.split_list(str(value)) if isinstance(value, str | int) else value
                 object.__setattr__(self, field.name, tuple(map(str, items)))
         checks.integer("data.seed", self.seed, at_least=0)
         checks.number("validation_fraction", self.validation_fraction, at_least=0, below=1)
@@ -75,5 +76,5 @@ class Options:
 ALWAYS = ("seed", "validation_fraction")
 DIVISION = ("test_fraction", "classes", "train_domains", "test_domains")
 COLUMN_ROLES = ("label", "task", "groups", "min_group_rows", "domain", "unit", "split")
-INPUT_COLUMNS = ("drop", "text", "categorical", "vocabulary")
+INPUT_COLUMNS = ("exclude", "drop", "text", "categorical", "vocabulary")
 LAYOUT = ("columns", "delimiter", "decimal", "dates", "quoting", "encoding")

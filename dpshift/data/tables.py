@@ -6,7 +6,7 @@ from pathlib import Path, PureWindowsPath
 import numpy as np
 
 from dpshift.checks import DpshiftError
-from dpshift.data import assembly, encoding, images
+from dpshift.data import assembly, encoding, images, lazy
 from dpshift.data.assembly import Roster, Target
 from dpshift.data.categories import Categories
 from dpshift.data.cells import fold
@@ -18,15 +18,15 @@ from dpshift.data.options import Options
 FILE = "file"  # the domain that is each row's file, unless a column has that name
 
 
-def load(name: str, paths: Sequence[Path], options: Options, test: Path | None = None) -> Dataset:
+def load(name: str, paths: Sequence[Path], options: Options, tests: Sequence[Path] = ()) -> Dataset:
     if not options.label:
-        raise DpshiftError(f"name the column of {paths[0]} to predict in data.label")
-    frame = Frame.read([*paths, test] if test else paths, [options.label], options.dialect)
+        raise DpshiftError(f"name the column of {paths[0]} to predict in --label, or data.label")
+    frame = Frame.read([*paths, *tests], [options.label], options.dialect)
     roles = None
-    if test:
+    if tests:
         if options.split:
             raise DpshiftError("data.split and data.test_file both name test rows; leave one out")
-        roles = np.repeat([assembly.TRAIN] * len(paths) + [assembly.TEST], frame.sizes)
+        roles = np.repeat([assembly.TRAIN] * len(paths) + [assembly.TEST] * len(tests), frame.sizes)
     return from_frame(name, frame, options, roles=roles)
 
 
@@ -52,13 +52,24 @@ def from_frame(
     named = [unit, split, options.images, "" if by_file else domain, *text, *categorical, *drop]
     frame.require([label, *filter(None, named), *(c for columns in groupings for c in columns)])
 
+    if domain and any(domain in columns for columns in groupings):
+        raise DpshiftError(
+            f"{frame.tables[0].path}: {domain!r} is the domain, whose values are scored apart "
+            "already; take it out of data.groups"
+        )
+    if options.exclude:
+        is_kept = _kept(frame, options.exclude)
+        frame, roles = frame.subset(is_kept), None if roles is None else roles[is_kept]
+        target = target and target._replace(y=target.y[is_kept])
+        inputs = None if inputs is None else lazy.take(inputs, is_kept)
+
     if options.task == "regression":
         target = Target(frame.targets(label))
     y, class_names = target or assembly.classes_of(frame.categories(label), options.classes)
 
     def column(name: str) -> Categories:
         if name == label and class_names:  # as merged
-            return Categories(y, list(class_names), list(class_names), str)
+            return Categories(np.array(class_names)[y], str, str)
         return frame.categories(name)
 
     roster = Roster(
@@ -85,6 +96,20 @@ def from_frame(
     return assembly.assemble(name, source, roster, options, encode)
 
 
+def _kept(frame: Frame, exclusions: Sequence[str]) -> np.ndarray:
+    """Whether each row escapes every `column: this|that`."""
+    is_kept = np.ones(sum(frame.sizes), bool)
+    for entry in exclusions:
+        name, _, values = entry.partition(": ")
+        if not values:
+            raise DpshiftError(f"data.exclude takes entries like 'site: a|b', not {entry!r}")
+        frame.require([name])
+        is_kept &= assembly.chosen(frame.categories(fold(name)), [entry], "data.exclude")[0] < 0
+    if not is_kept.any():
+        raise DpshiftError(f"{frame.tables[0].path}: data.exclude leaves no rows; exclude fewer")
+    return is_kept
+
+
 def _crossed(frame: Frame, entry: str) -> list[str]:
     """The columns of `this+that`."""
     return [fold(entry)] if fold(entry) in frame.names else [fold(c) for c in entry.split("+")]
@@ -94,7 +119,7 @@ def _files(frame: Frame) -> Categories:
     stems = [Path(table.path.name.removesuffix(".gz")).stem for table in frame.tables]
     if len(set(map(fold, stems))) < len(stems):
         stems = [f"{t.path.parent.name}/{s}" for t, s in zip(frame.tables, stems, strict=True)]
-    return Categories.of(np.repeat(stems, frame.sizes), str)
+    return Categories(np.repeat(stems, frame.sizes), str)
 
 
 def image_paths(frame: Frame, column: str) -> list[Path]:

@@ -33,9 +33,10 @@ OPTIONS: dict[str, dict[str, Any]] = {
         "min_group_rows": 10,
         "domain": "admission_source_id",
         "train_domains": ("emergency room: 7",),
-        "test_domains": ("referral: 1|2|3", "transfer: 4|5|6|10|18|22|25|26"),
+        "test_domains": ("referral: 1|2|3", "transfer: 4|5|6|10|22|25"),
         "unit": "patient_nbr",
         "drop": ("encounter_id",),
+        "exclude": ("discharge_disposition_id: 11|13|14|19|20|21",),  # died, or went to a hospice
         "categorical": (
             "admission_type_id",
             "discharge_disposition_id",
@@ -73,5 +74,5 @@ def find(name: str, folder: Path | None) -> list[Path]:
 
 def load(name: str, folder: Path, options: Options) -> Dataset:
     paths = find(name, folder)
-    test = paths.pop() if name == "adult" else None
-    return tables.load(name, paths, options, test)
+    tests = [paths.pop()] if name == "adult" else []
+    return tables.load(name, paths, options, tests)

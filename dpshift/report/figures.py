@@ -85,6 +85,7 @@ def by_category(
     shown = [textwrap.fill(name[:60], 22) for name in names.values()]
     axes.set_yticks(list(names), shown, parse_math=False)
     axes.set_ylim(max(names) + 0.5, min(names) - 0.5)
+    axes.locator_params(axis="x", nbins=5)
     axes.yaxis.grid(False)
     axes.xaxis.grid(alpha=0.25)
     return _data_uri(figure)

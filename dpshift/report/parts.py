@@ -10,7 +10,7 @@ from dpshift.report import tables
 
 _NOT_COVERED = (
     "These runs are seeded, so epsilon is that of the same run with a secret key. It does not "
-    "cover validation rows, tuning or these scores."
+    "cover validation rows, tuning, the preparation of inputs and labels, or these scores."
 )
 _WEAK = f"Weak: an epsilon of {formats.WEAK_EPSILON} or more promises almost no privacy."
 

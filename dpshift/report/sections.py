@@ -22,7 +22,8 @@ def describe(results: Results) -> Section:
     if results.study == "margin":
         warnings = _warnings(results) + margin.warnings(results)
         return Section(margin.title(results), warnings, *margin.parts(results), results)
-    return Section(shift.title(results), _warnings(results), *shift.parts(results), results)
+    warnings = _warnings(results) + shift.warnings(results)
+    return Section(shift.title(results), warnings, *shift.parts(results), results)
 
 
 def _warnings(results: Results) -> list[str]:
@@ -33,8 +34,8 @@ def _warnings(results: Results) -> list[str]:
         warnings.append("A run diverged, so its cells read n/a. Lower its learning rate.")
     elif table.value[table.split == "test"].isna().any():
         warnings.append(
-            "Some cells read n/a: predictions were constant or diverged, or a group had no rows or "
-            "only one class. The worst group is then undefined too."
+            "Some cells read n/a: their rows had one class, or predictions were constant or "
+            "diverged."
         )
     if len(record["config"]["seeds"]) == 1:
         warnings.append("One seed: the spread between runs is unknown.")

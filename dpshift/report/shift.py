@@ -14,6 +14,7 @@ from dpshift.studies.metrics import METRICS
 from dpshift.studies.store import Results
 
 _DIFFERENCES = ("gain", "fit_lost", "delta_g")
+_FEW_ROWS = 200
 _OVER_GROUPS = {
     "train_weighted": "train-weighted",
     "group_mean": "group mean",
@@ -35,8 +36,37 @@ def title(results: Results) -> str:
     return f"{results.study.capitalize()} shift on {record['data']['name']} ({record['model']})"
 
 
+def warnings(results: Results) -> list[str]:
+    """Those that only these studies have."""
+    table, found = results.table, []
+    if left_out := tables.unfinished_folds(table):
+        kept = [name for name in table.scenario.unique() if name not in left_out]
+        found.append(f"{left_out[0]} is unfinished, so scores are of {', '.join(kept)} alone.")
+    natural = table[(table.origin == "natural") & (table.metric == results.metric)]
+    sizes = natural.groupby("shift")["count"].min()
+    if (sizes < _FEW_ROWS).any():
+        found.append(
+            f"{sizes.idxmin()} has only {sizes.min()} rows. Its score is rough, and weighs as "
+            "much as any other shifted set's."
+        )
+    tests = results.selected.query("split == 'test'")
+    if len(
+        undefined := tests[
+            tests.metric.str.startswith("group_") & (tests.group != "") & tests.value.isna()
+        ]
+    ):
+        first = undefined.iloc[0]
+        found.append(
+            "The worst group reads n/a where any group's score is undefined, as for "
+            f"{first.group} in test set {first['shift']}, which has {first['count']} rows."
+        )
+    return found
+
+
 def parts(results: Results) -> Parts:
-    study = _Study(results.selected, results.metric, results.table)
+    left_out = tables.unfinished_folds(results.table)
+    selected, grid = (t[~t.scenario.isin(left_out)] for t in (results.selected, results.table))
+    study = _Study(selected, results.metric, grid)
     details = [study.gap_table(method) for method in study.private or study.methods]
     if study.has_groups:
         details += [study.group_table(method) for method in study.methods]

@@ -60,6 +60,15 @@ def by_severity(runs: pd.DataFrame, metric: str = "accuracy") -> pd.DataFrame:
     return grouped[["train", "test"]].agg(lambda values: values.mean(skipna=False))
 
 
+def unfinished_folds(table: pd.DataFrame) -> list[str]:
+    """Training sets that would be averaged with others, but have finished fewer runs than they."""
+    tests = table[table.split == "test"]
+    if not (tests.groupby("severity").scenario.nunique() > 1).any():
+        return []
+    runs = table[table.metric.isin(["steps", "margin"])].scenario.value_counts()
+    return list(runs.index[runs < runs.max()])
+
+
 def gaps(table: pd.DataFrame, method: Method, metric: str = "accuracy") -> pd.DataFrame:
     """The appendix's table by (severity, seed), on the runs that both methods finished.
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-_STEP = 20  # every minority share is a whole number of twentieths
+STEP = 20  # every minority share is a whole number of twentieths
 
 
 def class_sizes(cells: np.ndarray, shares: Iterable[float]) -> list[int]:
@@ -15,7 +15,7 @@ def class_sizes(cells: np.ndarray, shares: Iterable[float]) -> list[int]:
     counts, shares, sizes = np.bincount(cells, minlength=4), list(shares), []
     for majority, minority in ((counts[0], counts[1]), (counts[3], counts[2])):
         size = int(min(minority / max(shares), majority / (1 - min(shares))) + 1e-9)
-        sizes.append(size - size % _STEP if size >= _STEP else size)
+        sizes.append(size - size % STEP if size >= STEP else size)
     return sizes
 
 

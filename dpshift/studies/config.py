@@ -1,8 +1,6 @@
 """The one way that settings are laid over a study's defaults."""
 
-import csv
 import difflib
-import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -91,10 +89,7 @@ def _like(default: Any, name: str, value: Any) -> Any:
 
 def _sequence_like(default: tuple[Any, ...], name: str, value: Any) -> tuple[Any, ...]:
     if isinstance(value, str):
-        text = " ".join(value.splitlines()).strip()
-        text = text[1:-1] if text[:1] + text[-1:] in ("()", "[]") else text
-        (parts,) = csv.reader([text], skipinitialspace=True)
-        value = [re.sub(r"^'(.*)'$", r"\1", part.strip()) for part in parts if part.strip()]
+        value = checks.split_list(value)
     elif not isinstance(value, list | tuple | range | np.ndarray):
         value = [value]
     is_text = isinstance(default, Texts)

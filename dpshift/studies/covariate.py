@@ -26,8 +26,13 @@ def scenarios(dataset: Dataset, config: ConfigDict) -> list[Scenario]:
     kind = checks.one_of("shift.kind", config.shift.kind, ("auto", "generated", "given"))
     for name in config.shift.corruptions:
         checks.one_of("corruption", name, CORRUPTIONS)
-    if kind == "given" or (kind == "auto" and dataset.shifted):
+    # Naming corruptions asks for them, which natural shifts cannot give.
+    is_named = config.shift.corruptions != DEFAULTS["corruptions"]
+    has_own = any(test.origin == "released" or not is_named for test in dataset.shifted)
+    if kind == "given" or (kind == "auto" and has_own):
         tests, about = _given(dataset, config), _GIVEN
+        if any(test.origin == "released" for test in tests):
+            about += " These are the released files of CIFAR-10-C."
     else:
         tests, about = _generated(dataset, config), _GENERATED
         if stand_ins := [name for name in APPROXIMATED if name in config.shift.corruptions]:

@@ -32,7 +32,8 @@ def _points(config: ConfigDict, method: str, n: int, sigma: float, clip_norm: fl
     for batch_size in _listed(config[method].batch_size):
         if checks.integer(f"{method}.batch_size", batch_size, at_least=1) > n:
             raise DpshiftError(
-                f"{method}.batch_size is {batch_size} but there are {n} training examples; lower it"
+                f"{method}.batch_size is {batch_size} but there are {n} training examples; set "
+                "erm.batch_size and sl.batch_size to that or less"
             )
         plan = Plan(
             num_examples=n,

@@ -7,6 +7,7 @@ import os
 import tempfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from time import monotonic
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +18,7 @@ from dpshift.checks import DpshiftError
 from dpshift.data.dataset import Dataset
 from dpshift.studies import config as configs
 from dpshift.studies import inputs, store
+from dpshift.studies.metrics import Row
 from dpshift.studies.registry import STUDIES
 from dpshift.studies.runs import OwnParts, PlannedStudy, Run
 from dpshift.studies.scenario import Shift
@@ -25,6 +27,7 @@ from dpshift.training.network import Model
 
 # (the current run's label, the share of the study that is done)
 OnProgress = Callable[[str, float], None]
+_SAVE_RATIO = 20  # saving takes at most one part in this many of the time
 # Values that a config may hold beside its settings.
 _PARTS = ("dataset", *(field.name for field in dataclasses.fields(OwnParts)))
 
@@ -55,7 +58,7 @@ def run_study(
     Args:
       config: from `default_config`, or only `study` and the settings that differ. It may also
         hold any of the values below, under their names.
-      out: the folder for `results.csv` and `config.json`, which are saved after every run.
+      out: the folder for `results.csv` and `config.json`, which are saved as runs finish.
       dataset: your own, in place of `config.data.name`.
       model: your own Flax model, or a function from the number of classes to one.
       shift: your own function from a dataset and the config to a list of `Scenario`.
@@ -133,15 +136,28 @@ def execute(study: Prepared, on_progress: OnProgress | None = None) -> store.Res
         if on_progress:
             on_progress(run.label, (before + share * run.work) / total)
 
-    rows, work_done = [], 0.0
-    for runs_done, run in enumerate(study.runs, start=1):
-        report(run, work_done, 0)
-        rows += [shared | row for row in run.execute(functools.partial(report, run, work_done))]
-        report(run, work_done, 1)
-        work_done += run.work
+    rows: list[Row] = []
+    runs_done, work_done, next_save = 0, 0.0, 0.0
+
+    def save() -> store.Results:
         results = store.Results(store.as_table(rows), record | {"runs_done": runs_done})
-        if study.folder and (results.is_complete or not study.replaces_whole):
+        if study.folder and runs_done and (results.is_complete or not study.replaces_whole):
             store.save(study.folder, results)
+        return results
+
+    try:
+        for run in study.runs:
+            report(run, work_done, 0)
+            measured = run.execute(functools.partial(report, run, work_done))
+            report(run, work_done, 1)
+            rows += [shared | row for row in measured]
+            runs_done, work_done = runs_done + 1, work_done + run.work
+            # Every save writes the whole table, which a large grid's runs would wait for.
+            if (start := monotonic()) >= next_save:
+                save()
+                next_save = start + _SAVE_RATIO * (monotonic() - start)
+    finally:
+        results = save()
     return results
 
 

@@ -3,7 +3,9 @@
 import collections
 import dataclasses
 import functools
+import inspect
 from collections.abc import Sequence
+from typing import Any
 
 import flax.errors
 import flax.linen as nn
@@ -139,14 +141,14 @@ def _model(config: ConfigDict, own: OwnParts, dataset: Dataset) -> Model:
         structure, variables = network.split(jax.random.key(0), model, x)
         return structure.apply(variables, network.as_inputs(x))
 
+    built = _built(model, wanted)
     try:
-        built = model if isinstance(model, nn.Module | nnx.Module) else model(wanted)
         row = jax.ShapeDtypeStruct((1, *x.shape[1:]), jax.dtypes.canonicalize_dtype(x.dtype))
         shape = jax.eval_shape(functools.partial(first_output, built), row).shape[1:]
     except (TypeError, AttributeError, flax.errors.FlaxError) as error:
         raise DpshiftError(
             f"the model cannot take inputs of shape {x.shape[1:]} ({type(error).__name__}: "
-            f"{error}); give a Flax model, or a function from the number of outputs to one"
+            f"{error}); fit its first layer to them"
         ) from error
     if shape != (wanted,):
         task = "is regression" if dataset.is_regression else f"has {wanted} classes"
@@ -155,3 +157,16 @@ def _model(config: ConfigDict, own: OwnParts, dataset: Dataset) -> Model:
             "pass a function from the number of classes to a model"
         )
     return built
+
+
+def _built(model: Any, outputs: int) -> Model:
+    if isinstance(model, nn.Module | nnx.Module):
+        return model
+    try:
+        takes_rngs = "rngs" in inspect.signature(model).parameters
+        return model(outputs, rngs=nnx.Rngs(0)) if takes_rngs else model(outputs)
+    except TypeError as error:
+        raise DpshiftError(
+            f"cannot build the model from its number of outputs ({error}); give a Flax model, or "
+            "a function such as `lambda outputs: Mine(64, outputs)`"
+        ) from error

@@ -37,7 +37,10 @@ def scenarios(dataset: Dataset, config: ConfigDict) -> list[Scenario]:
     if kind == "auto":
         kind = "natural" if dataset.group_names or not is_images(dataset.test.x) else "stripes"
     if kind != "stripes" and not dataset.group_names:
-        raise DpshiftError(f"{dataset} has no groups; name their column in data.groups")
+        raise DpshiftError(
+            f"{dataset} has no groups; name their column in data.groups, or from Python give "
+            "groups and group_names"
+        )
     return kinds[kind](dataset, config)
 
 
@@ -94,6 +97,13 @@ def _resampled(dataset: Dataset, config: ConfigDict) -> list[Scenario]:
 
     test = task.test.take(resampling.equalised(rng_for(seed, "equal groups"), _cells(task.test)))
     (first, second), classes, groups = sizes(task.train), task.class_names, task.group_names
+    if min(first, second) < resampling.STEP:
+        count, name = min(zip(np.bincount(_cells(task.train)), groups, strict=True))
+        raise DpshiftError(
+            f"{task} has too few training rows for a 5% minority: the group "
+            f"'{name}' has {count}; use more rows, or set "
+            "shift.kind=natural"
+        )
     about = _RESAMPLED.format(f"{first:,}", classes[0], f"{second:,}", classes[1], *groups[1:3])
     tested = ShiftedSet("equal groups", 0, lambda: test, origin="resampled")
     return _by_severity(task, config, skewed, tested, groups, about)

@@ -116,7 +116,7 @@ def test_the_preset_gives_auc_by_sex_ethnicity_and_insurance(tmp_path, run_prese
 
 
 def test_the_notes_table_streams(tmp_path):
-    notes = [{"HADM_ID": i, "TEXT": "word\n" * 2000} for i in range(3000)]
+    notes = [{"HADM_ID": i, "TEXT": ("word " * 100 + "\n") * 20} for i in range(3000)]
     write(tmp_path, [{}], notes, ".csv")
     tracemalloc.start()
     mimic.cohort(tmp_path)

@@ -3,7 +3,7 @@ import os
 import numpy as np
 import pytest
 
-from dpshift import DpshiftError, load_dataset
+from dpshift import Dataset, DpshiftError, Split, load_dataset
 
 Y = np.arange(60) % 2
 X = np.c_[Y, np.arange(60) / 7]
@@ -14,7 +14,8 @@ X = np.c_[Y, np.arange(60) / 7]
     [
         {"x": X, "y": Y},
         {"X": np.asfortranarray(X).astype(">f8"), "Y": np.array(["no", "yes"])[Y]},
-        {"x": X, "y": Y.astype(float)},
+        {"x": X, "y": Y.astype(float), "test_size": np.array(3)},
+        {"x": X[:48], "y": Y[:48], "x_test": X[48:], "y_test": Y[48:]},
         {"x_train": X[:48], "y_train": Y[:48], "x_test": X[48:], "y_test": Y[48:]},
         {
             "train_images": X[:48],
@@ -45,10 +46,12 @@ def test_groups_domains_and_grey_images(tmp_path):
     ("arrays", "message"),
     [
         ({"x": X}, "no array y or y_train.*add it"),
+        ({"x": X, "y": Y, "y_test": Y}, "no array x_test"),
+        ({"x_train": X, "y_train": Y, "x_test": X, "y_test": Y, "unit": Y}, "no array unit_test"),
         ({"x": X, "y": Y[1:]}, "one value for each of the 60 rows"),
         ({"x": X, "y": np.eye(2)[Y]}, "argmax"),
         ({"x": X * np.nan, "y": Y}, "NaN or inf; fill"),
-        ({"x": np.zeros((60, 3, 32, 32), np.uint8), "y": Y}, "transpose"),
+        ({"x": np.zeros((60, 3, 8, 8), np.uint8), "y": Y}, "transpose"),
     ],
 )
 def test_bad_arrays_are_named(tmp_path, arrays, message):
@@ -89,3 +92,18 @@ def test_the_cache_is_private_and_a_damaged_entry_is_made_again(tmp_path, monkey
     assert entry.stat().st_ino == made
     entry.write_bytes(entry.read_bytes()[:-1])
     np.testing.assert_array_equal(load_dataset(tmp_path / "a.npz").train.x, first)
+
+
+def test_an_unnamed_group_and_a_person_in_two_splits_are_refused():
+    rows = Split(X, Y, groups=np.arange(60) % 3, units=np.arange(60) // 4)
+    train, test = rows.take(np.arange(30)), rows.take(np.arange(30, 60))
+    with pytest.raises(DpshiftError, match="groups run from 0 to 2, but group_names has 2"):
+        Dataset("mine", train, test, "ab", group_names="xy")
+    with pytest.raises(DpshiftError, match="both train and test rows"):
+        Dataset("mine", train, test, "ab")
+
+
+def test_inputs_that_are_not_used_are_pointed_out(tmp_path):
+    np.savez(tmp_path / "a.npz", x=X, y=Y, x_ood=X, y_ood=Y)
+    with pytest.warns(UserWarning, match="x_ood is not used"):
+        load_dataset(tmp_path / "a.npz")

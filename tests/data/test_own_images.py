@@ -88,6 +88,7 @@ def eps(path):
         ),
         (eps, r"3\.PNG cannot be read as an image \(its format is unknown"),
         (lambda p: p.rename(p.parents[1] / p.name), r"train/3\.PNG is at another level.*move it"),
+        (lambda p: p.rename(p.with_suffix(".heic")), r"3\.heic and 0 more.*convert them"),
         (lambda p: (p.parents[1] / "dog").mkdir(), "dog holds no .*add some"),
         (lambda p: p.parent.rename(p.parents[1] / "cats"), "no training row has the class 'cat'"),
         (lambda p: (p.parent / "loop").symlink_to(p.parents[1]), "loop links to"),

@@ -67,6 +67,7 @@ def test_a_natural_shift_runs_to_a_page(tmp_path, table):
         ).to_csv(path),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*is read as")
 def test_a_table_reads_alike_however_it_was_saved(tmp_path, table, save):
     save(table, tmp_path / "saved")
     assert (
@@ -195,6 +196,12 @@ def test_an_id_among_the_inputs_is_pointed_out(tmp_path, table):
         (lambda t: t, {"train_domains": ()}, "set data.train_domains"),
         (lambda t: t, {"test_domains": "north"}, "take it out of one"),
         (lambda t: t, {"groups": "dose"}, "change data.groups"),
+        (lambda t: t, {"groups": "site"}, "take it out of data.groups"),
+        (
+            lambda t: t.assign(is_test=t.index // 500),
+            {"split": "is_test"},
+            "write train, validation or test",
+        ),
         (lambda t: t, {"split": "sex"}, "write train, validation or test"),
         (lambda t: t, {"drop": ["dose", "weight", "sex"]}, "no column to learn from"),
         (
@@ -228,3 +235,48 @@ def test_an_empty_group_is_refused_and_its_fix_works(tmp_path, table):
     ):
         run_study(settings)
     assert "not scored: sex: x" in run_study(settings | {"data.min_group_rows": 2}).record["about"]
+
+
+def test_every_file_of_a_test_pattern_is_a_test_file(tmp_path, table):
+    for name, rows in (("train", table[:400]), ("test_1", table[400:450]), ("test_2", table[450:])):
+        rows.to_csv(tmp_path / f"{name}.csv")
+    data = load_dataset("*.csv", tmp_path, label="sick", test_file="test_*.csv")
+    assert (len(data.train) + len(data.validation), len(data.test)) == (400, 200)
+
+
+def test_excluded_rows_are_in_no_split_and_a_misspelt_value_is_pointed_out(tmp_path, table):
+    with pytest.warns(UserWarning, match="no row has the 'male'"):
+        data = load(tmp_path, table, exclude="sex: m|male", groups=())
+    splits = (data.train, data.validation, data.test, *(test.load() for test in data.shifted))
+    assert sum(map(len, splits)) == sum(table.sex == "f")
+
+
+def test_resampling_refuses_shares_that_it_cannot_make(tmp_path, table):
+    table.assign(sex=np.where((table.sick == "yes") != (table.index % 29 == 0), "f", "m")).to_csv(
+        tmp_path / "t.csv"
+    )
+    data = {"name": tmp_path / "t.csv", "label": "sick", "groups": "sex", "test_fraction": 0.5}
+    settings = {"shift.kind": "resampled", "train.validation_fraction": 0, "train.patience": 0}
+    with pytest.raises(DpshiftError, match="too few training rows for a 5% minority"):
+        run_study({"study": "subpopulation", "data": data} | settings)
+
+
+def test_like_spellings_merge_with_a_warning_unless_both_are_listed(tmp_path, table):
+    table["sick"] = np.resize(["a", "A", "b", "+", "-"], len(table))
+    assert load(tmp_path, table, classes="a,A,b,+,-").class_names == ("a", "A", "b", "+", "-")
+    with pytest.warns(UserWarning, match="line 3 has 'A'.*read as 'a'"):
+        assert load(tmp_path, table, exclude="sick: -").class_names == ("+", "a", "b")
+
+
+def test_a_domain_called_na_is_not_a_blank_one(tmp_path, table):
+    data = load(tmp_path, table.replace({"north": "NA", "south": ""}), train_domains="NA")
+    sizes = {test.name: len(test.load()) for test in data.shifted}
+    assert sizes == {"missing": sum(table.site == "south"), "<b>é": sum(table.site == "<b>é")}
+
+
+def test_a_dataframe_and_a_parquet_folder_read_like_the_file(tmp_path, table):
+    table = table.replace("<b>é", "east").sort_values("site", kind="stable")
+    table.to_parquet(tmp_path / "parts", partition_cols=["site"])
+    expected = load(tmp_path, table).fingerprint()
+    assert load_dataset(tmp_path / "parts", **ROLES).fingerprint() == expected
+    assert load_dataset(table.convert_dtypes(), **ROLES).fingerprint() == expected

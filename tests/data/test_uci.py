@@ -57,7 +57,7 @@ def test_a_missing_or_wrong_file_is_named(text, message, tmp_path):
     ("name", "home_rows", "domains"),
     [
         ("adult", 33_906, ["government", "self-employed"]),
-        ("diabetes130", 57_494, ["referral", "transfer"]),
+        ("diabetes130", 55_850, ["referral", "transfer"]),
         ("sentiment", 1000, ["imdb", "yelp"]),
     ],
 )

@@ -3,8 +3,7 @@ import sys
 
 import numpy as np
 import pytest
-from safetensors.numpy import load_file, save_file
-from sklearn.datasets import load_sample_image
+from safetensors.numpy import save_file
 
 from dpshift import DpshiftError, features, pretrained_features, run_study
 from dpshift.features import weights
@@ -35,15 +34,15 @@ def model(tmp_path, monkeypatch):
 
 @pytest.fixture
 def computed(monkeypatch):
-    """How many images went through the network, call by call."""
-    counts, compute = [], features.Extractor._compute
+    """The images that went through the network, call by call."""
+    batches, compute = [], features.Extractor._compute
 
-    def counting(self, images):
-        counts.append(len(images))
+    def recording(self, images):
+        batches.append(images)
         return compute(self, images)
 
-    monkeypatch.setattr(features.Extractor, "_compute", counting)
-    return counts
+    monkeypatch.setattr(features.Extractor, "_compute", recording)
+    return batches
 
 
 def test_no_image_goes_through_one_model_twice(model, computed):
@@ -51,7 +50,7 @@ def test_no_image_goes_through_one_model_twice(model, computed):
     everything = pretrained_features(IMAGES, model=model, size=32)
     np.testing.assert_array_equal(everything[[4, 1]], some)
     assert not np.allclose(pretrained_features(IMAGES, model=model, size=40), everything)
-    assert computed == [2, 4, 6]
+    assert list(map(len, computed)) == [2, 4, 6]
 
 
 def test_other_channels_are_grey_images_side_by_side(model):
@@ -66,9 +65,9 @@ def test_a_study_shifts_images_before_their_features_are_taken(model, quick, com
     results = run_study(
         settings | {"study": "covariate", "shift": shift, "data.test_examples": 100}
     )
-    assert sum(computed) == 200 + 2 * 100
-    clean, shifted = results.selected.query("split == 'test'").groupby("severity").value.mean()
-    assert clean > shifted + 0.1
+    assert sum(map(len, computed)) == 200 + 2 * 100
+    clean, shifted = computed[-2:]
+    assert shifted.std(axis=(1, 2, 3)) == pytest.approx(0.15 * clean.std(axis=(1, 2, 3)), abs=1)
     assert results.record["model"] == "logistic on features"
 
 
@@ -93,11 +92,15 @@ def test_bad_models_are_named(model, tmp_path, monkeypatch):
         pretrained_features(IMAGES, model=model)
 
 
-def test_the_real_resnet_s_own_head_recognises_a_flower():
+def test_the_real_resnet_gives_timm_s_features():
     try:
-        tensors = load_file(weights._file(features.DEFAULT_MODEL, "model.safetensors"))
-    except DpshiftError:
+        weights.load(features.DEFAULT_MODEL)
+    except DpshiftError as error:
+        if "cannot get" not in str(error):
+            raise
         pytest.skip("needs Hugging Face, or a cached copy of the model")
-    (pooled,) = pretrained_features(load_sample_image("flower.jpg")[None, :, 106:533])
-    logits = tensors["fc.weight"] @ pooled + tensors["fc.bias"]
-    assert 985 in np.argsort(logits)[-3:]  # ImageNet's daisy
+    squares = np.random.default_rng(0).integers(256, size=(2, 8, 8, 3), dtype=np.uint8)
+    pooled = pretrained_features(squares.repeat(8, 1).repeat(8, 2), size=64)
+    # From timm 1.0.32 on PyTorch 2.13.
+    assert pooled.argmax(axis=1).tolist() == [292, 292]
+    np.testing.assert_allclose(pooled.sum(axis=1), [16.451, 16.3], rtol=1e-4)

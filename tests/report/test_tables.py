@@ -88,3 +88,22 @@ def test_epsilon_and_tv_stand_beside_every_sigma(methods):
     assert bool(with_sigma) == ("sl" in methods)
     assert all("2.388" in line and "0.393" in line for line in with_sigma)
     assert [warning[:8] for warning in section.warnings] == ["One seed", "Delta is"]
+
+
+def test_an_unfinished_fold_is_left_out_of_both_methods():
+    rows = [
+        *run("erm", 0, 1, [0.8], scenario="fold A"),
+        *run("sl", 0, 1, [0.8], scenario="fold A"),
+        *run("erm", 0, 1, [0.4], scenario="fold B"),
+    ]
+    rows += [row | {"metric": "steps"} for row in rows if row["split"] == "train"]
+    record = {
+        "config": {"study": "covariate", "seeds": [0], "delta": 1e-5},
+        "data": {"name": "made up", "train_examples": 9},
+        "model": "logistic",
+        "runs_done": 3,
+        "runs_planned": 4,
+    }
+    section = sections.describe(store.Results(store.as_table(rows), record))
+    assert section.summary.rows[1][-2] == "+0.000"
+    assert "fold B is unfinished, so scores are of fold A alone." in section.warnings

@@ -31,8 +31,12 @@ def test_the_best_mean_on_validation_rows_wins():
     assert chosen({1: [0.6, 0.6], 2: [0.7, 0.7], 3: [0.9, 0.4]}) == {2}
 
 
-def test_a_setting_that_diverged_or_is_unfinished_does_not_win():
-    assert chosen({1: [0.6, 0.6], 2: [0.9, math.nan], 3: [0.9]}) == {1}
+def test_a_partial_grid_is_ranked_on_the_seeds_that_all_have_finished():
+    assert chosen({1: [0.5, 1.0], 2: [0.7], 3: [0.6]}) == {2}
+
+
+def test_a_setting_that_diverged_does_not_win():
+    assert chosen({1: [0.6, 0.6], 2: [0.9, math.nan], 3: [0.5]}) == {1}
     assert chosen({1: [math.nan], 2: [math.nan]}) == {1}
 
 

@@ -6,6 +6,7 @@ import numpy as np
 import optax
 import pandas as pd
 import pytest
+from flax import nnx
 
 import dpshift
 from dpshift import Dataset, DpshiftError, Scenario, ShiftedSet, Split, run_study
@@ -162,3 +163,15 @@ def test_finished_results_survive_an_interrupted_or_a_different_study(quick, tmp
     assert record["environment"]["versions"]["jax"] == jax.__version__
     assert run_study(record["config"], tmp_path).is_complete
     assert (tmp_path / "results.csv").read_bytes() == before
+
+
+def test_an_nnx_class_is_built_from_its_number_of_outputs(quick):
+    class Mine(nnx.Module):
+        def __init__(self, outputs, rngs):
+            self.layer = nnx.Linear(64, outputs, rngs=rngs)
+
+        def __call__(self, x):
+            return self.layer(x.reshape(len(x), -1))
+
+    table = run_study(quick | {"study": "label", "methods": "erm", "seeds": 0}, model=Mine).table
+    assert table.query("severity == 0").value.item() > 0.8

@@ -18,7 +18,7 @@ ABOUT = (
     "The poster's method trains a linear model at every margin of a geometric grid and picks one "
     "by noisy training error. The default method is dpshift's refinement of it. Each epsilon "
     "covers a whole search. Each input is scaled to unit length, and each image first loses its "
-    "own mean, so no row's features depend on another row."
+    "own mean; that scaling reads no other row."
 )
 # The poster's method keeps the name that stored results know it by.
 _STORED_AS = {"paper": "adaptive_margin"}
