@@ -66,7 +66,7 @@ def test_each_row_gets_its_own_image_with_bands_last(tmp_path, urban):
 def test_the_preset_regresses_on_five_folds(tmp_path, run_preset):
     write(tmp_path, made_up())
     results, page = run_preset(
-        "povertymap", tmp_path, data__train_examples=16, erm__learning_rate=1e-4, train__patience=0
+        "povertymap", tmp_path, data__train_examples=16, methods="sl", train__patience=0
     )
     abroad = results.table.query("shift == 'other countries' and method == 'sl'")
     by_group = abroad.query("metric == 'group_pearson_r'").groupby("scenario").value.min()
