@@ -24,9 +24,11 @@ def read(path: Path) -> Mapping[str, Any] | ConfigDict:
         raise DpshiftError(f"{path} must hold a JSON object, or a get_config() that returns a dict")
     if "format_version" not in settings:
         return settings
-    if own := settings.get("own_parts"):
+    own = list(settings.get("own_parts", ()))
+    own += ["dataset"] if settings.get("data", {}).get("is_from_python") else []
+    if own:
         raise DpshiftError(
-            f"{path} does not hold the {next(iter(own))} that its study got from Python; run that "
+            f"{path} does not hold the {own[0]} that its study got from Python; run that "
             "code, or its config file, again"
         )
     return settings.get("config", {})

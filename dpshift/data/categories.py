@@ -20,6 +20,10 @@ def _in_order(key: str) -> tuple[float, list[str | int]]:
     return number, [int(part) if place % 2 else part for place, part in enumerate(parts)]
 
 
+def likeness(cell: str) -> str:
+    return identity(cell.rstrip().removesuffix("."))
+
+
 def _tidy(cell: str) -> str:
     return " ".join(cell.split()) or BLANK
 
@@ -40,7 +44,7 @@ class Categories:
         self,
         cells: Sequence[str] | np.ndarray,
         place: Callable[[int], str],
-        key: Callable[[str], str] = identity,
+        key: Callable[[str], str] = likeness,
     ) -> None:
         self.place = place
         self._spelled, written = distinct(np.asarray(cells, object))
@@ -82,13 +86,13 @@ class Categories:
         A value takes its own spelling, and any like it that no other value has.
         """
         exact: dict[str, int] = {}
-        names, found = [], {identity(spelling) for spelling in self._spellings}
+        names, found = [], {likeness(spelling) for spelling in self._spellings}
         for number, entry in enumerate(entries):
             name, values = entry, [entry]
-            if identity(entry) not in found:
+            if likeness(entry) not in found:
                 name, _, listed = entry.partition(": ")
                 values = (listed or name).split("|")
-            absent = [value for value in values if identity(_tidy(value)) not in found]
+            absent = [value for value in values if likeness(_tidy(value)) not in found]
             if absent == values:
                 raise DpshiftError(f"no row has {entry!r}; choose from {listing(self.names)}")
             if absent:
@@ -97,6 +101,6 @@ class Categories:
                 if exact.setdefault(value, number) != number:
                     raise DpshiftError(f"{entry!r} repeats {value!r}; list it once")
             names.append(name)
-        alike = {identity(value): number for value, number in reversed(exact.items())}
-        numbers = [exact.get(s, alike.get(identity(s), -1)) for s in self._spellings]
+        alike = {likeness(value): number for value, number in reversed(exact.items())}
+        numbers = [exact.get(s, alike.get(likeness(s), -1)) for s in self._spellings]
         return np.array(numbers)[self._spelled], names

@@ -9,7 +9,8 @@ import numpy as np
 from scipy import sparse
 
 from dpshift.checks import DpshiftError
-from dpshift.data.cells import MISSING, fold, identity
+from dpshift.data.categories import likeness
+from dpshift.data.cells import MISSING, fold
 from dpshift.data.frame import Frame
 from dpshift.data.lazy import Inputs, LazyRows
 
@@ -109,7 +110,7 @@ def _numbers(frame: Frame, name: str, numbers: np.ndarray, train: np.ndarray) ->
 
 
 def _category(cell: str) -> str:
-    return "" if (key := identity(cell)) in MISSING else key
+    return "" if (key := likeness(cell)) in MISSING else key
 
 
 def _one_hot(codes: np.ndarray, train: np.ndarray) -> sparse.csr_matrix:

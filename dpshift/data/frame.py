@@ -9,8 +9,8 @@ import numpy as np
 
 from dpshift.checks import DpshiftError
 from dpshift.data import files
-from dpshift.data.categories import Categories, listing
-from dpshift.data.cells import fold, identity
+from dpshift.data.categories import Categories, likeness, listing
+from dpshift.data.cells import fold
 from dpshift.data.columns import parse_columns
 from dpshift.data.delimited import Dialect, Table, read_table
 
@@ -70,7 +70,7 @@ class Frame:
         table, row = self.table_of(row)
         return table.place(row, name)
 
-    def categories(self, name: str, key: Callable[[str], str] = identity) -> Categories:
+    def categories(self, name: str, key: Callable[[str], str] = likeness) -> Categories:
         return Categories(self.cells(name), lambda row: self.place(row, name), key)
 
     def subset(self, is_kept: np.ndarray) -> Self:

@@ -110,6 +110,8 @@ def _stays(folder: Path) -> list[Stay]:
         if age >= _ADULT_YEARS and table.time(outtime) - start > _WINDOW:
             cells = {"subject_id": person, "sex": sex, "dbsource": system}
             stays.append(Stay(admission, start, cells | admissions[admission]))
+    if not stays:
+        raise DpshiftError(f"{table.path} has no adult's stay of over 48 hours; get the full table")
     return sorted(stays, key=lambda stay: (stay.admission, stay.start))
 
 

@@ -53,7 +53,8 @@ class StreamedCsv:
         header = [fold(name) for name in records.split(first.rstrip("\r\n"), delimiter)]
         if missing := [name for name in self._wanted if name not in header]:
             raise DpshiftError(
-                f"{self.path} has no column {missing[0]!r}; get the original file again"
+                f"{self.path}: its first line names no column {missing[0]!r}; get the original "
+                "file again"
             )
         chosen = operator.itemgetter(*map(header.index, self._wanted))
         rows = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=True)

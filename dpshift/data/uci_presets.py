@@ -16,7 +16,7 @@ OPTIONS: dict[str, dict[str, Any]] = {
     "adult": {
         "columns": ADULT_COLUMNS,
         "label": "income",
-        "classes": ("at most 50K: <=50K|<=50K.", "over 50K: >50K|>50K."),
+        "classes": ("at most 50K: <=50K", "over 50K: >50K"),
         "groups": ("sex",),
         "domain": "workclass",
         "train_domains": ("Private",),

@@ -119,6 +119,7 @@ def _plan(
     planned = STUDIES[config.study].plan(folds, config, own)
     fingerprint = "+".join(fold.fingerprint() for fold in folds)
     facts: dict[str, Any] = {"name": folds[0].name, "fingerprint": fingerprint}
+    facts |= {"is_from_python": True} if dataset else {}
     if (units := folds[0].train.units) is not None:
         facts["rows_per_person"] = int(np.unique(units, return_counts=True)[1].max())
     return planned, facts

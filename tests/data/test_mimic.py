@@ -131,6 +131,7 @@ def test_the_notes_table_streams(tmp_path):
         ("NOTEEVENTS.csv.gz", lambda raw: raw[:-20], "damaged"),
         ("NOTEEVENTS.csv", lambda raw: raw[:-4], "damaged"),
         ("NOTEEVENTS.csv", lambda raw: raw.splitlines()[0], "demo has no notes"),
+        ("ICUSTAYS.csv", lambda raw: raw.splitlines()[0], "no adult's stay"),
         ("ICUSTAYS.csv", lambda raw: raw[:-12], "line 2 has 5 cells"),
         ("ICUSTAYS.csv", lambda raw: raw.replace(b"2150-03-01", b"3/1/50"), "not a time"),
         (

@@ -63,7 +63,7 @@ def test_a_natural_shift_runs_to_a_page(tmp_path, table):
         ),
         lambda t, path: t.to_csv(path, compression="gzip", na_rep="N/A"),
         lambda t, path: t.assign(
-            sick=np.where(t.index % 2, t.sick.str.title() + " ", t.sick)
+            sick=np.where(t.index % 2, t.sick.str.title() + ". ", t.sick)
         ).to_csv(path),
     ],
 )
