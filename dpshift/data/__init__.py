@@ -13,11 +13,11 @@ from dpshift.checks import DpshiftError
 from dpshift.data import folders, frame, npz, tables, tfds
 from dpshift.data.catalogue import DATASETS
 from dpshift.data.dataset import Dataset
-from dpshift.data.options import ALWAYS, COLUMN_ROLES, DIVISION, INPUT_COLUMNS, LAYOUT, Options
+from dpshift.data.options import ALWAYS, COLUMN_ROLES, DIVISION, LAYOUT, TABLE, Options
 from dpshift.data.tfds_records import PREFIX
 
 PathName = str | os.PathLike[str]
-_TABLE = (*DIVISION, *COLUMN_ROLES, *INPUT_COLUMNS, "images", "image_size")
+_OWN_TABLE = (*TABLE, "images", "image_size")
 _FOLDER = (*DIVISION, "image_size")
 _NOT_TABLES = (".npy", ".npz", ".pkl", ".pt", ".h5", ".hdf5")
 
@@ -53,8 +53,9 @@ def load_dataset(name: Any, data_dir: PathName | None = None, **options: Any) ->
     if table is None:
         load, reads = _reader(name, folder, chosen)
     else:
+        tables.require_label(name, chosen)
         load = functools.partial(tables.from_frame, name, frame.from_pandas(table), chosen)
-        reads = _TABLE
+        reads = _OWN_TABLE
     for option in known:
         if option not in (*ALWAYS, *reads) and getattr(chosen, option) != getattr(defaults, option):
             fix = "name a table in it, or leave that out" if reads == _FOLDER else "leave it out"
@@ -71,9 +72,8 @@ def _reader(
             folder = usual_folder()
         return lambda: source.load(folder, options), source.reads
     reads: tuple[str, ...]
-    columns = (*DIVISION, *COLUMN_ROLES)
     if name.startswith(PREFIX):
-        root, reads = folder or usual_folder(name), (*columns, *INPUT_COLUMNS, "image_size")
+        root, reads = folder or usual_folder(name), (*TABLE, "image_size")
         return lambda: tfds.load(name.removeprefix(PREFIX), root, options), reads
     paths = _paths(name, folder)
     others = [
@@ -84,7 +84,7 @@ def _reader(
     if len(paths) == 1 and others and others[0].is_dir():
         return lambda: folders.load(paths[0], options), _FOLDER
     if len(paths) == 1 and paths[0].suffix.lower() == ".npz":
-        return lambda: npz.load(paths[0], options), columns
+        return lambda: npz.load(paths[0], options), (*DIVISION, *COLUMN_ROLES)
     if others:
         raise DpshiftError(
             f"{others[0]} is not a table; name CSV or Parquet files, one .npz file with x and y, "
@@ -94,7 +94,7 @@ def _reader(
     paths = [path for path in paths if not any(map(path.samefile, tests))]
     if not paths:
         raise DpshiftError(f"{name} is also data.test_file; name another file, or leave it out")
-    reads = (*_TABLE, *LAYOUT, "test_file")
+    reads = (*_OWN_TABLE, *LAYOUT, "test_file")
     return lambda: tables.load(Path(name).name, paths, options, tests), reads
 
 

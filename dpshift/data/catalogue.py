@@ -20,7 +20,7 @@ from dpshift.data import (
 )
 from dpshift.data.dataset import Dataset
 from dpshift.data.download import Download
-from dpshift.data.options import COLUMN_ROLES, DIVISION, INPUT_COLUMNS, LAYOUT, Options
+from dpshift.data.options import LAYOUT, TABLE, Options
 
 
 class Source(NamedTuple):
@@ -52,9 +52,6 @@ class Source(NamedTuple):
         return True
 
 
-_TABLE = (*DIVISION, *COLUMN_ROLES, *INPUT_COLUMNS)
-
-
 def _idx(name: str, about: str, downloads: tuple[Download, ...]) -> Source:
     find = functools.partial(idx.find, name)
     return Source(about, lambda folder, _: idx.load(name, folder), find, downloads=downloads)
@@ -64,7 +61,7 @@ def _uci(name: str, about: str, download: Download) -> Source:
     load = functools.partial(uci_presets.load, name)
     find = functools.partial(uci_presets.find, name)
     presets = uci_presets.OPTIONS[name]
-    return Source(about, load, find, (*_TABLE, *LAYOUT), presets, downloads=(download,))
+    return Source(about, load, find, (*TABLE, *LAYOUT), presets, downloads=(download,))
 
 
 DATASETS = {
@@ -111,7 +108,7 @@ DATASETS = {
         "death in hospital, from clinical notes",
         mimic.load,
         mimic.find,
-        _TABLE,
+        TABLE,
         mimic.OPTIONS,
         by_hand="get credentials at physionet.org; save MIMIC-III v1.4's tables in mimic3/",
     ),

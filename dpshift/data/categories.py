@@ -21,7 +21,8 @@ def _in_order(key: str) -> tuple[float, list[str | int]]:
 
 
 def likeness(cell: str) -> str:
-    return identity(cell.rstrip().removesuffix("."))
+    key = identity(cell)
+    return key if key in MISSING else identity(key.removesuffix("."))
 
 
 def _tidy(cell: str) -> str:

@@ -18,9 +18,13 @@ from dpshift.data.options import Options
 FILE = "file"  # the domain that is each row's file, unless a column has that name
 
 
-def load(name: str, paths: Sequence[Path], options: Options, tests: Sequence[Path] = ()) -> Dataset:
+def require_label(source: object, options: Options) -> None:
     if not options.label:
-        raise DpshiftError(f"name the column of {paths[0]} to predict in --label, or data.label")
+        raise DpshiftError(f"name the column of {source} to predict in --label, or data.label")
+
+
+def load(name: str, paths: Sequence[Path], options: Options, tests: Sequence[Path] = ()) -> Dataset:
+    require_label(paths[0], options)
     frame = Frame.read([*paths, *tests], [options.label], options.dialect)
     roles = None
     if tests:

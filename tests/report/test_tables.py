@@ -6,6 +6,13 @@ from dpshift.report import sections, tables
 from dpshift.studies import store
 
 PRIVATE = {"noise_multiplier": 1.5, "epsilon": 2.38711, "tv_replace_one": 0.3921, "delta": 1e-5}
+RECORD = {
+    "config": {"study": "label", "seeds": [0], "delta": 1e-5},
+    "data": {"name": "made up", "train_examples": 200_000},
+    "model": "logistic",
+    "runs_done": 1,
+    "runs_planned": 1,
+}
 
 
 def run(method, seed, train, tests, severity=1, scenario="original"):
@@ -71,14 +78,7 @@ def test_a_diverged_seed_is_not_averaged_away():
 @pytest.mark.parametrize("methods", [("erm", "sl"), ("sl",), ("erm",)])
 def test_epsilon_and_tv_stand_beside_every_sigma(methods):
     table = store.as_table([row for method in methods for row in run(method, 0, 0.9, [0.8])])
-    record = {
-        "config": {"study": "label", "seeds": [0], "delta": 1e-5},
-        "data": {"name": "made up", "train_examples": 200_000},
-        "model": "logistic",
-        "runs_done": 1,
-        "runs_planned": 1,
-    }
-    section = sections.describe(store.Results(table, record))
+    section = sections.describe(store.Results(table, RECORD))
     lines = [
         " ".join(line)
         for shown in (section.summary, *section.tables)
@@ -97,13 +97,6 @@ def test_an_unfinished_fold_is_left_out_of_both_methods():
         *run("erm", 0, 1, [0.4], scenario="fold B"),
     ]
     rows += [row | {"metric": "steps"} for row in rows if row["split"] == "train"]
-    record = {
-        "config": {"study": "covariate", "seeds": [0], "delta": 1e-5},
-        "data": {"name": "made up", "train_examples": 9},
-        "model": "logistic",
-        "runs_done": 3,
-        "runs_planned": 4,
-    }
-    section = sections.describe(store.Results(store.as_table(rows), record))
+    section = sections.describe(store.Results(store.as_table(rows), RECORD | {"runs_planned": 4}))
     assert section.summary.rows[1][-2] == "+0.000"
     assert "fold B is unfinished, so scores are of fold A alone." in section.warnings
