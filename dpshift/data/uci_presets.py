@@ -36,7 +36,7 @@ OPTIONS: dict[str, dict[str, Any]] = {
         "test_domains": ("referral: 1|2|3", "transfer: 4|5|6|10|22|25"),
         "unit": "patient_nbr",
         "drop": ("encounter_id",),
-        "exclude": ("discharge_disposition_id: 11|13|14|19|20|21",),  # died, or went to a hospice
+        "exclude": ("discharge_disposition_id: 11|13|14|19|20",),  # died, or went to a hospice
         "categorical": (
             "admission_type_id",
             "discharge_disposition_id",

@@ -61,6 +61,7 @@ def test_a_missing_or_wrong_file_is_named(text, message, tmp_path):
         ("sentiment", 1000, ["imdb", "yelp"]),
     ],
 )
+@pytest.mark.filterwarnings("error::UserWarning")
 def test_the_presets_read_the_real_files(shared_data, name, home_rows, domains):
     data = load_dataset(name, shared_data)
     assert len(data.train) + len(data.validation) + len(data.test) == home_rows
