@@ -2,7 +2,7 @@
 
 dpshift covariate --config configs/cifar10_short.py --data_dir DIR --out runs/cifar10
 
-About 10 minutes on 2 CPU cores. Both models are far from converged.
+About 8 minutes on one CPU core. Both models are far from converged.
 """
 
 from ml_collections import ConfigDict

@@ -2,7 +2,7 @@
 
 dpshift covariate --config configs/fashion_mnist_tramer_boneh.py --data_dir DIR --out runs/fashion
 
-About 10 minutes on 2 CPU cores. Add --config.methods=erm,sl to compare with ordinary training.
+About 9 minutes on one CPU core. Add --config.methods=erm,sl to compare with ordinary training.
 """
 
 from ml_collections import ConfigDict

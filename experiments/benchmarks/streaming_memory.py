@@ -1,7 +1,7 @@
 """Peak memory of a whole study on an .npz file, as the file grows tenfold.
 
 Each study is a process of its own, which builds the cache and trains one private epoch. The
-defaults take about four minutes and 7 GB of temporary disk. It needs Linux.
+defaults take about two minutes and 7 GB of temporary disk. It needs Linux.
 """
 
 import os
