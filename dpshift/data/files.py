@@ -17,7 +17,7 @@ def locate(folder: Path | None, subfolders: Sequence[str], name: str, *spellings
     """A file in `folder` or in one of its `subfolders`. Other spellings may be patterns."""
     fix = f"set data_dir to the folder that holds {subfolders[0]}/{name}; see `dpshift datasets`"
     if folder is None:
-        raise DpshiftError(f"no folder was named in which to find {name}; {fix}")
+        raise DpshiftError(f"found no {name}; {fix}")
 
     def matches(places: Iterable[Path], depth: str = "") -> Iterator[Path]:
         patterns = [depth + spelling for spelling in (name, *spellings)]

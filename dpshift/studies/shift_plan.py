@@ -163,7 +163,8 @@ def _built(model: Any, outputs: int) -> Model:
     if isinstance(model, nn.Module | nnx.Module):
         return model
     try:
-        takes_rngs = "rngs" in inspect.signature(model).parameters
+        builder = inspect.getattr_static(model, "__init__") if isinstance(model, type) else model
+        takes_rngs = "rngs" in inspect.signature(builder).parameters
         return model(outputs, rngs=nnx.Rngs(0)) if takes_rngs else model(outputs)
     except TypeError as error:
         raise DpshiftError(
