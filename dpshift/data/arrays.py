@@ -3,7 +3,6 @@
 import contextlib
 import math
 import zipfile
-import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, NamedTuple
@@ -21,23 +20,6 @@ class Header(NamedTuple):
     dtype: np.dtype
 
 
-@contextlib.contextmanager
-def reading(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except DpshiftError:
-        raise
-    except (
-        ValueError,
-        EOFError,
-        SyntaxError,
-        zipfile.BadZipFile,
-        zlib.error,
-        RuntimeError,
-    ) as error:
-        raise files.damaged(path, str(error).partition("\n")[0][:80]) from error
-
-
 def _header(file: IO[bytes], source: object) -> Header:
     is_first = npy.read_magic(file) == (1, 0)
     header = Header(*(npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0)(file))
@@ -51,7 +33,7 @@ def _header(file: IO[bytes], source: object) -> Header:
 
 def open_npy(path: Path) -> np.ndarray:
     """Memory-mapped."""
-    with reading(path), path.open("rb") as file:
+    with files.decoding(path), path.open("rb") as file:
         shape, is_fortran, dtype = _header(file, path)
         found, wanted = path.stat().st_size - file.tell(), math.prod(shape) * dtype.itemsize
         if found < wanted:
@@ -64,7 +46,7 @@ class Archive:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        with reading(path), zipfile.ZipFile(path) as archive:
+        with files.decoding(path), zipfile.ZipFile(path) as archive:
             self.names = [n.removesuffix(".npy") for n in archive.namelist() if n.endswith(".npy")]
 
     @contextlib.contextmanager
@@ -75,7 +57,7 @@ class Archive:
                 "name or add the array"
             )
         with (
-            reading(self.path),
+            files.decoding(self.path),
             zipfile.ZipFile(self.path) as archive,
             archive.open(f"{name}.npy") as file,
         ):

@@ -53,11 +53,8 @@ def _opened(path: Path) -> Iterator[tuple[Any, Any]]:
             raise files.damaged(path, f"it has no array {name!r} of its own")
         return found
 
-    try:
-        with h5py.File(path, "r") as file:
-            yield array(file, "data"), array(file, "labels")
-    except (OSError, KeyError, RuntimeError) as error:
-        raise files.damaged(path, str(error)[:100]) from error
+    with files.decoding(path), h5py.File(path, "r") as file:
+        yield array(file, "data"), array(file, "labels")
 
 
 def _read(path: Path) -> Split:

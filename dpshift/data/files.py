@@ -1,5 +1,6 @@
 """Finding and reading a dataset's files."""
 
+import contextlib
 import gzip
 import itertools
 import zlib
@@ -34,6 +35,17 @@ def locate(folder: Path | None, subfolders: Sequence[str], name: str, *spellings
 
 def damaged(path: Path | str, problem: object) -> DpshiftError:
     return DpshiftError(f"{path} is damaged or is another kind of file ({problem}); get it again")
+
+
+@contextlib.contextmanager
+def decoding(path: Path) -> Iterator[None]:
+    """Names the file when a library fails on its content, whatever kind of error it raises."""
+    try:
+        yield
+    except (DpshiftError, MemoryError, PermissionError):
+        raise
+    except Exception as error:
+        raise damaged(path, str(error).strip().partition("\n")[0][:120]) from error
 
 
 def read_bytes(path: Path) -> bytes:

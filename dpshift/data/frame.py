@@ -140,13 +140,10 @@ def _read(path: Path, wanted: Collection[str], dialect: Dialect) -> Table:
 
 
 def _read_parquet(path: Path) -> TypedTable:
-    import pyarrow as pa  # slow to import
-    from pyarrow import parquet
+    from pyarrow import parquet  # slow to import
 
-    try:
+    with files.decoding(path):
         table = parquet.read_table(path) if path.is_dir() else parquet.ParquetFile(path).read()
-    except (pa.ArrowException, OSError) as error:
-        raise files.damaged(path, str(error).partition(".")[0]) from error
     return _from_arrow(path, table)
 
 

@@ -82,7 +82,7 @@ class Prepared:
 
     def __init__(self, name: str, root: Path) -> None:
         self.folder, self.tfds = find(name, root), _offline_tfds()
-        with _reading(self.folder):
+        with files.decoding(self.folder):
             self._refuse_foreign_classes()
             self.info = self.tfds.builder_from_directory(str(self.folder)).info
         self.features = flat(self.info.features)
@@ -104,7 +104,7 @@ class Prepared:
             return fields
 
         for path in (self.folder / "features.json", self.folder / _INFO):
-            with _reading(path):
+            with files.decoding(path):
                 json.loads(path.read_bytes(), object_hook=check)
 
     def shards(self, split: str) -> list[Path]:
@@ -122,22 +122,12 @@ class Prepared:
             self.shards(split), self.info.splits[split].shard_lengths, strict=True
         ):
             count = 0
-            with _reading(path):
+            with files.decoding(path):
                 for raw in _raw_records(path):
                     count += 1
                     yield flat(parser.parse_example(raw))
             if count != wanted:
                 raise files.damaged(path, f"it has {count:,} of its {wanted:,} records")
-
-
-@contextlib.contextmanager
-def _reading(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except DpshiftError:
-        raise
-    except Exception as error:  # protobuf, ArrayRecord and TFDS each raise their own
-        raise files.damaged(path, str(error).strip().partition("\n")[0][:200]) from error
 
 
 def _raw_records(path: Path) -> Iterator[bytes]:
