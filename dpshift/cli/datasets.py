@@ -71,12 +71,11 @@ def _download(name: str, folder: Path) -> None:
     source = DATASETS[name]
     if source.needs:
         _download(source.needs, folder)
-    if not source.downloads and source.is_in(folder):
-        print(f"{name} is present already")
+    if source.is_in(folder):
+        print(f"{name} is in {folder}" if source.downloads else f"{name} is present already")
         return
     if source.by_hand:
         raise DpshiftError(f"{name} must be fetched by hand: {source.by_hand}")
-    if not source.is_in(folder):
-        for part in source.downloads:
-            download.fetch(part, folder)
+    for part in source.downloads:
+        download.fetch(part, folder)
     print(f"{name} is in {folder}")

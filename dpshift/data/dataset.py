@@ -126,7 +126,7 @@ class Dataset:
     Attributes:
       test: from the same distribution as `train`.
       class_names: empty for regression.
-      validation: likewise. A study cuts it from `train` unless it is given.
+      validation: from that distribution too. A study cuts it from `train` unless it is given.
       group_names: a name for each number in the splits' `groups`.
       shifted: the dataset's own shifted test sets. A dict of `Split`s by name will do.
       about: what a reader of the results must know of how the rows were prepared.

@@ -61,14 +61,9 @@ class Frame:
     def cells(self, name: str) -> np.ndarray:
         return np.concatenate([table.columns[name] for table in self.tables])
 
-    def table_of(self, row: int) -> tuple[Table, int]:
-        """The table that holds a row, and the row's number there."""
-        number = int(np.searchsorted(np.cumsum(self.sizes), row, "right"))
-        return self.tables[number], row - sum(self.sizes[:number])
-
     def place(self, row: int, name: str) -> str:
-        table, row = self.table_of(row)
-        return table.place(row, name)
+        number = int(np.searchsorted(np.cumsum(self.sizes), row, "right"))
+        return self.tables[number].place(row - sum(self.sizes[:number]), name)
 
     def categories(self, name: str, key: Callable[[str], str] = likeness) -> Categories:
         return Categories(self.cells(name), lambda row: self.place(row, name), key)

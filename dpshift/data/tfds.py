@@ -62,14 +62,9 @@ def read_split(name: str, root: Path, split: str) -> Split:
 
 def _supervised(prepared: Prepared, place: int) -> list[str]:
     """The features that the dataset names as inputs (0) or as labels (1)."""
-    keys = prepared.info.supervised_keys
-    named = (
-        []
-        if not keys
-        else keys[place]
-        if isinstance(keys[place], tuple)
-        else flat(keys[place]).values()
-    )
+    if not (keys := prepared.info.supervised_keys):
+        return []
+    named = keys[place] if isinstance(keys[place], tuple) else flat(keys[place]).values()
     return [n for n in prepared.features if any(f"{n}/".startswith(f"{key}/") for key in named)]
 
 

@@ -50,11 +50,8 @@ def warnings(results: Results) -> list[str]:
             "much as any other shifted set's."
         )
     tests = results.selected.query("split == 'test'")
-    if len(
-        undefined := tests[
-            tests.metric.str.startswith("group_") & (tests.group != "") & tests.value.isna()
-        ]
-    ):
+    undefined = tests[(tests.group != "") & tests.value.isna()]
+    if len(undefined):
         first = undefined.iloc[0]
         found.append(
             "The worst group reads n/a where any group's score is undefined, as for "

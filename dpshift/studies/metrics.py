@@ -24,12 +24,18 @@ def balanced_accuracy(outputs: np.ndarray, y: np.ndarray) -> float:
     return float(np.mean(np.bincount(classes, outputs.argmax(axis=1) == y) / np.bincount(classes)))
 
 
+def aucs(scores: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """The chance that a positive outranks a negative, for each row of scores.
+
+    Ties count as a half, and without both classes it is NaN.
+    """
+    positives = int(y.sum())
+    above = stats.rankdata(scores, axis=-1) @ y - positives * (positives + 1) / 2
+    return above / (positives * (len(y) - positives) or np.nan)
+
+
 def auc(outputs: np.ndarray, y: np.ndarray) -> float:
-    positives = int(np.sum(y == 1))
-    if not 0 < positives < len(y):
-        return math.nan
-    ranks = stats.rankdata(outputs[:, 1] - outputs[:, 0])
-    return float((ranks[y == 1].mean() - (positives + 1) / 2) / (len(y) - positives))
+    return float(aucs(outputs[:, 1] - outputs[:, 0], y))
 
 
 def pearson_r(outputs: np.ndarray, y: np.ndarray) -> float:

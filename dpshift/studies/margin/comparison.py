@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import numpy as np
 from ml_collections import ConfigDict
-from scipy import sparse, stats
+from scipy import sparse
 
 from dpshift import checks
 from dpshift.checks import DpshiftError
@@ -15,7 +15,7 @@ from dpshift.data.dataset import Dataset, Split
 from dpshift.margin.goal import RARE
 from dpshift.studies.margin import baselines, learners, peer, tasks
 from dpshift.studies.margin.baselines import Grid, Setting
-from dpshift.studies.metrics import Row
+from dpshift.studies.metrics import Row, aucs
 from dpshift.studies.runs import PlannedStudy, Run
 from dpshift.studies.seeding import key_for, rng_for
 
@@ -117,10 +117,8 @@ def accuracy(scores: np.ndarray, y: np.ndarray) -> np.ndarray:
 
 
 def auc(scores: np.ndarray, y: np.ndarray) -> np.ndarray:
-    """The chance that a positive outranks a negative, with ties as a half; NaN without both."""
-    positives = int(y.sum())
-    above = stats.rankdata(scores, axis=1) @ y - positives * (positives + 1) / 2
-    return above / (positives * (len(y) - positives) or np.nan)
+    """Results store a metric under its function's name."""
+    return aucs(scores, y)
 
 
 Metric = Callable[[np.ndarray, np.ndarray], np.ndarray]
