@@ -31,6 +31,8 @@ if TYPE_CHECKING:
     from dpshift.studies.defaults import default_config as default_config
     from dpshift.studies.pipeline import run_study as run_study
     from dpshift.studies.scenario import Scenario as Scenario
+    from dpshift.training.label_shift import label_shift_correction as label_shift_correction
+    from dpshift.training.last_layer import retrain_last_layer as retrain_last_layer
     from dpshift.training.loop import train as train
     from dpshift.training.step import PrivateStep as PrivateStep
 
@@ -51,10 +53,12 @@ _MODULES = {
     "default_config": "studies.defaults",
     "epsilon": "privacy.accounting",
     "jl_project": "margin.projection",
+    "label_shift_correction": "training.label_shift",
     "load_dataset": "data",
     "margin_grid": "margin.search",
     "margin_search": "margin.search",
     "pretrained_features": "features",
+    "retrain_last_layer": "training.last_layer",
     "run_study": "studies.pipeline",
     "secret_key": "privacy.keys",
     "total_variation": "privacy.stability",

@@ -2,9 +2,12 @@
 
 import dataclasses
 import math
-from typing import Self
+from collections.abc import Sequence
+from typing import Any, Self
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
 from dpshift import checks
 from dpshift.checks import DpshiftError
@@ -23,6 +26,8 @@ class Plan:
       noise_multiplier: sigma; the noise on a sum has standard deviation sigma * clip_norm.
       clip_norm: the bound on one example's gradient. `inf`, with sigma 0, is ordinary SGD.
       delta: the delta at which epsilon is stated.
+      group_sizes: if given, each group fills an equal share of a batch (DP-IS-SGD), and every row
+        is accounted at the smallest group's rate. The sizes are taken to be public.
     """
 
     num_examples: int
@@ -31,6 +36,7 @@ class Plan:
     noise_multiplier: float
     clip_norm: float = 1.0
     delta: float = 1e-5
+    group_sizes: Sequence[float] = ()
 
     def __post_init__(self) -> None:
         checked = {
@@ -43,6 +49,9 @@ class Plan:
             # A smaller one could let the noise's scale underflow in float32.
             "clip_norm": checks.number("clip_norm", self.clip_norm, at_least=1e-12, allow_inf=True),
             "delta": checks.number("delta", self.delta, above=0, below=1),
+            "group_sizes": tuple(
+                checks.number("each of group_sizes", size, at_least=1) for size in self.group_sizes
+            ),
         }
         for name, value in checked.items():
             object.__setattr__(self, name, value)
@@ -50,6 +59,12 @@ class Plan:
             raise DpshiftError(
                 f"batch_size {self.batch_size:g} exceeds the {self.num_examples} examples; "
                 "use a smaller batch"
+            )
+        if self.sampling_rate > 1:
+            smallest, count = min(self.group_sizes), len(self.group_sizes)
+            raise DpshiftError(
+                f"the smallest of {count} groups has {smallest:g} rows, so a balanced batch holds "
+                f"at most {count * smallest:g}; lower batch_size"
             )
         if math.isinf(self.clip_norm) and self.noise_multiplier > 0:
             raise DpshiftError(
@@ -67,6 +82,7 @@ class Plan:
         steps: int,
         clip_norm: float = 1.0,
         delta: float = 1e-5,
+        group_sizes: Sequence[float] = (),
     ) -> Self:
         """The plan with the least noise that meets `epsilon`."""
         plan = cls(
@@ -76,6 +92,7 @@ class Plan:
             noise_multiplier=1.0,
             clip_norm=clip_norm,
             delta=delta,
+            group_sizes=group_sizes,
         )
         sigma = accounting.calibrate_noise(
             epsilon=epsilon, delta=delta, sampling_rate=plan.sampling_rate, steps=steps
@@ -83,17 +100,36 @@ class Plan:
         return dataclasses.replace(plan, noise_multiplier=sigma)
 
     @property
+    def _rates(self) -> list[float]:
+        sizes = self.group_sizes or (self.num_examples,)
+        return [self.batch_size / (len(sizes) * size) for size in sizes]
+
+    @property
     def sampling_rate(self) -> float:
-        return self.batch_size / self.num_examples
+        """The largest of any row, which is the one that is accounted."""
+        return max(self._rates)
 
     @property
     def noise_stddev(self) -> float:
         """The standard deviation of the noise on a batch's clipped sum."""
         return self.noise_multiplier * self.clip_norm if self.noise_multiplier else 0.0
 
-    def sample(self, key: jax.Array) -> sampling.Draw:
-        """One Poisson batch. Each step needs its own key."""
-        return sampling.poisson_sample(key, self.num_examples, self.sampling_rate)
+    def sample(self, key: jax.Array, groups: Any = None) -> sampling.Draw:
+        """One Poisson batch. Each step needs its own key, and `group_sizes` each row's group."""
+        return sampling.draw_rows(key, self.num_examples, self.thresholds(groups), groups)
+
+    def thresholds(self, groups: Any = None) -> np.ndarray:
+        """The sampler's form of each group's rate."""
+        if (groups is None) == bool(self.group_sizes):
+            raise DpshiftError(
+                "groups and the plan's group_sizes go together; give both or neither"
+            )
+        if groups is not None and (
+            jnp.shape(groups) != (self.num_examples,)
+            or not jnp.issubdtype(jnp.result_type(groups), jnp.integer)
+        ):
+            raise DpshiftError(f"groups must be {self.num_examples} integers, one for each row")
+        return np.array([sampling.rate_threshold(rate) for rate in self._rates], np.uint32)
 
     def guarantee(self, steps: int | None = None) -> Guarantee:
         """The guarantee of the whole plan, or after a number of steps fixed without the data."""

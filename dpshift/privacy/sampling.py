@@ -1,7 +1,7 @@
 """Poisson sampling, laid out in chunks of one shape so that a step compiles once."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -30,8 +30,12 @@ class Draw(NamedTuple):
         return self.indices[jnp.where(mask, places, 0)], mask
 
 
-def draw_rows(key: jax.Array, num_examples: int, threshold: jax.Array) -> Draw:
-    """Takes each row whose 32 random bits are at most `threshold`."""
+def draw_rows(key: jax.Array, num_examples: int, thresholds: Any, groups: Any = None) -> Draw:
+    """Takes each row whose 32 random bits are at most its group's threshold.
+
+    A group number out of range gets the first or last one's, so no row exceeds the largest rate.
+    """
+    threshold = jnp.take(jnp.atleast_1d(thresholds), 0 if groups is None else groups, mode="clip")
     drawn = jax.random.bits(key, (num_examples,), jnp.uint32) <= threshold
     places = jnp.where(drawn, jnp.cumsum(drawn) - 1, num_examples)
     rows = jnp.arange(num_examples)
@@ -42,9 +46,3 @@ def rate_threshold(sampling_rate: float) -> int:
     """Rounds the rate down. Comparing a float32 uniform would round it up, past the accountant."""
     rate = checks.number("sampling_rate", sampling_rate, at_least=2.0**-32, at_most=1)
     return math.floor(rate * 2**32) - 1
-
-
-def poisson_sample(key: jax.Array, num_examples: int, sampling_rate: float) -> Draw:
-    """Draws each row independently with the given probability. Under `jit`, both are static."""
-    num_examples = checks.integer("num_examples", num_examples, at_least=1)
-    return draw_rows(key, num_examples, jnp.uint32(rate_threshold(sampling_rate)))

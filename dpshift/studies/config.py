@@ -11,11 +11,11 @@ from dpshift import checks
 from dpshift.checks import DpshiftError
 from dpshift.data.options import Texts
 from dpshift.studies.defaults import default_config
-from dpshift.studies.methods import METHODS
+from dpshift.studies.methods import LEVELS, METHODS, SETTINGS, Numbers
 from dpshift.studies.registry import STUDIES
-from dpshift.studies.selection import SETTINGS
 
 _GRIDS = {f"{method}.{name}" for method in METHODS for name in SETTINGS}
+_LEVELS = {f"{method}.{name}" for method in METHODS for name in LEVELS}
 
 
 def flatten(settings: Mapping[str, Any] | ConfigDict, prefix: str = "") -> dict[str, Any]:
@@ -45,13 +45,17 @@ def resolve(settings: Mapping[str, Any] | ConfigDict) -> ConfigDict:
         raise DpshiftError(f"the config names no study; set study to one of {', '.join(STUDIES)}")
     config = defaults_under(given)
     defaults = flatten(config)
+    # Targets replace the default sigmas.
+    if _sequence_like(Numbers(), "sl.epsilons", given.get("sl.epsilons", ())):
+        given.setdefault("sl.noise_multipliers", ())
     for name, value in given.items():
         if name not in defaults:
             near = difflib.get_close_matches(name, defaults, n=1)
             hint = f"did you mean {near[0]}?" if near else "--help lists its settings"
             raise DpshiftError(f"the {config.study} study has no setting {name}; {hint}")
         like = _grid_like if name in _GRIDS else _like
-        config.update_from_flattened_dict({name: like(defaults[name], name, value)})
+        default = Numbers() if name in _LEVELS else defaults[name]
+        config.update_from_flattened_dict({name: like(default, name, value)})
     checks.number("delta", config.delta, above=0, below=1)
     for seed in config.seeds:
         checks.integer("seeds", seed, at_least=0, at_most=2**32 - 1)
@@ -67,7 +71,7 @@ def resolve(settings: Mapping[str, Any] | ConfigDict) -> ConfigDict:
 def _grid_like(default: Any, name: str, value: Any) -> Any:
     """One value, or a tuple of several."""
     values = _sequence_like(default if isinstance(default, tuple) else (default,), name, value)
-    return values if len(values) > 1 else values[0]
+    return values[0] if len(values) == 1 else values
 
 
 def _like(default: Any, name: str, value: Any) -> Any:
@@ -93,7 +97,8 @@ def _sequence_like(default: tuple[Any, ...], name: str, value: Any) -> tuple[Any
     elif not isinstance(value, list | tuple | range | np.ndarray):
         value = [value]
     is_text = isinstance(default, Texts)
-    items = tuple(_like("" if is_text else default[0] if default else 0, name, v) for v in value)
+    sample = "" if is_text else 0.0 if isinstance(default, Numbers) else next(iter(default), 0)
+    items = tuple(_like(sample, name, item) for item in value)
     if default and not items and not is_text:
         raise DpshiftError(f"{name} is empty; give at least one value")
     if len(set(items)) < len(items):

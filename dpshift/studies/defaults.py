@@ -8,7 +8,8 @@ from ml_collections import ConfigDict
 from dpshift import checks, features
 from dpshift.data import DATASETS, default_options
 from dpshift.data.options import TEXTS, Texts
-from dpshift.studies import shift_margin
+from dpshift.studies import corrections, shift_margin
+from dpshift.studies.methods import MARGIN, METHODS, Numbers
 from dpshift.studies.registry import STUDIES
 
 _COMMON = {
@@ -19,7 +20,10 @@ _COMMON = {
 _TRAINING = {
     "model": "logistic",
     "methods": ("erm", "sl"),
+    "corrections": TEXTS,
     "metrics": TEXTS,
+    "verdict_metric": "",
+    "selection": "validation",
     "train": {
         "epochs": 30.0,
         "patience": 10,
@@ -27,6 +31,7 @@ _TRAINING = {
         "momentum": 0.9,
         "nesterov": True,
         "scored_examples": 10_000,
+        "checkpoints": 12,
     },
     "erm": {"learning_rate": 0.3, "batch_size": 128},
     "sl": {
@@ -34,15 +39,19 @@ _TRAINING = {
         "batch_size": 128,
         "clip_norm": 1.0,
         "noise_multipliers": (0.5, 1.5, 4.0),
+        "epsilons": Numbers(),
     },
-    shift_margin.METHOD: shift_margin.DEFAULTS,
+    **{name: method.section for name, method in METHODS.items() if method.parents},
+    MARGIN: shift_margin.DEFAULTS,
+    **corrections.DEFAULTS,
 }
 # Where no learning rate is known to work, validation rows choose one.
 _SEARCHED = {
     "erm": {"learning_rate": (0.003, 0.03, 0.3)},
     "sl": {"learning_rate": (0.01, 0.1, 1.0)},
 }
-_RANKED = {"metrics": ("auc", "accuracy")}  # accuracy hides everything on a rare label
+# Accuracy hides everything on a rare label.
+_RANKED = {"metrics": ("auc", "accuracy", "balanced_accuracy", "calibration_error")}
 
 
 def _cnn(model: str, erm_rate: float, sl_rate: float, sl_batch: int) -> dict[str, Any]:
@@ -74,7 +83,7 @@ _TRAINING_BY_DATASET = {
     **dict.fromkeys(("coos7", "povertymap"), _appendix("resnet18")),
 }
 _TASKS = {
-    "coos7": {"metrics": ("accuracy", "balanced_accuracy")},
+    **{digits: {"augmented": {"mirror": False}} for digits in ("digits", "mnist")},
     **dict.fromkeys(("mimic3", "diabetes130"), _RANKED),
 }
 

@@ -5,13 +5,19 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import stats
+from scipy import special, stats
 
 from dpshift import checks
 from dpshift.checks import DpshiftError
 from dpshift.data.dataset import Dataset, Split
 
 Row = dict[str, Any]
+OVER_GROUPS = {
+    "train_weighted": "train-weighted",
+    "group_mean": "group mean",
+    "worst_group": "worst-group",
+}
+_CONFIDENCE_BINS = 15
 
 
 def accuracy(outputs: np.ndarray, y: np.ndarray) -> float:
@@ -36,6 +42,14 @@ def aucs(scores: np.ndarray, y: np.ndarray) -> np.ndarray:
 
 def auc(outputs: np.ndarray, y: np.ndarray) -> float:
     return float(aucs(outputs[:, 1] - outputs[:, 0], y))
+
+
+def calibration_error(outputs: np.ndarray, y: np.ndarray) -> float:
+    """The expected distance of the likeliest class's probability from its rate of being right."""
+    confidence = special.softmax(outputs, axis=1).max(axis=1)
+    bins = np.ceil(confidence * _CONFIDENCE_BINS).astype(int)
+    excess = np.bincount(bins, confidence - (outputs.argmax(axis=1) == y))
+    return float(np.abs(excess).sum() / len(y))
 
 
 def pearson_r(outputs: np.ndarray, y: np.ndarray) -> float:
@@ -63,17 +77,42 @@ METRICS = {
     "accuracy": Metric("accuracy", accuracy, range(2, 2**31)),
     "balanced_accuracy": Metric("balanced accuracy", balanced_accuracy, range(2, 2**31)),
     "auc": Metric("AUC", auc, range(2, 3)),
+    "calibration_error": Metric(
+        "calibration error", calibration_error, range(2, 2**31), is_loss=True
+    ),
     "pearson_r": Metric("Pearson r", pearson_r, range(1)),
     "mse": Metric("mean squared error", squared_error, range(1), is_loss=True),
 }
 
 
-def chosen_metrics(wanted: Sequence[str], dataset: Dataset) -> tuple[str, ...]:
-    """The first is the one that selects settings and fills the report."""
+# Each score that a verdict can use, with its metric and its name in words.
+SCORES = {name: (name, metric.label) for name, metric in METRICS.items()} | {
+    f"{kind}_{name}": (name, f"{words} {metric.label}")
+    for kind, words in OVER_GROUPS.items()
+    for name, metric in METRICS.items()
+    if kind != "train_weighted" or name == "accuracy"
+}
+
+
+def base_of(score: str) -> str:
+    return SCORES[score][0]
+
+
+def label_of(score: str) -> str:
+    return SCORES[score][1]
+
+
+def is_loss(score: str) -> bool:
+    return METRICS[base_of(score)].is_loss
+
+
+def chosen_metrics(wanted: Sequence[str], dataset: Dataset, verdict: str = "") -> tuple[str, ...]:
+    """By default all that suit the task. The verdict's own is always among them."""
+    needed = [base_of(checks.one_of("verdict_metric", verdict, SCORES))] if verdict else []
     suited = [
         name for name, metric in METRICS.items() if len(dataset.class_names) in metric.classes
     ]
-    for name in wanted:
+    for name in (*wanted, *needed):
         if checks.one_of("metric", name, METRICS) not in suited:
             raise DpshiftError(
                 f"{name} does not suit this task; choose metrics from {', '.join(suited)}"
@@ -82,7 +121,7 @@ def chosen_metrics(wanted: Sequence[str], dataset: Dataset) -> tuple[str, ...]:
         raise DpshiftError(
             f"the first of metrics must rise with quality; put {suited[0]} before {wanted[0]}"
         )
-    return tuple(wanted or (suited if dataset.is_regression else suited[:1]))
+    return tuple(dict.fromkeys((*(wanted or suited), *needed)))
 
 
 def measure(name: str, outputs: np.ndarray, y: np.ndarray) -> float:

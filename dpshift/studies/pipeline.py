@@ -22,7 +22,7 @@ from dpshift.studies.metrics import Row
 from dpshift.studies.registry import STUDIES
 from dpshift.studies.runs import OwnParts, PlannedStudy, Run
 from dpshift.studies.scenario import Shift
-from dpshift.training.loop import Augment, Loss
+from dpshift.training.losses import Augment, Loss
 from dpshift.training.network import Model
 
 # (the current run's label, the share of the study that is done)
@@ -93,6 +93,7 @@ def prepare(
         "config": config.to_dict(),
         "data": facts | {"task": planned.task, "train_examples": planned.train_examples},
         "metric": planned.metric,
+        "verdict_metric": planned.verdict_metric,
         "model": planned.model,
         "own_parts": own.given(),
         "about": planned.about,

@@ -8,22 +8,26 @@ import optax
 
 from dpshift.studies.metrics import Row
 from dpshift.studies.scenario import Shift
-from dpshift.training.loop import Augment, Loss
+from dpshift.training.losses import Augment, Loss
 from dpshift.training.network import Model
 
 
 class Run(NamedTuple):
-    """`execute` reports the share of its work done, from 0 to 1, and returns its measurements."""
+    """`execute` reports the share of its work done, from 0 to 1, and returns its measurements.
+
+    `source` is what made the run, where a dry run can learn more from it than from the label.
+    """
 
     label: str
     work: float
     execute: Callable[[Callable[[float], None]], list[Row]]
+    source: object = None
 
 
 class PlannedStudy(NamedTuple):
     """`source` is the name and fingerprint of the data, where the study brings its own.
 
-    `metric` is the one that selects among settings and fills the report.
+    `verdict_metric` selects among settings and judges them; `metric` is the first one stored.
     """
 
     runs: list[Run]
@@ -33,6 +37,7 @@ class PlannedStudy(NamedTuple):
     about: str
     source: tuple[str, str] | None = None
     metric: str = "accuracy"
+    verdict_metric: str = "accuracy"
 
 
 @dataclasses.dataclass(frozen=True)

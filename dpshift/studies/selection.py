@@ -1,32 +1,76 @@
-"""Choosing among a grid's settings. It reads validation scores, and no test score."""
+"""Choosing among a grid's settings. A run's variants and checkpoints follow the run."""
 
-import math
-
+import numpy as np
 import pandas as pd
 
-# In a config, each takes one value or a list to choose from.
-SETTINGS = ["learning_rate", "batch_size", "clip_norm"]
-CONTEST = ["scenario", "method", "noise_multiplier"]
+from dpshift.studies import metrics
+from dpshift.studies.methods import SETTINGS
+
+WAYS = ("validation", "oracle")
+CONTEST = ["scenario", "trained_by", "target_epsilon", "sigma"]
+_TEST_SET = ["shift", "severity"]
 
 
-def selected(table: pd.DataFrame, metric: str) -> pd.DataFrame:
+def with_keys(table: pd.DataFrame) -> pd.DataFrame:
+    """With the columns of `CONTEST` and `SETTINGS`, where -1 stands for none."""
+    names = {name: name.partition("+")[0] for name in table.method.unique()}
+    keys = {
+        "trained_by": table.method.map(names),
+        # Each batch size needs another sigma to meet one target.
+        "sigma": table.noise_multiplier.where(table.target_epsilon.isna()).fillna(-1),
+    }
+    filled = {name: table[name].fillna(-1) for name in (*SETTINGS, "target_epsilon")}
+    return table.assign(**keys, **filled)
+
+
+def selected(table: pd.DataFrame, metric: str, way: str = "validation") -> pd.DataFrame:
     """The rows of each method's best settings, at each noise level and for each training set.
 
-    Settings are ranked by their mean over the seeds that all rivals have finished. One that
-    diverged on any seed comes last.
+    "validation" reads no test score. "oracle" chooses anew on each test set, by that set's own
+    score, and keeps the training and validation rows of every winner.
     """
-    scores = table[(table.split == "validation") & (table.metric == metric)]
-    beaten = []
-    for contest, runs in scores.groupby(CONTEST):
-        points = {
-            point: rows.set_index("seed").value
-            for point, rows in runs.groupby(SETTINGS, sort=False)
+    keyed, point = with_keys(table), CONTEST + SETTINGS
+    own = keyed[keyed.method == keyed.trained_by]
+    if way == "validation":
+        scores = own[own.split == "validation"]
+        beaten = set(_keys(scores.drop_duplicates(point), point)) - _winners(
+            scores, metric, CONTEST
+        )
+        return table[~_keys(keyed, point).isin(beaten)] if beaten else table
+    winners = _winners(own[own.split == "test"], metric, _TEST_SET + CONTEST)
+    won_here = _keys(keyed.fillna({"severity": -1}), _TEST_SET + point).isin(winners)
+    won_somewhere = _keys(keyed, point).isin({winner[len(_TEST_SET) :] for winner in winners})
+    return table[np.where(table.split == "test", won_here, won_somewhere)]
+
+
+def _keys(rows: pd.DataFrame, columns: list[str]) -> pd.MultiIndex:
+    return pd.MultiIndex.from_frame(rows[columns])
+
+
+def _winners(scores: pd.DataFrame, metric: str, contest: list[str]) -> set[tuple]:
+    """Settings are ranked by their mean over the seeds that all rivals have finished.
+
+    One whose score is undefined on any seed comes last. Where that is so for all, as when a group
+    has no rows here, the score over all rows decides.
+    """
+    names = list(dict.fromkeys((metric, metrics.base_of(metric))))
+    sign, winners = -1 if metrics.is_loss(metric) else 1, set()
+    scores = scores[scores.metric.isin(names)]
+    for key, runs in scores.groupby(contest, sort=False):
+        points: dict[tuple, dict[str, dict[int, float]]] = {}
+        for *point, name, seed, value in runs[[*SETTINGS, "metric", "seed", "value"]].to_numpy():
+            points.setdefault(tuple(point), {}).setdefault(name, {})[seed] = sign * value
+        common = set.intersection(*(set(values[names[-1]]) for values in points.values()))
+        ranks = {
+            point: [_mean(values.get(name, {}), common) for name in names]
+            for point, values in points.items()
         }
-        if len(points) > 1:
-            seeds = list(set.intersection(*(set(values.index) for values in points.values())))
-            means = {p: -math.inf if v.isna().any() else v[seeds].mean() for p, v in points.items()}
-            best = max(means, key=means.__getitem__)
-            beaten += [(*contest, *point) for point in points if point != best]
-    if not beaten:
-        return table
-    return table[~pd.MultiIndex.from_frame(table[CONTEST + SETTINGS]).isin(beaten)]
+        winners.add((*key, *max(ranks, key=ranks.__getitem__)))
+    return winners
+
+
+def _mean(by_seed: dict[int, float], seeds: set[int]) -> float:
+    """Merged folders may share no seed, and then each setting has its own."""
+    if not by_seed or np.isnan(list(by_seed.values())).any():
+        return -np.inf
+    return float(np.mean([by_seed[seed] for seed in sorted(seeds or by_seed)]))

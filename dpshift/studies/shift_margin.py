@@ -15,15 +15,16 @@ from dpshift.margin.fit import fit_linear
 from dpshift.models import LogisticRegression
 from dpshift.privacy.gaussian import gaussian_mu
 from dpshift.privacy.units import Units
-from dpshift.studies import shift_scores
+from dpshift.studies import corrections, shift_scores
 from dpshift.studies.margin import learners
+from dpshift.studies.methods import MARGIN
 from dpshift.studies.metrics import Row
 from dpshift.studies.runs import Run
 from dpshift.studies.scenario import Scenario
 from dpshift.studies.seeding import key_for
+from dpshift.studies.shift_scores import Scored
 from dpshift.training.network import Model
 
-METHOD = "adaptive_margin"
 DEFAULTS = {"epsilons": (1.0, 8.0)}
 _FIT_COST = 5  # about this many epochs of the training loop
 
@@ -32,12 +33,12 @@ def plan_runs(scenario: Scenario, model: Model, config: ConfigDict, seed: int) -
     """One run for each epsilon. `model` is what the other methods train."""
     if not isinstance(model, LogisticRegression | nn.Dense | nnx.Linear):
         raise DpshiftError(
-            f"{METHOD} is linear, and cannot be compared with {type(model).__name__}; set "
+            f"{MARGIN} is linear, and cannot be compared with {type(model).__name__}; set "
             "model=logistic, or take it out of methods"
         )
     if scenario.dataset.is_regression:
         raise DpshiftError(
-            f"{METHOD} is a classifier, and this task is regression; take it out of methods"
+            f"{MARGIN} is a classifier, and this task is regression; take it out of methods"
         )
     work = _FIT_COST * len(scenario.dataset.train) + shift_scores.scoring_work(scenario)
     return [
@@ -48,7 +49,7 @@ def plan_runs(scenario: Scenario, model: Model, config: ConfigDict, seed: int) -
                 _execute, scenario, config, epsilon, gaussian_mu(epsilon, config.delta), seed
             ),
         )
-        for epsilon in config[METHOD].epsilons
+        for epsilon in config[MARGIN].epsilons
     ]
 
 
@@ -62,7 +63,7 @@ def _execute(
 ) -> list[Row]:
     train = scenario.dataset.train
     model = fit_linear(
-        key_for(seed, scenario.name, METHOD, epsilon),
+        key_for(seed, scenario.name, MARGIN, epsilon),
         _flat(train.x),
         train.y,
         classes=len(scenario.dataset.class_names),
@@ -72,10 +73,12 @@ def _execute(
     rows: list[Row] = [{"split": "train", "metric": "margin", "value": model.margin}]
 
     def outputs(x: Inputs) -> np.ndarray:
-        return np.concatenate([model.probabilities(_flat(block)) for block in lazy.blocks(x)])
+        found = np.concatenate([model.probabilities(_flat(block)) for block in lazy.blocks(x)])
+        return np.log(np.maximum(found, np.finfo(found.dtype).tiny))
 
-    rows += shift_scores.score(outputs, scenario, config, on_share)
-    run = {"method": METHOD, "seed": seed, "scenario": scenario.name}
+    variants = corrections.corrected(key_for(seed), config, scenario.dataset, outputs)
+    rows += shift_scores.score(MARGIN, [Scored(outputs), *variants], scenario, config, on_share)
+    run = {"method": MARGIN, "seed": seed, "scenario": scenario.name, "target_epsilon": epsilon}
     return [run | learners.guarantee("default", epsilon, config) | row for row in rows]
 
 

@@ -3,31 +3,23 @@
 import collections
 import dataclasses
 import functools
-import inspect
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
-import flax.errors
-import flax.linen as nn
-import jax
 import numpy as np
 import optax
-from flax import nnx
 from ml_collections import ConfigDict
 
 from dpshift import checks
 from dpshift.checks import DpshiftError
 from dpshift.data.dataset import Dataset
-from dpshift.models import MODELS
-from dpshift.studies import metrics, shift_margin
+from dpshift.studies import balance, corrections, grid, metrics, optimizers, selection, shift_margin
 from dpshift.studies.inputs import Featuriser
-from dpshift.studies.methods import METHODS
+from dpshift.studies.methods import MARGIN, METHODS, TITLES
 from dpshift.studies.runs import OwnParts, PlannedStudy, Run
 from dpshift.studies.scenario import Scenario, Shift
 from dpshift.studies.seeding import rng_for
+from dpshift.studies.shift_model import checked_model
 from dpshift.studies.shift_run import ShiftRun
-from dpshift.training import network
-from dpshift.training.network import Model
 
 
 def plan_shift_study(
@@ -38,34 +30,65 @@ def plan_shift_study(
     if len({scenario.name for scenario in scenarios}) < len(scenarios):
         raise DpshiftError("a shift must give each scenario its own name")
     first = scenarios[0].dataset
-    names, featuriser = metrics.chosen_metrics(config.metrics, first), Featuriser.of(config)
+    metric = metrics.chosen_metrics(config.metrics, first, config.verdict_metric)[0]
+    verdict_metric, featuriser = (
+        _verdict_metric(config, scenarios[0], metric),
+        Featuriser.of(config),
+    )
     # Runs with one optimiser share their compiled update.
-    optimizer = functools.cache(functools.partial(_optimizer, config, own))
-    runs = []
-    for scenario in map(featuriser.scenario, scenarios):
-        model, n = _model(config, own, scenario.dataset), len(scenario.dataset.train)
-        points = [(m, p) for m in config.methods if m in METHODS for p in METHODS[m](config, n)]
-        rivals = collections.Counter((m, point.plan.noise_multiplier) for m, point in points)
-        if max(rivals.values(), default=1) > 1 and scenario.dataset.validation is None:
-            raise DpshiftError(
-                "choosing among settings needs validation rows; raise train.validation_fraction, "
-                "or give each method one learning_rate, batch_size and clip_norm"
-            )
-        for seed in config.seeds:
-            for method, point in points:
-                update = optimizer(point.learning_rate)
-                run = ShiftRun(config, own, scenario, model, method, update, point, seed)
-                runs.append(Run(run.label, run.work, run.execute))
-            if shift_margin.METHOD in config.methods:
-                runs += shift_margin.plan_runs(scenario, model, config, seed)
+    optimizer = functools.cache(functools.partial(optimizers.build, config, own.optimizer))
+    runs = [run for s in scenarios for run in _runs(featuriser.scenario(s), config, own, optimizer)]
     return PlannedStudy(
         runs,
         own.given().get("model", config.model) + (" on features" if featuriser.extractor else ""),
         " against ".join(map(str, first.class_names)) if len(first.class_names) == 2 else "",
         max(len(s.dataset.train) for s in scenarios),
         " ".join(filter(None, [scenarios[0].about, first.about, featuriser.about])),
-        metric=names[0],
+        metric=metric,
+        verdict_metric=verdict_metric,
     )
+
+
+def _runs(
+    scenario: Scenario,
+    config: ConfigDict,
+    own: OwnParts,
+    optimizer: Callable[[float, float], optax.GradientTransformation],
+) -> list[Run]:
+    dataset, points = scenario.dataset, []
+    model, params = checked_model(config, own, dataset)
+    corrections.check(config, dataset, params)
+    for name in filter(METHODS.__contains__, config.methods):
+        sizes = balance.sizes(dataset) if METHODS[name].is_balanced else ()
+        points += grid.points(config, name, len(dataset.train), sizes)
+    rivals = collections.Counter((point.method, point.level) for point in points)
+    if max(rivals.values(), default=1) > 1 and dataset.validation is None:
+        raise DpshiftError(
+            "choosing among settings needs validation rows; raise train.validation_fraction, "
+            "or give each setting of a method one value"
+        )
+    runs = []
+    for seed in config.seeds:
+        for point in points:
+            update = optimizer(point.learning_rate, point.weight_decay)
+            run = ShiftRun(config, own, scenario, model, update, point, seed)
+            runs.append(Run(run.label, run.work, run.execute, run))
+        if MARGIN in config.methods:
+            runs += shift_margin.plan_runs(scenario, model, config, seed)
+    return runs
+
+
+def _verdict_metric(config: ConfigDict, scenario: Scenario, first: str) -> str:
+    """An average hides what a subpopulation study is about."""
+    has_groups = bool(scenario.group_names) and scenario.dataset.test.groups is not None
+    usual = f"worst_group_{first}" if has_groups and config.study == "subpopulation" else first
+    chosen = config.verdict_metric or usual
+    if chosen not in metrics.METRICS and not has_groups:
+        raise DpshiftError(
+            f"verdict_metric {chosen} needs groups; name their column in data.groups, or choose "
+            f"{metrics.base_of(chosen)}"
+        )
+    return chosen
 
 
 def _check_training(config: ConfigDict) -> None:
@@ -74,7 +97,10 @@ def _check_training(config: ConfigDict) -> None:
     checks.number("train.momentum", config.train.momentum, at_least=0, below=1)
     checks.integer("train.scored_examples", config.train.scored_examples, at_least=0)
     for method in config.methods:
-        checks.one_of("method", method, [*METHODS, shift_margin.METHOD])
+        checks.one_of("method", method, TITLES)
+    checks.one_of("selection", config.selection, selection.WAYS)
+    if config.train.checkpoints:
+        checks.integer("train.checkpoints", config.train.checkpoints, at_least=2, at_most=1000)
     for severity in config.shift.severities:
         checks.integer("shift.severities", severity, at_least=1, at_most=5)
 
@@ -122,52 +148,3 @@ def _with_validation(dataset: Dataset, config: ConfigDict) -> Dataset:
             "train.patience=0"
         )
     return dataset
-
-
-def _optimizer(config: ConfigDict, own: OwnParts, rate: float) -> optax.GradientTransformation:
-    if own.optimizer and not callable(own.optimizer):
-        raise DpshiftError("optimizer must be a function of the learning rate, such as optax.adam")
-    if own.optimizer:
-        return own.optimizer(rate)
-    return optax.sgd(rate, config.train.momentum, nesterov=config.train.nesterov)
-
-
-def _model(config: ConfigDict, own: OwnParts, dataset: Dataset) -> Model:
-    """Builds the model, and finds out now whether it fits the data."""
-    wanted, x = len(dataset.class_names) or 1, dataset.train.x
-    model = MODELS[checks.one_of("model", config.model, MODELS)] if own.model is None else own.model
-
-    def first_output(model: Model, x: jax.Array) -> jax.Array:
-        structure, variables = network.split(jax.random.key(0), model, x)
-        return structure.apply(variables, network.as_inputs(x))
-
-    built = _built(model, wanted)
-    try:
-        row = jax.ShapeDtypeStruct((1, *x.shape[1:]), jax.dtypes.canonicalize_dtype(x.dtype))
-        shape = jax.eval_shape(functools.partial(first_output, built), row).shape[1:]
-    except (TypeError, AttributeError, flax.errors.FlaxError) as error:
-        raise DpshiftError(
-            f"the model cannot take inputs of shape {x.shape[1:]} ({type(error).__name__}: "
-            f"{error}); fit its first layer to them"
-        ) from error
-    if shape != (wanted,):
-        task = "is regression" if dataset.is_regression else f"has {wanted} classes"
-        raise DpshiftError(
-            f"the model's output has shape {shape}, but this study's task {task}; "
-            "pass a function from the number of classes to a model"
-        )
-    return built
-
-
-def _built(model: Any, outputs: int) -> Model:
-    if isinstance(model, nn.Module | nnx.Module):
-        return model
-    try:
-        builder = inspect.getattr_static(model, "__init__") if isinstance(model, type) else model
-        takes_rngs = "rngs" in inspect.signature(builder).parameters
-        return model(outputs, rngs=nnx.Rngs(0)) if takes_rngs else model(outputs)
-    except TypeError as error:
-        raise DpshiftError(
-            f"cannot build the model from its number of outputs ({error}); give a Flax model, or "
-            "a function such as `lambda outputs: Mine(64, outputs)`"
-        ) from error

@@ -3,18 +3,24 @@
 import dataclasses
 import functools
 from collections.abc import Callable
+from typing import Any
 
+import jax
+import numpy as np
 import optax
 from ml_collections import ConfigDict
 
+from dpshift.checks import DpshiftError
 from dpshift.privacy.plan import Plan
-from dpshift.studies import shift_scores
-from dpshift.studies.methods import Point
+from dpshift.studies import balance, corrections, optimizers, shift_scores
+from dpshift.studies.grid import Point
+from dpshift.studies.methods import METHODS, name_at
 from dpshift.studies.metrics import Row
 from dpshift.studies.runs import OwnParts
 from dpshift.studies.scenario import Scenario
-from dpshift.studies.seeding import key_for
-from dpshift.training import loop
+from dpshift.studies.seeding import key_for, rng_for
+from dpshift.studies.shift_scores import CHECKPOINT, Scored
+from dpshift.training import loop, losses
 from dpshift.training.network import Model
 from dpshift.training.trained import Trained
 
@@ -22,7 +28,6 @@ from dpshift.training.trained import Trained
 @functools.lru_cache(maxsize=256)
 def _privacy_columns(plan: Plan) -> Row:
     return dataclasses.asdict(plan.guarantee()) | {
-        "noise_multiplier": plan.noise_multiplier,
         "tv_add_remove": plan.total_variation(),
         "tv_replace_one": plan.total_variation(relation="replace-one"),
     }
@@ -34,7 +39,6 @@ class ShiftRun:
     own: OwnParts
     scenario: Scenario
     model: Model
-    method: str
     optimizer: optax.GradientTransformation
     point: Point
     seed: int
@@ -44,49 +48,103 @@ class ShiftRun:
         return self.point.plan
 
     @property
+    def name(self) -> str:
+        return name_at(self.point.method, *self.point.level)
+
+    @property
     def label(self) -> str:
-        sigma = f" sigma {self.plan.noise_multiplier:g}" if self.plan.noise_multiplier else ""
-        return f"{self.scenario.name}, {self.method.upper()}{sigma}, seed {self.seed}"
+        return f"{self.scenario.name}, {self.name}, seed {self.seed}"
+
+    @functools.cached_property
+    def options(self) -> dict[str, Any]:
+        """The method's arguments of `train`. The user's own augmentation comes first."""
+        name = self.point.method
+        options = METHODS[name].options(self.config[name], self.scenario.dataset)
+        options["augment"] = self.own.augment or options.get("augment")
+        if "multiplicity" in options and not options["augment"]:
+            raise DpshiftError(
+                f"{name} moves and mirrors images, and these inputs are none; pass your own "
+                "augment, or take it out of methods"
+            )
+        return options
+
+    @property
+    def checkpoint_steps(self) -> list[int]:
+        """ERM's alone: before training, then evenly spaced in the logarithm of the step."""
+        if self.point.method != "erm" or not self.config.train.checkpoints:
+            return []
+        steps = np.geomspace(1, self.plan.steps, self.config.train.checkpoints)
+        return sorted({0, *steps.round().astype(int).tolist()})
+
+    @property
+    def models_scored(self) -> int:
+        return 1 + len(self.checkpoint_steps) + ("last_layer" in self.config.corrections)
 
     @property
     def training_work(self) -> float:
-        return self.plan.steps * self.plan.batch_size
+        return self.plan.steps * self.plan.batch_size * self.options.get("multiplicity", 1)
 
     @property
     def work(self) -> float:
-        return self.training_work + shift_scores.scoring_work(self.scenario)
+        return self.training_work + shift_scores.scoring_work(self.scenario, self.models_scored)
 
     def execute(self, on_share: Callable[[float], None]) -> list[Row]:
-        training = self.training_work / self.work
-        trained = self._train(lambda done: on_share(training * done / self.plan.steps))
+        training, dataset = self.training_work / self.work, self.scenario.dataset
+        trained = self.train(lambda done: on_share(training * done / self.plan.steps))
+        models = [
+            Scored(outputs := functools.partial(trained.outputs)),
+            *corrections.corrected(self._key("correction"), self.config, dataset, outputs, trained),
+            *(
+                Scored(functools.partial(trained.at(step).outputs), CHECKPOINT, step=step)
+                for step in trained.checkpoints
+            ),
+        ]
         rows: list[Row] = [{"split": "train", "metric": "steps", "value": trained.history[-1].step}]
         rows += shift_scores.score(
-            trained.outputs,
+            self.point.method,
+            models,
             self.scenario,
             self.config,
             lambda share: on_share(training + (1 - training) * share),
         )
-        run = {"method": self.method, "seed": self.seed, "scenario": self.scenario.name}
+        run = {
+            "method": self.point.method,
+            "seed": self.seed,
+            "scenario": self.scenario.name,
+            "noise_multiplier": self.point.twin.noise_multiplier,
+            "target_epsilon": self.point.target_epsilon,
+        }
         return [run | self.point.settings | _privacy_columns(self.plan) | row for row in rows]
 
-    def _train(self, on_step: Callable[[int], None]) -> Trained:
-        train, validation = self.scenario.dataset.train, self.scenario.dataset.validation
+    def _key(self, *purpose: str) -> jax.Array:
+        """Runs of one seed start alike, but share neither batches nor noise."""
+        settings = filter(None, (*self.point.settings.values(), self.point.target_epsilon))
+        run = (self.seed, self.scenario.name, self.point.method, self.point.twin.noise_multiplier)
+        return key_for(*run, *settings, *purpose)
+
+    def train(self, on_step: Callable[[int], None]) -> Trained:
+        dataset, optimizer, groups = self.scenario.dataset, self.optimizer, None
         patience = self.config.train.patience or None
-        usual_loss = (
-            loop.squared_error if self.scenario.dataset.is_regression else loop.cross_entropy
-        )
-        setting = (self.method, self.plan.noise_multiplier, *self.point.settings.values())
+        validation = dataset.validation if patience else None
+        if self.plan.group_sizes:
+            groups, rng = balance.cells(dataset, dataset.train), rng_for(self.seed, "evened")
+            # Stopping watches the loss that the method lowers.
+            validation = validation and balance.evened(rng, dataset, validation)
+        if stddev := self.point.unclipped_noise:
+            optimizer = optimizers.after_noise(self._key("noise"), stddev, optimizer)
+        usual_loss = losses.squared_error if dataset.is_regression else losses.cross_entropy
         return loop.train(
-            # Runs of one seed start alike, but share neither batches nor noise.
-            key_for(self.seed, self.scenario.name, *setting),
+            self._key(),
             self.model,
-            (train.x, train.y),
+            (dataset.train.x, dataset.train.y),
             plan=self.plan,
-            optimizer=self.optimizer,
+            optimizer=optimizer,
             loss=self.own.loss or usual_loss,
-            augment=self.own.augment,
-            validation=(validation.x, validation.y) if validation and patience else None,
+            groups=groups,
+            validation=(validation.x, validation.y) if validation else None,
             patience=patience,
             init_key=key_for(self.seed, "initial parameters"),
+            checkpoint_steps=self.checkpoint_steps,
             on_step=on_step,
+            **self.options,
         )

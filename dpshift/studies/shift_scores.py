@@ -1,60 +1,98 @@
-"""Scores one trained model on everything that its scenario asks for."""
+"""Scores one run's models on everything that its scenario asks for."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from ml_collections import ConfigDict
 
+from dpshift.data import lazy
 from dpshift.data.dataset import Split
-from dpshift.data.lazy import Inputs
+from dpshift.data.lazy import Inputs, LazyRows
 from dpshift.studies import metrics
 from dpshift.studies.metrics import Row
 from dpshift.studies.scenario import Scenario
 from dpshift.studies.seeding import rng_for
 
+# Gives each input a number for each class, or its one prediction.
+Outputs = Callable[[Inputs], np.ndarray]
+CHECKPOINT = "checkpoint"
 _FORWARD_COST = 0.25  # of scoring an example, where training on it costs 1
 
 
-def scoring_work(scenario: Scenario) -> float:
-    passes = len({test.load for test in scenario.tests})
-    return _FORWARD_COST * passes * len(scenario.dataset.test)
+class Scored(NamedTuple):
+    """A run's own model, or a `variant` of it: a correction, or the checkpoint after `step`.
+
+    `adjust` changes the outputs of a whole set, whose labels it never sees.
+    """
+
+    outputs: Outputs
+    variant: str = ""
+    adjust: Callable[[np.ndarray], np.ndarray] | None = None
+    step: int | None = None
+
+
+def scored_rows(scenario: Scenario) -> int:
+    """About how many test rows each model sees."""
+    return len({test.load for test in scenario.tests}) * len(scenario.dataset.test)
+
+
+def scoring_work(scenario: Scenario, models: int = 1) -> float:
+    return _FORWARD_COST * models * scored_rows(scenario)
 
 
 def score(
-    outputs: Callable[[Inputs], np.ndarray],
+    method: str,
+    models: Sequence[Scored],
     scenario: Scenario,
     config: ConfigDict,
     on_share: Callable[[float], None],
 ) -> list[Row]:
-    """`outputs` gives each input a number for each class, or its one prediction."""
-    dataset = scenario.dataset
-    names = metrics.chosen_metrics(config.metrics, dataset)
+    dataset, rows = scenario.dataset, []
+    names = metrics.chosen_metrics(config.metrics, dataset, config.verdict_metric)
 
-    def measured(where: Row, found: np.ndarray, split: Split) -> list[Row]:
-        rows = metrics.measurements(names, found, split, scenario.group_names, dataset.train)
-        return [where | row for row in rows]
+    def measure(where: Row, model: Scored, found: np.ndarray, split: Split) -> None:
+        if model.adjust and np.isfinite(found).all():
+            found = model.adjust(found)
+        who = {"method": "+".join(filter(None, (method, model.variant))), "step": model.step}
+        for row in metrics.measurements(names, found, split, scenario.group_names, dataset.train):
+            if model.variant != CHECKPOINT or "group" not in row:
+                rows.append(who | where | row)
 
-    rng = rng_for(config.data.seed, "scored training rows")
-    seen = dataset.train.sample(rng, config.train.scored_examples)
-    rows: list[Row] = []
-    for role, split in (("train", seen), ("validation", dataset.validation)):
-        if split is not None:
-            rows += measured({"split": role}, outputs(split.x), split)
+    seen = dataset.train.sample(
+        rng_for(config.data.seed, "scored training rows"), config.train.scored_examples
+    )
+    for model in models:
+        if model.variant != CHECKPOINT:
+            measure({"split": "train"}, model, model.outputs(seen.x), seen)
+        # A correction has learnt from these rows, and would flatter itself on them.
+        if model.variant in ("", CHECKPOINT) and (held := dataset.validation) is not None:
+            measure({"split": "validation"}, model, model.outputs(held.x), held)
 
     loaded = None
     for number, test in enumerate(scenario.tests, start=1):
         if test.load is not loaded:
             loaded, base = test.load, test.load()
-            found = outputs(base.x)
+            outputs = _all_outputs(models, base.x)
         where = {
             "split": "test",
             "shift": test.name,
             "severity": test.severity,
             "origin": test.origin,
         }
-        if test.rows is None:
-            rows += measured(where, found, base)
-        else:
-            rows += measured(where, found[test.rows], base.take(test.rows))
+        split, kept = (
+            (base, slice(None)) if test.rows is None else (base.take(test.rows), test.rows)
+        )
+        for model in models:
+            measure(where, model, outputs[model.outputs][kept], split)
         on_share(number / len(scenario.tests))
     return rows
+
+
+def _all_outputs(models: Sequence[Scored], x: Inputs) -> dict[Outputs, np.ndarray]:
+    """Rows that are made as they are read are made once for all models."""
+    parts: dict[Outputs, list[np.ndarray]] = {model.outputs: [] for model in models}
+    for block in lazy.blocks(x) if isinstance(x, LazyRows) else [x]:
+        for outputs, found in parts.items():
+            found.append(outputs(block))
+    return {outputs: np.concatenate(found) for outputs, found in parts.items()}

@@ -16,10 +16,11 @@ import pandas as pd
 
 from dpshift.checks import DpshiftError
 from dpshift.outputs import as_text_cell, write_text
-from dpshift.studies import selection
+from dpshift.studies import metrics, selection
+from dpshift.studies.methods import MARGIN
 from dpshift.version import __version__
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 RESULTS, CONFIG = "results.csv", "config.json"
 COLUMNS = {
     **dict.fromkeys(("study", "dataset", "model", "scenario", "method"), "str"),
@@ -33,10 +34,15 @@ COLUMNS = {
     **dict.fromkeys(("epsilon", "delta"), "float64"),
     **dict.fromkeys(("unit", "relation", "accountant"), "str"),
     **dict.fromkeys(("tv_add_remove", "tv_replace_one"), "float64"),
-    **dict.fromkeys(selection.SETTINGS, "float64"),
+    **dict.fromkeys(("learning_rate", "batch_size", "clip_norm"), "float64"),
     "origin": "str",
+    **dict.fromkeys(("weight_decay", "target_epsilon"), "float64"),
+    "step": "Int64",
 }
-_SINCE_VERSION_2 = (*selection.SETTINGS, "origin")
+_SINCE_VERSION = {
+    **dict.fromkeys(("learning_rate", "batch_size", "clip_norm", "origin"), 2),
+    **dict.fromkeys(("weight_decay", "target_epsilon", "step"), 3),
+}
 _TEXT = [name for name, kind in COLUMNS.items() if kind == "str"]
 _RECORD_FIELDS = ("config", "data", "model", "about", "runs_done", "runs_planned", "environment")
 
@@ -53,13 +59,32 @@ class Results:
         return self.record["config"]["study"]
 
     @property
+    def verdict_metric(self) -> str:
+        """The score that chooses among settings, and judges robustness."""
+        return self.record.get("verdict_metric", self.record.get("metric", "accuracy"))
+
+    @property
     def metric(self) -> str:
-        return self.record.get("metric", "accuracy")
+        """The one in a report's tables, which is over all rows and rises with quality."""
+        if metrics.is_loss(self.verdict_metric):
+            return self.record.get("metric", "accuracy")
+        return metrics.base_of(self.verdict_metric)
+
+    @property
+    def selection(self) -> str:
+        return self.record["config"].get("selection", "validation")
+
+    @functools.cached_property
+    def validated(self) -> pd.DataFrame:
+        """The rows of each method's best settings on the validation rows."""
+        return selection.selected(self.table, self.verdict_metric)
 
     @functools.cached_property
     def selected(self) -> pd.DataFrame:
-        """The rows of each method's best settings on the validation rows."""
-        return selection.selected(self.table, self.metric)
+        """The same, or under oracle selection those that are best on each test set."""
+        if self.selection == "validation":
+            return self.validated
+        return selection.selected(self.table, self.verdict_metric, self.selection)
 
     @property
     def is_complete(self) -> bool:
@@ -122,6 +147,10 @@ def load(folder: Path) -> Results:
             f"{path} has {len(table)} of its {record['rows']} rows; restore it, or run the study "
             "again"
         )
+    if record["format_version"] < 3:  # the margin classifier's level stood in `epsilon` alone
+        table.loc[(table.method == MARGIN) & (table.study != "margin"), "target_epsilon"] = (
+            table.epsilon
+        )
     return Results(table, record)
 
 
@@ -136,7 +165,7 @@ def _parse_table(raw: bytes, version: int) -> pd.DataFrame:
     lines = csv.reader(io.StringIO(text, newline=""), delimiter=separator)
     header, *rows = [cells for cells in lines if any(map(str.strip, cells))] or [[]]
     # Version 1 had no grids, so the record holds each method's one setting.
-    stored = [name for name in COLUMNS if version > 1 or name not in _SINCE_VERSION_2]
+    stored = [name for name in COLUMNS if version >= _SINCE_VERSION.get(name, 1)]
     if missing := [name for name in stored if name not in header]:
         raise ValueError(f"its first line names no column {missing[0]}")
     if any(len(cells) != len(header) for cells in rows):
@@ -145,7 +174,7 @@ def _parse_table(raw: bytes, version: int) -> pd.DataFrame:
     table = table.reindex(columns=list(COLUMNS), fill_value="")
     # The report selects rows by these, and would leave out an edited one without a word.
     for name in ("study", "method", "split", "metric"):
-        if edited := [cell for cell in set(table[name]) if not re.fullmatch("[a-z0-9_]+", cell)]:
+        if edited := [cell for cell in set(table[name]) if not re.fullmatch("[a-z0-9_+]+", cell)]:
             raise ValueError(f"{edited[0]!r} is no {name}")
     for name in COLUMNS:
         cells = table[name]

@@ -1,11 +1,10 @@
 """The training loop. ERM is the plan with no clipping and no noise."""
 
-import dataclasses
 import functools
 import itertools
 import math
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import jax
@@ -18,44 +17,16 @@ from dpshift.checks import DpshiftError
 from dpshift.privacy import keys
 from dpshift.privacy.clipping import count_rows
 from dpshift.privacy.plan import Plan
+from dpshift.training import averaging as averages
+from dpshift.training import group_dro, streaming
 from dpshift.training import network as networks
-from dpshift.training import streaming
 from dpshift.training.frozen import Frozen
+from dpshift.training.losses import Augment, ExampleLoss, Loss, check_labels, cross_entropy
 from dpshift.training.network import Model, Network
 from dpshift.training.step import PrivateStep
 from dpshift.training.trained import Epoch, Trained, batched_outputs
 
-# (one example's output, its label) -> scalar
-Loss = Callable[[jax.Array, jax.Array], jax.Array]
-# (key, one input) -> input
-Augment = Callable[[jax.Array, jax.Array], jax.Array]
-
-
 _DROPPED = "some examples had NaN or infinite gradients and were left out; check inputs and loss"
-
-
-def cross_entropy(logits: jax.Array, label: jax.Array) -> jax.Array:
-    return optax.softmax_cross_entropy_with_integer_labels(logits.astype(jnp.float32), label)
-
-
-def squared_error(output: jax.Array, target: jax.Array) -> jax.Array:
-    return jnp.square(output.astype(jnp.float32).reshape(()) - target) / 2
-
-
-@dataclasses.dataclass(frozen=True)
-class ExampleLoss:
-    """Equal for equal parts, so that runs of one model share their compiled step."""
-
-    network: Network
-    loss: Loss
-    augment: Augment | None
-
-    def __call__(self, variables: Any, example: Any, key: jax.Array) -> jax.Array:
-        x, y = networks.as_inputs(example[0]), example[1]
-        augment_key, model_key = jax.random.split(key)
-        if self.augment:
-            x = self.augment(augment_key, x)
-        return self.loss(self.network.apply(variables, x[None], model_key)[0], y)
 
 
 def train(
@@ -67,12 +38,17 @@ def train(
     optimizer: optax.GradientTransformation,
     loss: Loss = cross_entropy,
     augment: Augment | None = None,
+    multiplicity: int = 1,
+    averaging: float = 0.0,
+    groups: Any = None,
+    group_step_size: float = 0.0,
     variables: Mapping[str, Any] | None = None,
     frozen: Callable[[str], bool] | None = None,
     validation: tuple[Any, Any] | None = None,
     patience: int | None = None,
     init_key: jax.Array | None = None,
     method: str = "auto",
+    checkpoint_steps: Collection[int] = (),
     on_step: Callable[[int], None] | None = None,
 ) -> Trained:
     """Trains a Flax model (linen or NNX) by the plan.
@@ -85,19 +61,30 @@ def train(
       optimizer: any optax optimiser.
       loss: of one example's output and label.
       augment: `augment(key, x)`, applied to one input.
+      multiplicity: the augmented views of an example whose mean gradient is clipped as one.
+      averaging: the decay of a moving average of the parameters, which is then the result.
+      groups: each row's number among the plan's `group_sizes`.
+      group_step_size: above 0 this is GroupDRO, whose weights move to the worst group that fast.
       variables: where to start, such as pretrained linen variables; by default a fresh `init`.
       frozen: whether a parameter stays fixed, from its path, such as "Dense_0/kernel".
       validation: `(inputs, labels)`, scored after each epoch. No guarantee covers these rows.
       patience: stop after this many epochs without a lower validation loss, and keep the best.
       init_key: initialises a linen model; by default it is derived from `key`.
       method: as in `clipped_grad_sum`.
+      checkpoint_steps: the numbers of steps after which to keep the model, in `checkpoints`.
       on_step: called with the number of steps done, for a progress display.
     """
     if patience is not None:
         checks.integer("patience", patience, at_least=1)
         if validation is None:
             raise DpshiftError("early stopping needs validation data; pass it, or drop patience")
+    if checks.integer("multiplicity", multiplicity, at_least=1) > 1 and augment is None:
+        raise DpshiftError("multiplicity repeats an augmentation; pass augment, or leave it at 1")
+    checks.number("averaging", averaging, at_least=0, below=1)
+    if checks.number("group_step_size", group_step_size, at_least=0) and groups is None:
+        raise DpshiftError("GroupDRO needs groups, and their sizes in the plan; pass both")
     keys.check_key(key)
+    groups = _checked_groups(groups, plan)
     data = _as_arrays("data", data)
     validation = validation and _as_arrays("validation", validation)
     default_init_key, run_key = jax.random.split(key)
@@ -110,34 +97,62 @@ def train(
         first = networks.as_inputs(data[0][:1])
         classes = jax.eval_shape(network.apply, variables, first).shape[-1]
         for _, labels in filter(None, (data, validation)):
-            _check_labels(np.asarray(labels), classes)
+            check_labels(np.asarray(labels), classes)
 
     params = variables.get("params", {})
     flags = jax.tree.unflatten(jax.tree.structure(params), Frozen.resolve(frozen, params).flags)
     fixed = dict.fromkeys(variables, True) | {"params": flags}
-    example_loss = ExampleLoss(network, loss, augment)
+    example_loss: Callable[..., jax.Array] = ExampleLoss(network, loss, augment, multiplicity)
+    start, rows = variables, tuple(data)
+    if group_step_size:
+        example_loss, rows = group_dro.WeightedLoss(example_loss), (*data, groups)
+        optimizer = group_dro.with_weight_updates(optimizer, group_step_size)
+        start = variables | {group_dro.WEIGHTS: jnp.zeros(len(plan.group_sizes))}
+        fixed |= {group_dro.WEIGHTS: False}
     step = PrivateStep(example_loss, optimizer, plan, frozen=fixed, has_key=True, method=method)
-    state = step.init(variables)
+    state = step.init(start)
+    average = state.params["params"]
+
+    def so_far() -> dict[str, Any]:
+        kept = {name: state.params[name] for name in variables}
+        return kept | {"params": averages.like(average, kept["params"])} if averaging else kept
+
+    checkpoints = {0: so_far()} if 0 in checkpoint_steps else {}
     history: list[Epoch] = []
     best, best_loss, best_epoch = None, math.inf, 0
     for epoch, end in enumerate(_epoch_ends(plan)):
         infos = []
         for done in range(int(state.step) + 1, end + 1):
-            state, info = step(run_key, state, data)
+            state, info = step(run_key, state, rows, groups=groups)
+            if averaging:
+                average = averages.updated(average, state.params["params"], averaging, done)
+            if done in checkpoint_steps:
+                checkpoints[done] = so_far()
             infos.append((info.loss, info.batch_size, info.dropped))
             if on_step:
                 on_step(done)
         losses, sizes, dropped = np.array(jax.device_get(infos), float).T
         if dropped.any():
             warnings.warn(_DROPPED, stacklevel=2)
-        score = _mean_loss(network, loss, state.params, *validation) if validation else None
+        score = _mean_loss(network, loss, so_far(), *validation) if validation else None
         history.append(Epoch(end, float(losses @ sizes / max(sizes.sum(), 1)), score))
         if patience is not None and score is not None:
             if score < best_loss:
-                best, best_loss, best_epoch = state.params, score, epoch
+                best, best_loss, best_epoch = so_far(), score, epoch
             elif epoch - best_epoch >= patience:
                 break
-    return Trained(network, state.params if best is None else best, plan, tuple(history))
+    return Trained(network, best or so_far(), plan, tuple(history), checkpoints)
+
+
+def _checked_groups(groups: Any, plan: Plan) -> jax.Array | None:
+    numbers = None if groups is None else np.asarray(groups)
+    plan.thresholds(numbers)
+    if numbers is not None and not np.isin(numbers, range(len(plan.group_sizes))).all():
+        raise DpshiftError(
+            f"groups run from {numbers.min()} to {numbers.max()}, but the plan has "
+            f"{len(plan.group_sizes)} group_sizes; number them from 0"
+        )
+    return None if numbers is None else jnp.asarray(numbers)
 
 
 def _as_arrays(name: str, pair: Any) -> tuple[Any, jax.Array]:
@@ -154,14 +169,6 @@ def _as_arrays(name: str, pair: Any) -> tuple[Any, jax.Array]:
     if count_rows(arrays, name) == 0:
         raise DpshiftError(f"{name} has no rows")
     return arrays
-
-
-def _check_labels(y: np.ndarray, classes: int) -> None:
-    if y.ndim != 1 or y.dtype.kind not in "iu" or not np.all((y >= 0) & (y < classes)):
-        raise DpshiftError(
-            f"the model has {classes} outputs, so each label must be one integer from 0 to "
-            f"{classes - 1}; recode the labels, or pass your own loss"
-        )
 
 
 def steps_for(epochs: float, num_examples: int, batch_size: float) -> int:

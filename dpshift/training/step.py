@@ -105,11 +105,13 @@ class PrivateStep:
         trainable = jax.tree.map(widen, Frozen.resolve(self.frozen, params).trainable(params))
         return TrainState(params, self.optimizer.init(trainable), jnp.zeros((), jnp.int32))
 
-    def __call__(self, key: jax.Array, state: TrainState, data: Any) -> tuple[TrainState, StepInfo]:
+    def __call__(
+        self, key: jax.Array, state: TrainState, data: Any, *, groups: Any = None
+    ) -> tuple[TrainState, StepInfo]:
         """Takes the next step. One secret key serves a whole run, and must serve no other.
 
         A step beyond the plan is refused. Under `jit`, where nothing can be raised, it returns the
-        state unchanged.
+        state unchanged. A plan with `group_sizes` needs `groups`, each row's number among them.
         """
         keys.check_key(key)
         plan, objective = self.plan, self._objective(state.params)
@@ -121,8 +123,8 @@ class PrivateStep:
         data = jax.tree.map(streaming.placed, data)
         is_streamed, shaped = streaming.is_streamed(data), streaming.blank(data)
         stream = _stream(plan, objective.frozen)
-        threshold = np.uint32(sampling.rate_threshold(plan.sampling_rate))
-        draw, loss_key, noise_key = _draw(key, stream, state.step, threshold, plan.num_examples)
+        sampler = (plan.num_examples, plan.thresholds(groups), groups)
+        draw, loss_key, noise_key = _draw(key, stream, state.step, *sampler)
         sums = _zero_sums(objective, state.params, shaped, loss_key)
         chunk_size = int(self.chunk_size or self._default_chunk_size(objective, state, shaped))
 
@@ -171,17 +173,28 @@ def _example_bytes(objective: _Objective, structure: Any, types: tuple[Any, ...]
 
 def _stream(plan: Plan, frozen: Frozen) -> np.uint32:
     """Keeps a sweep that reuses its key from drawing the same noise at two scales."""
-    settings = (plan.batch_size, plan.noise_multiplier, plan.clip_norm, frozen.flags)
+    settings = (
+        plan.batch_size,
+        plan.noise_multiplier,
+        plan.clip_norm,
+        frozen.flags,
+        *plan.group_sizes,
+    )
     return np.uint32(zlib.crc32(repr(settings).encode()))
 
 
-@functools.partial(jax.jit, static_argnums=4)
+@functools.partial(jax.jit, static_argnums=3)
 def _draw(
-    key: jax.Array, stream: jax.Array, step: jax.Array, threshold: jax.Array, num_examples: int
+    key: jax.Array,
+    stream: jax.Array,
+    step: jax.Array,
+    num_examples: int,
+    thresholds: Any,
+    groups: Any,
 ) -> tuple[sampling.Draw, jax.Array, jax.Array]:
     key = jax.random.fold_in(jax.random.fold_in(key, stream), step)
     sampling_key, loss_key, noise_key = jax.random.split(key, 3)
-    return sampling.draw_rows(sampling_key, num_examples, threshold), loss_key, noise_key
+    return sampling.draw_rows(sampling_key, num_examples, thresholds, groups), loss_key, noise_key
 
 
 @functools.partial(jax.jit, static_argnums=2)

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
@@ -26,12 +26,17 @@ class Epoch(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Trained:
-    """A trained model. `variables` is what the guarantee covers; `history` is not covered."""
+    """A trained model. The guarantee covers `variables` and `checkpoints`, and not `history`."""
 
     network: Network
     variables: dict[str, Any]
     plan: Plan
     history: tuple[Epoch, ...]
+    checkpoints: dict[int, dict[str, Any]] = dataclasses.field(default_factory=dict)
+
+    def at(self, step: int) -> Self:
+        """The model after one of `train`'s `checkpoint_steps`."""
+        return dataclasses.replace(self, variables=self.checkpoints[step])
 
     @property
     def guarantee(self) -> Guarantee:

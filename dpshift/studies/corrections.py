@@ -1,0 +1,58 @@
+"""Remedies that follow training. They read validation rows, and no training row."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from ml_collections import ConfigDict
+
+from dpshift import checks
+from dpshift.checks import DpshiftError
+from dpshift.data.dataset import Dataset
+from dpshift.studies import balance
+from dpshift.studies.shift_scores import Outputs, Scored
+from dpshift.training import last_layer
+from dpshift.training.label_shift import label_shift_correction
+from dpshift.training.trained import Trained
+
+TITLES = {"label_shift": "label-shift correction", "last_layer": "last-layer retraining"}
+DEFAULTS = {"last_layer": {"penalty": 1.0, "kernel": ""}}
+
+
+def check(config: ConfigDict, dataset: Dataset, params: Any) -> None:
+    """`params` need only have the model's shapes."""
+    for name in config.corrections:
+        checks.one_of("correction", name, TITLES)
+        if dataset.is_regression:
+            raise DpshiftError(f"{name} is for classifiers; take it out of corrections")
+        if dataset.validation is None:
+            raise DpshiftError(
+                f"{name} learns from validation rows; raise train.validation_fraction"
+            )
+    if "last_layer" in config.corrections:
+        checks.number("last_layer.penalty", config.last_layer.penalty, above=0)
+        last_layer.find_kernel(params, len(dataset.class_names), config.last_layer.kernel)
+
+
+def corrected(
+    key: jax.Array,
+    config: ConfigDict,
+    dataset: Dataset,
+    outputs: Outputs,
+    trained: Trained | None = None,
+) -> list[Scored]:
+    """Each correction of one model. Only a network, `trained`, has a last layer."""
+    names = [name for name in config.corrections if trained or name != "last_layer"]
+    if not names or (rows := dataset.validation) is None:
+        return []
+    logits = outputs(rows.x)
+    if not np.isfinite(logits).all():  # it diverged, and so scores n/a with any correction
+        return [Scored(outputs, name) for name in names]
+    found = []
+    if "label_shift" in names:
+        found.append(Scored(outputs, "label_shift", label_shift_correction(logits, rows.y)))
+    if trained and "last_layer" in names:
+        groups, section = balance.cells(dataset, rows), config.last_layer
+        retrained = last_layer.retrain_last_layer(key, trained, (rows.x, rows.y), groups, **section)
+        found.append(Scored(retrained, "last_layer"))
+    return found

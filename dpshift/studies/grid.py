@@ -1,0 +1,119 @@
+"""The points of one method's grid: each noise level, with every combination of its settings."""
+
+import dataclasses
+import functools
+import itertools
+import math
+from typing import Any, NamedTuple
+
+from ml_collections import ConfigDict
+
+from dpshift import checks
+from dpshift.checks import DpshiftError
+from dpshift.privacy.plan import Plan
+from dpshift.studies.methods import LEVELS, METHODS, SETTINGS
+from dpshift.training.loop import steps_for
+
+_plan_for_epsilon = functools.lru_cache(maxsize=1024)(Plan.for_epsilon)
+
+
+class Point(NamedTuple):
+    """`twin` is the plan that the method is named after. Noise alone has no such guarantee."""
+
+    method: str
+    twin: Plan
+    learning_rate: float
+    weight_decay: float
+    target_epsilon: float | None
+
+    @property
+    def plan(self) -> Plan:
+        """The one that runs, and is accounted."""
+        if METHODS[self.method].is_clipped:
+            return self.twin
+        return dataclasses.replace(self.twin, noise_multiplier=0.0, clip_norm=math.inf)
+
+    @property
+    def unclipped_noise(self) -> float:
+        """The deviation of the noise that goes on a mean gradient outside the plan."""
+        return (self.twin.noise_stddev - self.plan.noise_stddev) / self.twin.batch_size
+
+    @property
+    def level(self) -> tuple[float | None, float | None]:
+        """Settings compete within a method and a level: a target epsilon, or else a sigma."""
+        return self.target_epsilon, None if self.target_epsilon else self.twin.noise_multiplier
+
+    @property
+    def settings(self) -> dict[str, float]:
+        values = (self.learning_rate, self.twin.batch_size, self.twin.clip_norm, self.weight_decay)
+        return dict(zip(SETTINGS, map(float, values), strict=True))
+
+
+def points(config: ConfigDict, method: str, n: int, group_sizes: tuple[int, ...]) -> list[Point]:
+    """`group_sizes` is empty unless the method is balanced."""
+
+    def positive(name: str, absent: float = math.nan) -> list[float]:
+        source, values = _given(config, method, name)
+        return [checks.number(f"{source}.{name}", value, above=0) for value in values] or [absent]
+
+    found = []
+    for (sigma, epsilon), clip_norm, batch_size in itertools.product(
+        _levels(config, method),
+        positive("clip_norm", math.inf),
+        _batch_sizes(config, method, n, group_sizes),
+    ):
+        shape: dict[str, Any] = {
+            "num_examples": n,
+            "batch_size": batch_size,
+            "steps": steps_for(config.train.epochs, n, batch_size),
+            "clip_norm": clip_norm,
+            "delta": config.delta,
+            "group_sizes": group_sizes,
+        }
+        plan = (
+            _plan_for_epsilon(epsilon, **shape)
+            if epsilon
+            else Plan(noise_multiplier=sigma, **shape)
+        )
+        found += [
+            Point(method, plan, rate, decay, epsilon)
+            for rate in positive("learning_rate")
+            for decay in positive("weight_decay", 0.0)
+        ]
+    return found
+
+
+def _given(config: ConfigDict, method: str, name: str) -> tuple[str, tuple[Any, ...]]:
+    """A setting's values, and the section that they come from."""
+    values = config[method].get(name, ())
+    if values == () and name in METHODS[method].parents:
+        return _given(config, METHODS[method].parents[name], name)
+    return method, values if isinstance(values, tuple) else (values,)
+
+
+def _levels(config: ConfigDict, method: str) -> list[tuple[float, float | None]]:
+    """Pairs of a sigma and a target epsilon, of which one counts."""
+    if LEVELS[0] not in config[method]:
+        return [(0.0, None)]
+    sigmas, epsilons = (config[method][name] for name in LEVELS)
+    if sigmas or epsilons:
+        return [
+            *((checks.number(f"{method}.{LEVELS[0]}", s, at_least=0), None) for s in sigmas),
+            *((0.0, checks.number(f"{method}.{LEVELS[1]}", e, above=0)) for e in epsilons),
+        ]
+    if parent := METHODS[method].parents.get(LEVELS[0]):
+        return _levels(config, parent)
+    raise DpshiftError(f"{method}.{LEVELS[0]} is empty; give some, or {method}.{LEVELS[1]}")
+
+
+def _batch_sizes(config: ConfigDict, method: str, n: int, groups: tuple[int, ...]) -> list[int]:
+    source, values = _given(config, method, "batch_size")
+    sizes = [checks.integer(f"{source}.batch_size", size, at_least=1) for size in values]
+    if max(sizes) > n:
+        raise DpshiftError(
+            f"{source}.batch_size is {max(sizes)} but there are {n} training examples; set "
+            "erm.batch_size and sl.batch_size to that or less"
+        )
+    # No row joins a batch twice, so the smallest group limits a balanced one.
+    most = len(groups) * min(groups) if groups else n
+    return list(dict.fromkeys(min(size, most) for size in sizes))

@@ -1,0 +1,56 @@
+"""The loss of one example under a network."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from dpshift.checks import DpshiftError
+from dpshift.training.network import Network, as_inputs
+
+# (one example's output, its label) -> scalar
+Loss = Callable[[jax.Array, jax.Array], jax.Array]
+# (key, one input) -> input
+Augment = Callable[[jax.Array, jax.Array], jax.Array]
+
+
+def cross_entropy(logits: jax.Array, label: jax.Array) -> jax.Array:
+    return optax.softmax_cross_entropy_with_integer_labels(logits.astype(jnp.float32), label)
+
+
+def check_labels(y: np.ndarray, classes: int) -> None:
+    if y.ndim != 1 or y.dtype.kind not in "iu" or not np.all((y >= 0) & (y < classes)):
+        raise DpshiftError(
+            f"the model has {classes} outputs, so each label must be one integer from 0 to "
+            f"{classes - 1}; recode the labels, or pass your own loss"
+        )
+
+
+def squared_error(output: jax.Array, target: jax.Array) -> jax.Array:
+    return jnp.square(output.astype(jnp.float32).reshape(()) - target) / 2
+
+
+@dataclasses.dataclass(frozen=True)
+class ExampleLoss:
+    """Equal for equal parts, so that runs of one model share their compiled step."""
+
+    network: Network
+    loss: Loss
+    augment: Augment | None
+    multiplicity: int = 1
+
+    def __call__(self, variables: Any, example: Any, key: jax.Array) -> jax.Array:
+        x, y = as_inputs(example[0]), example[1]
+        augment_key, model_key = jax.random.split(key)
+        if self.augment and self.multiplicity > 1:
+            view_keys = jax.random.split(augment_key, self.multiplicity)
+            views = jax.vmap(self.augment, (0, None))(view_keys, x)
+            outputs = self.network.apply(variables, views, model_key)
+            return jax.vmap(self.loss, (0, None))(outputs, y).mean()
+        if self.augment:
+            x = self.augment(augment_key, x)
+        return self.loss(self.network.apply(variables, x[None], model_key)[0], y)
