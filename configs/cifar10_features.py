@@ -2,7 +2,7 @@
 
 dpshift covariate --config configs/cifar10_features.py --data_dir DIR --out runs/cifar10_features
 
-About 20 minutes on one CPU core, nearly all of it for features, which are cached.
+About 25 minutes on one CPU core, most of it for features, which are cached.
 """
 
 from ml_collections import ConfigDict
@@ -11,8 +11,8 @@ from ml_collections import ConfigDict
 def get_config() -> ConfigDict:
     return ConfigDict(
         {
-            "data": {"name": "cifar10", "train_examples": 10_000, "test_examples": 250},
+            "data": {"name": "cifar10", "train_examples": 10_000, "test_examples": 500},
             "features": {"model": "timm/resnet18.a1_in1k", "size": 128},
-            "sl": {"batch_size": 512},
+            "sl": {"batch_size": 512, "noise_multipliers": (0.1, 0.5, 1.5)},
         }
     )

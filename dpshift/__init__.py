@@ -27,8 +27,10 @@ if TYPE_CHECKING:
     from dpshift.privacy.stability import total_variation as total_variation
     from dpshift.privacy.stability import tv_stability as tv_stability
     from dpshift.report.page import write_report as write_report
+    from dpshift.report.shift.verdict import verdicts as verdicts
     from dpshift.shifts.corruptions import corrupt as corrupt
     from dpshift.studies.defaults import default_config as default_config
+    from dpshift.studies.merge import load_results as load_results
     from dpshift.studies.pipeline import run_study as run_study
     from dpshift.studies.scenario import Scenario as Scenario
     from dpshift.training.label_shift import label_shift_correction as label_shift_correction
@@ -55,6 +57,7 @@ _MODULES = {
     "jl_project": "margin.projection",
     "label_shift_correction": "training.label_shift",
     "load_dataset": "data",
+    "load_results": "studies.merge",
     "margin_grid": "margin.search",
     "margin_search": "margin.search",
     "pretrained_features": "features",
@@ -64,6 +67,7 @@ _MODULES = {
     "total_variation": "privacy.stability",
     "train": "training.loop",
     "tv_stability": "privacy.stability",
+    "verdicts": "report.shift.verdict",
     "write_report": "report.page",
 }
 __all__ = ["DpshiftError", "models", *_MODULES]

@@ -7,9 +7,13 @@ _FORMULA_START = re.compile(r"^(?=[=+\-@\t\r'])")
 
 
 def write_text(path: Path, text: str) -> None:
+    write_bytes(path, text.encode())
+
+
+def write_bytes(path: Path, content: bytes) -> None:
     """Replaces the file whole, so that an interrupted write leaves the old one."""
     draft = path.with_name(f".{path.name}.tmp")
-    draft.write_text(text, encoding="utf-8", newline="")
+    draft.write_bytes(content)
     draft.replace(path)
 
 

@@ -38,4 +38,4 @@ def run(command: str, argv: Sequence[str]) -> None:
         print(f"[{number}/{len(studies)}] {name}: {len(study.runs)} runs", file=sys.stderr)
         with progress.showing(name) as on_progress:
             pipeline.execute(study, on_progress)
-    report.publish(folder)
+    report.publish([folder])

@@ -30,7 +30,7 @@ COMMANDS = {
     ),
     "margin": ("study", "run the adaptive-margin classifier's experiments"),
     "datasets": ("datasets", "list the datasets, and download those that are openly hosted"),
-    "report": ("report", "rebuild report.html from stored results"),
+    "report": ("report", "rebuild or merge reports from stored results"),
     "epsilon": ("epsilon", "say what privacy a DP-SGD run has, or what noise a target needs"),
 }
 

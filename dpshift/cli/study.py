@@ -11,7 +11,7 @@ from dpshift.cli import arguments, config_file, progress, report, table_flags
 
 _OVERRIDE = "--config."
 _FLAGS = {
-    "out": "the folder for results.csv, config.json and report.html",
+    "out": "the folder for results.csv, config.json, report.html and exports/",
     "dataset": "a name from `dpshift datasets` (default digits), tfds:NAME, a file or a folder",
     "data_dir": "the folder that holds the dataset",
     "config": "a Python file with get_config(), or an earlier study's config.json",
@@ -32,12 +32,15 @@ def run(command: str, argv: Sequence[str]) -> None:
     for name, about in (_FLAGS | _COLUMN_FLAGS).items():
         flags.DEFINE_string(name, None, about, flag_values=values)
     table_flags.define(values)
+    about = "print the runs, each epsilon and an estimated time, and write nothing"
+    flags.DEFINE_boolean("dry_run", False, about, flag_values=values)
     if arguments.wants_help(argv):
         _print_help(command, values)
         return
     overrides, rest = _split_overrides(argv)
     arguments.parse(command, values, rest)
-    arguments.require(values, "out")
+    if not values.dry_run:
+        arguments.require(values, "out")
 
     from dpshift.studies import config, pipeline
 
@@ -48,11 +51,16 @@ def run(command: str, argv: Sequence[str]) -> None:
     settings |= overrides | {name: value for name, value in named.items() if value is not None}
     if settings.setdefault("study", command) != command:
         raise DpshiftError(f"this config is for `dpshift {settings['study']}`, not {command}")
+    if values.dry_run:
+        from dpshift.cli import dry_run
+
+        dry_run.show(pipeline.prepare(settings, None))
+        return
     study = pipeline.prepare(settings, values.out)
     print(f"{command} on {study.record['data']['name']}: {len(study.runs)} runs", file=sys.stderr)
     with progress.showing(command) as on_progress:
         pipeline.execute(study, on_progress)
-    report.publish(Path(values.out).expanduser())
+    report.publish([values.out])
 
 
 def _print_help(command: str, values: flags.FlagValues) -> None:

@@ -1,9 +1,9 @@
-"""Figures, as SVG that a page can embed."""
+"""Figures, for a page and for files."""
 
 import base64
 import io
 import textwrap
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import matplotlib as mpl
@@ -11,17 +11,48 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from dpshift.report.tables import Estimate
+from dpshift.report.estimates import Estimate
 
 Curve = Mapping[float, Estimate]
+Points = Sequence[tuple[float, float]]
 
 # Okabe and Ito's colours, which stay apart under colour blindness.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
 _MARKERS = "s^Dv<>p"
+# Without dates, a report that is built again is the same.
+_UNDATED: dict[str, Any] = {
+    "svg": {"Date": None, "Creator": None},
+    "pdf": {"CreationDate": None},
+    "png": {},
+}
+
+
+class Plot:
+    """A finished figure, which is drawn once for each format."""
+
+    def __init__(self, figure: Figure) -> None:
+        self._figure = figure
+        self._files: dict[tuple[str, str], bytes] = {}
+
+    def saved(self, kind: str, caveat: str = "") -> bytes:
+        if (kind, caveat) not in self._files:
+            file, axes = io.BytesIO(), self._figure.axes[0]
+            if axes.get_title() != caveat or not self._files:
+                axes.set_title(caveat, fontsize=9, color="#a04000")
+                self._figure.set_layout_engine("constrained")
+            # Publishers refuse the Type 3 fonts that are the default.
+            with mpl.rc_context({"svg.hashsalt": "dpshift", "pdf.fonttype": 42}):
+                self._figure.savefig(file, format=kind, dpi=200, metadata=_UNDATED[kind])
+            self._figure.set_layout_engine(None)  # laying out is most of the time
+            self._files[kind, caveat] = file.getvalue()
+        return self._files[kind, caveat]
+
+    def data_uri(self, caveat: str = "") -> str:
+        return "data:image/svg+xml;base64," + base64.b64encode(self.saved("svg", caveat)).decode()
 
 
 def _axes(xlabel: str, ylabel: str) -> tuple[Figure, Axes]:
-    figure = Figure(figsize=(5.4, 4.0), layout="constrained")
+    figure = Figure(figsize=(5.4, 3.3), layout="constrained")
     axes = figure.subplots()
     axes.set(xlabel=xlabel, ylabel=ylabel)
     axes.spines[["top", "right"]].set_visible(False)
@@ -49,15 +80,20 @@ def _draw(axes: Axes, label: str, curve: Curve, number: int | None, dashed: bool
     axes.fill_between(x, mean - std, mean + std, color=colour, alpha=0.12, linewidth=0)
 
 
-def _data_uri(figure: Figure, legend_columns: int = 1) -> str:
-    figure.legend(loc="outside lower center", frameon=False, fontsize=9, ncols=legend_columns)
-    svg = io.BytesIO()
-    with mpl.rc_context({"svg.hashsalt": "dpshift"}):
-        figure.savefig(svg, format="svg", metadata={"Date": None, "Creator": None})
-    return "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()
+def _finished(figure: Figure, legend_columns: int = 1) -> Plot:
+    legend = figure.legend(
+        loc="outside lower center", frameon=False, fontsize=9, ncols=legend_columns
+    )
+    for text in legend.get_texts():
+        text.set(
+            text=textwrap.fill(text.get_text()[:150], 68 // legend_columns + 4), parse_math=False
+        )
+    lines = sum(text.get_text().count("\n") + 1 for text in legend.get_texts())
+    figure.set_figheight(figure.get_figheight() + 0.19 * lines / legend_columns)
+    return Plot(figure)
 
 
-def against_severity(ylabel: str, erm: Curve, private: Mapping[str, Curve]) -> str:
+def against_severity(ylabel: str, erm: Curve, private: Mapping[str, Curve]) -> Plot:
     figure, axes = _axes("Shift severity", ylabel)
     if erm:
         _draw(axes, "ERM, not private", erm, None)
@@ -67,17 +103,17 @@ def against_severity(ylabel: str, erm: Curve, private: Mapping[str, Curve]) -> s
     axes.set_xticks(
         severities, [f"{severity:g}" if severity else "none" for severity in severities]
     )
-    return _data_uri(figure)
+    return _finished(figure)
 
 
 def by_category(
     label: str, names: Mapping[int, str], erm: Curve, private: Mapping[str, Curve]
-) -> str:
+) -> Plot:
     """A row of points for each category. They have no order, so no line joins them."""
     figure, axes = _axes(label, "")
     curves: list[tuple[str, Curve, int | None]] = [("ERM, not private", erm, None)] if erm else []
     curves += [(name, curve, number) for number, (name, curve) in enumerate(private.items())]
-    figure.set_figheight(min(1.8 + len(names) * (0.2 + 0.08 * len(curves)) + 0.1 * len(curves), 40))
+    figure.set_figheight(min(1.2 + len(names) * (0.15 + 0.06 * len(curves)), 40))
     for place, (name, curve, number) in enumerate(curves):
         (colour, marker), (y, mean, std) = _look(number), _points(curve)
         y += 0.6 * ((place + 0.5) / len(curves) - 0.5)
@@ -88,7 +124,42 @@ def by_category(
     axes.locator_params(axis="x", nbins=5)
     axes.yaxis.grid(False)
     axes.xaxis.grid(alpha=0.25)
-    return _data_uri(figure)
+    return _finished(figure)
+
+
+def beside_checkpoints(
+    xlabel: str, ylabel: str, checkpoints: Points, erm: Points, others: Mapping[str, Points]
+) -> Plot:
+    """Methods above ERM's line are more robust than ERM at their in-distribution score."""
+    figure, axes = _axes(xlabel, ylabel)
+    line = np.array(sorted([*checkpoints, *erm])).reshape(-1, 2)
+    axes.plot(*line.T, ".-", color="grey", linewidth=1, label="ERM's checkpoints")
+    marked = [
+        ("ERM, not private", erm, None),
+        *((*item, n) for n, item in enumerate(others.items())),
+    ]
+    for label, points, number in marked:
+        colour, marker = _look(number)
+        axes.plot(*np.array(points).reshape(-1, 2).T, marker, color=colour, label=label)
+    # The first checkpoints would squeeze all that matters into a corner.
+    if shown := [point for _, points, _ in marked for point in points]:
+        lowest = min(x for x, _ in shown)
+        nearest = line[max(np.searchsorted(line[:, 0], lowest) - 2, 0) :]
+        kept = np.concatenate([shown, nearest])
+        low, high = kept.min(axis=0), kept.max(axis=0)
+        margin = np.maximum((high - low) / 12, 0.002)
+        (left, bottom), (right, top) = low - margin, high + margin
+        axes.set(xlim=(left, right), ylim=(bottom, top))
+    return _finished(figure)
+
+
+def against_noise(xlabel: str, ylabel: str, curves: Mapping[str, Curve]) -> Plot:
+    figure, axes = _axes(xlabel, ylabel)
+    for number, (label, curve) in enumerate(curves.items()):
+        _draw(axes, label, curve, number - 1 if number else None)
+    axes.axhline(0, color="grey", linewidth=0.8)
+    _log_ticks(axes, curves.values())
+    return _finished(figure, 2)
 
 
 def _log_ticks(axes: Axes, curves: Iterable[Mapping[float, Any]]) -> None:
@@ -106,19 +177,19 @@ def _log_ticks(axes: Axes, curves: Iterable[Mapping[float, Any]]) -> None:
 
 def against_epsilon(
     ylabel: str, curves: Mapping[str, Curve], references: Mapping[str, float]
-) -> str:
+) -> Plot:
     figure, axes = _axes("Epsilon", ylabel)
     for number, (label, curve) in enumerate(curves.items()):
         _draw(axes, label, curve, number)
     for (label, value), style in zip(references.items(), ("--", ":"), strict=False):
         axes.axhline(value, color="black", linestyle=style, linewidth=1, label=label)
     _log_ticks(axes, curves.values())
-    return _data_uri(figure, 2)
+    return _finished(figure, 2)
 
 
 def error_beside_rate(
     xlabel: str, methods: Mapping[str, tuple[Curve, Curve]], rate: Mapping[float, float]
-) -> str:
+) -> Plot:
     """`methods` holds each one's test and training error."""
     figure, axes = _axes(xlabel, "Error")
     for number, (label, (test, train)) in enumerate(methods.items()):
@@ -128,14 +199,14 @@ def error_beside_rate(
     axes.plot(list(rate), list(rate.values()), "k.:", linewidth=1, label=label)
     axes.set_ylim(0, 1.03 if max(rate.values()) > 0.55 else 0.55)
     _log_ticks(axes, [rate])
-    return _data_uri(figure, 2)
+    return _finished(figure, 2)
 
 
-def margin_against_outliers(pairs: Mapping[str, tuple[Curve, Curve]]) -> str:
+def margin_against_outliers(pairs: Mapping[str, tuple[Curve, Curve]]) -> Plot:
     """`pairs` holds each one's margins with true labels and with shuffled ones."""
     figure, axes = _axes("Outliers removed", "Margin on the kept rows")
     for number, (label, (true, _)) in enumerate(pairs.items()):
         _draw(axes, label, true, number)
     for number, (_, shuffled) in enumerate(pairs.values()):
         _draw(axes, "with shuffled labels", shuffled, number, dashed=True)
-    return _data_uri(figure, 2)
+    return _finished(figure, 2)

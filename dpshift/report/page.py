@@ -1,38 +1,87 @@
-"""The report: one HTML file that needs no network."""
+"""The report: one HTML file that needs no network, and its exports."""
 
 import json
 import os
+from collections.abc import Sequence
+from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
 
 import jinja2
 
 from dpshift.checks import DpshiftError
 from dpshift.outputs import write_text
-from dpshift.report import sections
+from dpshift.report import exports, sections
 from dpshift.report.sections import Section
-from dpshift.studies import store
+from dpshift.report.shift.robustness import REACH
+from dpshift.studies import merge, store
 
 REPORT = "report.html"
+Folder = str | os.PathLike[str]
 
 
-def write_report(folder: str | os.PathLike[str]) -> Path:
-    """Builds `report.html` from the study in a folder, or those in its subfolders."""
-    folder = Path(folder).expanduser()
-    write_pages(folder)
-    return folder / REPORT
+def write_report(
+    folder: Folder,
+    *more: Folder,
+    out: Folder | None = None,
+    verdict_metric: str | None = None,
+    selection: str | None = None,
+) -> Path:
+    """Builds `report.html` and `exports/` from stored results.
+
+    Args:
+      folder: holds a study, or studies in its subfolders.
+      more: further such folders. Those of one study, with other seeds or methods, are pooled.
+      out: where to write; by default `folder`, which several folders may not take.
+      verdict_metric: in place of the study's own setting.
+      selection: likewise.
+    """
+    return write_pages([folder, *more], out, verdict_metric, selection)[0]
 
 
-def write_pages(folder: Path) -> list[Section]:
-    """Gives each study found its own page, and `folder` a page of them all."""
-    folders = [folder]
-    if not (folder / store.CONFIG).is_file():
-        folders = [path.parent for path in sorted(folder.glob(f"*/{store.CONFIG}"))]
-    if not folders:
-        raise DpshiftError(f"{folder} holds no {store.CONFIG}; name a folder that a study wrote")
-    described = {path: sections.describe(store.load(path)) for path in folders}
-    content = sorted(described.values(), key=lambda section: section.results.study == "margin")
-    for path, shown in ({path: [s] for path, s in described.items()} | {folder: content}).items():
+def write_pages(
+    folders: Sequence[Folder],
+    out: Folder | None = None,
+    verdict_metric: str | None = None,
+    selection: str | None = None,
+) -> tuple[Path, list[Section]]:
+    """The page and what it holds. Without `out`, each study in a subfolder gets its own too."""
+    if out is None and len(folders) > 1:
+        raise DpshiftError("a report of several folders needs a folder of its own; add --out DIR")
+    target = Path(folders[0] if out is None else out).expanduser()
+    found = {
+        path: store.load(path).judged(verdict_metric, selection) for path in merge.find(folders)
+    }
+    own = {path: sections.describe(results) for path, results in found.items() if out is None}
+    studies = {
+        paths[0]: own[paths[0]] if own and len(paths) == 1 else sections.describe(results)
+        for paths, results in merge.pooled(found)
+    }
+    content = sorted(_told_apart(studies), key=lambda section: section.results.study == "margin")
+    target.mkdir(parents=True, exist_ok=True)
+    for path, shown in (
+        {path: [section] for path, section in own.items()} | {target: content}
+    ).items():
         write_text(path / REPORT, _render(shown))
+        exports.write(path / exports.FOLDER, shown)
+    return target / REPORT, content
+
+
+def _told_apart(studies: dict[Path, Section]) -> list[Section]:
+    """Studies of one title name their folder, and why they were not pooled."""
+    content = []
+    for path, section in studies.items():
+        twins = (s for s in studies.values() if s is not section and s.title == section.title)
+        if twin := next(twins, None):
+            reason = merge.difference(section.results, twin.results) or "their settings"
+            section = section._replace(
+                title=f"{section.title}, in {path.resolve().name}",
+                warnings=[
+                    *section.warnings,
+                    f"Not pooled with its namesake: they differ in {reason}.",
+                ],
+            )
+        content.append(section)
     return content
 
 
@@ -45,4 +94,6 @@ def _render(content: list[Section]) -> str:
         lstrip_blocks=True,
     )
     templates.filters["json"] = lambda value: json.dumps(value, indent=2)
-    return templates.get_template("page.html.jinja").render(sections=content)
+    # Rows that begin alike share their first cell.
+    templates.filters["alike"] = lambda rows: [list(g) for _, g in groupby(rows, itemgetter(0))]
+    return templates.get_template("page.html.jinja").render(sections=content, reach=REACH)

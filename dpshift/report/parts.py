@@ -1,12 +1,13 @@
 """What every study's section is made of: its tables, and the words beside an epsilon."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import pandas as pd
 
 from dpshift import formats
-from dpshift.report import tables
+from dpshift.report.figures import Plot
 
 _NOT_COVERED = (
     "These runs are seeded, so epsilon is that of the same run with a secret key. It does not "
@@ -23,8 +24,13 @@ class Table(NamedTuple):
     is_detail: bool = False
 
 
-# A summary short enough for a terminal, images by their alt text, and further tables.
-Parts = tuple[Table, dict[str, str], list[Table]]
+class Parts(NamedTuple):
+    """A summary short enough for a terminal, figures by their captions, and further tables."""
+
+    summary: Table
+    figures: dict[str, Plot]
+    tables: list[Table]
+    findings: Sequence[str] = ()
 
 
 def epsilon_text(epsilon: float) -> str:
@@ -49,5 +55,5 @@ def terms(table: pd.DataFrame, subject: str, with_tv: bool = True) -> tuple[str,
 
 
 def privacy_cells(runs: pd.DataFrame) -> tuple[str, str]:
-    weakest = tables.weakest_guarantee(runs)
-    return epsilon_text(weakest.epsilon), formats.upper_bound(weakest.tv_replace_one, 3)
+    """The largest epsilon and TV of any of them."""
+    return epsilon_text(runs.epsilon.max()), formats.upper_bound(runs.tv_replace_one.max(), 3)

@@ -1,38 +1,62 @@
 """What a report says about one study, as plain text and tables. It holds no markup."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from dpshift.report import margin, shift
-from dpshift.report.parts import Table
+from dpshift.report.figures import Plot
+from dpshift.report.parts import Table, terms
+from dpshift.report.shift import notes
+from dpshift.studies import metrics
 from dpshift.studies.store import Results
 
 
 class Section(NamedTuple):
-    """`summary` is the table short enough for a terminal; `figures` maps alt text to an image."""
+    """`summary` is the table short enough for a terminal; `figures` are by their captions."""
 
     title: str
     warnings: list[str]
     summary: Table
-    figures: dict[str, str]
+    figures: dict[str, Plot]
     tables: list[Table]
+    findings: Sequence[str]
     results: Results
+
+    @property
+    def judged_by(self) -> str:
+        return metrics.label_of(self.results.verdict_metric)
+
+    @property
+    def caveat(self) -> str:
+        """The few words that must travel with any table or figure."""
+        labels = {
+            "Partial study": not self.results.is_complete,
+            "Oracle selection, except in verdicts": self.results.selection == "oracle",
+        }
+        return ". ".join(label for label, applies in labels.items() if applies)
+
+    def terms(self, table: Table) -> tuple[str, ...]:
+        """What an epsilon means, for a table that leaves the page without the summary's notes."""
+        return () if table is self.summary else terms(self.results.table, "run")
 
 
 def describe(results: Results) -> Section:
     if results.study == "margin":
-        warnings = _warnings(results) + margin.warnings(results)
-        return Section(margin.title(results), warnings, *margin.parts(results), results)
-    warnings = _warnings(results) + shift.warnings(results)
-    return Section(shift.title(results), warnings, *shift.parts(results), results)
+        title, own, parts = margin.title(results), margin.warnings(results), margin.parts(results)
+    else:
+        title, own, parts = shift.title(results), notes.warnings(results), shift.parts(results)
+    return Section(title, _warnings(results) + own, *parts, results)
 
 
 def _warnings(results: Results) -> list[str]:
     record, table, warnings = results.record, results.selected, []
+    table = table[table.step.isna()]  # an untrained checkpoint's score may well be undefined
+    shown = (results.metric, results.verdict_metric, f"worst_group_{results.metric}")
     if not results.is_complete:
         warnings.append(f"Partial study: {record['runs_done']} of {record['runs_planned']} runs.")
     if table.value[table.metric.isin(["accuracy", "mse"])].isna().any():
         warnings.append("A run diverged, so its cells read n/a. Lower its learning rate.")
-    elif table.value[table.split == "test"].isna().any():
+    elif table.value[(table.split == "test") & table.metric.isin(shown)].isna().any():
         warnings.append(
             "Some cells read n/a: their rows had one class, or predictions were constant or "
             "diverged."
@@ -43,4 +67,6 @@ def _warnings(results: Results) -> list[str]:
         warnings.append("Delta is 1/n or more, which allows a whole row to be published.")
     if (most := record["data"].get("rows_per_person", 1)) > 1:
         warnings.append(f"Epsilon is for one row, and one person has up to {most} training rows.")
+    if "merged" in record and record.get("own_parts"):
+        warnings.append("Parts given from Python were matched across folders by name alone.")
     return warnings

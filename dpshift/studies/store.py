@@ -12,8 +12,10 @@ import re
 from pathlib import Path
 from typing import Any
 
+import jax
 import pandas as pd
 
+from dpshift import checks
 from dpshift.checks import DpshiftError
 from dpshift.outputs import as_text_cell, write_text
 from dpshift.studies import metrics, selection
@@ -86,6 +88,21 @@ class Results:
             return self.validated
         return selection.selected(self.table, self.verdict_metric, self.selection)
 
+    def judged(self, verdict_metric: str | None = None, way: str | None = None) -> "Results":
+        """The same measurements under another `verdict_metric` or `selection`."""
+        if self.study == "margin":
+            return self
+        record = self.record
+        if verdict_metric is not None:
+            stored = [name for name in metrics.SCORES if name in set(self.table.metric.unique())]
+            record = record | {
+                "verdict_metric": checks.one_of("stored metric", verdict_metric, stored)
+            }
+        if way is not None:
+            chosen = {"selection": checks.one_of("selection", way, selection.WAYS)}
+            record = record | {"config": record["config"] | chosen}
+        return Results(self.table, record)
+
     @property
     def is_complete(self) -> bool:
         return self.record["runs_done"] == self.record["runs_planned"]
@@ -98,8 +115,6 @@ def as_table(rows: list[dict[str, Any]]) -> pd.DataFrame:
 
 
 def environment() -> dict[str, Any]:
-    import jax  # rebuilding a report does not need it
-
     packages = ("jax", "jaxlib", "flax", "optax", "dp-accounting", "numpy", "scikit-learn")
     return {
         "versions": {"dpshift": __version__, "python": platform.python_version()}

@@ -81,7 +81,7 @@ class _Body:
     network: Network
     kernel: int
 
-    def __call__(self, variables: Any, x: jax.Array, key: None) -> jax.Array:
+    def __call__(self, variables: Any, x: jax.Array, key: jax.Array | None) -> jax.Array:
         leaves, structure = jax.tree.flatten(variables["params"])
 
         def log_odds(column: jax.Array, row: jax.Array) -> jax.Array:
@@ -99,7 +99,7 @@ class _Body:
 class _Headed:
     body: _Body
 
-    def __call__(self, parts: Any, x: jax.Array, key: None) -> jax.Array:
+    def __call__(self, parts: Any, x: jax.Array, key: jax.Array | None) -> jax.Array:
         variables, (weights, bias) = parts
         return self.body(variables, x, None) @ weights + bias
 

@@ -26,7 +26,8 @@ def test_the_demo_runs_four_studies_offline_into_one_page(tmp_path, capsys, monk
         assert f"{title} on digits" in printed
         assert f"{title} on digits" in page
     assert "n/a" not in printed
-    assert page.count("<img") == 5
+    assert page.count("<img") == len(list((folder / "exports").glob("*.png"))) > 15
+    assert page.index("At severity 5, ") < page.index("<table>")
     assert all(url.startswith(("data:", "#")) for url in re.findall('(?:src|href)="(.*?)"', page))
     assert all((folder / study / "report.html").is_file() for study in ("label", "margin"))
     (folder / "report.html").unlink()
@@ -100,11 +101,24 @@ def test_a_printed_noise_multiplier_meets_its_target(capsys):
         ("label --out o --config.train.validation_fraction=0", "train.patience=0"),
         ("label --out o --config.methods=dro", "unknown method"),
         ("label --out o --config.seeds=1e30", "seeds"),
+        ("label --out o --config.sl.epsilons=0", "sl.epsilons"),
+        ("label --out o --config.sl.noise_multipliers=", "or sl.epsilons"),
+        ("label --out o --config.selection=test", "validation, oracle"),
+        ("label --out o --config.verdict_metric=f1", "unknown verdict_metric"),
+        ("label --out o --config.verdict_metric=auc", "does not suit"),
+        ("label --out o --config.verdict_metric=worst_group_accuracy", "needs groups"),
+        ("label --out o --config.corrections=em", "label_shift, last_layer"),
+        ("label --out o --config.corrections=last_layer --config.last_layer.kernel=x", "Dense_0"),
+        ("label --out o --config.methods=group_dro --config.group_dro.step_size=0", "step_size"),
+        ("label --out o --config.methods=augmented --config.augmented.averaging=1", "averaging"),
+        ("label --out o --config.train.checkpoints=1", "train.checkpoints"),
+        ("label --dry_run --config.sl.batch_size=5000", "1213 training examples"),
         ("subpopulation --out o --config.shift.strength=2", "shift.strength"),
         ("margin --out o --config.margin.epsilons=1,0", "epsilon"),
         ("margin --out o --config.margin.classes=3,11", "from 0 to 9"),
         ("margin --out o --config.train.epochs=1", "no setting train.epochs"),
         ("report", "name the folder"),
+        ("report a b", "add --out"),
         ("report nowhere", "holds no config.json"),
         (EPSILON, "either --noise_multiplier"),
         (f"{EPSILON} --noise_multiplier one", "noise_multiplier"),

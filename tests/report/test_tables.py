@@ -2,7 +2,8 @@ import math
 
 import pytest
 
-from dpshift.report import sections, tables
+from dpshift.report import sections
+from dpshift.report.shift import gaps
 from dpshift.studies import store
 
 PRIVATE = {"noise_multiplier": 1.5, "epsilon": 2.38711, "tv_replace_one": 0.3921, "delta": 1e-5}
@@ -24,9 +25,13 @@ def run(method, seed, train, tests, severity=1, scenario="original"):
     ]
 
 
-def cells(*runs):
+def against_erm(runs, method="sl"):
     table = store.as_table([row for rows in runs for row in rows])
-    return tables.over_seeds(tables.gaps(table, tables.Method("sl", 1.5)))
+    return gaps.against_erm(table[table.method == "erm"], table[table.method == method], "accuracy")
+
+
+def cells(*runs):
+    return gaps.over_seeds(against_erm(runs))
 
 
 def test_gain_and_delta_g_by_hand():
@@ -50,6 +55,14 @@ def test_a_test_set_is_set_against_its_own_training_set():
     assert (rows[0]["erm_train"].text(), rows[5]["erm_train"].text()) == ("0.800", "0.990")
 
 
+def test_delta_g_net_of_its_value_with_no_shift():
+    erm = [run("erm", 0, 1.0, [test], s, f"set {s}") for s, test in enumerate((0.9, 0.6))]
+    sl = [run("sl", 0, 0.7, [test], s, f"set {s}") for s, test in enumerate((0.7, 0.45))]
+    rows = cells(*erm, *sl)
+    assert [rows[s]["delta_g"].mean for s in (0, 1)] == pytest.approx([0.1, 0.15])
+    assert rows[1]["net_delta_g"].mean == pytest.approx(0.05)
+
+
 def test_a_seed_that_only_one_method_finished_is_left_out():
     row = cells(run("erm", 0, 1, [0.8]), run("sl", 0, 1, [0.7]), run("erm", 1, 1, [0.1]))[1]
     assert (row["erm_test"].mean, row["gain"].seeds) == (0.8, 1)
@@ -61,9 +74,9 @@ def test_the_summary_pools_severities_within_a_seed_and_skips_unfinished_seeds()
         for seed, values in enumerate([(0.9, 0.8, 0.6), (0.9, 0.6, 0.4), (0.9, 0.9)])
         for severity, value in enumerate(values)
     ]
-    gaps = tables.gaps(store.as_table([row for rows in runs for row in rows]), tables.ERM)
-    assert tables.pooled(gaps, [1, 2])["erm_test"].text() == "0.600 ± 0.141"
-    assert tables.pooled(gaps, [3])["erm_test"].text() == "n/a"
+    frame = against_erm(runs, "erm")
+    assert gaps.pooled(frame, [1, 2])["erm_test"].text() == "0.600 ± 0.141"
+    assert gaps.pooled(frame, [3])["erm_test"].text() == "n/a"
 
 
 def test_a_diverged_seed_is_not_averaged_away():

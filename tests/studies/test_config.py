@@ -6,8 +6,7 @@ import pytest
 
 from dpshift import DpshiftError, default_config
 from dpshift.models import MODELS
-from dpshift.studies import config
-from dpshift.studies.methods import METHODS
+from dpshift.studies import config, grid
 
 PRESETS = sorted((Path(__file__).parents[2] / "configs").glob("*.py"))
 
@@ -58,7 +57,7 @@ def test_the_appendix_s_presets_have_its_model_and_grid(name, model, private_poi
     preset = runpy.run_path(str(PRESETS[0].with_stem(name)))["get_config"]().to_dict()
     resolved = config.resolve({"study": "label"} | preset)
     assert (resolved.model, len(resolved.seeds), resolved.train.epochs) == (model, 3, 100)
-    assert len(METHODS["sl"](resolved, 50_000)) == private_points
+    assert len(grid.points(resolved, "sl", 50_000, ())) == private_points
 
 
 def test_features_bring_a_linear_model_whatever_the_dataset():

@@ -54,10 +54,11 @@ def test_a_grid_stores_every_run_and_reports_the_chosen_ones(quick, monkeypatch)
     settings = results.selected[["method", "learning_rate", "clip_norm"]].drop_duplicates()
     assert settings.to_numpy().tolist() == [["erm", 0.3, math.inf], ["sl", 0.5, 1]]
     section = sections.describe(results)
-    best = results.table.query("learning_rate == 0.3 and severity == 0").value.mean()
+    erm = results.table.query("method == 'erm' and metric == 'accuracy'")
+    best = erm.query("learning_rate == 0.3 and severity == 0").value.mean()
     assert section.summary.rows[0][3].startswith(f"{best:.3f}")
     assert "epsilon does not cover that search" in " ".join(section.summary.notes)
-    assert section.tables[-1].rows[0][2:6] == ("0.3", "128", "none", "2")
+    assert section.tables[-1].rows[0][2:8] == ("0.3", "128", "none", "none", "none", "2")
 
 
 def test_a_grid_needs_validation_rows(quick):

@@ -36,6 +36,12 @@ def test_a_diverged_output_is_not_a_score(name):
     assert np.isnan(metrics.measure(name, outputs, y))
 
 
+def test_calibration_error_by_hand():
+    probabilities = np.array([[0.9, 0.1]] * 4 + [[0.3, 0.7]] * 2)
+    error = metrics.calibration_error(np.log(probabilities) + 5, np.array([0, 0, 1, 1, 1, 1]))
+    assert error == pytest.approx((4 * (0.9 - 0.5) + 2 * (1 - 0.7)) / 6)
+
+
 def test_a_pooled_correlation_is_shown_beside_the_worst_group_s():
     y, predicted = [0.0, 1, 2, 10, 11, 12], [[0], [1], [2], [12], [11], [10]]
     values = scores(["pearson_r", "mse"], predicted, y, [0, 0, 0, 1, 1, 1])

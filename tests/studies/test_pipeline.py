@@ -33,7 +33,7 @@ def test_each_model_is_trained_once_and_scored_on_every_test_set(quick, training
     settings = quick | {"study": "covariate", "shift.corruptions": ("contrast", "impulse_noise")}
     table = run_study(settings, tmp_path, on_progress=lambda _, share: shares.append(share)).table
     assert len(trainings) == 2 * 3
-    tests = table[table.split == "test"]
+    tests = table.query("split == 'test' and metric == 'accuracy' and method in ['erm', 'sl']")
     assert len(tests) == len(trainings) * (1 + 2 * 5)
     by_severity = tests[tests.method == "erm"].groupby("severity").value.mean()
     assert by_severity[0] > 0.85 > by_severity[5]
@@ -73,6 +73,7 @@ def test_the_adaptive_margin_classifier_is_a_method_of_each_shift_study(study, q
     settings = {"study": study, "methods": ("erm", "adaptive_margin"), "shift.severities": 5}
     results = run_study(quick | settings | {"seeds": 0, "adaptive_margin.epsilons": (0.05, 50)})
     tests = results.table.query("split == 'test' and metric == 'accuracy'")
+    tests = tests[tests.step.isna()]
     clean = tests[tests.severity == 0].groupby("epsilon").value.mean()
     assert clean[0.05] + 0.15 < clean[50] > 0.75
     shifted = tests[tests.severity == 5].groupby("epsilon").value.mean()
@@ -119,7 +120,11 @@ def test_own_data_model_shift_and_optimiser_are_plain_values(quick, tmp_path):
         shift=mirrored,
         optimizer=optax.adam,
     )
-    erm = results.table[results.table.method == "erm"].groupby("shift").value.mean()
+    erm = (
+        results.table.query("method == 'erm' and metric == 'accuracy'")
+        .groupby("shift")
+        .value.mean()
+    )
     assert erm["none"] > 0.9 > 0.1 > erm["=1+1"]
     assert ",'=1+1," in (tmp_path / "results.csv").read_text()
     page = dpshift.write_report(tmp_path).read_text(encoding="utf-8")
@@ -174,4 +179,6 @@ def test_an_nnx_class_is_built_from_its_number_of_outputs(quick):
             return self.layer(x.reshape(len(x), -1))
 
     table = run_study(quick | {"study": "label", "methods": "erm", "seeds": 0}, model=Mine).table
-    assert table.query("severity == 0").value.item() > 0.8
+    assert (
+        table.query("severity == 0 and method == 'erm' and metric == 'accuracy'").value.item() > 0.8
+    )

@@ -65,6 +65,19 @@ def test_a_newer_format_is_refused(table, tmp_path):
         store.load(tmp_path)
 
 
+def test_a_folder_of_version_2_opens_whole_and_unchanged(tmp_path):
+    folder = shutil.copytree(Path(__file__).with_name("version_2"), tmp_path / "old")
+    before, stored = (folder / "results.csv").read_bytes(), pd.read_csv(folder / "results.csv")
+    numbers = list(stored.select_dtypes("number"))
+    table = store.load(folder).table
+    pd.testing.assert_frame_equal(table[numbers].astype(float), stored[numbers].astype(float))
+    page = write_report(folder).read_text(encoding="utf-8")
+    # As that version printed them: ERM at its chosen rate, SL, and the margin classifier.
+    assert all(cell in page for cell in ("0.741 ± 0.005", "0.606 ± 0.040", "0.662 ± 0.023"))
+    assert "No verdict: no ERM checkpoints were scored" in page
+    assert (folder / "results.csv").read_bytes() == before
+
+
 def test_a_folder_of_version_1_opens_whole_and_unchanged(tmp_path):
     folder = shutil.copytree(Path(__file__).with_name("version_1"), tmp_path / "old")
     before = (folder / "results.csv").read_bytes()

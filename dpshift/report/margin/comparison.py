@@ -6,8 +6,8 @@ from collections.abc import Iterator
 import pandas as pd
 
 from dpshift.report import figures
+from dpshift.report.estimates import Estimate
 from dpshift.report.parts import Parts, Table, epsilon_text, terms
-from dpshift.report.tables import Estimate
 from dpshift.studies.store import Results
 
 _PRIVATE = {
@@ -113,7 +113,7 @@ def parts(results: Results) -> Parts:
         figure = figures.against_epsilon("Average test accuracy (%)", curves, references)
         plots["Average test accuracy against epsilon"] = figure
     further = [_leads(results, tasks), _sizes(table), _BOUNDS, _settings(table)]
-    return summary, plots, [shown for shown in further if shown.rows]
+    return Parts(summary, plots, [shown for shown in further if shown.rows])
 
 
 def _leads(results: Results, tasks: list[str]) -> Table:

@@ -3,8 +3,8 @@
 import pandas as pd
 
 from dpshift.report import figures
+from dpshift.report.estimates import Estimate
 from dpshift.report.parts import Parts, Table
-from dpshift.report.tables import Estimate
 from dpshift.studies.store import Results
 
 _NOTES = (
@@ -51,4 +51,4 @@ def parts(results: Results) -> Parts:
     header = ("Classes", "Removed", "Margin", "With shuffled labels", "Test accuracy")
     caption = f"Margin on the kept rows, out of {' or '.join(dict.fromkeys(sizes))}"
     plots = {"Margin against outliers removed": figures.margin_against_outliers(curves)}
-    return Table(caption, header, rows, _NOTES), plots, []
+    return Parts(Table(caption, header, rows, _NOTES), plots, [])

@@ -2,9 +2,9 @@
 
 import pandas as pd
 
-from dpshift.report import figures, tables
+from dpshift.report import figures
+from dpshift.report.estimates import Estimate, margin_estimate
 from dpshift.report.parts import Parts, Table, terms
-from dpshift.report.tables import Estimate
 from dpshift.studies.store import Results
 
 _METHODS = {"default": "Default", "paper": "Poster"}
@@ -18,7 +18,7 @@ _RATE = (
 def _curve(runs: pd.DataFrame, method: str, split: str) -> dict[float, Estimate]:
     rows = runs[runs.method == method]
     return {
-        value: tables.margin_estimate(point, split, "error")
+        value: margin_estimate(point, split, "error")
         for value, point in rows.groupby(rows.group.astype(float))
     }
 
@@ -49,4 +49,6 @@ def parts(results: Results) -> Parts:
     )
     errors = (f"{name} {split}" for name in _METHODS.values() for split in _SPLITS)
     header = ("Varied", "Value", *errors, "Stated rate")
-    return Table(caption, header, rows, (_RATE, *terms(table, "fit", with_tv=False))), plots, []
+    return Parts(
+        Table(caption, header, rows, (_RATE, *terms(table, "fit", with_tv=False))), plots, []
+    )

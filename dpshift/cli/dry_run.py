@@ -1,0 +1,46 @@
+"""`--dry_run`: what a study would do, with nothing written."""
+
+import collections
+import re
+
+from dpshift.cli.report import aligned
+from dpshift.report.parts import epsilon_text
+from dpshift.studies import timing
+from dpshift.studies.pipeline import Prepared
+from dpshift.studies.shift_run import ShiftRun
+
+
+def show(study: Prepared) -> None:
+    config, runs = study.record["config"], study.runs
+    print(f"{config['study']} on {study.record['data']['name']}: {len(runs):,} runs", flush=True)
+    networks = [run.source for run in runs if isinstance(run.source, ShiftRun)]
+    if plans := collections.Counter(map(_plan_row, networks)):
+        header = ("Training set", "Method", "Batch", "Steps", "Sigma", "Epsilon", "Runs")
+        print(*aligned([header, *((*row, str(count)) for row, count in plans.items())]), sep="\n")
+    others = (re.sub(r", seed \d+$", "", run.label) for run in runs if run.source is None)
+    for label, count in collections.Counter(others).items():
+        print(f"  {label}: {count} {'run' if count == 1 else 'runs'}")
+    print(
+        f"Each epsilon is for one run, at delta {config['delta']:g} (one row, add/remove).",
+        flush=True,
+    )
+    print(f"Estimated time on this machine: {_duration(timing.seconds(runs))}.")
+    if networks and config["train"]["patience"]:
+        print("That is for all planned epochs; early stopping may shorten it.")
+    if config["features"]["model"]:
+        print("Pretrained features that are not cached yet come on top.")
+
+
+def _plan_row(run: ShiftRun) -> tuple[str, ...]:
+    plan, guarantee = run.point.twin, run.plan.guarantee()
+    epsilon = epsilon_text(guarantee.epsilon)
+    epsilon += "" if guarantee.accountant == "none" else f" by {guarantee.accountant}"
+    sizes = (f"{plan.batch_size:g}", f"{plan.steps:,}", f"{plan.noise_multiplier:.4g}")
+    return run.scenario.name, run.name, *sizes, epsilon
+
+
+def _duration(seconds: float) -> str:
+    for unit, size in (("days", 86_400), ("hours", 3600), ("minutes", 60)):
+        if seconds >= 2 * size:
+            return f"about {float(f'{seconds / size:.2g}'):,g} {unit}"
+    return f"about {max(float(f'{seconds:.1g}'), 2):g} seconds"

@@ -1,0 +1,71 @@
+"""Means over seeds, with a deviation or an interval, and how a table writes them."""
+
+import math
+from typing import NamedTuple, Self
+
+import pandas as pd
+from scipy import stats
+
+ERROR_RATE = 0.05
+
+
+class Number(str):
+    """A cell's text, with the values that a CSV file holds in its place, by column suffix."""
+
+    values: dict[str, float]
+
+    def __new__(cls, text: str, value: float, **more: float) -> Self:
+        cell = super().__new__(cls, text)
+        cell.values = {"": value} | more
+        return cell
+
+
+def decimals(value: float, signed: bool = False) -> str:
+    return "n/a" if pd.isna(value) else f"{round(value, 3) + 0.0:{'+' if signed else ''}.3f}"
+
+
+class Interval(NamedTuple):
+    """Its ends are NaN with fewer than two seeds."""
+
+    mean: float
+    low: float
+    high: float
+
+    def text(self) -> Number:
+        mean, low, high = (decimals(value, signed=True) for value in self)
+        text = mean if pd.isna(self.low) else f"{mean} [{low}, {high}]"
+        return Number(text, self.mean, low=self.low, high=self.high)
+
+
+class Estimate(NamedTuple):
+    """A mean over seeds and their sample standard deviation. One NaN seed makes both NaN."""
+
+    mean: float
+    std: float
+    seeds: int
+
+    @classmethod
+    def of(cls, values: pd.Series) -> "Estimate":
+        return cls(values.mean(skipna=False), values.std(skipna=False), len(values))
+
+    def text(self, signed: bool = False) -> Number:
+        mean = decimals(self.mean, signed)
+        text = mean if pd.isna(self.std) else f"{mean} ± {self.std:.3f}"
+        return Number(text, self.mean, sd=self.std)
+
+    def interval(self, comparisons: int, rows: float) -> Interval:
+        """Student's t for a difference paired by seed, with Bonferroni's correction.
+
+        Seeds share the test `rows`, and can agree closely on a difference that a handful of them
+        make. So it reaches at least as far as the least difference that McNemar's test could find.
+        """
+        if self.seeds < 2 or pd.isna(self.mean):
+            return Interval(self.mean, math.nan, math.nan)
+        tail = ERROR_RATE / 2 / comparisons
+        of_seeds = stats.t.isf(tail, self.seeds - 1) * self.std / math.sqrt(self.seeds)
+        reach = max(of_seeds, stats.norm.isf(tail) ** 2 / max(rows, 1))
+        return Interval(self.mean, self.mean - reach, self.mean + reach)
+
+
+def margin_estimate(runs: pd.DataFrame, split: str, metric: str = "accuracy") -> Estimate:
+    return Estimate.of(runs.loc[(runs.split == split) & (runs.metric == metric), "value"])

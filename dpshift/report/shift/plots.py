@@ -1,0 +1,156 @@
+"""Which figures a shift study gets, by their captions."""
+
+from collections.abc import Callable, Sequence
+
+import pandas as pd
+
+from dpshift.report import figures
+from dpshift.report.estimates import Estimate
+from dpshift.report.figures import Curve, Plot
+from dpshift.report.shift import gaps, robustness, verdict
+from dpshift.report.shift.study import CHECKPOINTS, ERM, Method, Study
+from dpshift.studies import metrics
+
+_FIGURE_4 = ("brightness", "spatter", "saturate")
+
+
+def _kinds(study: Study) -> dict[str, list[Method]]:
+    """A few methods to a figure, under the words that end its caption."""
+    found: dict[str, list[Method]] = {}
+    for method in study.rivals:
+        kind = "corrections" if method.variant else method.kind
+        found.setdefault("" if kind == "main" else f": {kind}", []).append(method)
+    return found or {"": []}
+
+
+def _plot(
+    study: Study,
+    label: str,
+    methods: Sequence[Method],
+    curve: Callable[[pd.DataFrame], Curve],
+    names: dict[int, str] | None = None,
+) -> Plot:
+    """`curve` reads one method's rows. `names` are categories, in place of the shifts."""
+    erm, others = curve(study.runs(ERM)), {study.labels[m]: curve(study.runs(m)) for m in methods}
+    if names or study.is_natural:
+        return figures.by_category(label, names or study.levels, erm, others)
+    return figures.against_severity(label, erm, others)
+
+
+def _test_curve(metric: str, shift: str = "") -> Callable[[pd.DataFrame], Curve]:
+    def curve(runs: pd.DataFrame) -> Curve:
+        kept = runs[runs["shift"].isin(["", "none", shift])] if shift else runs
+        return gaps.curve(gaps.by_severity(kept, metric), "test")
+
+    return curve
+
+
+def scores(study: Study) -> dict[str, Plot]:
+    plots, test = {}, f"Test {study.score}"
+    groups = dict(enumerate(study.tests.group[study.tests.group != ""].unique()))
+
+    def by_group(runs: pd.DataFrame) -> Curve:
+        runs = runs[(runs.split == "test") & (runs.metric == f"group_{study.metric}")]
+        return {
+            n: gaps.seed_estimate(runs[runs.group == name])
+            for n, name in groups.items()
+            if len(runs)
+        }
+
+    shown = {test: study.metric}
+    shown |= {f"Worst-group test {study.score}": study.worst} if study.has_groups else {}
+    for kind, methods in _kinds(study).items():
+        if study.has_groups and len(study.levels) == 1:
+            plots[f"{test} by group{kind}"] = _plot(study, test, methods, by_group, groups)
+            continue
+        for label, metric in shown.items():
+            plots[f"{label} against shift{kind}"] = _plot(
+                study, label, methods, _test_curve(metric)
+            )
+    return plots
+
+
+def effective_robustness(study: Study) -> dict[str, Plot]:
+    severities = verdict.judged_severities(study)
+    # Where each severity has a training set of its own, their curves cannot be averaged.
+    if study.tests.groupby("scenario").severity.nunique().max() == 1:
+        severities = severities[-1:]
+
+    def path(method: Method) -> list[tuple[float, float]]:
+        found = robustness.points(study, method)
+        means = gaps.means(
+            found[found.severity.isin(severities)], ["step"], ["familiar", "shifted"]
+        )
+        return list(means.dropna().itertuples(index=False, name=None))
+
+    score = metrics.label_of(study.results.verdict_metric)
+    where = "averaged over the shifts"
+    if len(severities) == 1:
+        where = f"{study.level_header.lower()} {study.levels[severities[0]]}"
+    return {
+        f"Effective robustness, {where}{kind}": figures.beside_checkpoints(
+            f"In-distribution {study.score}",
+            f"Shifted {score}",
+            path(CHECKPOINTS),
+            path(ERM),
+            {study.labels[method]: path(method) for method in methods},
+        )
+        for kind, methods in _kinds(study).items()
+    }
+
+
+def appendix(study: Study) -> dict[str, Plot]:
+    """Its Figures 3 and 4, and Delta_G against the noise."""
+    private = [method for method in study.methods if method.name == "sl"]
+    if not private or ERM not in study.methods:
+        return {}
+
+    def gap(runs: pd.DataFrame) -> Curve:
+        frame = gaps.by_severity(runs, study.metric)
+        return gaps.curve(frame.assign(gap=frame.train - frame.test), "gap")
+
+    def delta_g(runs: pd.DataFrame) -> Curve:
+        if (runs.method == ERM.name).all():
+            return {}
+        return gaps.curve(gaps.against_erm(study.runs(ERM), runs, study.metric), "delta_g")
+
+    def gap_by_corruption(runs: pd.DataFrame) -> Curve:
+        runs, found = runs[runs.metric == study.metric], {}
+        for number, name in enumerate(study.corruptions):
+            frame = gaps.by_severity(runs[runs["shift"].isin(["", name])], study.metric)
+            found[float(number)] = gaps.pooled(
+                frame.assign(gap=frame.train - frame.test), study.severities
+            )["gap"]
+        return found
+
+    label = f"Train minus test {study.score}"
+    plots = {
+        "The generalisation gap (appendix Figure 3)": _plot(study, label, private, gap),
+        "Delta_G against shift (appendix Figure 3)": _plot(study, "Delta_G", private, delta_g),
+    }
+    if study.corruptions:
+        names = dict(enumerate(study.corruptions))
+        plots["The gap by corruption (appendix Figure 3)"] = _plot(
+            study, label, private, gap_by_corruption, names
+        )
+    for name in [name for name in _FIGURE_4 if name in study.corruptions] or study.corruptions[:3]:
+        curve = _test_curve(study.metric, name)
+        plots[f"Under {name} (appendix Figure 4)"] = _plot(
+            study, f"Test {study.score}", private, curve
+        )
+    return plots | _against_noise(study, private)
+
+
+def _against_noise(study: Study, private: Sequence[Method]) -> dict[str, Plot]:
+    plots = {}
+    for field, label in (("sigma", "sigma"), ("target_epsilon", "epsilon")):
+        curves: dict[str, dict[float, Estimate]] = {}
+        for method in (method for method in private if getattr(method, field) >= 0):
+            for severity, estimate in gaps.curve(study.gaps[method], "delta_g").items():
+                name = f"{study.level_header}: {study.levels[int(severity)]}"
+                curves.setdefault(name, {})[getattr(method, field)] = estimate
+        if curves:
+            plots[f"Delta_G against {label}"] = figures.against_noise(
+                label.title(), "Delta_G", curves
+            )
+    return plots

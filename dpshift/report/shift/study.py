@@ -1,0 +1,190 @@
+"""A shift study's results as a report reads them: by method and by shift."""
+
+import collections
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import pandas as pd
+
+from dpshift.report.estimates import Estimate, Interval
+from dpshift.report.parts import privacy_cells
+from dpshift.report.shift import gaps
+from dpshift.studies import corrections, metrics, selection
+from dpshift.studies.methods import MARGIN, METHODS, TITLES, name_at
+from dpshift.studies.shift_scores import CHECKPOINT
+from dpshift.studies.store import Results
+
+
+class Method(NamedTuple):
+    """A method at one level, perhaps with a correction. A level that it does not have is -1."""
+
+    name: str
+    target_epsilon: float = -1
+    sigma: float = -1
+
+    @property
+    def trained_by(self) -> str:
+        return self.name.partition("+")[0]
+
+    @property
+    def variant(self) -> str:
+        return self.name.partition("+")[2]
+
+    @property
+    def kind(self) -> str:
+        """What it is shown with."""
+        if self.name in ("erm", "sl", MARGIN):
+            return "main"
+        is_control = self.trained_by != MARGIN and METHODS[self.trained_by].role == "control"
+        return "controls" if is_control else "remedies"
+
+    @property
+    def title(self) -> str:
+        name = name_at(self.trained_by, max(self.target_epsilon, 0), self.sigma)
+        return f"{name}, with {corrections.TITLES[self.variant]}" if self.variant else name
+
+
+ERM, CHECKPOINTS = Method("erm"), Method(f"erm+{CHECKPOINT}")
+
+
+def unfinished_folds(table: pd.DataFrame) -> list[str]:
+    """Training sets that would be averaged with others, but have finished fewer runs than they."""
+    tests = table[table.split == "test"]
+    if not (tests.groupby("severity").scenario.nunique() > 1).any():
+        return []
+    runs = table[table.metric.isin(["steps", "margin"])].scenario.value_counts()
+    return list(runs.index[runs < runs.max()])
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Study:
+    """`table` holds the rows of the chosen settings."""
+
+    results: Results
+    table: pd.DataFrame
+
+    @classmethod
+    def of(cls, results: Results, chosen: pd.DataFrame) -> "Study":
+        return cls(results, chosen[~chosen.scenario.isin(unfinished_folds(results.table))])
+
+    @property
+    def metric(self) -> str:
+        return self.results.metric
+
+    @property
+    def score(self) -> str:
+        return metrics.label_of(self.metric)
+
+    @property
+    def worst(self) -> str:
+        return f"worst_group_{self.metric}"
+
+    @functools.cached_property
+    def has_groups(self) -> bool:
+        return bool((self.tests.metric == self.worst).any())
+
+    @functools.cached_property
+    def _runs(self) -> dict[Method, pd.DataFrame]:
+        return by_method(self.table)
+
+    def runs(self, method: Method) -> pd.DataFrame:
+        return self._runs.get(method, self.table.iloc[:0])
+
+    @functools.cached_property
+    def methods(self) -> list[Method]:
+        order = ["erm", "sl", MARGIN, *TITLES]
+        found = [method for method in self._runs if method != CHECKPOINTS]
+        return sorted(found, key=lambda m: (m.variant, order.index(m.trained_by), *m[1:]))
+
+    @property
+    def rivals(self) -> list[Method]:
+        """All that are set against ERM."""
+        return [method for method in self.methods if method != ERM]
+
+    @functools.cached_property
+    def tests(self) -> pd.DataFrame:
+        return self.table[(self.table.split == "test") & (self.table.method != CHECKPOINTS.name)]
+
+    @functools.cached_property
+    def is_natural(self) -> bool:
+        """Natural shifts have names, and no order of severity."""
+        return bool(self.tests.origin.isin(["natural", "held out"]).all())
+
+    @functools.cached_property
+    def corruptions(self) -> list[str]:
+        is_corrupted = self.tests.origin.isin(["generated", "released"])
+        return (
+            list(self.tests["shift"][is_corrupted].unique())
+            if self.results.study == "covariate"
+            else []
+        )
+
+    @functools.cached_property
+    def levels(self) -> dict[int, str]:
+        names = self.tests.groupby("severity")["shift"].first()
+        return {
+            int(s): (name if self.is_natural else str(s)) if s else "none"
+            for s, name in names.items()
+        }
+
+    @property
+    def severities(self) -> list[int]:
+        return [severity for severity in self.levels if severity]
+
+    @property
+    def level_header(self) -> str:
+        return "Shift" if self.is_natural else "Severity"
+
+    def privacy(self, method: Method) -> tuple[str, str]:
+        epsilon, tv = privacy_cells(self.runs(method))
+        is_partly_covered = method.variant and self.is_private(method)
+        return epsilon + (" for training rows only" if is_partly_covered else ""), tv
+
+    def is_private(self, method: Method) -> bool:
+        return math.isfinite(self.runs(method).epsilon.max())
+
+    @functools.cached_property
+    def labels(self) -> dict[Method, str]:
+        return {
+            method: "{}: epsilon {}, TV {}".format(method.title, *self.privacy(method))
+            if self.is_private(method)
+            else method.title + ("" if method == ERM else " (not private)")
+            for method in self.methods
+        }
+
+    @functools.cached_property
+    def gaps(self) -> dict[Method, pd.DataFrame]:
+        return {
+            m: gaps.against_erm(self.runs(ERM), self.runs(m), self.metric) for m in self.methods
+        }
+
+    @functools.cached_property
+    def _fewest_rows(self) -> pd.Series:
+        by_group = (self.tests.group != "").map({False: "set", True: "group"})
+        return self.tests.groupby([by_group, "severity"])["count"].min()
+
+    def interval(
+        self,
+        difference: Estimate,
+        method: Method,
+        shifts: int,
+        severities: Sequence[int],
+        score: str = "",
+    ) -> Interval:
+        """Of a difference in `score` over `severities`, by default in the tables' own metric.
+
+        It holds along with those of the method's other noise levels, under that many `shifts`.
+        """
+        levels = collections.Counter(rival.name for rival in self.methods)[method.name]
+        rows = self._fewest_rows["group" if score.startswith("worst_group_") else "set"]
+        return difference.interval(levels * shifts, rows.reindex(severities).min())
+
+
+def by_method(table: pd.DataFrame) -> dict[Method, pd.DataFrame]:
+    keyed = selection.with_keys(table)
+    sigmas = keyed.sigma.where(keyed.trained_by != "erm", -1)
+    groups = table.groupby([keyed.method, keyed.target_epsilon, sigmas], sort=False)
+    return {Method(*key): runs for key, runs in groups}

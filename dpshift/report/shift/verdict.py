@@ -1,0 +1,111 @@
+"""The verdict on each method under each shift, and the rule that gives it."""
+
+import math
+from typing import NamedTuple
+
+import pandas as pd
+
+from dpshift.checks import DpshiftError
+from dpshift.report.estimates import Estimate, Interval
+from dpshift.report.shift import gaps, robustness
+from dpshift.report.shift.study import CHECKPOINTS, ERM, Method, Study
+from dpshift.studies import metrics
+from dpshift.studies.store import Results
+
+MORE, LESS, SAME, OPEN = "more robust", "less robust", "no detectable difference", "no verdict"
+_ENDS = ("", "_low", "_high")
+
+
+class Verdict(NamedTuple):
+    """`reason` says why there is none. The scores are in the study's verdict metric."""
+
+    method: Method
+    severity: int
+    verdict: str
+    reason: str
+    familiar: Estimate
+    shifted: Estimate
+    effective: Interval
+    gain: Interval
+    seeds: int
+
+
+def obstacle(study: Study) -> str:
+    """Why the whole study has no verdict, if so."""
+    if ERM not in study.methods or not study.rivals:
+        return "it takes ERM and another method"
+    if study.runs(CHECKPOINTS).empty:
+        return "no ERM checkpoints were scored; run the study with train.checkpoints above 0"
+    if not judged_severities(study):
+        return "no test set is shifted"
+    return ""
+
+
+def judged_severities(study: Study) -> list[int]:
+    """Where nothing was resampled, the worst group is a shift of its own."""
+    is_other_score = study.results.verdict_metric != study.metric
+    return list(study.levels) if study.is_natural and is_other_score else study.severities
+
+
+def judge(study: Study) -> list[Verdict]:
+    if obstacle(study):
+        return []
+    score, severities = study.results.verdict_metric, judged_severities(study)
+    baseline, found = robustness.Baseline(study), []
+    for method in study.rivals:
+        gains = gaps.curve(gaps.against_erm(study.runs(ERM), study.runs(method), score), "gain")
+        for severity, row in gaps.over_seeds(baseline.against(method)).items():
+            if severity in severities:
+                effective, gain = (
+                    study.interval(difference, method, len(severities), [severity], score)
+                    for difference in (row["effective"], gains[severity])
+                )
+                verdict, reason = _outcome(effective, metrics.is_loss(score), row, gain)
+                scores = (row["familiar"], row["shifted"], effective, gain, row["effective"].seeds)
+                found.append(Verdict(method, severity, verdict, reason, *scores))
+    return found
+
+
+def _outcome(
+    effective: Interval, is_loss: bool, row: dict[str, Estimate], gain: Interval
+) -> tuple[str, str]:
+    if math.isnan(effective.mean) or math.isnan(gain.mean):
+        return OPEN, "a score is undefined, or a run diverged"
+    if math.isnan(effective.low):
+        return OPEN, "it takes two seeds or more"
+    verdict = MORE if effective.low > 0 else LESS if effective.high < 0 else SAME
+    verdict = {MORE: LESS, LESS: MORE}.get(verdict, verdict) if is_loss else verdict
+    # Beyond its reach the curve is too low above, and too high below, so one verdict still holds.
+    if row["above"].mean > 0 and verdict != LESS:
+        return OPEN, "ERM never scores that well in distribution; tune ERM, or read Gain"
+    if row["below"].mean > 0 and verdict != MORE:
+        return OPEN, "it scores below every ERM checkpoint in distribution"
+    return verdict, ""
+
+
+def verdicts(results: Results) -> pd.DataFrame:
+    """A shift study's verdicts, one row for each method, noise level and shift.
+
+    They always rest on settings that validation rows chose, whatever the study's `selection`.
+    """
+    if results.study == "margin":
+        raise DpshiftError("the margin study has no shift to judge; give a shift study's results")
+    study = Study.of(results, results.validated)
+    if reason := obstacle(study):
+        raise DpshiftError(f"this study has no verdict: {reason}")
+    return pd.DataFrame(
+        {
+            "method": row.method.name,
+            "noise_multiplier": study.runs(row.method).noise_multiplier.max(),
+            "epsilon": study.runs(row.method).epsilon.max(),
+            "severity": row.severity,
+            "shift": study.levels[row.severity],
+            "metric": results.verdict_metric,
+            "verdict": row.verdict,
+            "reason": row.reason,
+            **{f"effective{end}": v for end, v in zip(_ENDS, row.effective, strict=True)},
+            **{f"gain{end}": v for end, v in zip(_ENDS, row.gain, strict=True)},
+            "seeds": row.seeds,
+        }
+        for row in judge(study)
+    )

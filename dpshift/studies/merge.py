@@ -1,0 +1,117 @@
+"""Several folders as one study, where they differ only in which runs they made."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from dpshift.checks import DpshiftError
+from dpshift.studies import corrections, store
+from dpshift.studies.config import flatten
+from dpshift.studies.methods import LEVELS, SETTINGS, TITLES
+from dpshift.studies.store import Results
+
+_LISTS = ("seeds", "methods", "corrections")
+_FREE = (*_LISTS, "data.dir", "selection", "verdict_metric")
+_RUN = ["scenario", "method", "seed", "noise_multiplier", "target_epsilon", *SETTINGS]
+_MEASUREMENT = [*_RUN, "step", "split", "shift", "severity", "group", "metric"]
+
+
+def load_results(folder: str | os.PathLike[str], *more: str | os.PathLike[str]) -> Results:
+    """Stored results; their `table` is a DataFrame. Several folders must be of one study."""
+    found = {path: store.load(path) for path in find([folder, *more])}
+    (paths, results), *others = pooled(found)
+    if others:
+        other = others[0][0][0]
+        reason = next(filter(None, (difference(found[path], found[other]) for path in paths)))
+        raise DpshiftError(f"{paths[0]} and {other} differ in {reason}; load them one at a time")
+    return results
+
+
+def find(folders: Sequence[str | os.PathLike[str]]) -> list[Path]:
+    """Each folder's study, or those in its subfolders."""
+    found: dict[Path, Path] = {}
+    for folder in (Path(folder).expanduser() for folder in folders):
+        records = [folder / store.CONFIG]
+        records = records if records[0].is_file() else sorted(folder.glob(f"*/{store.CONFIG}"))
+        if not records:
+            raise DpshiftError(
+                f"{folder} holds no {store.CONFIG}; name a folder that a study wrote"
+            )
+        found |= {record.parent.resolve(): record.parent for record in records}
+    return list(found.values())
+
+
+def pooled(found: Mapping[Path, Results]) -> list[tuple[list[Path], Results]]:
+    """Each study with its folders."""
+    studies: list[list[Path]] = []
+    for path, results in found.items():
+        same = (s for s in studies if not any(difference(found[other], results) for other in s))
+        if study := next(same, None):
+            study.append(path)
+        else:
+            studies.append([path])
+    return [(paths, _joined({path: found[path] for path in paths})) for paths in studies]
+
+
+def difference(first: Results, second: Results) -> str:
+    """What keeps two folders apart, if anything."""
+    one, other = _identity(first), _identity(second)
+    differing = [name for name in one if name in other and one[name] != other[name]]
+    if differing:
+        return differing[0]
+    if first.study == "margin" or first.record["format_version"] < 3:
+        return "their runs, which cannot be pooled for this study or format"
+    # Two models of one name would be told apart by nothing else.
+    if first.record["own_parts"] and len(_runs(first.table).merge(_runs(second.table))):
+        return "parts given from Python, which cannot be compared"
+    return ""
+
+
+def _identity(results: Results) -> dict[str, Any]:
+    record, config = results.record, results.record["config"]
+    used = (*config.get("methods", ()), *config.get("corrections", ()))
+
+    def matters(name: str) -> bool:
+        section, _, setting = name.partition(".")
+        if section in (*TITLES, *corrections.TITLES):
+            return section in used and setting not in (*SETTINGS, *LEVELS)
+        return name not in _FREE
+
+    return {name: value for name, value in flatten(config).items() if matters(name)} | {
+        "the data": record["data"]["fingerprint"],
+        "the stored metrics": set(results.table.metric) - {"steps", "margin"},
+        "the verdict's metric": results.verdict_metric,
+        "selection": results.selection,
+        "parts given from Python": record.get("own_parts"),
+        "the format's version": record["format_version"],
+    }
+
+
+def _runs(table: pd.DataFrame) -> pd.DataFrame:
+    return table.loc[table.metric.isin(["steps", "margin"]), _RUN]
+
+
+def _joined(found: Mapping[Path, Results]) -> Results:
+    """A run that two folders made counts once, or it would pass for a further seed."""
+    first, *others = found.values()
+    if not others:
+        return first
+    records = [results.record for results in found.values()]
+    table = pd.concat([results.table for results in found.values()], ignore_index=True)
+    table = table.drop_duplicates(_MEASUREMENT, ignore_index=True)
+    lists = {
+        name: list(dict.fromkeys(item for record in records for item in record["config"][name]))
+        for name in _LISTS
+    }
+    done, left = len(_runs(table)), sum(r["runs_planned"] - r["runs_done"] for r in records)
+    record = first.record | {
+        "config": first.record["config"] | lists,
+        "runs_done": done,
+        "runs_planned": done + left,
+        "rows": len(table),
+        "merged": [{"folder": path.resolve().name} | r.record for path, r in found.items()],
+    }
+    return Results(table, record)

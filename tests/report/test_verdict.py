@@ -1,0 +1,215 @@
+"""The verdict on planted cases."""
+
+import math
+
+import numpy as np
+import optax
+import pytest
+from scipy import stats
+
+import dpshift
+from dpshift import Dataset, Scenario, ShiftedSet, Split, run_study
+from dpshift.report import sections
+from dpshift.report.estimates import Estimate
+from dpshift.report.shift import robustness
+from dpshift.studies import store
+
+SEVERITIES = (1, 2, 3, 4, 5)
+
+
+def planted(rng, rivals, seeds=3, noise=0.004, rows=10_000, metric="accuracy"):
+    """Every model's shifted score lies on one line, but for a rival's `lift`.
+
+    `rivals` holds (unshifted score, lift) by sigma. ERM ends at 0.9, and fits its rows whole.
+    """
+    table = []
+
+    def add(run, unshifted, lift=0.0, train=None):
+        unshifted += rng.normal(0, noise)
+        run |= {"scenario": "original", "metric": "accuracy", "count": rows, "origin": "generated"}
+        table.append(run | {"split": "train", "value": train or unshifted})
+        for severity in (0, *SEVERITIES):
+            value = unshifted - 0.08 * severity * (unshifted - 0.1)
+            value += (lift + rng.normal(0, noise)) * bool(severity)
+            value = round(value * rows) / rows
+            test = run | {"split": "test", "shift": f"s{severity}", "severity": severity}
+            table.append(test | {"value": value})
+            if metric != "accuracy":
+                table.append(test | {"metric": metric, "value": 1 - value})
+
+    for seed in range(seeds):
+        erm = {"seed": seed, "epsilon": math.inf, "tv_replace_one": 1}
+        add(erm | {"method": "erm"}, 0.9, train=1.0)
+        for step, unshifted in enumerate((0.1, 0.4, 0.6, 0.75, 0.85)):
+            add(erm | {"method": "erm+checkpoint", "step": step}, unshifted)
+        for sigma, rival in rivals.items():
+            private = {"noise_multiplier": sigma, "epsilon": 2.0, "tv_replace_one": 0.4}
+            add(private | {"method": "sl", "seed": seed, "delta": 1e-5}, *rival)
+    record = {
+        "config": {"study": "label", "seeds": list(range(seeds)), "delta": 1e-5},
+        "data": {"name": "planted", "train_examples": 1000},
+        "verdict_metric": metric,
+        "model": "none",
+        "runs_done": 1,
+        "runs_planned": 1,
+    }
+    return store.Results(store.as_table(table), record)
+
+
+def verdicts(*arguments, **options):
+    return dpshift.verdicts(planted(np.random.default_rng(0), *arguments, **options))
+
+
+def test_the_interval_is_student_s_with_bonferroni_s_correction():
+    differences = np.array([0.02, 0.05, 0.03])
+    expected = stats.ttest_1samp(differences, 0).confidence_interval(1 - 0.05 / 5)
+    found = Estimate(differences.mean(), differences.std(ddof=1), 3).interval(5, 10**6)
+    assert found[1:] == pytest.approx(tuple(expected))
+
+
+def test_seeds_that_agree_on_three_test_rows_make_no_finding():
+    assert (
+        Estimate(3 / 200, 0, 3).interval(1, 200).low < 0 < Estimate(0.1, 0, 3).interval(1, 200).low
+    )
+
+
+def test_identical_methods_are_called_different_in_at_most_5_percent_of_studies():
+    """The rule's rate is near 5%, so this takes many studies. Each is its 15 paired differences."""
+    rng, studies = np.random.default_rng(0), 4000
+    draws = rng.binomial(500, 0.8, (2, studies, 15, 3)) / 500
+    differences = draws[0] - draws[1]
+    # Only the strongest of a study's differences can decide it.
+    means, spreads = differences.mean(axis=2), differences.std(axis=2, ddof=1)
+
+    def rate(comparisons):
+        reach = stats.t.isf(0.025 / comparisons, 2) * spreads / math.sqrt(3)
+        called = {
+            study
+            for study, shift in np.argwhere(np.abs(means) > 0.9 * reach)
+            for _, low, high in [
+                Estimate(means[study, shift], spreads[study, shift], 3).interval(comparisons, 500)
+            ]
+            if low > 0 or high < 0
+        }
+        return len(called) / studies
+
+    assert rate(15) <= 0.05 < 0.3 < rate(1)
+
+
+def test_whole_studies_of_identical_methods_are_seldom_called_different():
+    rng, same = np.random.default_rng(0), dict.fromkeys((0.1, 0.5, 1.5), (0.9, 0, 1.0))
+    found = [set(dpshift.verdicts(planted(rng, same, rows=2000)).verdict) for _ in range(60)]
+    assert sum(kinds != {"no detectable difference"} for kinds in found) <= 0.05 * 60
+
+
+def test_the_correction_counts_shifts_and_noise_levels():
+    one, three = (
+        verdicts(dict.fromkeys(s, (0.7, 0)), seeds=3, noise=0.01) for s in ([1], [1, 2, 3])
+    )
+    for found, comparisons in ((one, 5), (three, 15)):
+        results = planted(
+            np.random.default_rng(0),
+            dict.fromkeys(set(found.noise_multiplier), (0.7, 0)),
+            noise=0.01,
+        )
+        scores = results.table.query(
+            "severity == 1 and step.isna() and noise_multiplier not in [2, 3]"
+        )
+        erm, sl = (scores.value[scores.method == name] for name in ("erm", "sl"))
+        expected = stats.ttest_rel(sl, erm).confidence_interval(1 - 0.05 / comparisons)
+        assert (found.gain_low[0], found.gain_high[0]) == pytest.approx(tuple(expected))
+
+
+@pytest.mark.parametrize("metric", ["accuracy", "calibration_error"])
+def test_a_lift_is_detected_in_either_direction_whichever_way_the_metric_runs(metric):
+    found = verdicts({1: (0.7, 0.15), 2: (0.7, -0.15), 3: (0.5, 0)}, metric=metric)
+    assert found.groupby("noise_multiplier").verdict.agg(set).tolist() == [
+        {"more robust"},
+        {"less robust"},
+        {"no detectable difference"},
+    ]
+
+
+def test_a_model_that_learns_nothing_has_a_large_delta_g_and_is_not_more_robust():
+    section = sections.describe(planted(np.random.default_rng(0), {1: (0.1, 0)}))
+    assert section.summary.rows[1][-1].values["low"] > 0.2
+    assert [line[:50] for line in section.findings] == [
+        f"At severity {s}, there is no detectable difference f" for s in SEVERITIES
+    ]
+
+
+def test_out_of_erm_s_reach_only_the_safe_verdict_is_given():
+    found = verdicts({1: (0.99, 0.1), 2: (0.99, -0.3), 3: (0.02, -0.1)})
+    assert found.groupby("noise_multiplier").verdict.agg(set).tolist() == [
+        {"no verdict"},
+        {"less robust"},
+        {"no verdict"},
+    ]
+
+
+def test_one_seed_gives_no_verdict():
+    results = planted(np.random.default_rng(0), {1: (0.7, 0.2)}, seeds=1)
+    assert sections.describe(results).findings == ["No verdict: it takes two seeds or more."]
+
+
+def test_the_curve_is_read_between_checkpoints_and_continued_a_little():
+    xs, ys = np.array([0.8, 0.2, 0.6, 0.6]), np.array([0.4, 0.1, 0.25, 0.35])
+    assert robustness.read_curve(xs, ys, 0.5) == pytest.approx((0.25, 0))
+    assert robustness.read_curve(xs, ys, 0.81) == pytest.approx((0.405, 0.01))
+    assert robustness.read_curve(xs, ys, 0.9) == pytest.approx((0.41, 0.1))
+
+
+def rows_with_a_shortcut(rng, count, agreement, width=8):
+    """Weak true features, and a last one that agrees with the label this often."""
+    y = rng.integers(2, size=count)
+    shortcut = np.where(rng.random(count) < agreement, y, 1 - y)
+    x = np.column_stack(
+        [rng.normal(0.45 * (2 * y - 1)[:, None], 1, (count, width)), 4 * shortcut - 2]
+    )
+    return Split(x.astype(np.float32), y)
+
+
+def test_a_method_that_is_robust_by_construction_is_detected_after_real_training():
+    rng = np.random.default_rng(0)
+    train, test, flipped = (rows_with_a_shortcut(rng, 2000, a) for a in (0.9, 0.9, 0.1))
+    grouped = Split(train.x, train.y, 2 * train.y + (train.x[:, -1] > 0))
+    data = Dataset("shortcut", grouped, test, ["a", "b"], shifted={"flipped": flipped})
+    settings = {"study": "covariate", "methods": "erm,reweighting", "erm.learning_rate": 0.03}
+    found = dpshift.verdicts(run_study(settings | {"train.epochs": 10}, dataset=data))
+    assert found.verdict.tolist() == ["more robust"]
+
+
+def test_undertrained_erm_has_a_large_delta_g_and_is_not_called_more_robust():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(2300, 250)).astype(np.float32)
+    y = x[:, :20].sum(axis=1) + rng.normal(0, 2, len(x)) > 0
+    train, test = Split(x[:300], y[:300]), Split(x[300:], y[300:])
+    noisy = Split(test.x + rng.normal(0, 1, test.x.shape).astype(np.float32), test.y)
+
+    def shift(dataset, config):
+        sets = [ShiftedSet("none", 0, lambda: test), ShiftedSet("noise", 1, lambda: noisy)]
+        return [Scenario(dataset, sets)]
+
+    # With no noise and no clipping to speak of, this SL is ERM that has seen a few rows in all.
+    settings = {
+        "study": "covariate",
+        "train": {"epochs": 10, "patience": 0, "validation_fraction": 0},
+        "erm": {"learning_rate": 0.05, "batch_size": 10},
+        "sl": {
+            "learning_rate": 0.050001,
+            "batch_size": 10,
+            "clip_norm": 1e6,
+            "noise_multipliers": 0,
+        },
+    }
+
+    def stops_early(rate):
+        steps = 300 if rate == 0.05 else 6
+        return optax.sgd(optax.piecewise_constant_schedule(rate, {steps: 0}))
+
+    data = Dataset("overfit", train, test, ["a", "b"])
+    results = run_study(settings, dataset=data, shift=shift, optimizer=stops_early)
+    delta_g = sections.describe(results).summary.rows[1][-1].values
+    assert delta_g["low"] > 0
+    assert delta_g[""] > 0.15
+    assert dpshift.verdicts(results).verdict.tolist() == ["no detectable difference"]
