@@ -26,6 +26,7 @@ def test_a_page_s_examples_run(name, tmp_path, monkeypatch):
 def test_every_setting_is_documented(study):
     names = config.flatten(config.default_config(study))
     manual = "".join(
-        PAGES[f"{p}.md"] for p in ("studies", "own-data", "datasets", "margin-experiments")
+        PAGES[f"{p}.md"]
+        for p in ("studies", "robustness", "own-data", "datasets", "margin-experiments")
     )
     assert not [name for name in names if f"{name.rpartition('.')[2]}`" not in manual]

@@ -1,5 +1,6 @@
 """Means over seeds, with a deviation or an interval, and how a table writes them."""
 
+import functools
 import math
 from typing import NamedTuple, Self
 
@@ -61,10 +62,15 @@ class Estimate(NamedTuple):
         """
         if self.seeds < 2 or pd.isna(self.mean):
             return Interval(self.mean, math.nan, math.nan)
-        tail = ERROR_RATE / 2 / comparisons
-        of_seeds = stats.t.isf(tail, self.seeds - 1) * self.std / math.sqrt(self.seeds)
-        reach = max(of_seeds, stats.norm.isf(tail) ** 2 / max(rows, 1))
+        t, z = _critical_values(comparisons, self.seeds)
+        reach = max(t * self.std / math.sqrt(self.seeds), z**2 / max(rows, 1))
         return Interval(self.mean, self.mean - reach, self.mean + reach)
+
+
+@functools.cache
+def _critical_values(comparisons: int, seeds: int) -> tuple[float, float]:
+    tail = ERROR_RATE / 2 / comparisons
+    return stats.t.isf(tail, seeds - 1), stats.norm.isf(tail)
 
 
 def margin_estimate(runs: pd.DataFrame, split: str, metric: str = "accuracy") -> Estimate:

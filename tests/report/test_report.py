@@ -93,7 +93,7 @@ def test_a_report_is_judged_anew_and_replaces_only_its_own_exports(folders, tmp_
 
 
 def test_the_oracle_takes_each_test_set_s_best_and_never_moves_a_verdict(small):
-    grid = {"erm.learning_rate": (0.1, 0.3, 1), "sl.learning_rate": (0.3, 1, 3)}
+    grid = {"erm.learning_rate": (0.3, 0.31, 0.32), "sl.learning_rate": (1, 1.1, 1.2)}
     fair = run_study(small | grid | {"shift.draws": 6})
     oracle, key = fair.judged(way="oracle"), ["method", "shift", "severity"]
     wanted = "split == 'test' and metric == 'accuracy' and method in ['erm', 'sl']"

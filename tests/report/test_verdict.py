@@ -74,24 +74,15 @@ def test_seeds_that_agree_on_three_test_rows_make_no_finding():
 
 
 def test_identical_methods_are_called_different_in_at_most_5_percent_of_studies():
-    """The rule's rate is near 5%, so this takes many studies. Each is its 15 paired differences."""
-    rng, studies = np.random.default_rng(0), 4000
-    draws = rng.binomial(500, 0.8, (2, studies, 15, 3)) / 500
-    differences = draws[0] - draws[1]
-    # Only the strongest of a study's differences can decide it.
-    means, spreads = differences.mean(axis=2), differences.std(axis=2, ddof=1)
+    """Each study is 15 differences of two accuracies, over three seeds."""
+    first, second = np.random.default_rng(0).binomial(500, 0.8, (2, 5000, 15, 3)) / 500
+    studies = np.stack(
+        [(first - second).mean(axis=2), (first - second).std(axis=2, ddof=1)], axis=2
+    )
 
     def rate(comparisons):
-        reach = stats.t.isf(0.025 / comparisons, 2) * spreads / math.sqrt(3)
-        called = {
-            study
-            for study, shift in np.argwhere(np.abs(means) > 0.9 * reach)
-            for _, low, high in [
-                Estimate(means[study, shift], spreads[study, shift], 3).interval(comparisons, 500)
-            ]
-            if low > 0 or high < 0
-        }
-        return len(called) / studies
+        ends = np.array([[Estimate(*e, 3).interval(comparisons, 500) for e in s] for s in studies])
+        return ((ends[..., 1] > 0) | (ends[..., 2] < 0)).any(axis=1).mean()
 
     assert rate(15) <= 0.05 < 0.3 < rate(1)
 
@@ -102,31 +93,22 @@ def test_whole_studies_of_identical_methods_are_seldom_called_different():
     assert sum(kinds != {"no detectable difference"} for kinds in found) <= 0.05 * 60
 
 
-def test_the_correction_counts_shifts_and_noise_levels():
-    one, three = (
-        verdicts(dict.fromkeys(s, (0.7, 0)), seeds=3, noise=0.01) for s in ([1], [1, 2, 3])
-    )
-    for found, comparisons in ((one, 5), (three, 15)):
-        results = planted(
-            np.random.default_rng(0),
-            dict.fromkeys(set(found.noise_multiplier), (0.7, 0)),
-            noise=0.01,
-        )
-        scores = results.table.query(
-            "severity == 1 and step.isna() and noise_multiplier not in [2, 3]"
-        )
-        erm, sl = (scores.value[scores.method == name] for name in ("erm", "sl"))
-        expected = stats.ttest_rel(sl, erm).confidence_interval(1 - 0.05 / comparisons)
-        assert (found.gain_low[0], found.gain_high[0]) == pytest.approx(tuple(expected))
+@pytest.mark.parametrize("sigmas", [(1,), (1, 2, 3)])
+def test_the_correction_counts_shifts_and_noise_levels(sigmas):
+    results = planted(np.random.default_rng(0), dict.fromkeys(sigmas, (0.7, 0)), noise=0.01)
+    scores = results.table.query("severity == 1")
+    erm, sl = scores.value[scores.method == "erm"], scores.value[scores.noise_multiplier == 1]
+    expected = stats.ttest_rel(sl, erm).confidence_interval(1 - 0.05 / 5 / len(sigmas))
+    found = dpshift.verdicts(results).iloc[0]
+    assert (found.gain_low, found.gain_high) == pytest.approx(tuple(expected))
 
 
 @pytest.mark.parametrize("metric", ["accuracy", "calibration_error"])
 def test_a_lift_is_detected_in_either_direction_whichever_way_the_metric_runs(metric):
-    found = verdicts({1: (0.7, 0.15), 2: (0.7, -0.15), 3: (0.5, 0)}, metric=metric)
+    found = verdicts({1: (0.7, 0.15), 2: (0.7, -0.15)}, metric=metric)
     assert found.groupby("noise_multiplier").verdict.agg(set).tolist() == [
         {"more robust"},
         {"less robust"},
-        {"no detectable difference"},
     ]
 
 

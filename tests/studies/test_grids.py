@@ -52,7 +52,11 @@ def test_a_grid_stores_every_run_and_reports_the_chosen_ones(quick, monkeypatch)
     results = run_study(quick | {"study": "label"} | grid)
     assert len(keys) == results.record["runs_planned"] == 8
     settings = results.selected[["method", "learning_rate", "clip_norm"]].drop_duplicates()
-    assert settings.to_numpy().tolist() == [["erm", 0.3, math.inf], ["sl", 0.5, 1]]
+    assert settings.to_numpy().tolist() == [
+        ["erm", 0.3, math.inf],
+        ["erm+checkpoint", 0.3, math.inf],
+        ["sl", 0.5, 1],
+    ]
     section = sections.describe(results)
     erm = results.table.query("method == 'erm' and metric == 'accuracy'")
     best = erm.query("learning_rate == 0.3 and severity == 0").value.mean()

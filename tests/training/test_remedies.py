@@ -1,3 +1,4 @@
+import functools
 import math
 
 import flax.linen as nn
@@ -91,15 +92,16 @@ def test_group_dro_lifts_a_hard_group_that_reweighting_leaves_behind():
     assert found == pytest.approx([1 / 3, 1 / 2], abs=0.01)
 
 
-def test_an_example_s_views_are_clipped_as_one_on_the_fast_route():
+def test_an_example_s_views_are_clipped_as_one():
     images, labels = jax.random.uniform(KEY, (3, 16, 16, 1)), jnp.arange(3)
     net, variables = network.split(KEY, GreyCNN(3), images)
     loss = losses.ExampleLoss(net, losses.cross_entropy, augmentation.nudged_and_mirrored, 4)
 
+    @functools.partial(jax.jit, static_argnums=0)
     def total(method, rows):
-        batch = (images[:rows], labels[:rows])
+        batch, mask = (images, labels), jnp.arange(3) < rows
         return dpshift.clipped_grad_sum(
-            loss, variables, batch, clip_norm=0.01, key=KEY, method=method
+            loss, variables, batch, clip_norm=0.01, mask=mask, key=KEY, method=method
         )[0]
 
     assert optax.tree.norm(total("auto", 1)) == pytest.approx(0.01, rel=1e-3)
