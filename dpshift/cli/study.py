@@ -16,6 +16,8 @@ _FLAGS = {
     "data_dir": "the folder that holds the dataset",
     "config": "a Python file with get_config(), or an earlier study's config.json",
 }
+# `dpshift report` has these too.
+_JUDGING_FLAGS = {name: f"short for {_OVERRIDE}{name}" for name in ("verdict_metric", "selection")}
 # Each is short for the `data.` setting of its name.
 _COLUMN_FLAGS = {
     "label": "of your own table, the column to predict",
@@ -29,7 +31,8 @@ _COLUMN_FLAGS = {
 
 def run(command: str, argv: Sequence[str]) -> None:
     values = flags.FlagValues()
-    for name, about in (_FLAGS | _COLUMN_FLAGS).items():
+    judging = {} if command == "margin" else _JUDGING_FLAGS
+    for name, about in (_FLAGS | judging | _COLUMN_FLAGS).items():
         flags.DEFINE_string(name, None, about, flag_values=values)
     table_flags.define(values)
     about = "print the runs, each epsilon and an estimated time, and write nothing"
@@ -46,6 +49,7 @@ def run(command: str, argv: Sequence[str]) -> None:
 
     settings = config.flatten(config_file.read(Path(values.config))) if values.config else {}
     named = {"data.name": values.dataset, "data.dir": values.data_dir}
+    named |= {name: values[name].value for name in judging}
     named |= {f"data.{name}": values[name].value for name in _COLUMN_FLAGS}
     named |= {f"data.{name}": value for name, value in table_flags.given(values).items()}
     settings |= overrides | {name: value for name, value in named.items() if value is not None}
@@ -54,7 +58,10 @@ def run(command: str, argv: Sequence[str]) -> None:
     if values.dry_run:
         from dpshift.cli import dry_run
 
-        dry_run.show(pipeline.prepare(settings, None))
+        study = pipeline.prepare(settings, None)
+        if values.out:
+            pipeline.check_folder(Path(values.out).expanduser(), study.record)
+        dry_run.show(study)
         return
     study = pipeline.prepare(settings, values.out)
     print(f"{command} on {study.record['data']['name']}: {len(study.runs)} runs", file=sys.stderr)

@@ -8,14 +8,18 @@ import pandas as pd
 from scipy import stats
 
 ERROR_RATE = 0.05
+INTERVALS = (
+    "Brackets are 95% t intervals, paired by seed. In each column they hold together for all rows "
+    "of one method, at all its noise levels, so a longer table has wider ones."
+)
 
 
-class Number(str):
+class Cell(str):
     """A cell's text, with the values that a CSV file holds in its place, by column suffix."""
 
-    values: dict[str, float]
+    values: dict[str, float | str]
 
-    def __new__(cls, text: str, value: float, **more: float) -> Self:
+    def __new__(cls, text: str, value: float | str, **more: float) -> Self:
         cell = super().__new__(cls, text)
         cell.values = {"": value} | more
         return cell
@@ -32,10 +36,10 @@ class Interval(NamedTuple):
     low: float
     high: float
 
-    def text(self) -> Number:
+    def text(self) -> Cell:
         mean, low, high = (decimals(value, signed=True) for value in self)
         text = mean if pd.isna(self.low) else f"{mean} [{low}, {high}]"
-        return Number(text, self.mean, low=self.low, high=self.high)
+        return Cell(text, self.mean, low=self.low, high=self.high)
 
 
 class Estimate(NamedTuple):
@@ -49,10 +53,10 @@ class Estimate(NamedTuple):
     def of(cls, values: pd.Series) -> "Estimate":
         return cls(values.mean(skipna=False), values.std(skipna=False), len(values))
 
-    def text(self, signed: bool = False) -> Number:
+    def text(self, signed: bool = False) -> Cell:
         mean = decimals(self.mean, signed)
         text = mean if pd.isna(self.std) else f"{mean} ± {self.std:.3f}"
-        return Number(text, self.mean, sd=self.std)
+        return Cell(text, self.mean, sd=self.std)
 
     def interval(self, comparisons: int, rows: float) -> Interval:
         """Student's t for a difference paired by seed, with Bonferroni's correction.

@@ -5,15 +5,17 @@ import html
 import io
 import math
 import re
+import textwrap
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from dpshift.outputs import as_text_cell, write_bytes, write_text
-from dpshift.report.estimates import Number
+from dpshift.report.estimates import Cell
 from dpshift.report.parts import Table
 from dpshift.report.sections import Section
 
 FOLDER = "exports"
+_LATEX_LINES = 36  # to a page
 _INDEX = "files.txt"
 _OWN_FILE = re.compile(r"[a-z0-9-]+\.(csv|md|tex|pdf|png)")
 _LATEX = {char: f"\\{char}" for char in "&%$#_{}"} | {
@@ -75,10 +77,10 @@ def as_csv(table: Table, caveat: str = "") -> str:
     ]
 
     def cell_of(cell: str, suffix: str) -> str:
-        if isinstance(cell, Number):
-            value = cell.values.get(suffix, math.nan)
-            return "" if math.isnan(value) else f"{value:.10g}"
-        return "" if suffix else as_text_cell(cell)
+        value = getattr(cell, "values", {"": cell}).get(suffix, math.nan)
+        if isinstance(value, str):
+            return as_text_cell(value)
+        return "" if math.isnan(value) else str(value)
 
     header = [
         as_text_cell(f"{name} {suffix}".strip())
@@ -94,9 +96,13 @@ def as_csv(table: Table, caveat: str = "") -> str:
     return text.getvalue()
 
 
+def _is_number(cell: str) -> bool:
+    return isinstance(cell, Cell) and not isinstance(cell.values[""], str)
+
+
 def as_markdown(table: Table) -> str:
     def escaped(text: str) -> str:
-        if isinstance(text, Number):
+        if _is_number(text):
             return text
         return re.sub(
             r"([\\`*_\[\]|~$#])", r"\\\1", html.escape(" ".join(text.split()), quote=False)
@@ -110,24 +116,40 @@ def as_markdown(table: Table) -> str:
 
 
 def as_latex(table: Table) -> str:
+    """Long text is broken, a wide table is scaled to the line, and a long one is continued."""
+
     def escaped(text: str) -> str:
-        plain = "".join(
-            _LATEX.get(char, char) for char in " ".join(text.split()) if char.isprintable()
-        )
-        return plain.replace("-", "$-$") if isinstance(text, Number) else plain
+        return "".join(_LATEX.get(c, c) for c in " ".join(text.split()) if c.isprintable())
 
-    def line(row: Sequence[str]) -> str:
-        return " & ".join(map(escaped, row)) + r" \\"
+    def cell(text: str, width: int) -> str:
+        if _is_number(text):
+            return escaped(text).replace("-", "$-$")
+        lines = list(map(escaped, textwrap.wrap(text, width, break_on_hyphens=False)))
+        stacked = r"\begin{tabular}[t]{@{}l@{}}" + r"\\".join(lines) + r"\end{tabular}"
+        return stacked if len(lines) > 1 else "".join(lines)
 
-    lines = [
-        r"% Needs \usepackage{booktabs,longtable}",
-        r"\begin{longtable}{l" + "r" * (len(table.header) - 1) + "}",
-        rf"\caption{{{escaped(table.caption)}.}} \\",
-        rf"\toprule {line(table.header)} \midrule \endfirsthead",
-        rf"\toprule {line(table.header)} \midrule \endhead",
-        *map(line, table.rows),
-        r"\bottomrule",
-        r"\end{longtable}",
-        *([rf"{{\footnotesize {escaped(' '.join(table.notes))}\par}}"] if table.notes else []),
-    ]
+    def line(row: Sequence[str], width: int) -> str:
+        return " & ".join(cell(text, width) for text in row) + r" \\"
+
+    pages: list[list[str]] = [[]]
+    for number, row in enumerate(table.rows):
+        if "".join(pages[-1]).count(r"\\") >= _LATEX_LINES:
+            pages.append([])
+        is_repeat = pages[-1] and row[0] == table.rows[number - 1][0]
+        pages[-1].append(line(("" if is_repeat else row[0], *row[1:]), 28))
+    lines = [r"% Needs \usepackage{booktabs,graphicx}"]
+    for page in pages:
+        lines += [
+            r"\begin{table}[htbp] \centering",
+            rf"\caption{{{escaped(table.caption)}{'' if page is pages[0] else ' (continued)'}.}}",
+            r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{\small",
+            r"\begin{tabular}{l" + "r" * (len(table.header) - 1) + "}",
+            rf"\toprule {line(table.header, 14)} \midrule",
+            *page,
+            r"\bottomrule \end{tabular}}",
+        ]
+        if page is pages[-1] and table.notes:
+            notes = escaped(" ".join(table.notes))
+            lines.append(rf"\par\smallskip\parbox{{\linewidth}}{{\footnotesize {notes}}}")
+        lines.append(r"\end{table}")
     return "\n".join(lines) + "\n"

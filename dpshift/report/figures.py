@@ -1,13 +1,16 @@
 """Figures, for a page and for files."""
 
 import base64
+import functools
 import io
 import textwrap
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import matplotlib as mpl
 import numpy as np
+from matplotlib import font_manager
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
@@ -41,7 +44,11 @@ class Plot:
                 axes.set_title(caveat, fontsize=9, color="#a04000")
                 self._figure.set_layout_engine("constrained")
             # Publishers refuse the Type 3 fonts that are the default.
-            with mpl.rc_context({"svg.hashsalt": "dpshift", "pdf.fonttype": 42}):
+            with (
+                mpl.rc_context({"svg.hashsalt": "dpshift", "pdf.fonttype": 42}),
+                warnings.catch_warnings(),
+            ):
+                warnings.filterwarnings("ignore", "Glyph .* missing")  # the tables spell the name
                 self._figure.savefig(file, format=kind, dpi=200, metadata=_UNDATED[kind])
             self._figure.set_layout_engine(None)  # laying out is most of the time
             self._files[kind, caveat] = file.getvalue()
@@ -49,6 +56,20 @@ class Plot:
 
     def data_uri(self, caveat: str = "") -> str:
         return "data:image/svg+xml;base64," + base64.b64encode(self.saved("svg", caveat)).decode()
+
+
+@functools.cache
+def _fonts() -> list[str]:
+    """For users' names: the usual font, then installed ones that have more scripts."""
+    installed = {font.name for font in font_manager.fontManager.ttflist}
+    wide = (
+        "Noto Sans CJK JP",
+        "Arial Unicode MS",
+        "Microsoft YaHei",
+        "Malgun Gothic",
+        "Nirmala UI",
+    )
+    return ["DejaVu Sans", *filter(installed.__contains__, wide)]
 
 
 def _axes(xlabel: str, ylabel: str) -> tuple[Figure, Axes]:
@@ -85,6 +106,7 @@ def _finished(figure: Figure, legend_columns: int = 1) -> Plot:
         loc="outside lower center", frameon=False, fontsize=9, ncols=legend_columns
     )
     for text in legend.get_texts():
+        text.set_fontfamily(_fonts())
         text.set(
             text=textwrap.fill(text.get_text()[:150], 68 // legend_columns + 4), parse_math=False
         )
@@ -119,7 +141,7 @@ def by_category(
         y += 0.6 * ((place + 0.5) / len(curves) - 0.5)
         axes.errorbar(mean, y, xerr=std, fmt=marker, markersize=4, color=colour, label=name)
     shown = [textwrap.fill(name[:60], 22) for name in names.values()]
-    axes.set_yticks(list(names), shown, parse_math=False)
+    axes.set_yticks(list(names), shown, parse_math=False, family=_fonts())
     axes.set_ylim(max(names) + 0.5, min(names) - 0.5)
     axes.locator_params(axis="x", nbins=5)
     axes.yaxis.grid(False)
@@ -128,12 +150,21 @@ def by_category(
 
 
 def beside_checkpoints(
-    xlabel: str, ylabel: str, checkpoints: Points, erm: Points, others: Mapping[str, Points]
+    xlabel: str,
+    ylabel: str,
+    checkpoints: Points,
+    slow: Points,
+    erm: Points,
+    others: Mapping[str, Points],
 ) -> Plot:
     """Methods above ERM's line are more robust than ERM at their in-distribution score."""
     figure, axes = _axes(xlabel, ylabel)
     line = np.array(sorted([*checkpoints, *erm])).reshape(-1, 2)
     axes.plot(*line.T, ".-", color="grey", linewidth=1, label="ERM's checkpoints")
+    if slow:
+        axes.plot(
+            *np.array(sorted(slow)).T, ".:", color="grey", linewidth=1, label="A slow ERM run's"
+        )
     marked = [
         ("ERM, not private", erm, None),
         *((*item, n) for n, item in enumerate(others.items())),

@@ -1,7 +1,6 @@
 """The report: one HTML file that needs no network, and its exports."""
 
 import json
-import os
 from collections.abc import Sequence
 from itertools import groupby
 from operator import itemgetter
@@ -15,9 +14,9 @@ from dpshift.report import exports, sections
 from dpshift.report.sections import Section
 from dpshift.report.shift.robustness import REACH
 from dpshift.studies import merge, store
+from dpshift.studies.merge import Folder
 
 REPORT = "report.html"
-Folder = str | os.PathLike[str]
 
 
 def write_report(
@@ -49,9 +48,15 @@ def write_pages(
     if out is None and len(folders) > 1:
         raise DpshiftError("a report of several folders needs a folder of its own; add --out DIR")
     target = Path(folders[0] if out is None else out).expanduser()
-    found = {
-        path: store.load(path).judged(verdict_metric, selection) for path in merge.find(folders)
-    }
+    paths = merge.find(folders)
+    if (target / store.CONFIG).is_file() and target.resolve() not in map(Path.resolve, paths):
+        raise DpshiftError(f"{target} holds another study and its report; choose another folder")
+    found = {path: store.load(path) for path in paths}
+    for path, results in found.items():
+        try:
+            found[path] = results.judged(verdict_metric, selection)
+        except DpshiftError as error:
+            raise DpshiftError(f"{path}: {error}") from error
     own = {path: sections.describe(results) for path, results in found.items() if out is None}
     studies = {
         paths[0]: own[paths[0]] if own and len(paths) == 1 else sections.describe(results)

@@ -10,6 +10,7 @@ from dpshift import checks
 from dpshift.checks import DpshiftError
 from dpshift.data.dataset import Dataset
 from dpshift.studies import balance
+from dpshift.studies.methods import METHODS
 from dpshift.studies.shift_scores import Outputs, Scored
 from dpshift.training import last_layer
 from dpshift.training.label_shift import label_shift_correction
@@ -22,6 +23,8 @@ DEFAULTS = {"last_layer": {"penalty": 1.0, "kernel": ""}}
 def check(config: ConfigDict, dataset: Dataset, params: Any) -> None:
     """`params` need only have the model's shapes."""
     for name in config.corrections:
+        if name in METHODS:
+            raise DpshiftError(f"{name} is a way to train; move it from corrections to methods")
         checks.one_of("correction", name, TITLES)
         if dataset.is_regression:
             raise DpshiftError(f"{name} is for classifiers; take it out of corrections")

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import itertools
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ml_collections import ConfigDict
@@ -81,6 +82,18 @@ def points(config: ConfigDict, method: str, n: int, group_sizes: tuple[int, ...]
             for decay in positive("weight_decay", 0.0)
         ]
     return found
+
+
+def slow_erm(points: Sequence[Point]) -> list[Point]:
+    """ERM at a much lower learning rate, unless the grid has one.
+
+    A fast run's first checkpoints swing about, and any smoother method would seem to beat them.
+    """
+    erm = [point for point in points if point.method == "erm"]
+    rates = [point.learning_rate for point in erm]
+    if not erm or min(rates) <= max(rates) / 10:
+        return []
+    return [erm[0]._replace(learning_rate=max(rates) / 30)]
 
 
 def _given(config: ConfigDict, method: str, name: str) -> tuple[str, tuple[Any, ...]]:

@@ -11,17 +11,20 @@ from dpshift.checks import DpshiftError
 from dpshift.studies import corrections, store
 from dpshift.studies.config import flatten
 from dpshift.studies.methods import LEVELS, SETTINGS, TITLES
+from dpshift.studies.metrics import METRICS
 from dpshift.studies.store import Results
 
+Folder = str | os.PathLike[str]
 _LISTS = ("seeds", "methods", "corrections")
 _FREE = (*_LISTS, "data.dir", "selection", "verdict_metric")
 _RUN = ["scenario", "method", "seed", "noise_multiplier", "target_epsilon", *SETTINGS]
 _MEASUREMENT = [*_RUN, "step", "split", "shift", "severity", "group", "metric"]
 
 
-def load_results(folder: str | os.PathLike[str], *more: str | os.PathLike[str]) -> Results:
+def load_results(folder: Folder | list[Folder] | tuple[Folder, ...], *more: Folder) -> Results:
     """Stored results; their `table` is a DataFrame. Several folders must be of one study."""
-    found = {path: store.load(path) for path in find([folder, *more])}
+    folders = folder if isinstance(folder, list | tuple) else [folder]
+    found = {path: store.load(path) for path in find([*folders, *more])}
     (paths, results), *others = pooled(found)
     if others:
         other = others[0][0][0]
@@ -30,7 +33,7 @@ def load_results(folder: str | os.PathLike[str], *more: str | os.PathLike[str]) 
     return results
 
 
-def find(folders: Sequence[str | os.PathLike[str]]) -> list[Path]:
+def find(folders: Sequence[Folder]) -> list[Path]:
     """Each folder's study, or those in its subfolders."""
     found: dict[Path, Path] = {}
     for folder in (Path(folder).expanduser() for folder in folders):
@@ -73,16 +76,21 @@ def difference(first: Results, second: Results) -> str:
 def _identity(results: Results) -> dict[str, Any]:
     record, config = results.record, results.record["config"]
     used = (*config.get("methods", ()), *config.get("corrections", ()))
+    can_choose = (results.table.split == "validation").any()
 
     def matters(name: str) -> bool:
         section, _, setting = name.partition(".")
         if section in (*TITLES, *corrections.TITLES):
-            return section in used and setting not in (*SETTINGS, *LEVELS)
+            if setting in SETTINGS:  # without validation rows nothing could choose among them
+                return not can_choose
+            return section in used and setting not in LEVELS
         return name not in _FREE
 
-    return {name: value for name, value in flatten(config).items() if matters(name)} | {
+    return {
+        "study": results.study,
         "the data": record["data"]["fingerprint"],
-        "the stored metrics": set(results.table.metric) - {"steps", "margin"},
+        **{name: value for name, value in flatten(config).items() if matters(name)},
+        "the stored metrics": set(results.table.metric.unique()) & set(METRICS),
         "the verdict's metric": results.verdict_metric,
         "selection": results.selection,
         "parts given from Python": record.get("own_parts"),

@@ -17,6 +17,7 @@ OVER_GROUPS = {
     "group_mean": "group mean",
     "worst_group": "worst-group",
 }
+RAREST = ("rarest_class_rows", "rarest_class_rows_in_a_group")
 _CONFIDENCE_BINS = 15
 
 
@@ -90,7 +91,7 @@ SCORES = {name: (name, metric.label) for name, metric in METRICS.items()} | {
     f"{kind}_{name}": (name, f"{words} {metric.label}")
     for kind, words in OVER_GROUPS.items()
     for name, metric in METRICS.items()
-    if kind != "train_weighted" or name == "accuracy"
+    if kind != "train_weighted"  # it undoes the shift
 }
 
 
@@ -162,3 +163,18 @@ def measurements(
             for group, value, kept in zip(groups, values, members, strict=False)
         ]
     return rows
+
+
+def rarest_classes(split: Split, groups: Sequence[str]) -> list[Row]:
+    """How few rows a score over classes can rest on, which bounds how sharp a finding can be."""
+    members = [split.in_group(group) for group in range(len(groups))]
+    labels = ([split.y], [split.y[kept] for kept in members if kept.any()])
+    return [
+        {
+            "metric": name,
+            "value": min(np.unique_counts(y).counts.min() for y in parts),
+            "count": len(split),
+        }
+        for name, parts in zip(RAREST, labels, strict=True)
+        if parts
+    ]

@@ -104,7 +104,15 @@ def prepare(
     if out is None:
         return Prepared(planned.runs, record, None, False)
     folder = Path(out).expanduser()
-    return Prepared(planned.runs, record, folder, _claim(folder, record))
+    replaces_whole = check_folder(folder, record)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise DpshiftError(
+            f"cannot write to the folder {folder} ({error.strerror}); choose another"
+        ) from error
+    return Prepared(planned.runs, record, folder, replaces_whole)
 
 
 def _plan(
@@ -168,8 +176,8 @@ def _identity(record: dict[str, Any]) -> dict[str, Any]:
     return configs.flatten(record["config"]) | data
 
 
-def _claim(folder: Path, record: dict[str, Any]) -> bool:
-    """Makes sure that the folder can be written and holds no other study's results."""
+def check_folder(folder: Path, record: dict[str, Any]) -> bool:
+    """Refuses a folder with another study's results, and says whether it holds this one's whole."""
     stored = None
     if (folder / store.CONFIG).is_file():
         stored = store.read_record(folder / store.CONFIG)
@@ -189,11 +197,4 @@ def _claim(folder: Path, record: dict[str, Any]) -> bool:
             )
     elif (folder / store.RESULTS).is_file():
         raise DpshiftError(f"{folder} holds someone else's {store.RESULTS}; choose another folder")
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        raise DpshiftError(
-            f"cannot write to the folder {folder} ({error.strerror}); choose another"
-        ) from error
     return stored is not None and stored["runs_done"] == stored["runs_planned"]

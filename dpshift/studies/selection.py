@@ -9,6 +9,7 @@ from dpshift.studies.methods import SETTINGS
 WAYS = ("validation", "oracle")
 CONTEST = ["scenario", "trained_by", "target_epsilon", "sigma"]
 _TEST_SET = ["shift", "severity"]
+_STRENGTH = ["clip_norm", "batch_size"]
 
 
 def with_keys(table: pd.DataFrame) -> pd.DataFrame:
@@ -31,11 +32,11 @@ def selected(table: pd.DataFrame, metric: str, way: str = "validation") -> pd.Da
     """
     keyed, point = with_keys(table), CONTEST + SETTINGS
     own = keyed[keyed.method == keyed.trained_by]
+    scores = own[own.split == "validation"]
+    unlike = _unlike_sl(scores, metric)
+    own = own[~_keys(own, point).isin(unlike)] if unlike else own
     if way == "validation":
-        scores = own[own.split == "validation"]
-        beaten = set(_keys(scores.drop_duplicates(point), point)) - _winners(
-            scores, metric, CONTEST
-        )
+        beaten = _points(scores) - _winners(own[own.split == "validation"], metric, CONTEST)
         return table[~_keys(keyed, point).isin(beaten)] if beaten else table
     winners = _winners(own[own.split == "test"], metric, _TEST_SET + CONTEST)
     won_here = _keys(keyed.fillna({"severity": -1}), _TEST_SET + point).isin(winners)
@@ -45,6 +46,32 @@ def selected(table: pd.DataFrame, metric: str, way: str = "validation") -> pd.Da
 
 def _keys(rows: pd.DataFrame, columns: list[str]) -> pd.MultiIndex:
     return pd.MultiIndex.from_frame(rows[columns])
+
+
+def _points(rows: pd.DataFrame) -> set[tuple]:
+    return set(_keys(rows.drop_duplicates(CONTEST + SETTINGS), CONTEST + SETTINGS))
+
+
+def _unlike_sl(scores: pd.DataFrame, metric: str) -> set[tuple]:
+    """The points of a control that do not have the clip norm and batch size that SL chose.
+
+    Left to choose those, a control would tune its own noise or clipping away. With no such SL run
+    at its level, it keeps its most noise or its tightest clipping.
+    """
+    columns, unlike = CONTEST + SETTINGS, set()
+    chosen = pd.DataFrame(_winners(scores[scores.method == "sl"], metric, CONTEST), columns=columns)
+    controls = scores[scores.method.isin(["clip_only", "noise_only"])].drop_duplicates(columns)
+    for (scenario, name, target, sigma), points in controls.groupby(CONTEST):
+        twins = chosen[chosen.scenario == scenario]
+        if name == "noise_only":
+            twins = twins[(twins.target_epsilon == target) & (twins.sigma == sigma)]
+            strength = points.noise_multiplier * points.clip_norm / points.batch_size
+        else:
+            twins = twins.sort_values(["sigma", "target_epsilon"], ascending=[True, False])[:1]
+            strength = -points.clip_norm
+        alike = _keys(points, _STRENGTH).isin(_keys(twins, _STRENGTH))
+        unlike |= _points(points[~alike if alike.any() else strength < strength.max()])
+    return unlike
 
 
 def _winners(scores: pd.DataFrame, metric: str, contest: list[str]) -> set[tuple]:

@@ -67,11 +67,11 @@ def _runs(
             "choosing among settings needs validation rows; raise train.validation_fraction, "
             "or give each setting of a method one value"
         )
-    runs = []
+    runs, slow = [], grid.slow_erm(points) if config.train.checkpoints else []
     for seed in config.seeds:
-        for point in points:
+        for point in (*points, *slow):
             update = optimizer(point.learning_rate, point.weight_decay)
-            run = ShiftRun(config, own, scenario, model, update, point, seed)
+            run = ShiftRun(config, own, scenario, model, update, point, seed, point in slow)
             runs.append(Run(run.label, run.work, run.execute, run))
         if MARGIN in config.methods:
             runs += shift_margin.plan_runs(scenario, model, config, seed)
@@ -97,6 +97,8 @@ def _check_training(config: ConfigDict) -> None:
     checks.number("train.momentum", config.train.momentum, at_least=0, below=1)
     checks.integer("train.scored_examples", config.train.scored_examples, at_least=0)
     for method in config.methods:
+        if method in corrections.TITLES:
+            raise DpshiftError(f"{method} follows training; move it from methods to corrections")
         checks.one_of("method", method, TITLES)
     checks.one_of("selection", config.selection, selection.WAYS)
     if config.train.checkpoints:

@@ -19,7 +19,7 @@ from dpshift.studies.metrics import Row
 from dpshift.studies.runs import OwnParts
 from dpshift.studies.scenario import Scenario
 from dpshift.studies.seeding import key_for, rng_for
-from dpshift.studies.shift_scores import CHECKPOINT, Scored
+from dpshift.studies.shift_scores import Scored
 from dpshift.training import loop, losses
 from dpshift.training.network import Model
 from dpshift.training.trained import Trained
@@ -35,6 +35,8 @@ def _privacy_columns(plan: Plan) -> Row:
 
 @dataclasses.dataclass(frozen=True)
 class ShiftRun:
+    """With `is_slow` it is an ERM run that only adds checkpoints, and competes with no other."""
+
     config: ConfigDict
     own: OwnParts
     scenario: Scenario
@@ -42,6 +44,7 @@ class ShiftRun:
     optimizer: optax.GradientTransformation
     point: Point
     seed: int
+    is_slow: bool = False
 
     @property
     def plan(self) -> Plan:
@@ -49,7 +52,7 @@ class ShiftRun:
 
     @property
     def name(self) -> str:
-        return name_at(self.point.method, *self.point.level)
+        return "Slow ERM" if self.is_slow else name_at(self.point.method, *self.point.level)
 
     @property
     def label(self) -> str:
@@ -91,15 +94,17 @@ class ShiftRun:
     def execute(self, on_share: Callable[[float], None]) -> list[Row]:
         training, dataset = self.training_work / self.work, self.scenario.dataset
         trained = self.train(lambda done: on_share(training * done / self.plan.steps))
+        variant = "slow" if self.is_slow else "checkpoint"
         models = [
-            Scored(outputs := functools.partial(trained.outputs)),
-            *corrections.corrected(self._key("correction"), self.config, dataset, outputs, trained),
-            *(
-                Scored(functools.partial(trained.at(step).outputs), CHECKPOINT, step=step)
-                for step in trained.checkpoints
-            ),
+            Scored(trained.at(step).outputs, variant, step=step) for step in trained.checkpoints
         ]
         rows: list[Row] = [{"split": "train", "metric": "steps", "value": trained.history[-1].step}]
+        if self.is_slow:
+            rows[0] |= {"method": f"erm+{variant}", "step": trained.history[-1].step}
+        else:
+            key, outputs = self._key("correction"), trained.outputs
+            corrected = corrections.corrected(key, self.config, dataset, outputs, trained)
+            models = [Scored(outputs), *corrected, *models]
         rows += shift_scores.score(
             self.point.method,
             models,

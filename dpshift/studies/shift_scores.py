@@ -16,7 +16,6 @@ from dpshift.studies.seeding import rng_for
 
 # Gives each input a number for each class, or its one prediction.
 Outputs = Callable[[Inputs], np.ndarray]
-CHECKPOINT = "checkpoint"
 _FORWARD_COST = 0.25  # of scoring an example, where training on it costs 1
 
 
@@ -48,7 +47,8 @@ def score(
     config: ConfigDict,
     on_share: Callable[[float], None],
 ) -> list[Row]:
-    dataset, rows = scenario.dataset, []
+    dataset = scenario.dataset
+    rows: list[Row] = []
     names = metrics.chosen_metrics(config.metrics, dataset, config.verdict_metric)
 
     def measure(where: Row, model: Scored, found: np.ndarray, split: Split) -> None:
@@ -56,17 +56,17 @@ def score(
             found = model.adjust(found)
         who = {"method": "+".join(filter(None, (method, model.variant))), "step": model.step}
         for row in metrics.measurements(names, found, split, scenario.group_names, dataset.train):
-            if model.variant != CHECKPOINT or "group" not in row:
+            if model.step is None or "group" not in row:
                 rows.append(who | where | row)
 
     seen = dataset.train.sample(
         rng_for(config.data.seed, "scored training rows"), config.train.scored_examples
     )
     for model in models:
-        if model.variant != CHECKPOINT:
+        if model.step is None:
             measure({"split": "train"}, model, model.outputs(seen.x), seen)
         # A correction has learnt from these rows, and would flatter itself on them.
-        if model.variant in ("", CHECKPOINT) and (held := dataset.validation) is not None:
+        if (held := dataset.validation) and not (model.variant and model.step is None):
             measure({"split": "validation"}, model, model.outputs(held.x), held)
 
     loaded = None
@@ -85,6 +85,9 @@ def score(
         )
         for model in models:
             measure(where, model, outputs[model.outputs][kept], split)
+        if models[0].step is None and not dataset.is_regression:
+            sizes = metrics.rarest_classes(split, scenario.group_names)
+            rows += [{"method": method} | where | row for row in sizes]
         on_share(number / len(scenario.tests))
     return rows
 

@@ -44,7 +44,7 @@ def test_a_script_and_the_command_give_the_same_results(tmp_path):
     assert main.run(["label", f"--config={tmp_path}/a/config.json", f"--out={tmp_path}/b"]) == 0
     a, b = (pd.read_csv(tmp_path / name / "results.csv") for name in "ab")
     pd.testing.assert_frame_equal(a, b)
-    assert (set(a.seed), a.value[a.metric == "steps"].item()) == ({7}, 10)
+    assert (set(a.seed), a.query("metric == 'steps' and method == 'erm'").value.item()) == ({7}, 10)
 
 
 def test_epsilon_in_plain_words(capsys):
@@ -107,6 +107,12 @@ def test_a_printed_noise_multiplier_meets_its_target(capsys):
         ("label --out o --config.verdict_metric=f1", "unknown verdict_metric"),
         ("label --out o --config.verdict_metric=auc", "does not suit"),
         ("label --out o --config.verdict_metric=worst_group_accuracy", "needs groups"),
+        ("label --out o --config.methods=erm,label_shift", "to corrections"),
+        ("label --out o --config.corrections=group_dro", "to methods"),
+        (
+            "subpopulation --out o --verdict_metric=train_weighted_accuracy",
+            "unknown verdict_metric",
+        ),
         ("label --out o --config.corrections=em", "label_shift, last_layer"),
         ("label --out o --config.corrections=last_layer --config.last_layer.kernel=x", "Dense_0"),
         ("label --out o --config.methods=group_dro --config.group_dro.step_size=0", "step_size"),

@@ -48,9 +48,9 @@ def folders(small, tmp_path_factory):
 
 def test_folders_of_one_study_are_pooled_and_a_shared_run_counts_once(folders):
     whole = dpshift.load_results(folders["whole"])
-    merged = dpshift.load_results(folders["first"], folders["second"])
+    merged = dpshift.load_results([folders["first"], folders["second"]])
     pd.testing.assert_frame_equal(merged.table, whole.table)
-    assert (merged.record["runs_done"], merged.record["config"]["seeds"]) == (6, [0, 1, 2])
+    assert (merged.record["runs_done"], merged.record["config"]["seeds"]) == (9, [0, 1, 2])
     assert merged.is_complete
 
 
@@ -66,13 +66,41 @@ def test_folders_of_different_studies_are_never_pooled(folders, tmp_path, capsys
     assert not (folders["first"] / "report.html").exists()
 
 
+def test_settings_that_nothing_could_choose_among_are_not_pooled(small, tmp_path):
+    blind = {"train.validation_fraction": 0, "train.patience": 0, "methods": "sl", "seeds": 0}
+    for name, rate in (("a", 0.01), ("b", 0.5)):
+        run_study(small | blind | {"sl.learning_rate": rate}, tmp_path / name)
+    with pytest.raises(DpshiftError, match=r"differ in sl\.learning_rate"):
+        dpshift.load_results(tmp_path)
+
+
+def test_a_pooled_report_says_which_seeds_and_methods_the_chosen_settings_lack(small, tmp_path):
+    poor = {
+        "seeds": 0,
+        "sl.learning_rate": 1e-30,
+        "sl.clip_norm": 1e-12,
+        "corrections": "label_shift",
+    }
+    run_study(small | poor, tmp_path / "a")
+    run_study(small | {"seeds": 1}, tmp_path / "b")
+    section = sections.describe(dpshift.load_results(tmp_path))
+    assert "ran on different seeds" in section.warnings[0]
+    assert section.warnings[1].startswith("sl+label_shift ran only at settings that were not")
+    assert [row[3] for row in section.summary.rows] == ["2", "1", "1"]
+
+
+def test_a_report_never_replaces_another_study_s(folders):
+    with pytest.raises(DpshiftError, match="holds another study and its report"):
+        dpshift.write_report(folders["first"], out=folders["longer"])
+
+
 def test_a_partial_part_makes_the_whole_partial_in_every_export(folders, tmp_path):
     part = store.load(folders["second"])
     (tmp_path / "part").mkdir()
     kept = part.table[part.table.seed == 2]
-    store.save(tmp_path / "part", store.Results(kept, part.record | {"runs_done": 2}))
+    store.save(tmp_path / "part", store.Results(kept, part.record | {"runs_done": 3}))
     page = dpshift.write_report(folders["first"], tmp_path / "part", out=tmp_path / "out")
-    assert "Partial study: 6 of 8 runs. These findings" in page.read_text(encoding="utf-8")
+    assert "Partial study: 9 of 12 runs. These findings" in page.read_text(encoding="utf-8")
     tables = list((tmp_path / "out/exports").glob("table-*"))
     assert {path.suffix for path in tables} == {".csv", ".md", ".tex"}
     assert all("Partial study" in path.read_text(encoding="utf-8") for path in tables)

@@ -113,3 +113,6 @@ def test_an_unfinished_fold_is_left_out_of_both_methods():
     section = sections.describe(store.Results(store.as_table(rows), RECORD | {"runs_planned": 4}))
     assert section.summary.rows[1][-2] == "+0.000"
     assert "fold B is unfinished, so scores are of fold A alone." in section.warnings
+    # A balanced method can have fewer points on one fold, and a finished study loses none.
+    section = sections.describe(store.Results(store.as_table(rows), RECORD))
+    assert section.summary.rows[0][4] == "0.600"

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 import optax
+import pandas as pd
 import pytest
 from scipy import stats
 
@@ -17,8 +18,8 @@ from dpshift.studies import store
 SEVERITIES = (1, 2, 3, 4, 5)
 
 
-def planted(rng, rivals, seeds=3, noise=0.004, rows=10_000, metric="accuracy"):
-    """Every model's shifted score lies on one line, but for a rival's `lift`.
+def planted(rng, rivals, seeds=3, noise=0.004, rows=10_000, metric="accuracy", bend=0):
+    """Every model's shifted score lies on one curve, but for a rival's `lift`.
 
     `rivals` holds (unshifted score, lift) by sigma. ERM ends at 0.9, and fits its rows whole.
     """
@@ -29,7 +30,11 @@ def planted(rng, rivals, seeds=3, noise=0.004, rows=10_000, metric="accuracy"):
         run |= {"scenario": "original", "metric": "accuracy", "count": rows, "origin": "generated"}
         table.append(run | {"split": "train", "value": train or unshifted})
         for severity in (0, *SEVERITIES):
-            value = unshifted - 0.08 * severity * (unshifted - 0.1)
+            value = (
+                unshifted
+                - 0.08 * severity * (unshifted - 0.1)
+                + bend * bool(severity) * (unshifted - 0.1) * (0.9 - unshifted)
+            )
             value += (lift + rng.normal(0, noise)) * bool(severity)
             value = round(value * rows) / rows
             test = run | {"split": "test", "shift": f"s{severity}", "severity": severity}
@@ -129,6 +134,33 @@ def test_out_of_erm_s_reach_only_the_safe_verdict_is_given():
     ]
 
 
+@pytest.mark.parametrize("bend", [-0.6, 0.6])
+def test_a_bend_between_checkpoints_is_no_finding(bend):
+    found = verdicts({1: (0.25, 0), 2: (0.5, 0)}, seeds=10, noise=0.0005, bend=bend)
+    assert (found.effective.abs() > 0.004).all()
+    assert set(found.verdict) == {"no detectable difference"}
+
+
+def test_a_loss_is_matched_on_itself():
+    """A better calibration with no shift at all is no robustness."""
+    results = planted(np.random.default_rng(0), {1: (0.6, 0)}, metric="calibration_error")
+    is_accuracy = (results.table.metric == "accuracy") & (results.table.method == "sl")
+    results.table.loc[is_accuracy, "value"] = 0.15
+    assert dpshift.verdicts(results).effective.abs().max() < 0.01
+
+
+def test_a_score_over_classes_is_no_sharper_than_its_rarest_class():
+    results = planted(np.random.default_rng(0), {1: (0.7, 0.05)}, noise=0.0001)
+    table = results.table.assign(metric="auc")
+    record = results.record | {"verdict_metric": "auc"}
+    rare = table[table.step.isna()].assign(metric="rarest_class_rows", value=10)
+    found = [
+        dpshift.verdicts(store.Results(t, record))
+        for t in (table, pd.concat([table, rare], ignore_index=True))
+    ]
+    assert [set(f.verdict) for f in found] == [{"more robust"}, {"no detectable difference"}]
+
+
 def test_one_seed_gives_no_verdict():
     results = planted(np.random.default_rng(0), {1: (0.7, 0.2)}, seeds=1)
     assert sections.describe(results).findings == ["No verdict: it takes two seeds or more."]
@@ -136,9 +168,9 @@ def test_one_seed_gives_no_verdict():
 
 def test_the_curve_is_read_between_checkpoints_and_continued_a_little():
     xs, ys = np.array([0.8, 0.2, 0.6, 0.6]), np.array([0.4, 0.1, 0.25, 0.35])
-    assert robustness.read_curve(xs, ys, 0.5) == pytest.approx((0.25, 0))
-    assert robustness.read_curve(xs, ys, 0.81) == pytest.approx((0.405, 0.01))
-    assert robustness.read_curve(xs, ys, 0.9) == pytest.approx((0.41, 0.1))
+    assert robustness.read_curve(xs, ys, 0.5) == pytest.approx((0.25, 0.25, 0.25, 0))
+    assert robustness.read_curve(xs, ys, 0.81) == pytest.approx((0.405, 0.405, 0.405, 0.01))
+    assert robustness.read_curve(xs, ys, 0.9) == pytest.approx((0.41, 0.41, 0.41, 0.1))
 
 
 def rows_with_a_shortcut(rng, count, agreement, width=8):
@@ -195,3 +227,14 @@ def test_undertrained_erm_has_a_large_delta_g_and_is_not_called_more_robust():
     assert delta_g["low"] > 0
     assert delta_g[""] > 0.15
     assert dpshift.verdicts(results).verdict.tolist() == ["no detectable difference"]
+
+
+def test_erm_at_a_lower_learning_rate_is_not_called_more_robust():
+    """It lies above the fast run's first checkpoints, which swing about, on every seed."""
+    rival = {"weight_decay": 1e-12, "learning_rate": 0.003}
+    settings = {"study": "subpopulation", "shift.severities": 5, "train.epochs": 10}
+    settings |= {"methods": "erm,weight_decay", "weight_decay": rival, "seeds": range(10)}
+    results = run_study(settings)
+    fast_only = store.Results(results.table.query("method != 'erm+slow'"), results.record)
+    assert dpshift.verdicts(fast_only).effective.item() > 0.04
+    assert dpshift.verdicts(results).verdict.item() == "no detectable difference"

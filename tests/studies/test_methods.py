@@ -10,7 +10,7 @@ import dpshift
 from dpshift import Dataset, DpshiftError, Split, run_study
 from dpshift.cli import main
 from dpshift.report import sections
-from dpshift.studies import balance, pipeline, timing
+from dpshift.studies import balance, pipeline, selection, timing
 
 
 def first_run(settings, **parts):
@@ -41,6 +41,34 @@ def test_each_control_has_one_half_of_dp_sgd_and_claims_no_privacy(quick):
     )
     assert noised.plan.clip_norm == math.inf
     assert set(run_study(settings).table.epsilon) == {math.inf}
+
+
+def test_a_control_cannot_tune_its_noise_or_clipping_away(quick):
+    sl = {
+        "batch_size": 180,
+        "learning_rate": 0.5,
+        "clip_norm": (0.001, 1, 100),
+        "noise_multipliers": 4,
+    }
+    settings = {"study": "label", "methods": "sl,clip_only,noise_only", "sl": sl, "seeds": 0}
+    results = run_study(quick | settings)
+    for way in ("validation", "oracle"):
+        assert set(results.judged(way=way).selected.query("method != 'sl'").clip_norm) == {1}
+    alone = selection.selected(results.table.query("method != 'sl'"), "accuracy")
+    assert alone.groupby("method").clip_norm.max().to_dict() == {
+        "clip_only": 0.001,
+        "noise_only": 100,
+    }
+
+
+def test_a_slow_erm_run_is_added_unless_the_grid_has_one():
+    def slow_rates(rates):
+        runs = pipeline.prepare(
+            {"study": "label", "seeds": 0, "erm.learning_rate": rates}, None
+        ).runs
+        return [run.source.point.learning_rate for run in runs if run.source.is_slow]
+
+    assert (slow_rates((0.1, 0.3)), slow_rates((0.01, 0.3))) == ([0.01], [])
 
 
 def test_noise_only_moves_the_parameters_by_sl_s_noise(quick):
@@ -116,7 +144,7 @@ def test_corrections_follow_their_run_and_store_no_validation_score(quick):
 def test_a_correction_of_a_diverged_run_is_undefined(quick):
     settings = {"study": "label", "corrections": "label_shift,last_layer", "seeds": 0}
     settings |= {"methods": "weight_decay", "weight_decay.weight_decay": 1e30, "train.patience": 0}
-    assert run_study(quick | settings).table.query("split == 'test'").value.isna().all()
+    assert run_study(quick | settings).table.query("metric == 'accuracy'").value.isna().all()
 
 
 def test_augmentation_needs_images_or_the_user_s_own(quick):
@@ -135,7 +163,7 @@ def test_a_dry_run_prints_runs_epsilons_and_a_time_and_writes_nothing(tmp_path, 
     )
     assert main.run(["label", "--dry_run", f"--out={tmp_path}/o", *flags.split()]) == 0
     printed = capsys.readouterr().out
-    assert printed.startswith("label on digits: 9 runs")
+    assert printed.startswith("label on digits: 12 runs")
     for batch, steps in ((1213, 2), (600, 5)):
         epsilon = dpshift.epsilon(
             noise_multiplier=1.5, sampling_rate=batch / 1213, steps=steps, delta=1e-5
@@ -146,12 +174,18 @@ def test_a_dry_run_prints_runs_epsilons_and_a_time_and_writes_nothing(tmp_path, 
     assert not list(tmp_path.iterdir())
 
 
+def test_a_dry_run_refuses_the_folder_that_the_run_would(tmp_path, capsys):
+    (tmp_path / "results.csv").touch()
+    assert main.run(["label", "--dry_run", f"--out={tmp_path}"]) == 2
+    assert "someone else's results.csv" in capsys.readouterr().err
+
+
 def test_the_estimate_adds_up_timed_steps(quick, monkeypatch):
     monkeypatch.setattr(timing, "monotonic", lambda: 0)
     monkeypatch.setattr(timing, "_step_seconds", lambda run: run.plan.batch_size / 100)
     monkeypatch.setattr(timing, "_row_seconds", lambda run: (0, 0))
     runs = pipeline.prepare(quick | {"study": "label"}, None).runs
-    assert timing.seconds(runs) == pytest.approx(2 * (29 * 128 + 2 * 20 * 180) / 100)
+    assert timing.seconds(runs) == pytest.approx(2 * (2 * 29 * 128 + 2 * 20 * 180) / 100)
 
 
 @pytest.mark.parametrize(

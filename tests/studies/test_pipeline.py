@@ -32,9 +32,9 @@ def test_each_model_is_trained_once_and_scored_on_every_test_set(quick, training
     shares = []
     settings = quick | {"study": "covariate", "shift.corruptions": ("contrast", "impulse_noise")}
     table = run_study(settings, tmp_path, on_progress=lambda _, share: shares.append(share)).table
-    assert len(trainings) == 2 * 3
+    assert len(trainings) == 2 * (3 + 1)  # and a slow ERM run
     tests = table.query("split == 'test' and metric == 'accuracy' and method in ['erm', 'sl']")
-    assert len(tests) == len(trainings) * (1 + 2 * 5)
+    assert len(tests) == 2 * 3 * (1 + 2 * 5)
     by_severity = tests[tests.method == "erm"].groupby("severity").value.mean()
     assert by_severity[0] > 0.85 > by_severity[5]
     assert np.all(np.diff(shares) > -1e-9)
@@ -55,7 +55,7 @@ def test_stored_epsilon_is_that_of_the_plan_that_ran(quick, trainings):
 
 def test_runs_share_no_key_but_start_alike_within_a_seed(quick, trainings):
     table = run_study(quick | {"study": "subpopulation", "shift.severities": 5}).table
-    for name, distinct in (("key", 2 * 2 * 3), ("init_key", 2)):
+    for name, distinct in (("key", 2 * 2 * 4), ("init_key", 2)):
         assert len({tuple(jax.random.key_data(c[name]).tolist()) for c in trainings}) == distinct
     worst = table[(table.metric == "worst_group_accuracy") & (table.method == "erm")]
     clean, shifted = worst[worst.split == "test"].groupby("severity").value.mean()
@@ -77,7 +77,7 @@ def test_the_adaptive_margin_classifier_is_a_method_of_each_shift_study(study, q
     clean = tests[tests.severity == 0].groupby("epsilon").value.mean()
     assert clean[0.05] + 0.15 < clean[50] > 0.75
     shifted = tests[tests.severity == 5].groupby("epsilon").value.mean()
-    name, epsilon, *_, gain, _ = sections.describe(results).summary.rows[-1]
+    name, epsilon, _, _, _, gain, *_ = sections.describe(results).summary.rows[-1]
     assert (name, epsilon) == ("Adaptive margin", "50 (weak)")
     assert float(gain) == pytest.approx(shifted[50] - shifted[np.inf], abs=5e-4)
 
@@ -152,7 +152,7 @@ def interrupt(label, share):
 def test_an_interrupted_study_keeps_its_runs_and_says_it_is_partial(quick, tmp_path):
     with pytest.raises(InterruptError):
         run_study(quick | {"study": "label"}, tmp_path, on_progress=interrupt)
-    assert "Partial study: 3 of 6" in dpshift.write_report(tmp_path).read_text(encoding="utf-8")
+    assert "Partial study: 4 of 8" in dpshift.write_report(tmp_path).read_text(encoding="utf-8")
 
 
 def test_finished_results_survive_an_interrupted_or_a_different_study(quick, tmp_path):

@@ -5,20 +5,17 @@ from collections.abc import Sequence
 import pandas as pd
 
 from dpshift import formats
-from dpshift.report.estimates import Estimate
+from dpshift.report.estimates import INTERVALS, Estimate
 from dpshift.report.parts import Table
 from dpshift.report.shift import gaps, robustness
 from dpshift.report.shift.study import Study
 from dpshift.report.shift.verdict import Verdict
 from dpshift.studies import metrics
 
-INTERVALS = (
-    "Brackets are 95% t intervals, paired by seed. In each column they hold together for all rows "
-    "of one method, at all its noise levels."
-)
 _EFFECTIVE = (
-    "Effective robustness is the shifted {} less that of ERM at the same in-distribution {}, read "
-    "from ERM's checkpoints. The verdict is the side of 0 on which its whole interval lies."
+    "Effective robustness is the shifted {} less that of ERM at the same in-distribution score, "
+    "read from ERM's checkpoints. Its interval also spans the doubt about ERM's curve. The "
+    "verdict is the side of 0 on which the whole interval lies."
 )
 _TV = (
     "The bound is on the gap's expectation over training sets, so a measured gap may pass it by "
@@ -40,7 +37,7 @@ def verdict_table(study: Study, verdicts: Sequence[Verdict]) -> Table:
     ]
     header = ("Method", study.level_header, "Verdict", "Effective robustness", "Gain")
     scores = ("In distribution", "Shifted", "Seeds")
-    notes = [_EFFECTIVE.format(metrics.label_of(score), study.score), INTERVALS]
+    notes = [_EFFECTIVE.format(metrics.label_of(score)), INTERVALS]
     notes += ["Lower is better here."] if metrics.is_loss(score) else []
     reasons = dict.fromkeys(row.reason for row in verdicts if row.reason)
     notes += [f"No verdict where {reason}." for reason in reasons]
@@ -52,9 +49,11 @@ def corruption_table(study: Study) -> Table:
     for name in study.corruptions:
         baseline, cells = robustness.Baseline(study, name), []
         for method in study.rivals:
-            effective = gaps.pooled(baseline.against(method), study.severities)["effective"]
-            family = (len(study.corruptions), study.severities, study.results.verdict_metric)
-            cells.append(study.interval(effective, method, *family).text())
+            row = gaps.pooled(baseline.against(method), study.severities)
+            found = robustness.interval(
+                study, row, method, len(study.corruptions), study.severities
+            )
+            cells.append("out of reach" if row["above"].mean or row["below"].mean else found.text())
         rows.append((name, *cells))
     header = ("Corruption", *(study.labels[method] for method in study.rivals))
     caption = "Effective robustness under each corruption, averaged over severities"
@@ -86,7 +85,8 @@ def stability_table(study: Study) -> Table:
             train = (
                 runs[(runs.split == "train") & (runs.metric == "accuracy")].set_index("seed").value
             )
-            familiar = robustness.in_distribution(runs, "accuracy").droplevel(["scenario", "step"])
+            familiar = robustness.in_distribution(runs, "accuracy")
+            familiar.index = familiar.index.get_level_values("seed")
             scores: tuple[pd.Series, ...] = (train, familiar, train - familiar)
             cells = [Estimate.of(values).text() for values in scores]
             bound = formats.upper_bound(runs.tv_replace_one.max(), 3)

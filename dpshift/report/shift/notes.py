@@ -1,8 +1,8 @@
 """What a reader must know beside a shift study's numbers."""
 
+from dpshift.report.estimates import INTERVALS
 from dpshift.report.parts import terms
-from dpshift.report.shift import controls
-from dpshift.report.shift.study import Study, unfinished_folds
+from dpshift.report.shift.study import ERM, Method, Study, unfinished_folds
 from dpshift.studies import metrics
 from dpshift.studies.methods import MARGIN
 from dpshift.studies.store import Results
@@ -21,6 +21,8 @@ _BY_PART = {
     MARGIN: "The adaptive-margin classifier scales and whitens its inputs and has its own "
     "optimiser, so its Gain is not the effect of privacy alone.",
     "noise_only": "Noise only adds SL's noise to unclipped gradients, which gives no privacy.",
+}
+_NOT_COVERED = {
     "dp_is_sgd": "DP-IS-SGD is accounted at its smallest group's sampling rate. It reads the "
     "sizes of the groups, which epsilon does not cover.",
     "last_layer": "Last-layer retraining fits validation rows without noise, and gives them no "
@@ -29,10 +31,15 @@ _BY_PART = {
     "validation rows, and new shares from unlabelled test rows. Epsilon covers neither.",
 }
 _REMEDIES = {
-    "covariate": "--config.methods=erm,sl,augmented for images",
+    "covariate": "--config.methods=erm,sl,augmented",
     "label": "--config.corrections=label_shift",
     "subpopulation": "--config.methods=erm,sl,dp_is_sgd or --config.corrections=last_layer",
 }
+
+
+def not_covered(method: Method) -> str:
+    """What this method reads outside its epsilon, beyond what every run does."""
+    return " ".join(_NOT_COVERED[part] for part in method.name.split("+") if part in _NOT_COVERED)
 
 
 def is_tuned(results: Results) -> bool:
@@ -42,13 +49,16 @@ def is_tuned(results: Results) -> bool:
 def under_summary(study: Study) -> tuple[str, ...]:
     results = study.results
     notes = [_GAIN.format(f"{'shifted' if study.severities else 'overall'} {study.score}")]
-    notes += [controls.INTERVALS] if study.table.seed.nunique() > 1 else []
+    notes += [INTERVALS] if study.table.seed.nunique() > 1 else []
     used = {part for method in study.methods for part in method.name.split("+")}
-    notes += [note for part, note in _BY_PART.items() if part in used]
+    notes += [note for part, note in (_BY_PART | _NOT_COVERED).items() if part in used]
     if is_tuned(results) and results.selection == "validation":
         notes.append(_TUNED.format(metrics.label_of(results.verdict_metric)))
     notes += terms(study.table, "private run")
-    if not any(method.kind == "remedies" for method in study.methods):
+    if study.runs(ERM).tv_replace_one.max() < 1:
+        notes.append("ERM's TV is below 1 only because so short a run may never draw a given row.")
+    is_known = study.corruptions or (results.study != "covariate" and study.metric != "pearson_r")
+    if is_known and not any(method.kind == "remedies" for method in study.methods):
         notes.append(f"For a remedy to {results.study} shift, try {_REMEDIES[results.study]}.")
     return tuple(notes)
 
@@ -56,9 +66,19 @@ def under_summary(study: Study) -> tuple[str, ...]:
 def warnings(results: Results) -> list[str]:
     """Those that only these studies have."""
     table, found = results.table, [_ORACLE] if results.selection == "oracle" else []
-    if left_out := unfinished_folds(table):
+    if left_out := unfinished_folds(results):
         kept = [name for name in table.scenario.unique() if name not in left_out]
         found.append(f"{left_out[0]} is unfinished, so scores are of {', '.join(kept)} alone.")
+    shown = results.selected[results.selected.step.isna()]
+    if results.is_complete and shown.groupby("method").seed.agg(frozenset).nunique() > 1:
+        found.append(
+            "The chosen settings ran on different seeds. A score is over a method's own seeds, "
+            "and a difference over those that it shares with ERM."
+        )
+    if lost := sorted(set(table.method[table.step.isna()].unique()) - set(shown.method.unique())):
+        found.append(
+            f"{', '.join(lost)} ran only at settings that were not chosen, and is left out."
+        )
     natural = table[(table.origin == "natural") & (table.metric == results.metric)]
     sizes = natural.groupby("shift")["count"].min()
     if (sizes < _FEW_ROWS).any():

@@ -8,7 +8,7 @@ from dpshift.report import figures
 from dpshift.report.estimates import Estimate
 from dpshift.report.figures import Curve, Plot
 from dpshift.report.shift import gaps, robustness, verdict
-from dpshift.report.shift.study import CHECKPOINTS, ERM, Method, Study
+from dpshift.report.shift.study import CHECKPOINTS, ERM, SLOW, Method, Study
 from dpshift.studies import metrics
 
 _FIGURE_4 = ("brightness", "spatter", "saturate")
@@ -77,7 +77,7 @@ def effective_robustness(study: Study) -> dict[str, Plot]:
         severities = severities[-1:]
 
     def path(method: Method) -> list[tuple[float, float]]:
-        found = robustness.points(study, method)
+        found = robustness.points(study, study.runs(method))
         means = gaps.means(
             found[found.severity.isin(severities)], ["step"], ["familiar", "shifted"]
         )
@@ -87,11 +87,13 @@ def effective_robustness(study: Study) -> dict[str, Plot]:
     where = "averaged over the shifts"
     if len(severities) == 1:
         where = f"{study.level_header.lower()} {study.levels[severities[0]]}"
+        where = where if severities[0] else "held-out rows"
     return {
         f"Effective robustness, {where}{kind}": figures.beside_checkpoints(
-            f"In-distribution {study.score}",
+            "In-distribution score",
             f"Shifted {score}",
             path(CHECKPOINTS),
+            path(SLOW),
             path(ERM),
             {study.labels[method]: path(method) for method in methods},
         )

@@ -4,7 +4,7 @@ import math
 
 import pandas as pd
 
-from dpshift.report.estimates import Estimate, Number
+from dpshift.report.estimates import Cell, Estimate
 from dpshift.report.parts import Table, epsilon_text
 from dpshift.report.shift import gaps
 from dpshift.report.shift.study import ERM, Method, Study, by_method
@@ -13,35 +13,41 @@ from dpshift.studies.methods import SETTINGS
 
 
 def summary(study: Study, notes: tuple[str, ...]) -> Table:
-    severities = study.severities
+    severities, rows = study.severities, []
     compared = severities or [0]
-    header = ["Method", "Epsilon", "TV", *(["No shift", "Shifted"] if severities else ["All rows"])]
-    header += [*(["Worst group"] if study.has_groups else []), "Gain", "Delta_G"]
-    rows = []
+    seeds = {method: study.runs(method).seed.nunique() for method in study.methods}
+
+    def level(method: Method, metric: str, kept: list[int]) -> str:
+        return gaps.pooled(gaps.by_severity(study.runs(method), metric), kept)["test"].text()
+
+    def difference(method: Method, metric: str, column: str) -> str:
+        if method == ERM:
+            return ""
+        both = gaps.against_erm(study.runs(ERM), study.runs(method), metric)
+        return study.interval(
+            gaps.pooled(both, compared)[column], method, 1, compared, metric
+        ).text()
+
     for method in study.methods:
-        shifted = gaps.pooled(study.gaps[method], compared)
-        cells = [gaps.pooled(study.gaps[method], [0])["sl_test"]] if severities else []
-        cells.append(shifted["sl_test"])
-        if study.has_groups:
-            worst = gaps.against_erm(study.runs(ERM), study.runs(method), study.worst)
-            cells.append(gaps.pooled(worst, compared)["sl_test"])
-        differences = [
-            "" if method == ERM else study.interval(shifted[column], method, 1, compared).text()
-            for column in ("gain", "delta_g")
-        ]
-        rows.append(
-            (method.title, *study.privacy(method), *(c.text() for c in cells), *differences)
+        row = dict(
+            zip(("Method", "Epsilon", "TV"), (method.title, *study.privacy(method)), strict=True)
         )
+        row |= {"Seeds": str(seeds[method])} if len(set(seeds.values())) > 1 else {}
+        row["No shift" if severities else "All rows"] = level(method, study.metric, [0])
+        row |= {"Shifted": level(method, study.metric, severities)} if severities else {}
+        row["Gain"] = difference(method, study.metric, "gain")
+        row["Delta_G"] = difference(method, study.metric, "delta_g")
+        if study.has_groups:
+            row["Worst group"] = level(method, study.worst, compared)
+            row["Its Gain"] = difference(method, study.worst, "gain")
+        rows.append(row)
     caption = f"Test {study.score}"
     if severities:
-        subject = (
-            "shifted and worst group are means over"
-            if study.has_groups
-            else "shifted is the mean of"
-        )
         names = ", ".join(study.levels[severity] for severity in severities)
-        caption += f"; {subject} {'' if study.is_natural else 'severities '}{names}"
-    return Table(caption, tuple(header), rows, notes)
+        kind = "" if study.is_natural else "severities " if len(severities) > 1 else "severity "
+        subject = "shifted and worst group are" if study.has_groups else "shifted is"
+        caption += f"; {subject} {'averaged over' if len(severities) > 1 else 'for'} {kind}{names}"
+    return Table(caption, tuple(rows[0]), [tuple(row.values()) for row in rows], notes)
 
 
 def group_table(study: Study) -> Table:
@@ -78,7 +84,7 @@ def test_set_table(study: Study, metric: str) -> Table:
             continue  # such as the AUC of a group of one class
         name = (f"{scenario}, " if has_folds else "") + shift + (f": {group}" if group else "")
         level = () if study.is_natural else (study.levels[severity],)
-        rows.append((name, *level, origin, Number(f"{count:,}", count), *cells))
+        rows.append((name, *level, origin, Cell(f"{count:,}", count), *cells))
     level = () if study.is_natural else ("Severity",)
     header = ("Test set", *level, "Origin", "Rows", *study.labels.values())
     label = metrics.label_of(metric)

@@ -9,12 +9,11 @@ from typing import NamedTuple
 
 import pandas as pd
 
-from dpshift.report.estimates import Estimate, Interval
+from dpshift.report.estimates import Cell, Estimate, Interval
 from dpshift.report.parts import privacy_cells
 from dpshift.report.shift import gaps
 from dpshift.studies import corrections, metrics, selection
 from dpshift.studies.methods import MARGIN, METHODS, TITLES, name_at
-from dpshift.studies.shift_scores import CHECKPOINT
 from dpshift.studies.store import Results
 
 
@@ -47,13 +46,14 @@ class Method(NamedTuple):
         return f"{name}, with {corrections.TITLES[self.variant]}" if self.variant else name
 
 
-ERM, CHECKPOINTS = Method("erm"), Method(f"erm+{CHECKPOINT}")
+ERM, CHECKPOINTS, SLOW = Method("erm"), Method("erm+checkpoint"), Method("erm+slow")
 
 
-def unfinished_folds(table: pd.DataFrame) -> list[str]:
+def unfinished_folds(results: Results) -> list[str]:
     """Training sets that would be averaged with others, but have finished fewer runs than they."""
+    table = results.table
     tests = table[table.split == "test"]
-    if not (tests.groupby("severity").scenario.nunique() > 1).any():
+    if results.is_complete or not (tests.groupby("severity").scenario.nunique() > 1).any():
         return []
     runs = table[table.metric.isin(["steps", "margin"])].scenario.value_counts()
     return list(runs.index[runs < runs.max()])
@@ -68,7 +68,7 @@ class Study:
 
     @classmethod
     def of(cls, results: Results, chosen: pd.DataFrame) -> "Study":
-        return cls(results, chosen[~chosen.scenario.isin(unfinished_folds(results.table))])
+        return cls(results, chosen[~chosen.scenario.isin(unfinished_folds(results))])
 
     @property
     def metric(self) -> str:
@@ -96,7 +96,7 @@ class Study:
     @functools.cached_property
     def methods(self) -> list[Method]:
         order = ["erm", "sl", MARGIN, *TITLES]
-        found = [method for method in self._runs if method != CHECKPOINTS]
+        found = [method for method in self._runs if method not in (CHECKPOINTS, SLOW)]
         return sorted(found, key=lambda m: (m.variant, order.index(m.trained_by), *m[1:]))
 
     @property
@@ -106,7 +106,7 @@ class Study:
 
     @functools.cached_property
     def tests(self) -> pd.DataFrame:
-        return self.table[(self.table.split == "test") & (self.table.method != CHECKPOINTS.name)]
+        return self.table[(self.table.split == "test") & self.table.step.isna()]
 
     @functools.cached_property
     def is_natural(self) -> bool:
@@ -148,12 +148,15 @@ class Study:
 
     @functools.cached_property
     def labels(self) -> dict[Method, str]:
-        return {
-            method: "{}: epsilon {}, TV {}".format(method.title, *self.privacy(method))
-            if self.is_private(method)
-            else method.title + ("" if method == ERM else " (not private)")
-            for method in self.methods
-        }
+        return {method: self._label(method) for method in self.methods}
+
+    def _label(self, method: Method) -> str:
+        if self.is_private(method):
+            text = "{}: epsilon {}, TV {}".format(method.title, *self.privacy(method))
+        else:
+            text = method.title + ("" if method == ERM else " (not private)")
+        runs = self.runs(method)
+        return Cell(text, text, sigma=runs.noise_multiplier.max(), epsilon=runs.epsilon.max())
 
     @functools.cached_property
     def gaps(self) -> dict[Method, pd.DataFrame]:
@@ -162,9 +165,18 @@ class Study:
         }
 
     @functools.cached_property
-    def _fewest_rows(self) -> pd.Series:
-        by_group = (self.tests.group != "").map({False: "set", True: "group"})
-        return self.tests.groupby([by_group, "severity"])["count"].min()
+    def _fewest_rows(self) -> dict[tuple[bool, bool], pd.Series]:
+        """A score's smallest part at each severity, by whether it is over groups and classes."""
+        found: dict[tuple[bool, bool], pd.Series] = {}
+        tests = self.tests
+        for by_group, name in enumerate(metrics.RAREST):
+            sets = tests[(tests.group != "") == by_group].groupby("severity")["count"].min()
+            classes = tests[tests.metric == name].groupby("severity").value.min()
+            found |= {
+                (bool(by_group), False): sets,
+                (bool(by_group), True): classes.combine_first(sets),
+            }
+        return found
 
     def interval(
         self,
@@ -179,8 +191,11 @@ class Study:
         It holds along with those of the method's other noise levels, under that many `shifts`.
         """
         levels = collections.Counter(rival.name for rival in self.methods)[method.name]
-        rows = self._fewest_rows["group" if score.startswith("worst_group_") else "set"]
-        return difference.interval(levels * shifts, rows.reindex(severities).min())
+        name = metrics.base_of(score := score or self.metric)
+        rows = self._fewest_rows[score != name, name in ("balanced_accuracy", "auc")]
+        # A squared error has units, and no step of one row.
+        fewest = math.inf if name == "mse" else rows.reindex(severities).min()
+        return difference.interval(levels * shifts, fewest)
 
 
 def by_method(table: pd.DataFrame) -> dict[Method, pd.DataFrame]:

@@ -7,7 +7,7 @@ import pandas as pd
 
 from dpshift.checks import DpshiftError
 from dpshift.report.estimates import Estimate, Interval
-from dpshift.report.shift import gaps, robustness
+from dpshift.report.shift import gaps, notes, robustness
 from dpshift.report.shift.study import CHECKPOINTS, ERM, Method, Study
 from dpshift.studies import metrics
 from dpshift.studies.store import Results
@@ -43,8 +43,8 @@ def obstacle(study: Study) -> str:
 
 def judged_severities(study: Study) -> list[int]:
     """Where nothing was resampled, the worst group is a shift of its own."""
-    is_other_score = study.results.verdict_metric != study.metric
-    return list(study.levels) if study.is_natural and is_other_score else study.severities
+    is_over_groups = study.results.verdict_metric not in metrics.METRICS
+    return list(study.levels) if study.is_natural and is_over_groups else study.severities
 
 
 def judge(study: Study) -> list[Verdict]:
@@ -56,11 +56,11 @@ def judge(study: Study) -> list[Verdict]:
         gains = gaps.curve(gaps.against_erm(study.runs(ERM), study.runs(method), score), "gain")
         for severity, row in gaps.over_seeds(baseline.against(method)).items():
             if severity in severities:
-                effective, gain = (
-                    study.interval(difference, method, len(severities), [severity], score)
-                    for difference in (row["effective"], gains[severity])
-                )
+                effective = robustness.interval(study, row, method, len(severities), [severity])
+                gain = study.interval(gains[severity], method, len(severities), [severity], score)
                 verdict, reason = _outcome(effective, metrics.is_loss(score), row, gain)
+                if row["above"].mean + row["below"].mean > 0 and verdict == OPEN:
+                    effective = Interval(math.nan, math.nan, math.nan)
                 scores = (row["familiar"], row["shifted"], effective, gain, row["effective"].seeds)
                 found.append(Verdict(method, severity, verdict, reason, *scores))
     return found
@@ -69,6 +69,8 @@ def judge(study: Study) -> list[Verdict]:
 def _outcome(
     effective: Interval, is_loss: bool, row: dict[str, Estimate], gain: Interval
 ) -> tuple[str, str]:
+    if math.isnan(row["familiar"].mean) and not math.isnan(gain.mean):
+        return OPEN, "it has no in-distribution score in this metric"
     if math.isnan(effective.mean) or math.isnan(gain.mean):
         return OPEN, "a score is undefined, or a run diverged"
     if math.isnan(effective.low):
@@ -77,17 +79,20 @@ def _outcome(
     verdict = {MORE: LESS, LESS: MORE}.get(verdict, verdict) if is_loss else verdict
     # Beyond its reach the curve is too low above, and too high below, so one verdict still holds.
     if row["above"].mean > 0 and verdict != LESS:
-        return OPEN, "ERM never scores that well in distribution; tune ERM, or read Gain"
+        return OPEN, "it beats every ERM checkpoint in distribution, so only Gain can be read"
     if row["below"].mean > 0 and verdict != MORE:
         return OPEN, "it scores below every ERM checkpoint in distribution"
     return verdict, ""
 
 
-def verdicts(results: Results) -> pd.DataFrame:
+def verdicts(results: Results, *, verdict_metric: str | None = None) -> pd.DataFrame:
     """A shift study's verdicts, one row for each method, noise level and shift.
 
     They always rest on settings that validation rows chose, whatever the study's `selection`.
     """
+    if not isinstance(results, Results):
+        raise DpshiftError("verdicts takes what run_study or load_results returns; pass that whole")
+    results = results.judged(verdict_metric)
     if results.study == "margin":
         raise DpshiftError("the margin study has no shift to judge; give a shift study's results")
     study = Study.of(results, results.validated)
@@ -98,6 +103,8 @@ def verdicts(results: Results) -> pd.DataFrame:
             "method": row.method.name,
             "noise_multiplier": study.runs(row.method).noise_multiplier.max(),
             "epsilon": study.runs(row.method).epsilon.max(),
+            "target_epsilon": study.runs(row.method).target_epsilon.max(),
+            "not_covered": notes.not_covered(row.method),
             "severity": row.severity,
             "shift": study.levels[row.severity],
             "metric": results.verdict_metric,
