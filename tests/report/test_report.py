@@ -189,9 +189,8 @@ def test_users_names_stay_text_in_every_export(quick, tmp_path):
     assert not [cell for cell in cells if re.match(r"[=+@]|-(?![\d.e-]+$)", cell)]
     assert "<" not in joined("md")
     assert r"| &lt;script&gt;: \$\\frac{\$ &amp; 5%\_\#\|\[a\](b) |" in joined("md")
-    assert r"\textless{}script\textgreater{}: \$\textbackslash{}frac\{\$ \& 5\%\_\#" in joined(
-        "tex"
-    )
+    assert r"\textless{}script\textgreater{}" in joined("tex")
+    assert r"\$\textbackslash{}frac\{\$ \& 5\%\_\#\textbar{}{[}a{]}(b)" in joined("tex")
     for kind, start in (("pdf", b"%PDF"), ("png", b"\x89PNG")):
         found = [path.read_bytes()[:4] for path in (tmp_path / "exports").glob(f"*.{kind}")]
         assert found == [start] * page.count("<img")

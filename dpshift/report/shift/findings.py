@@ -26,19 +26,20 @@ def sentences(study: Study, verdicts: Sequence[Verdict]) -> list[str]:
 
 
 def _sentence(study: Study, severity: int, rows: Sequence[Verdict]) -> str:
-    clauses = [
-        f"{_name(study, row.method)} is {row.verdict} than ERM by {abs(row.effective.mean):.3f} "
-        f"(plain difference {decimals(row.gain.mean, signed=True)})"
-        for verdict in (MORE, LESS)
-        for row in rows
-        if row.verdict == verdict
-    ]
+    clauses = []
+    for verdict in (MORE, LESS):
+        if alike := [row for row in rows if row.verdict == verdict]:
+            names = _listed([_name(study, row.method) for row in alike], "and")
+            leads = _span([abs(row.effective.mean) for row in alike], signed=False)
+            gains = _span([row.gain.mean for row in alike], signed=True)
+            verb = "is" if len(alike) == 1 else "are"
+            clauses.append(
+                f"{names} {verb} {verdict} than ERM by {leads} (plain difference {gains})"
+            )
     if same := [row for row in rows if row.verdict == SAME]:
-        low, high = min(row.effective.low for row in same), max(row.effective.high for row in same)
-        clauses.append(
-            f"there is {SAME} from ERM for {_subject(study, same, len(rows))} (intervals "
-            f"from {decimals(low, signed=True)} to {decimals(high, signed=True)})"
-        )
+        ends = _span([end for row in same for end in row.effective[1:]], signed=True)
+        subject = _subject(study, same, len(rows))
+        clauses.append(f"there is {SAME} from ERM for {subject} (intervals from {ends})")
     for reason in dict.fromkeys(row.reason for row in rows if row.reason):
         subject = _subject(study, [row for row in rows if row.reason == reason], len(rows))
         clauses.append(f"there is {OPEN} on {subject}, as {reason}")
@@ -46,9 +47,17 @@ def _sentence(study: Study, severity: int, rows: Sequence[Verdict]) -> str:
     return f"{'On' if study.is_natural else 'At severity'} {name}, {'; '.join(clauses)}."
 
 
+def _listed(names: Sequence[str], word: str) -> str:
+    return f" {word} ".join(filter(None, (", ".join(names[:-1]), names[-1])))
+
+
+def _span(values: Sequence[float], signed: bool) -> str:
+    return " to ".join(dict.fromkeys(decimals(end(values), signed) for end in (min, max)))
+
+
 def _subject(study: Study, rows: Sequence[Verdict], total: int) -> str:
     if len(rows) <= _MOST_NAMED:
-        return " or ".join(_name(study, row.method) for row in rows)
+        return _listed([_name(study, row.method) for row in rows], "or")
     if {row.method.name for row in rows} == {"sl"} and len(rows) == total:
         return f"SL at any of its {total} noise levels"
     return (
@@ -63,4 +72,4 @@ def _name(study: Study, method: Method) -> str:
     if not study.is_private(method):
         return f"{name} ({', '.join(filter(None, (level, 'not private')))})"
     sigma = f"{level}, " if method.sigma >= 0 else ""
-    return f"{name} ({sigma}epsilon {study.privacy(method)[0].replace(' (weak)', ', weak')})"
+    return f"{name} ({sigma}epsilon {study.privacy(method)[0].replace(' (weak)', ' [weak]')})"
