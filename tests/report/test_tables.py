@@ -116,3 +116,11 @@ def test_an_unfinished_fold_is_left_out_of_both_methods():
     # A balanced method can have fewer points on one fold, and a finished study loses none.
     section = sections.describe(store.Results(store.as_table(rows), RECORD))
     assert section.summary.rows[0][4] == "0.600"
+
+
+def test_the_gap_beside_the_tv_bound_weighs_equal_test_groups_as_in_training():
+    train, test = run("sl", 0, 0.9, [0.6], severity=0)
+    test |= {"origin": "resampled"}
+    rows = [train, test, test | {"metric": "train_weighted_accuracy", "value": 0.88}]
+    tables = sections.describe(store.Results(store.as_table(rows), RECORD)).tables
+    assert tables[0].rows[0][1:] == ("0.900", "0.880", "0.020", "0.393")

@@ -27,7 +27,7 @@ def planted(rng, rivals, seeds=3, noise=0.004, rows=10_000, metric="accuracy", b
 
     def add(run, unshifted, lift=0.0, train=None):
         unshifted += rng.normal(0, noise)
-        run |= {"scenario": "original", "metric": "accuracy", "count": rows, "origin": "generated"}
+        run |= {"scenario": "original", "metric": "accuracy", "count": rows}
         table.append(run | {"split": "train", "value": train or unshifted})
         for severity in (0, *SEVERITIES):
             value = (

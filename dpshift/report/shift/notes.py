@@ -55,7 +55,7 @@ def under_summary(study: Study) -> tuple[str, ...]:
     if is_tuned(results) and results.selection == "validation":
         notes.append(_TUNED.format(metrics.label_of(results.verdict_metric)))
     notes += terms(study.table, "private run")
-    if study.runs(ERM).tv_replace_one.max() < 1:
+    if study.runs(ERM).tv_replace_one.max() <= 0.999:
         notes.append("ERM's TV is below 1 only because so short a run may never draw a given row.")
     is_known = study.corruptions or (results.study != "covariate" and study.metric != "pearson_r")
     if is_known and not any(method.kind == "remedies" for method in study.methods):

@@ -28,8 +28,10 @@ def in_distribution(runs: pd.DataFrame, metric: str) -> pd.Series:
     """
     runs = _filled(runs[runs.group == ""])
     tests = runs[runs.split == "test"]
+    # Equal test groups are no sample of the training rows, even where the attribute is even.
+    is_unshifted = (tests.severity == 0) & ~tests.origin.isin(["resampled", "generated"])
     sources = [
-        tests[(tests.severity == 0) & (tests.metric == metric)],
+        tests[is_unshifted & (tests.metric == metric)],
         tests[(tests.metric == "train_weighted_accuracy") & (not metrics.is_loss(metric))],
         runs[(runs.split == "validation") & (runs.metric == metric)],
     ]
