@@ -2,7 +2,7 @@
 
 dpshift covariate --config configs/fashion_mnist_cnn.py --data_dir DIR --out runs/fashion_covariate
 
-About 45 minutes on one CPU core. Settings are fixed beforehand: SL's are Tramer and Boneh's.
+About 55 minutes on one CPU core. Settings are fixed beforehand: SL's are Tramer and Boneh's.
 """
 
 from ml_collections import ConfigDict

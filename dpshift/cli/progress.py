@@ -7,7 +7,12 @@ from collections.abc import Callable, Iterator
 from time import monotonic
 
 _LOG_SECONDS = 30
-_COUNTS = "{percentage:3.0f}% {elapsed} spent, {remaining} left"
+_SPENT = "{percentage:3.0f}% {elapsed} spent"
+
+
+def _counts(share: float) -> str:
+    # The first steps are mostly compilation, and would foretell days.
+    return _SPENT + (", {remaining} left" if share >= 0.01 else "")
 
 
 class _News(logging.Handler):
@@ -30,10 +35,14 @@ def showing(title: str) -> Iterator[Callable[[str, float], None]]:
     from tqdm import tqdm  # slow to import
 
     if sys.stderr.isatty():
-        layout = f"{title} |{{bar:20}}| {_COUNTS}{{postfix}}"
-        with tqdm(total=1.0, bar_format=layout, leave=False, smoothing=0, miniters=0) as bar:
+
+        def layout(share: float) -> str:
+            return f"{title} |{{bar:20}}| {_counts(share)}{{postfix}}"
+
+        with tqdm(total=1.0, bar_format=layout(0), leave=False, smoothing=0, miniters=0) as bar:
 
             def draw(label: str, share: float) -> None:
+                bar.bar_format = layout(share)
                 bar.set_postfix_str(label, refresh=False)
                 bar.update(min(share, 1) - bar.n)
 
@@ -46,7 +55,7 @@ def showing(title: str) -> Iterator[Callable[[str, float], None]]:
         nonlocal logged
         if (now := monotonic()) - logged >= _LOG_SECONDS:
             logged = now
-            counts = tqdm.format_meter(min(share, 1), 1, now - start, bar_format=_COUNTS)
+            counts = tqdm.format_meter(min(share, 1), 1, now - start, bar_format=_counts(share))
             print(f"{title}: {counts} ({label})", file=sys.stderr, flush=True)
 
     yield log

@@ -149,11 +149,15 @@ def test_every_command_has_help(command, capsys):
 
 
 def test_a_log_gets_the_time_remaining(capsys, monkeypatch):
-    monkeypatch.setattr(progress, "monotonic", iter([0, 1, 60]).__next__)
+    monkeypatch.setattr(progress, "monotonic", iter([0, 1, 30, 60]).__next__)
     with progress.showing("label") as on_progress:
         on_progress("early", 0.01)
+        on_progress("compiling", 0.0001)
         on_progress("ERM", 0.25)
-    assert capsys.readouterr().err == "label:  25% 01:00 spent, 03:00 left (ERM)\n"
+    assert capsys.readouterr().err.splitlines() == [
+        "label:   0% 00:30 spent (compiling)",
+        "label:  25% 01:00 spent, 03:00 left (ERM)",
+    ]
 
 
 def test_importing_is_light_and_every_public_name_exists():
