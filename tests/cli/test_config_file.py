@@ -35,7 +35,8 @@ def test_a_config_file_brings_its_own_model_which_a_record_cannot_replace(
     assert main.run(["label", f"--config={tmp_path}/mine.py", f"--out={tmp_path}/a", *quick]) == 0
     results = store.load(tmp_path / "a")
     assert results.record["own_parts"] == {"model": "Mine", "optimizer": "adam"}
-    assert results.table.query("severity == 0").value.item() > 0.85
+    unshifted = results.table.query("method == 'erm' and metric == 'accuracy' and severity == 0")
+    assert unshifted.value.item() > 0.85
     assert main.run(["label", f"--config={tmp_path}/a/config.json", f"--out={tmp_path}/b"]) == 2
     assert "does not hold the model" in capsys.readouterr().err
 

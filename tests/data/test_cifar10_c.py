@@ -71,7 +71,8 @@ def test_the_covariate_preset_records_released_sets(tmp_path, run_preset):
     results, page = run_preset(
         "cifar10_c", tmp_path, data__test_examples=4, data__train_examples=18
     )
-    tests = results.table.query("split == 'test' and severity > 0")
+    tests = results.table.query("split == 'test' and severity > 0 and metric == 'accuracy'")
+    tests = tests[tests.method.isin(["erm", "sl"])]
     assert (len(tests), set(tests.origin), set(tests["count"])) == (2 * 95, {"released"}, {4})
     assert results.record["model"] == "cifar_cnn"
     assert "<td>released</td>" in page

@@ -137,7 +137,8 @@ def test_regression(tmp_path, table):
         | QUICK
         | {"methods": "erm", "erm.learning_rate": 0.03}
     )
-    assert results.table.query("metric == 'worst_group_pearson_r'").value.min() > 0.99
+    worst = results.table.query("method == 'erm' and metric == 'worst_group_pearson_r'")
+    assert worst.value.min() > 0.99
     with pytest.raises(DpshiftError, match="no classes"):
         run_study({"study": "label", "data": data})
 
@@ -155,7 +156,7 @@ def test_resampling_finds_which_attribute_goes_with_which_class(tmp_path, table)
         | settings
     ).table
     counts = table.query(
-        "scenario == 'minority 5%' and split == 'train' and group != ''"
+        "scenario == 'minority 5%' and split == 'train' and metric == 'group_accuracy'"
     ).set_index("group")["count"]
     assert counts["yes, sex: f"] == 19 * counts["yes, sex: m"]
     assert counts["no, sex: m"] == 19 * counts["no, sex: f"]

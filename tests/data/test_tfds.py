@@ -90,7 +90,8 @@ def test_a_study_runs_on_a_tfds_name(built):
             "erm": {"batch_size": 8, "learning_rate": 0.1},
         }
     ).table
-    assert table.query("origin == 'natural'")[["shift", "value"]].to_numpy().tolist() == [["y", 1]]
+    natural = table.query("method == 'erm' and metric == 'accuracy' and origin == 'natural'")
+    assert natural[["shift", "value"]].to_numpy().tolist() == [["y", 1]]
 
 
 def test_tfrecord_shards_read_like_array_records(built, folder):

@@ -109,7 +109,15 @@ def test_given_the_same_draws_it_equals_the_per_image_definition(name, monkeypat
         assert error.mean() < 0.05
 
 
-@pytest.mark.skipif(not shutil.which("convert"), reason="needs ImageMagick to compare with")
+def has_imagemagick():
+    """Other programs are called `convert` too."""
+    if not shutil.which("convert"):
+        return False
+    answer = subprocess.run(["convert", "-version"], capture_output=True, check=False)
+    return answer.stdout.startswith(b"Version: ImageMagick")
+
+
+@pytest.mark.skipif(not has_imagemagick(), reason="needs ImageMagick to compare with")
 @pytest.mark.parametrize(("radius", "stddev"), [(6, 1), (6, 2), (9, 2.5), (8, 3), (14, 12)])
 def test_streaks_are_imagemagick_s(radius, stddev, tmp_path):
     Image.fromarray(PHOTO).save(path := tmp_path / "clean.png")
