@@ -10,6 +10,13 @@ from dpshift.checks import DpshiftError
 from dpshift.cli import arguments, progress, report
 
 _EVERY_METHOD = {"methods": "erm,sl,adaptive_margin", "adaptive_margin.epsilons": "4"}
+_SETTINGS = {
+    "covariate": _EVERY_METHOD,
+    "label": _EVERY_METHOD,
+    # Here each severity trains its own models.
+    "subpopulation": _EVERY_METHOD | {"shift.severities": "3,5"},
+    "margin": {},
+}
 
 
 def run(command: str, argv: Sequence[str]) -> None:
@@ -23,16 +30,13 @@ def run(command: str, argv: Sequence[str]) -> None:
     arguments.require(values, "out")
 
     from dpshift.studies import pipeline, store
-    from dpshift.studies.registry import STUDIES
 
     folder = Path(values.out).expanduser()
     if (folder / store.CONFIG).is_file():
         raise DpshiftError(f"{folder} holds another study's results; choose another folder")
     studies = {
-        name: pipeline.prepare(
-            {"study": name} | (_EVERY_METHOD if study.section == "shift" else {}), folder / name
-        )
-        for name, study in STUDIES.items()
+        name: pipeline.prepare({"study": name} | settings, folder / name)
+        for name, settings in _SETTINGS.items()
     }
     for number, (name, study) in enumerate(studies.items(), start=1):
         print(f"[{number}/{len(studies)}] {name}: {len(study.runs)} runs", file=sys.stderr)

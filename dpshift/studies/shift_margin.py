@@ -79,7 +79,8 @@ def _execute(
     variants = corrections.corrected(key_for(seed), config, scenario.dataset, outputs)
     rows += shift_scores.score(MARGIN, [Scored(outputs), *variants], scenario, config, on_share)
     run = {"method": MARGIN, "seed": seed, "scenario": scenario.name, "target_epsilon": epsilon}
-    return [run | learners.guarantee("default", epsilon, config) | row for row in rows]
+    run |= learners.guarantee("default", epsilon, config)
+    return [run | row for row in rows]
 
 
 def _flat(x: Inputs) -> np.ndarray:

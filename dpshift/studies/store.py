@@ -130,7 +130,7 @@ def environment() -> dict[str, Any]:
 def save(folder: Path, results: Results) -> None:
     table = results.table.copy()
     for name in _TEXT:
-        table[name] = table[name].map(as_text_cell)
+        table[name] = table[name].map({text: as_text_cell(text) for text in table[name].unique()})
     write_text(folder / RESULTS, table.to_csv(index=False, lineterminator="\n"))
     record = results.record | {"format_version": FORMAT_VERSION, "rows": len(table)}
     write_text(folder / CONFIG, json.dumps(record, indent=2) + "\n")
