@@ -19,8 +19,8 @@ from dpshift.report.estimates import Estimate
 Curve = Mapping[float, Estimate]
 Points = Sequence[tuple[float, float]]
 
-# Okabe and Ito's colours, which stay apart under colour blindness.
-_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
+# Okabe and Ito's colours and Tol's wine, which stay apart under colour blindness.
+_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#882255")
 _MARKERS = "s^Dv<>p"
 # Without dates, a report that is built again is the same.
 _UNDATED: dict[str, Any] = {

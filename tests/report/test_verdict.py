@@ -161,6 +161,13 @@ def test_a_score_over_classes_is_no_sharper_than_its_rarest_class():
     assert [set(f.verdict) for f in found] == [{"more robust"}, {"no detectable difference"}]
 
 
+def test_a_sentence_counts_the_noise_levels_of_each_verdict():
+    rivals = dict.fromkeys((1, 2, 3), (0.8, 0)) | dict.fromkeys((4, 5, 6, 7), (0.95, 0))
+    first = sections.describe(planted(np.random.default_rng(0), rivals)).findings[0]
+    assert "no detectable difference from ERM for SL at 3 of its 7 noise levels" in first
+    assert "no verdict on SL at 4 of its 7 noise levels, as a seed beats every ERM" in first
+
+
 def test_one_seed_gives_no_verdict():
     results = planted(np.random.default_rng(0), {1: (0.7, 0.2)}, seeds=1)
     assert sections.describe(results).findings == ["No verdict: it takes two seeds or more."]

@@ -58,11 +58,10 @@ def _span(values: Sequence[float], signed: bool) -> str:
 def _subject(study: Study, rows: Sequence[Verdict], total: int) -> str:
     if len(rows) <= _MOST_NAMED:
         return _listed([_name(study, row.method) for row in rows], "or")
-    if {row.method.name for row in rows} == {"sl"} and len(rows) == total:
-        return f"SL at any of its {total} noise levels"
-    return (
-        f"any of the {len(rows)} {'' if len(rows) == total else 'other '}methods and noise levels"
-    )
+    if {row.method.name for row in rows} == {"sl"}:
+        levels = sum(method.name == "sl" for method in study.rivals)
+        return f"SL at {'any' if len(rows) == levels else len(rows)} of its {levels} noise levels"
+    return f"{'any' if len(rows) == total else len(rows)} of the {total} methods and noise levels"
 
 
 def _name(study: Study, method: Method) -> str:

@@ -79,9 +79,9 @@ def _outcome(
     verdict = {MORE: LESS, LESS: MORE}.get(verdict, verdict) if is_loss else verdict
     # Beyond its reach the curve is too low above, and too high below, so one verdict still holds.
     if row["above"].mean > 0 and verdict != LESS:
-        return OPEN, "it beats every ERM checkpoint in distribution, so only Gain can be read"
+        return OPEN, "a seed beats every ERM checkpoint in distribution, so only Gain can be read"
     if row["below"].mean > 0 and verdict != MORE:
-        return OPEN, "it scores below every ERM checkpoint in distribution"
+        return OPEN, "a seed scores below every ERM checkpoint in distribution"
     return verdict, ""
 
 
