@@ -21,7 +21,7 @@ Points = Sequence[tuple[float, float]]
 
 # Okabe and Ito's colours and Tol's wine, which stay apart under colour blindness.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#882255")
-_MARKERS = "s^Dv<>p"
+_MARKERS = "s^Dv<>pX"  # one more than the colours, so that the pairs take long to repeat
 # Without dates, a report that is built again is the same.
 _UNDATED: dict[str, Any] = {
     "svg": {"Date": None, "Creator": None},
