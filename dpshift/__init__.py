@@ -33,9 +33,11 @@ if TYPE_CHECKING:
     from dpshift.studies.merge import load_results as load_results
     from dpshift.studies.pipeline import run_study as run_study
     from dpshift.studies.scenario import Scenario as Scenario
+    from dpshift.training.job import StackedRun as StackedRun
     from dpshift.training.label_shift import label_shift_correction as label_shift_correction
     from dpshift.training.last_layer import retrain_last_layer as retrain_last_layer
     from dpshift.training.loop import train as train
+    from dpshift.training.loop import train_stacked as train_stacked
     from dpshift.training.step import PrivateStep as PrivateStep
 
 # JAX, Flax and SciPy take seconds to import, so each name loads its module on first use.
@@ -47,6 +49,7 @@ _MODULES = {
     "Scenario": "studies.scenario",
     "ShiftedSet": "data.dataset",
     "Split": "data.dataset",
+    "StackedRun": "training.job",
     "add_noise": "privacy.noise",
     "calibrate_noise": "privacy.accounting",
     "clipped_grad_sum": "privacy.clipping",
@@ -66,6 +69,7 @@ _MODULES = {
     "secret_key": "privacy.keys",
     "total_variation": "privacy.stability",
     "train": "training.loop",
+    "train_stacked": "training.loop",
     "tv_stability": "privacy.stability",
     "verdicts": "report.shift.verdict",
     "write_report": "report.page",

@@ -1,5 +1,9 @@
+import os
 import re
 import runpy
+import socket
+import subprocess
+import sys
 from pathlib import Path
 
 import jax
@@ -8,6 +12,7 @@ from hypothesis import settings
 
 from dpshift.cli import main
 from dpshift.studies import store
+from dpshift.training.stack import Stack
 
 ROOT = Path(__file__).resolve().parents[1]
 
@@ -46,6 +51,19 @@ def shared_data():
 
 
 @pytest.fixture
+def trainings(monkeypatch):
+    """The job and the run of every model that starts to train."""
+    started, begin = [], Stack.seat
+
+    def recording(stack, seat, run):
+        started.append((stack._job, run))
+        begin(stack, seat, run)
+
+    monkeypatch.setattr(Stack, "seat", recording)
+    return started
+
+
+@pytest.fixture
 def run_preset(tmp_path, capsys):
     """Runs a preset's own command on one point of its grid, and gives the results and the page."""
 
@@ -64,3 +82,42 @@ def run_preset(tmp_path, capsys):
         return store.load(out), (out / "report.html").read_text(encoding="utf-8")
 
     return run
+
+
+class Processes:
+    """Python processes that meet on the loopback address, and end with the test."""
+
+    def __init__(self):
+        self.started = []
+
+    @staticmethod
+    def free_address():
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            return f"127.0.0.1:{probe.getsockname()[1]}"
+
+    def start(self, *arguments, **variables):
+        environment = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
+        process = subprocess.Popen(
+            [sys.executable, *map(str, arguments)],
+            env=environment | {"JAX_PLATFORMS": "cpu"} | variables,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
+        self.started.append(process)
+        return process
+
+    @staticmethod
+    def finish(*processes):
+        printed = [process.communicate(timeout=400)[0] for process in processes]
+        assert not any(process.returncode for process in processes), "\n".join(printed)
+        return printed
+
+
+@pytest.fixture
+def processes():
+    yield (made := Processes())
+    for process in made.started:
+        with process:
+            process.kill()

@@ -7,7 +7,7 @@ from pathlib import Path
 from absl import flags
 
 from dpshift.checks import DpshiftError
-from dpshift.cli import arguments, progress, report
+from dpshift.cli import arguments, compile_cache, progress, report
 
 _EVERY_METHOD = {"methods": "erm,sl,adaptive_margin", "adaptive_margin.epsilons": "4"}
 _SETTINGS = {
@@ -29,10 +29,11 @@ def run(command: str, argv: Sequence[str]) -> None:
     arguments.parse(command, values, argv)
     arguments.require(values, "out")
 
-    from dpshift.studies import pipeline, store
+    from dpshift.studies import journal, pipeline
 
+    compile_cache.enable()
     folder = Path(values.out).expanduser()
-    if (folder / store.CONFIG).is_file():
+    if journal.holds_a_study(folder):
         raise DpshiftError(f"{folder} holds another study's results; choose another folder")
     studies = {
         name: pipeline.prepare({"study": name} | settings, folder / name)

@@ -3,6 +3,8 @@
 import collections
 import re
 
+import jax
+
 from dpshift.cli.report import aligned
 from dpshift.report.parts import epsilon_text
 from dpshift.studies import timing
@@ -10,7 +12,7 @@ from dpshift.studies.pipeline import Prepared
 from dpshift.studies.shift_run import ShiftRun
 
 
-def show(study: Prepared) -> None:
+def show(study: Prepared, stack_size: int | None) -> None:
     config, runs = study.record["config"], study.runs
     print(f"{config['study']} on {study.record['data']['name']}: {len(runs):,} runs", flush=True)
     networks = [run.source for run in runs if isinstance(run.source, ShiftRun)]
@@ -24,7 +26,9 @@ def show(study: Prepared) -> None:
         f"Each epsilon is for one run, at delta {config['delta']:g} (one row, add/remove).",
         flush=True,
     )
-    print(f"Estimated time on this machine: {_duration(timing.seconds(runs))}.")
+    print(f"Estimated time on this machine: {_duration(timing.seconds(runs, stack_size))}.")
+    if (devices := jax.device_count()) > 1:
+        print(f"That is on one of its {devices} devices.")
     if networks and config["train"]["patience"]:
         print("That is for all planned epochs; early stopping may shorten it.")
     if config["features"]["model"]:

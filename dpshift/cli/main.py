@@ -72,7 +72,10 @@ def run(arguments: Sequence[str]) -> int:
     except KeyboardInterrupt:
         if command in ("fit", "predict", "epsilon", "datasets"):
             return _fail("interrupted", 130)
-        return _fail("interrupted; `dpshift report` shows the runs that had finished", 130)
+        return _fail(
+            "interrupted; `dpshift report` shows the finished runs, and the same command goes on",
+            130,
+        )
     return 0
 
 

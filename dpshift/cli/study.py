@@ -6,8 +6,17 @@ from pathlib import Path
 
 from absl import flags
 
+from dpshift import checks
 from dpshift.checks import DpshiftError
-from dpshift.cli import arguments, config_file, progress, report, table_flags
+from dpshift.cli import (
+    arguments,
+    cluster,
+    compile_cache,
+    config_file,
+    progress,
+    report,
+    table_flags,
+)
 
 _OVERRIDE = "--config."
 _FLAGS = {
@@ -35,6 +44,7 @@ def run(command: str, argv: Sequence[str]) -> None:
     for name, about in (_FLAGS | judging | _COLUMN_FLAGS).items():
         flags.DEFINE_string(name, None, about, flag_values=values)
     table_flags.define(values)
+    cluster.define(values)
     about = "print the runs, each epsilon and an estimated time, and write nothing"
     flags.DEFINE_boolean("dry_run", False, about, flag_values=values)
     if arguments.wants_help(argv):
@@ -46,7 +56,12 @@ def run(command: str, argv: Sequence[str]) -> None:
         arguments.require(values, "out")
 
     from dpshift.studies import config, pipeline
+    from dpshift.studies.schedule import Layout
 
+    layout = Layout(values.split, checks.parse_number(values.stack_size))
+    compile_cache.enable()
+    if not values.dry_run:
+        cluster.join(values)  # before a config file can start JAX
     settings = config.flatten(config_file.read(Path(values.config))) if values.config else {}
     named = {"data.name": values.dataset, "data.dir": values.data_dir}
     named |= {name: values[name].value for name in judging}
@@ -61,13 +76,24 @@ def run(command: str, argv: Sequence[str]) -> None:
         study = pipeline.prepare(settings, None)
         if values.out:
             pipeline.check_folder(Path(values.out).expanduser(), study.record)
-        dry_run.show(study)
+        dry_run.show(study, layout.stack_size)
         return
     study = pipeline.prepare(settings, values.out)
-    print(f"{command} on {study.record['data']['name']}: {len(study.runs)} runs", file=sys.stderr)
+    if layout.split == "runs":
+        cluster.leave()
+    finished = f", of which {len(study.finished)} have finished" if study.finished else ""
+    name = study.record["data"]["name"]
+    print(f"{command} on {name}: {len(study.runs)} runs{finished}", file=sys.stderr)
     with progress.showing(command) as on_progress:
-        pipeline.execute(study, on_progress)
-    report.publish([values.out])
+        results = pipeline.execute(study, on_progress, layout)
+    if not results.is_complete and layout.split == "runs":
+        print(
+            "This worker has done its share, and the last to finish writes the report. If one was "
+            "lost, run the same command again: it keeps the finished runs.",
+            file=sys.stderr,
+        )
+    elif layout.split == "runs" or cluster.is_first():
+        report.publish([values.out])
 
 
 def _print_help(command: str, values: flags.FlagValues) -> None:

@@ -28,7 +28,7 @@ def logistic_factors(margins: jax.Array, norms: jax.Array, clip_norms: jax.Array
 
 def batch_pull(
     z: jax.Array,
-    draw: sampling.Draw,
+    draw: sampling.Marks,
     chunk_size: int,
     w: jax.Array,
     factors: Factors,
@@ -36,12 +36,12 @@ def batch_pull(
     """(m, dim) sums of the drawn rows, each times `factors(margins, row numbers)`."""
 
     def add_chunk(number: jax.Array, pull: jax.Array) -> jax.Array:
-        drawn, mask = draw.chunk(number, chunk_size)
+        drawn, mask = draw.rows(number * chunk_size + jnp.arange(chunk_size))
         rows = z[drawn]
         scaled = jnp.where(mask[:, None], factors(rows @ w.T, drawn), 0)
         return pull + jnp.matmul(scaled.T, rows, precision=jax.lax.Precision.HIGHEST)
 
-    return jax.lax.fori_loop(0, draw.num_chunks(chunk_size), add_chunk, jnp.zeros_like(w))
+    return jax.lax.fori_loop(0, -(-draw.size // chunk_size), add_chunk, jnp.zeros_like(w))
 
 
 def _noisy_pull(
@@ -53,7 +53,7 @@ def _noisy_pull(
     sigma: float,
 ) -> jax.Array:
     batch_key, noise_key = jax.random.split(key)
-    draw = sampling.draw_rows(batch_key, len(z), threshold)
+    draw = sampling.mark_rows(batch_key, len(z), threshold)
     chunk_size = min(max(2**18 // z.shape[1], 64), 1024, len(z))
     pull = batch_pull(z, draw, chunk_size, w, factors)
     return pull + sigma * standard_normal(noise_key, z.shape[1:])

@@ -7,6 +7,7 @@ import flax.linen as nn
 from dpshift.models.cnn import CifarCNN, GreyCNN
 from dpshift.models.linear import LogisticRegression
 from dpshift.models.resnet import ResNet18
+from dpshift.models.transformer import Transformer
 
 # Each is called with the number of classes, or with 1 for regression.
 MODELS: dict[str, Callable[[int], nn.Module]] = {
@@ -16,4 +17,4 @@ MODELS: dict[str, Callable[[int], nn.Module]] = {
     "resnet18": ResNet18,
 }
 
-__all__ = ["MODELS", "CifarCNN", "GreyCNN", "LogisticRegression", "ResNet18"]
+__all__ = ["MODELS", "CifarCNN", "GreyCNN", "LogisticRegression", "ResNet18", "Transformer"]

@@ -4,13 +4,14 @@ On one example it normalises away the signal, and its running averages carry no 
 """
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import jax
 from jax.extend import core
 
 from dpshift.checks import DpshiftError
+from dpshift.privacy.onepass.graph import all_equations
 
 _MESSAGE = (
     "the model updates its state (BatchNorm statistics, say), which would leak examples outside "
@@ -28,14 +29,8 @@ def refuse_updates(loss: Callable[..., Any], *arguments: Any) -> None:
             if _is_state_update(error):
                 raise DpshiftError(_MESSAGE) from error
             raise
-        if any(map(_is_batch_mean, _all_equations(jaxpr))):
+        if any(map(_is_batch_mean, all_equations(jaxpr))):
             raise DpshiftError(_MESSAGE)
-
-
-def _all_equations(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
-    yield from jaxpr.eqns
-    for inner in core.subjaxprs(jaxpr):
-        yield from _all_equations(inner)
 
 
 def _is_batch_mean(eqn: core.JaxprEqn) -> bool:

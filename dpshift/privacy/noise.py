@@ -1,33 +1,55 @@
 """Gaussian noise."""
 
+import bisect
 import functools
 import itertools
+import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.special
-from jax.scipy import special
+from numpy.polynomial import Chebyshev, Polynomial
 
 from dpshift import checks
+from dpshift.privacy import bits
 
 _SMALL_BLOCK, _LARGE_BLOCK = 2**11, 2**16
+_PIECE = 2**20
+
+
+def _quantile_series() -> list[Any]:
+    """With u = -log P(|Z| > z) and r = (1 + u)^-1/2, z / (u r) is a polynomial in r to 3e-8."""
+
+    def ratio(r: np.ndarray) -> np.ndarray:
+        u = r**-2 - 1
+        return -scipy.special.ndtri_exp(-u - math.log(2)) / (u * r)
+
+    series = Chebyshev.interpolate(ratio, 11, domain=(46**-0.5, 1))
+    return series.convert(kind=Polynomial, domain=(0, 1)).coef.tolist()
+
+
+_SERIES = _quantile_series()
 
 
 def normal_from_bits(high: jax.Array, low: jax.Array) -> jax.Array:
     """A standard normal from two uint32 words: one bit of sign and 63 of tail probability.
 
     It reaches 9.1 standard deviations. `jax.random.normal` stops at 5.4 in float32, and an output
-    beyond a neighbour's reach reveals the example with a probability that rivals delta.
+    beyond a neighbour's reach reveals the example with a probability that rivals delta. JAX's
+    `ndtri` is no more exact than this series, and fills seven arrays where this fills two.
     """
-    tail = ((high >> 1).astype(jnp.float32) + (low.astype(jnp.float32) + 0.5) * 2.0**-32) * 2.0**-32
-    return jnp.where(high & 1, 1.0, -1.0).astype(jnp.float32) * special.ndtri(tail)
+    coarse, fine = (high >> 1).astype(jnp.int32).astype(jnp.float32), low.astype(jnp.float32)
+    tail = (coarse + (fine + 0.5) * 2.0**-32) * 2.0**-31
+    signed_u = jnp.where(high & 1, 1.0, -1.0).astype(jnp.float32) * jnp.log(tail)
+    r = jax.lax.rsqrt(1 + jnp.abs(signed_u))
+    x = 2 * r - 1
+    return signed_u * r * functools.reduce(lambda total, c: total * x + c, reversed(_SERIES))
 
 
 def standard_normal(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-    high, low = jax.random.bits(key, (2, *shape), jnp.uint32)
-    return normal_from_bits(high, low)
+    return normal_from_bits(*bits.words(key, 2, math.prod(shape))).reshape(shape)
 
 
 def add_noise(key: jax.Array, tree: Any, stddev: float | jax.Array) -> Any:
@@ -39,11 +61,20 @@ def add_noise(key: jax.Array, tree: Any, stddev: float | jax.Array) -> Any:
         checks.number("stddev", stddev, at_least=0)
     leaves, structure = jax.tree.flatten(tree)
     ends = list(itertools.accumulate((jnp.size(leaf) for leaf in leaves), initial=0))
-    noise = stddev * standard_normal(key, (ends[-1],))
-    noisy = [
-        leaf + noise[start:end].reshape(jnp.shape(leaf))
-        for leaf, (start, end) in zip(leaves, itertools.pairwise(ends), strict=True)
+    # The values of one long draw, made piece by piece so that a large model needs little memory.
+    cuts = [0]
+    for end in ends[1:]:
+        if end - cuts[-1] >= _PIECE or end == ends[-1]:
+            cuts.append(end)
+    pieces = [
+        stddev * normal_from_bits(*bits.words(key, 2, ends[-1], range(*span)))
+        for span in itertools.pairwise(cuts)
     ]
+    noisy = []
+    for leaf, start in zip(leaves, ends, strict=False):
+        number = min(bisect.bisect_right(cuts, start), len(pieces)) - 1
+        noise = pieces[number][start - cuts[number] :][: jnp.size(leaf)]
+        noisy.append(leaf + noise.reshape(jnp.shape(leaf)))
     return jax.tree.unflatten(structure, noisy)
 
 

@@ -114,9 +114,17 @@ class Plan:
         """The standard deviation of the noise on a batch's clipped sum."""
         return self.noise_multiplier * self.clip_norm if self.noise_multiplier else 0.0
 
+    def check_rows(self, rows: int) -> None:
+        if rows != self.num_examples:
+            raise DpshiftError(
+                f"the plan is for {self.num_examples} examples but data has {rows}; pass the "
+                "whole training set, since the step draws its own batch"
+            )
+
     def sample(self, key: jax.Array, groups: Any = None) -> sampling.Draw:
         """One Poisson batch. Each step needs its own key, and `group_sizes` each row's group."""
-        return sampling.draw_rows(key, self.num_examples, self.thresholds(groups), groups)
+        marks = sampling.mark_rows(key, self.num_examples, self.thresholds(groups), groups)
+        return marks.as_draw(self.num_examples)
 
     def thresholds(self, groups: Any = None) -> np.ndarray:
         """The sampler's form of each group's rate."""

@@ -5,8 +5,13 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from dpshift import checks
+from dpshift.privacy import bits
+
+_WORD = 32
+_PLACE_VALUES = np.kron(np.eye(2), 2.0 ** np.arange(16)).T.astype(np.float32)
 
 
 class Draw(NamedTuple):
@@ -30,16 +35,62 @@ class Draw(NamedTuple):
         return self.indices[jnp.where(mask, places, 0)], mask
 
 
-def draw_rows(key: jax.Array, num_examples: int, thresholds: Any, groups: Any = None) -> Draw:
+class Marks(NamedTuple):
+    """A `Draw` as one bit a row, which is far cheaper to make than its list of rows.
+
+    Attributes:
+      words: 32 rows each, the first in the lowest bit.
+      ends: how many rows are marked up to the end of each word.
+    """
+
+    words: jax.Array
+    ends: jax.Array
+
+    @property
+    def size(self) -> jax.Array:
+        return self.ends[..., -1]
+
+    def rows(self, places: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The marked rows at these places in their order, and a mask that is False past the last.
+
+        Padding repeats the first marked row, so that a stream reads no row that was not drawn.
+        """
+        mask = places < self.size
+        places = jnp.where(mask, places, 0)
+        number = jnp.searchsorted(self.ends, places, "right", method="scan_unrolled")
+        number %= len(self.ends)
+        word = self.words[number]
+        skipped = places - self.ends[number] + _count(word)
+        up_to_each_bit = _count(word[:, None] << jnp.arange(_WORD, dtype=jnp.uint32))
+        bit = jnp.sum(up_to_each_bit <= skipped[:, None], axis=1, dtype=number.dtype)
+        return number * _WORD + bit % _WORD, mask
+
+    def as_draw(self, num_examples: int) -> Draw:
+        rows, mask = self.rows(jnp.arange(num_examples))
+        return Draw(jnp.where(mask, rows, 0), self.size)
+
+
+def _count(words: jax.Array) -> jax.Array:
+    return jax.lax.population_count(words).astype(jnp.int32)
+
+
+def mark_rows(key: jax.Array, num_examples: int, thresholds: Any, groups: Any = None) -> Marks:
     """Takes each row whose 32 random bits are at most its group's threshold.
 
     A group number out of range gets the first or last one's, so no row exceeds the largest rate.
     """
     threshold = jnp.take(jnp.atleast_1d(thresholds), 0 if groups is None else groups, mode="clip")
-    drawn = jax.random.bits(key, (num_examples,), jnp.uint32) <= threshold
-    places = jnp.where(drawn, jnp.cumsum(drawn) - 1, num_examples)
-    rows = jnp.arange(num_examples)
-    return Draw(jnp.zeros_like(rows).at[places].set(rows, mode="drop"), drawn.sum())
+    size = num_examples + -num_examples % _WORD
+    if groups is not None:
+        threshold = jnp.pad(threshold, (0, size - num_examples))
+    drawn = (bits.words(key, 1, size)[0] <= threshold) & (jnp.arange(size) < num_examples)
+    # A sum would be fused with the generator, which is then not vectorised and five times slower.
+    # Each half of a word is exact in float32.
+    halves = jnp.matmul(
+        drawn.astype(jnp.float32).reshape(-1, _WORD), _PLACE_VALUES, precision="highest"
+    ).astype(jnp.uint32)
+    words = halves[:, 0] | halves[:, 1] << 16
+    return Marks(words, jnp.cumsum(_count(words), dtype=jnp.int32))
 
 
 def rate_threshold(sampling_rate: float) -> int:

@@ -13,7 +13,7 @@ from dpshift.outputs import write_text
 from dpshift.report import exports, sections
 from dpshift.report.sections import Section
 from dpshift.report.shift.robustness import REACH
-from dpshift.studies import merge, store
+from dpshift.studies import journal, merge
 from dpshift.studies.merge import Folder
 
 REPORT = "report.html"
@@ -49,9 +49,9 @@ def write_pages(
         raise DpshiftError("a report of several folders needs a folder of its own; add --out DIR")
     target = Path(folders[0] if out is None else out).expanduser()
     paths = merge.find(folders)
-    if (target / store.CONFIG).is_file() and target.resolve() not in map(Path.resolve, paths):
+    if journal.holds_a_study(target) and target.resolve() not in map(Path.resolve, paths):
         raise DpshiftError(f"{target} holds another study and its report; choose another folder")
-    found = {path: store.load(path) for path in paths}
+    found = {path: journal.load(path) for path in paths}
     for path, results in found.items():
         try:
             found[path] = results.judged(verdict_metric, selection)

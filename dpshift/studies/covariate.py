@@ -9,6 +9,7 @@ from dpshift import checks
 from dpshift.checks import DpshiftError
 from dpshift.data import lazy
 from dpshift.data.dataset import Dataset, ShiftedSet, Split
+from dpshift.data.spill import Spill
 from dpshift.shifts.corruptions import APPROXIMATED, CORRUPTIONS, corrupt
 from dpshift.shifts.images import SEVERITIES, is_images
 from dpshift.studies.scenario import Scenario, unshifted
@@ -64,11 +65,12 @@ def _generated(dataset: Dataset, config: ConfigDict) -> list[ShiftedSet]:
             f"shape {dataset.test.x.shape[1:]}; for a natural shift set data.domain and "
             "data.train_domains"
         )
+    made = Spill()
     return [
         ShiftedSet(
             name,
             severity,
-            functools.partial(_corrupted, dataset.test, config.data.seed, name, severity),
+            functools.partial(_corrupted, made, dataset.test, config.data.seed, name, severity),
             origin="generated",
         )
         for name in config.shift.corruptions
@@ -76,15 +78,18 @@ def _generated(dataset: Dataset, config: ConfigDict) -> list[ShiftedSet]:
     ]
 
 
-def _corrupted(test: Split, seed: int, name: str, severity: int) -> Split:
-    """Made in blocks as they are read. A row is the same whichever others are read with it."""
+def _corrupted(made: Spill, test: Split, seed: int, name: str, severity: int) -> Split:
+    """Made in blocks when first read. A row is the same whichever others are read with it."""
     row_shape = test.x.shape[1:]
     size = min(lazy.block_rows(row_shape, np.float32), len(test))
 
-    @functools.lru_cache(maxsize=1)
-    def block(number: int) -> np.ndarray:
+    def make(number: int) -> np.ndarray:
         clean = lazy.padded(test.x[number * size : (number + 1) * size], size)
         return np.asarray(corrupt(key_for(seed, name, severity, number), clean, name, severity))
+
+    @functools.lru_cache(maxsize=1)
+    def block(number: int) -> np.ndarray:
+        return made.get((name, severity, number), lambda: make(number))
 
     def read(rows: np.ndarray) -> np.ndarray:
         found = np.empty((len(rows), *row_shape), np.uint8)

@@ -32,6 +32,7 @@ _TRAINING = {
         "nesterov": True,
         "scored_examples": 10_000,
         "checkpoints": 12,
+        "precision": "float32",
     },
     "erm": {"learning_rate": 0.3, "batch_size": 128},
     "sl": {

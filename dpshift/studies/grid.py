@@ -13,7 +13,7 @@ from dpshift import checks
 from dpshift.checks import DpshiftError
 from dpshift.privacy.plan import Plan
 from dpshift.studies.methods import LEVELS, METHODS, SETTINGS
-from dpshift.training.loop import steps_for
+from dpshift.training.epochs import steps_for
 
 _plan_for_epsilon = functools.lru_cache(maxsize=1024)(Plan.for_epsilon)
 

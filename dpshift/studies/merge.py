@@ -8,7 +8,7 @@ from typing import Any
 import pandas as pd
 
 from dpshift.checks import DpshiftError
-from dpshift.studies import corrections, store
+from dpshift.studies import corrections, journal, store
 from dpshift.studies.config import flatten
 from dpshift.studies.methods import LEVELS, SETTINGS, TITLES
 from dpshift.studies.metrics import METRICS
@@ -24,7 +24,7 @@ _MEASUREMENT = [*_RUN, "step", "split", "shift", "severity", "group", "metric"]
 def load_results(folder: Folder | list[Folder] | tuple[Folder, ...], *more: Folder) -> Results:
     """Stored results; their `table` is a DataFrame. Several folders must be of one study."""
     folders = folder if isinstance(folder, list | tuple) else [folder]
-    found = {path: store.load(path) for path in find([*folders, *more])}
+    found = {path: journal.load(path) for path in find([*folders, *more])}
     (paths, results), *others = pooled(found)
     if others:
         other = others[0][0][0]
@@ -37,13 +37,13 @@ def find(folders: Sequence[Folder]) -> list[Path]:
     """Each folder's study, or those in its subfolders."""
     found: dict[Path, Path] = {}
     for folder in (Path(folder).expanduser() for folder in folders):
-        records = [folder / store.CONFIG]
-        records = records if records[0].is_file() else sorted(folder.glob(f"*/{store.CONFIG}"))
-        if not records:
+        places = [folder] if journal.holds_a_study(folder) else sorted(folder.glob("*/"))
+        studies = [place for place in places if journal.holds_a_study(place)]
+        if not studies:
             raise DpshiftError(
                 f"{folder} holds no {store.CONFIG}; name a folder that a study wrote"
             )
-        found |= {record.parent.resolve(): record.parent for record in records}
+        found |= {study.resolve(): study for study in studies}
     return list(found.values())
 
 
@@ -89,6 +89,7 @@ def _identity(results: Results) -> dict[str, Any]:
     return {
         "study": results.study,
         "the data": record["data"]["fingerprint"],
+        "train.precision": "float32",  # unless the folder is new enough to say
         **{name: value for name, value in flatten(config).items() if matters(name)},
         "the stored metrics": set(results.table.metric.unique()) & set(METRICS),
         "the verdict's metric": results.verdict_metric,

@@ -1,7 +1,6 @@
 """The one path of every study: load, plan, run, store."""
 
 import dataclasses
-import functools
 import json
 import os
 import tempfile
@@ -10,18 +9,21 @@ from pathlib import Path
 from time import monotonic
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 import optax
+from jax.experimental import multihost_utils
 from ml_collections import ConfigDict
 
 from dpshift.checks import DpshiftError
 from dpshift.data.dataset import Dataset
 from dpshift.studies import config as configs
-from dpshift.studies import inputs, store
+from dpshift.studies import inputs, journal, schedule, store
 from dpshift.studies.metrics import Row
 from dpshift.studies.registry import STUDIES
 from dpshift.studies.runs import OwnParts, PlannedStudy, Run
 from dpshift.studies.scenario import Shift
+from dpshift.studies.schedule import Layout
 from dpshift.training.losses import Augment, Loss
 from dpshift.training.network import Model
 
@@ -33,12 +35,16 @@ _PARTS = ("dataset", *(field.name for field in dataclasses.fields(OwnParts)))
 
 
 class Prepared(NamedTuple):
-    """A study that has passed every check. `replaces_whole` if it will replace finished results."""
+    """A study that has passed every check. `replaces_whole` if it will replace finished results.
+
+    `finished` holds the rows of the runs that an earlier attempt left in the folder.
+    """
 
     runs: list[Run]
     record: dict[str, Any]
     folder: Path | None
     replaces_whole: bool
+    finished: dict[int, list[Row]]
 
 
 def run_study(
@@ -52,13 +58,16 @@ def run_study(
     optimizer: Callable[[float], optax.GradientTransformation] | None = None,
     augment: Augment | None = None,
     on_progress: OnProgress | None = None,
+    split: str = "runs",
+    stack_size: int | None = None,
 ) -> store.Results:
     """Runs a study. Everything is checked before the first run starts.
 
     Args:
       config: from `default_config`, or only `study` and the settings that differ. It may also
         hold any of the values below, under their names.
-      out: the folder for `results.csv` and `config.json`, which are saved as runs finish.
+      out: the folder for `results.csv` and `config.json`, which are saved as runs finish. An
+        unfinished study there goes on from its finished runs.
       dataset: your own, in place of `config.data.name`.
       model: your own Flax model, or a function from the number of classes to one.
       shift: your own function from a dataset and the config to a list of `Scenario`.
@@ -66,13 +75,15 @@ def run_study(
       optimizer: a function from a learning rate to an optax optimiser.
       augment: `augment(key, x)`, applied to one training input.
       on_progress: called with the current run's label and the share of the study that is done.
+      split: what several devices or processes divide: the "runs", or each "batch".
+      stack_size: how many runs train at once; by default as many as suit the device.
 
     Returns:
       The results; their `table` is a DataFrame with one measurement a row, and
       `selected` holds the rows of the settings that validation chose.
     """
-    own = OwnParts(model, shift, loss, optimizer, augment)
-    return execute(prepare(config, out, dataset, own), on_progress)
+    own, layout = OwnParts(model, shift, loss, optimizer, augment), Layout(split, stack_size)
+    return execute(prepare(config, out, dataset, own), on_progress, layout)
 
 
 def prepare(
@@ -102,7 +113,7 @@ def prepare(
     }
     record = json.loads(json.dumps(record))
     if out is None:
-        return Prepared(planned.runs, record, None, False)
+        return Prepared(planned.runs, record, None, False, {})
     folder = Path(out).expanduser()
     replaces_whole = check_folder(folder, record)
     try:
@@ -112,7 +123,9 @@ def prepare(
         raise DpshiftError(
             f"cannot write to the folder {folder} ({error.strerror}); choose another"
         ) from error
-    return Prepared(planned.runs, record, folder, replaces_whole)
+    return Prepared(
+        planned.runs, record, folder, replaces_whole, journal.finished(folder, planned.runs)
+    )
 
 
 def _plan(
@@ -134,41 +147,78 @@ def _plan(
     return planned, facts
 
 
-def execute(study: Prepared, on_progress: OnProgress | None = None) -> store.Results:
-    record, total = study.record, sum(run.work for run in study.runs)
-    shared = {
-        "study": record["config"]["study"],
-        "dataset": record["data"]["name"],
-        "model": record["model"],
-    }
+def execute(
+    study: Prepared, on_progress: OnProgress | None = None, layout: Layout | None = None
+) -> store.Results:
+    """Makes the runs that are not finished, or this process's share of them.
 
-    def report(run: Run, before: float, share: float) -> None:
+    Of several workers, the last to finish stores the results; the others' are partial.
+    """
+    runs, record, layout = study.runs, study.record, layout or Layout()
+    is_shared = jax.process_count() > 1 and layout.split == "runs"
+    folder = study.folder if is_shared or jax.process_index() == 0 else None
+    if is_shared and not folder:
+        raise DpshiftError(
+            "processes share their runs through a folder; give `out` one they all see"
+        )
+    rows = dict(study.finished)
+    mine = _own_runs(study, is_shared)
+    shares, total, work_done = dict.fromkeys(mine, 0.0), sum(runs[n].work for n in mine), 0.0
+    next_save, names = 0.0, (record["config"]["study"], record["data"]["name"], record["model"])
+    shared = dict(zip(("study", "dataset", "model"), names, strict=True))
+
+    def report(number: int, share: float) -> None:
+        nonlocal work_done
+        work_done += (share - shares[number]) * runs[number].work
+        shares[number] = share
         if on_progress:
-            on_progress(run.label, (before + share * run.work) / total)
-
-    rows: list[Row] = []
-    runs_done, work_done, next_save = 0, 0.0, 0.0
+            on_progress(runs[number].label, work_done / total)
 
     def save() -> store.Results:
-        results = store.Results(store.as_table(rows), record | {"runs_done": runs_done})
-        if study.folder and runs_done and (results.is_complete or not study.replaces_whole):
-            store.save(study.folder, results)
+        results = journal.results(record, rows)
+        # A worker's part could land on top of the whole that another has just stored.
+        if folder and (results.is_complete or (rows and not (is_shared or study.replaces_whole))):
+            store.save(folder, results)
+            if results.is_complete:
+                journal.remove(folder)
         return results
 
+    def keep(number: int, measured: list[Row]) -> None:
+        nonlocal next_save
+        rows[number] = [shared | row for row in measured]
+        if folder:
+            journal.add(folder, record, number, runs[number], rows[number])
+        # Every save writes the whole table, which a large grid's runs would wait for.
+        if len(rows) < len(runs) and not is_shared and (start := monotonic()) >= next_save:
+            save()
+            next_save = start + _SAVE_RATIO * (monotonic() - start)
+        report(number, 1)
+
     try:
-        for run in study.runs:
-            report(run, work_done, 0)
-            measured = run.execute(functools.partial(report, run, work_done))
-            report(run, work_done, 1)
-            rows += [shared | row for row in measured]
-            runs_done, work_done = runs_done + 1, work_done + run.work
-            # Every save writes the whole table, which a large grid's runs would wait for.
-            if (start := monotonic()) >= next_save:
-                save()
-                next_save = start + _SAVE_RATIO * (monotonic() - start)
+        schedule.execute(runs, mine, layout, report, keep)
+        if is_shared and folder:
+            _wait_for_the_others()
+            rows |= journal.finished(folder, runs)
+            _wait_for_the_others()
     finally:
         results = save()
     return results
+
+
+def _own_runs(study: Prepared, is_shared: bool) -> list[int]:
+    is_left = np.array([number not in study.finished for number in range(len(study.runs))])
+    if jax.process_count() > 1 and jax.distributed.is_initialized():
+        is_left = multihost_utils.broadcast_one_to_all(is_left)
+    left = np.flatnonzero(is_left).tolist()
+    if is_shared:
+        return schedule.deal(study.runs, left, jax.process_count())[jax.process_index()]
+    return left
+
+
+def _wait_for_the_others() -> None:
+    """The commands have left `jax.distributed` by now, and wait for nobody."""
+    if jax.distributed.is_initialized():
+        multihost_utils.sync_global_devices("runs")
 
 
 def _identity(record: dict[str, Any]) -> dict[str, Any]:
@@ -178,9 +228,13 @@ def _identity(record: dict[str, Any]) -> dict[str, Any]:
 
 def check_folder(folder: Path, record: dict[str, Any]) -> bool:
     """Refuses a folder with another study's results, and says whether it holds this one's whole."""
-    stored = None
-    if (folder / store.CONFIG).is_file():
-        stored = store.read_record(folder / store.CONFIG)
+    paths = [
+        path for path in (folder / store.CONFIG, journal.record_path(folder)) if path.is_file()
+    ]
+    if not paths and (folder / store.RESULTS).is_file():
+        raise DpshiftError(f"{folder} holds someone else's {store.RESULTS}; choose another folder")
+    records = [store.read_record(path) for path in paths]
+    for stored in records:
         old, new = _identity(stored), _identity(record)
         # A setting that is newer than the folder was at its default.
         defaults = configs.defaults_under(new).to_json()
@@ -195,6 +249,4 @@ def check_folder(folder: Path, record: dict[str, Any]) -> bool:
                 f"{folder} holds results already, and parts given from Python cannot be compared "
                 "with theirs; choose another folder, or delete that one"
             )
-    elif (folder / store.RESULTS).is_file():
-        raise DpshiftError(f"{folder} holds someone else's {store.RESULTS}; choose another folder")
-    return stored is not None and stored["runs_done"] == stored["runs_planned"]
+    return any(map(store.is_complete, records))

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import optax
 
@@ -15,13 +15,15 @@ from dpshift.training.network import Model
 class Run(NamedTuple):
     """`execute` reports the share of its work done, from 0 to 1, and returns its measurements.
 
-    `source` is what made the run, where a dry run can learn more from it than from the label.
+    A run that may join a stack has a `source` to train in its place. `settings` tell it from
+    others of the same label.
     """
 
     label: str
     work: float
-    execute: Callable[[Callable[[float], None]], list[Row]]
-    source: object = None
+    execute: Callable[[Callable[[float], None]], list[Row]] | None
+    source: Any = None
+    settings: tuple[float, ...] = ()
 
 
 class PlannedStudy(NamedTuple):

@@ -6,7 +6,6 @@ import functools
 from collections.abc import Callable, Sequence
 
 import numpy as np
-import optax
 from ml_collections import ConfigDict
 
 from dpshift import checks
@@ -20,6 +19,7 @@ from dpshift.studies.scenario import Scenario, Shift
 from dpshift.studies.seeding import rng_for
 from dpshift.studies.shift_model import checked_model
 from dpshift.studies.shift_run import ShiftRun
+from dpshift.training.losses import PRECISIONS
 
 
 def plan_shift_study(
@@ -35,7 +35,6 @@ def plan_shift_study(
         _verdict_metric(config, scenarios[0], metric),
         Featuriser.of(config),
     )
-    # Runs with one optimiser share their compiled update.
     optimizer = functools.cache(functools.partial(optimizers.build, config, own.optimizer))
     runs = [run for s in scenarios for run in _runs(featuriser.scenario(s), config, own, optimizer)]
     return PlannedStudy(
@@ -53,7 +52,7 @@ def _runs(
     scenario: Scenario,
     config: ConfigDict,
     own: OwnParts,
-    optimizer: Callable[[float, float], optax.GradientTransformation],
+    optimizer: Callable[[float], optimizers.Optimizer],
 ) -> list[Run]:
     dataset, points = scenario.dataset, []
     model, params = checked_model(config, own, dataset)
@@ -70,9 +69,9 @@ def _runs(
     runs, slow = [], grid.slow_erm(points) if config.train.checkpoints else []
     for seed in config.seeds:
         for point in (*points, *slow):
-            update = optimizer(point.learning_rate, point.weight_decay)
+            update = optimizer(point.learning_rate)
             run = ShiftRun(config, own, scenario, model, update, point, seed, point in slow)
-            runs.append(Run(run.label, run.work, run.execute, run))
+            runs.append(Run(run.label, run.work, None, run, tuple(point.settings.values())))
         if MARGIN in config.methods:
             runs += shift_margin.plan_runs(scenario, model, config, seed)
     return runs
@@ -96,6 +95,7 @@ def _check_training(config: ConfigDict) -> None:
     checks.integer("train.patience", config.train.patience, at_least=0)
     checks.number("train.momentum", config.train.momentum, at_least=0, below=1)
     checks.integer("train.scored_examples", config.train.scored_examples, at_least=0)
+    checks.one_of("train.precision", config.train.precision, PRECISIONS)
     for method in config.methods:
         if method in corrections.TITLES:
             raise DpshiftError(f"{method} follows training; move it from methods to corrections")

@@ -1,13 +1,12 @@
-"""One run of a shift study: train a model by one plan, and score it."""
+"""The runs of a shift study: train a model by one plan, alone or in a stack, and score it."""
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
-import optax
 from ml_collections import ConfigDict
 
 from dpshift.checks import DpshiftError
@@ -20,9 +19,12 @@ from dpshift.studies.runs import OwnParts
 from dpshift.studies.scenario import Scenario
 from dpshift.studies.seeding import key_for, rng_for
 from dpshift.studies.shift_scores import Scored
-from dpshift.training import loop, losses
+from dpshift.training import epochs, losses
+from dpshift.training.job import Job, StackedRun
 from dpshift.training.network import Model
 from dpshift.training.trained import Trained
+
+_REPORTS = 200  # of one run's progress in training
 
 
 @functools.lru_cache(maxsize=256)
@@ -41,7 +43,7 @@ class ShiftRun:
     own: OwnParts
     scenario: Scenario
     model: Model
-    optimizer: optax.GradientTransformation
+    optimizer: optimizers.Optimizer
     point: Point
     seed: int
     is_slow: bool = False
@@ -91,9 +93,8 @@ class ShiftRun:
     def work(self) -> float:
         return self.training_work + shift_scores.scoring_work(self.scenario, self.models_scored)
 
-    def execute(self, on_share: Callable[[float], None]) -> list[Row]:
+    def measure(self, trained: Trained, on_share: Callable[[float], None]) -> list[Row]:
         training, dataset = self.training_work / self.work, self.scenario.dataset
-        trained = self.train(lambda done: on_share(training * done / self.plan.steps))
         variant = "slow" if self.is_slow else "checkpoint"
         models = [
             Scored(trained.at(step).outputs, variant, step=step) for step in trained.checkpoints
@@ -127,29 +128,64 @@ class ShiftRun:
         run = (self.seed, self.scenario.name, self.point.method, self.point.twin.noise_multiplier)
         return key_for(*run, *settings, *purpose)
 
-    def train(self, on_step: Callable[[int], None]) -> Trained:
-        dataset, optimizer, groups = self.scenario.dataset, self.optimizer, None
+    @functools.cached_property
+    def stacked(self) -> StackedRun:
+        settings: dict[str, Any] = {"learning_rate": self.point.learning_rate}
+        if self.point.weight_decay:
+            settings["weight_decay"] = self.point.weight_decay
+        if stddev := self.point.unclipped_noise:
+            settings["noise"] = (self._key("noise"), stddev)
+        start, kept = key_for(self.seed, "initial parameters"), self.checkpoint_steps
+        return StackedRun(self._key(), self.plan, settings, init_key=start, checkpoint_steps=kept)
+
+    @property
+    def kind(self) -> tuple[Any, ...]:
+        """Runs of one kind have the same `job`, and can share a stack."""
+        has_own_validation = self.plan.group_sizes and self.config.train.patience
+        seed = self.seed if has_own_validation else None
+        return self.scenario, self.point.method, self.optimizer, seed, self.stacked.kind
+
+    def job(self, devices: Sequence[jax.Device] | None = None) -> Job:
+        dataset, groups = self.scenario.dataset, None
         patience = self.config.train.patience or None
         validation = dataset.validation if patience else None
         if self.plan.group_sizes:
             groups, rng = balance.cells(dataset, dataset.train), rng_for(self.seed, "evened")
             # Stopping watches the loss that the method lowers.
             validation = validation and balance.evened(rng, dataset, validation)
-        if stddev := self.point.unclipped_noise:
-            optimizer = optimizers.after_noise(self._key("noise"), stddev, optimizer)
         usual_loss = losses.squared_error if dataset.is_regression else losses.cross_entropy
-        return loop.train(
-            self._key(),
+        return Job(
             self.model,
             (dataset.train.x, dataset.train.y),
-            plan=self.plan,
-            optimizer=optimizer,
             loss=self.own.loss or usual_loss,
             groups=groups,
             validation=(validation.x, validation.y) if validation else None,
             patience=patience,
-            init_key=key_for(self.seed, "initial parameters"),
-            checkpoint_steps=self.checkpoint_steps,
-            on_step=on_step,
+            precision=self.config.train.precision,
+            devices=devices,
             **self.options,
         )
+
+
+def execute(
+    runs: Mapping[int, ShiftRun],
+    stack_size: int | None,
+    devices: Sequence[jax.Device] | None,
+    on_share: Callable[[int, float], None],
+) -> Iterator[tuple[int, list[Row]]]:
+    """The rows of these runs of one kind, as they finish; or of the first, if a stack holds one."""
+    first = next(iter(runs.values()))
+    job, stacked = first.job(devices), [run.stacked for run in runs.values()]
+    width = stack_size or epochs.width_for(job, first.optimizer, stacked)
+    numbers = list(runs)
+    parts = [run.training_work / run.work / run.plan.steps for run in runs.values()]
+    every = max(first.plan.steps // _REPORTS, 1)
+
+    def on_step(place: int, done: int) -> None:
+        if done % every == 0:
+            on_share(numbers[place], parts[place] * done)
+
+    stacked = stacked if width > 1 else stacked[:1]
+    for place, trained in epochs.finishing(job, first.optimizer, stacked, width, on_step):
+        number = numbers[place]
+        yield number, runs[number].measure(trained, functools.partial(on_share, number))

@@ -105,7 +105,11 @@ class Results:
 
     @property
     def is_complete(self) -> bool:
-        return self.record["runs_done"] == self.record["runs_planned"]
+        return is_complete(self.record)
+
+
+def is_complete(record: dict[str, Any]) -> bool:
+    return record["runs_done"] == record["runs_planned"]
 
 
 def as_table(rows: list[dict[str, Any]]) -> pd.DataFrame:
@@ -121,6 +125,7 @@ def environment() -> dict[str, Any]:
         | {name: importlib.metadata.version(name) for name in packages},
         "hardware": {
             "device": jax.devices()[0].device_kind,
+            "devices": jax.device_count(),
             "cpu_cores": os.cpu_count(),
             "system": f"{platform.system()} {platform.machine()}",
         },
@@ -132,8 +137,12 @@ def save(folder: Path, results: Results) -> None:
     for name in _TEXT:
         table[name] = table[name].map({text: as_text_cell(text) for text in table[name].unique()})
     write_text(folder / RESULTS, table.to_csv(index=False, lineterminator="\n"))
-    record = results.record | {"format_version": FORMAT_VERSION, "rows": len(table)}
-    write_text(folder / CONFIG, json.dumps(record, indent=2) + "\n")
+    save_record(folder / CONFIG, results.record, len(table))
+
+
+def save_record(path: Path, record: dict[str, Any], rows: int) -> None:
+    record = record | {"format_version": FORMAT_VERSION, "rows": rows}
+    write_text(path, json.dumps(record, indent=2) + "\n")
 
 
 def read_record(path: Path) -> dict[str, Any]:

@@ -12,10 +12,12 @@ import numpy as np
 from dpshift.data import lazy
 from dpshift.data.dataset import Split
 from dpshift.data.lazy import LazyRows
-from dpshift.studies import shift_scores
+from dpshift.studies import schedule, shift_scores
 from dpshift.studies.methods import METHODS
 from dpshift.studies.runs import Run
 from dpshift.studies.shift_run import ShiftRun
+from dpshift.training.stack import Stack
+from dpshift.training.trained import Trained
 
 _LARGEST_CPU_BATCH = 128  # beyond it, time grows in proportion
 _STEP_SECONDS, _OTHER_SECONDS = 0.3, 5.0
@@ -26,28 +28,36 @@ class _EnoughError(Exception):
     pass
 
 
-def seconds(runs: Sequence[Run]) -> float:
-    """Of all planned epochs, so early stopping shortens it. Pretrained features are left out."""
+def seconds(runs: Sequence[Run], stack_size: int | None = None) -> float:
+    """On one device and of all planned epochs, so early stopping shortens it.
+
+    Pretrained features are left out.
+    """
     networks = [run.source for run in runs if isinstance(run.source, ShiftRun)]
     others = [run for run in runs if not isinstance(run.source, ShiftRun)]
     total = _other_seconds(others, networks) if others else 0.0
     step_seconds: dict[Any, float] = {}
-    for run in networks:
+    for numbers in schedule.by_kind(runs, range(len(runs))):
+        if not isinstance(run := runs[numbers[0]].source, ShiftRun):
+            continue
         batch = run.plan.batch_size
         timed = min(batch, _LARGEST_CPU_BATCH) if jax.default_backend() == "cpu" else batch
-        kind = (METHODS[run.point.method].is_clipped, run.options.get("multiplicity"), timed)
+        is_clipped = METHODS[run.point.method].is_clipped
+        kind = (is_clipped, run.options.get("multiplicity"), timed, len(numbers))
         if kind not in step_seconds:
             start = monotonic()
-            step_seconds[kind] = _step_seconds(_rehearsal(run, timed, 10**6))
+            rehearsal = _rehearsal(run, timed, 10**6)
+            step_seconds[kind] = _step_seconds(rehearsal, len(numbers), stack_size)
             total += monotonic() - start  # nearly all of it compilation
-        total += run.plan.steps * step_seconds[kind] * batch / timed
+        total += len(numbers) * run.plan.steps * step_seconds[kind] * batch / timed
     if networks:
         a_pass, a_read = _row_seconds(networks[0])
         for run in networks:
             dataset, tested = run.scenario.dataset, shift_scores.scored_rows(run.scenario)
             held = len(dataset.validation or ())
             watched = held * run.config.train.epochs * bool(run.config.train.patience)
-            total += a_pass * (watched + run.models_scored * (held + tested)) + a_read * tested
+            total += a_pass * (watched + run.models_scored * (held + tested))
+        total += a_read * sum(map(shift_scores.scored_rows, {run.scenario for run in networks}))
     return total
 
 
@@ -71,36 +81,52 @@ def _rehearsal(run: ShiftRun, batch: float, steps: int) -> ShiftRun:
     )
 
 
-def _timed(work: Callable[[Callable[[float], None]], Any], skipped: int, limit: float) -> float:
-    """Seconds for each unit of the progress that `work` reports, after its first few reports."""
-    marks: list[tuple[float, float]] = [(monotonic(), 0)]
+def _timed(work: Callable[[Callable[[float], None]], Any]) -> float:
+    """Seconds for all of `work`, from the share that it reports within a few seconds."""
+    start, done = monotonic(), 1.0
 
-    def mark(done: float) -> None:
-        marks.append((monotonic(), done))
-        if len(marks) > 2 * skipped + 1 and done and marks[-1][0] - marks[skipped][0] > limit:
+    def mark(share: float) -> None:
+        nonlocal done
+        if share and monotonic() - start > _OTHER_SECONDS:
+            done = share
             raise _EnoughError
 
     with contextlib.suppress(_EnoughError):
         work(mark)
-        marks.append((monotonic(), 1))
-    (start, first), (end, last) = marks[skipped], marks[-1]
-    return (end - start) / (last - first)
+    return (monotonic() - start) / done
 
 
-def _step_seconds(run: ShiftRun) -> float:
-    return _timed(run.train, 3, _STEP_SECONDS)
+def _step_seconds(run: ShiftRun, count: int, stack_size: int | None) -> float:
+    """For each of `count` such runs, in the stack that they would share."""
+    stack = Stack(run.job(), run.optimizer, run.stacked)
+    stack.open(min(stack_size or stack.width_for(count), count))
+    for seat in range(stack.width):
+        stack.seat(seat, run.stacked)
+
+    def taking(steps: int) -> float:
+        start = monotonic()
+        stack.advance(np.full(stack.width, run.plan.steps), steps, lambda: None)
+        stack.tallies()  # waits for them
+        return monotonic() - start
+
+    taking(steps := 2)
+    while (spent := taking(steps)) < _STEP_SECONDS / 2:
+        steps *= 2
+    return spent / steps / stack.width
 
 
 def _other_seconds(runs: Sequence[Run], networks: Sequence[ShiftRun]) -> float:
     if any(run.config.features.model for run in networks[:1]):
         return 0.0  # a linear fit is brief, and timing one would compute every feature
     least = min(runs[-10:], key=lambda run: run.work)
-    return _timed(least.execute, 0, _OTHER_SECONDS) * sum(run.work for run in runs) / least.work
+    assert least.execute
+    return _timed(least.execute) * sum(run.work for run in runs) / least.work
 
 
 def _row_seconds(run: ShiftRun) -> tuple[float, float]:
     """To put one row through the model, and to read or make one shifted row."""
-    trained = _rehearsal(run, min(run.plan.batch_size, _LARGEST_CPU_BATCH), 1).train(lambda _: None)
+    job = _rehearsal(run, run.plan.batch_size, 1).job()
+    trained = Trained(job.network, job.begin(run.stacked)[1], run.plan, ())
     tests = run.scenario.tests
     sample = _blank(tests[len(tests) // 2].load()).x
     size = min(len(sample), _SCORED_ROWS, 4 * lazy.block_rows(sample.shape[1:], sample.dtype))
@@ -108,5 +134,5 @@ def _row_seconds(run: ShiftRun) -> tuple[float, float]:
     start = monotonic()
     trained.outputs(rows)
     passed = monotonic()
-    _blank(tests[len(tests) // 2].load()).x[:size]
+    _blank(tests[len(tests) // 2 - 1].load()).x[:size]  # the other is kept by now
     return (passed - start) / size, (monotonic() - passed) / size

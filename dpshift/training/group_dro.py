@@ -1,7 +1,6 @@
 """GroupDRO (Sagawa et al., 2020) on balanced batches, with the log-weights as further variables."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -30,9 +29,13 @@ def _roles(variables: dict[str, Any]) -> dict[str, str]:
     return {name: "weights" if name == WEIGHTS else "model" for name in variables}
 
 
-@functools.lru_cache(maxsize=64)
-def with_weight_updates(
-    optimizer: optax.GradientTransformation, step_size: float
-) -> optax.GradientTransformation:
+@dataclasses.dataclass(frozen=True)
+class WithWeightUpdates:
     """Plain steps on the log-weights, which is exponentiated gradient ascent on the weights."""
-    return optax.partition({"model": optimizer, "weights": optax.sgd(step_size)}, _roles)
+
+    optimizer_of: Callable[..., optax.GradientTransformation]
+    step_size: float
+
+    def __call__(self, **settings: Any) -> optax.GradientTransformation:
+        parts = {"model": self.optimizer_of(**settings), "weights": optax.sgd(self.step_size)}
+        return optax.partition(parts, _roles)

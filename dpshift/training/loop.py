@@ -1,32 +1,21 @@
-"""The training loop. ERM is the plan with no clipping and no noise."""
+"""Training one run, or many together. ERM is the plan with no clipping and no noise."""
 
-import functools
-import itertools
-import math
-import warnings
-from collections.abc import Callable, Collection, Mapping
+import collections
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 
 from dpshift import checks
 from dpshift.checks import DpshiftError
-from dpshift.privacy import keys
-from dpshift.privacy.clipping import count_rows
 from dpshift.privacy.plan import Plan
-from dpshift.training import averaging as averages
-from dpshift.training import group_dro, streaming
-from dpshift.training import network as networks
-from dpshift.training.frozen import Frozen
-from dpshift.training.losses import Augment, ExampleLoss, Loss, check_labels, cross_entropy
-from dpshift.training.network import Model, Network
-from dpshift.training.step import PrivateStep
-from dpshift.training.trained import Epoch, Trained, batched_outputs
-
-_DROPPED = "some examples had NaN or infinite gradients and were left out; check inputs and loss"
+from dpshift.training import epochs, mechanism
+from dpshift.training.job import Job, StackedRun
+from dpshift.training.losses import Augment, Loss, cross_entropy
+from dpshift.training.network import Model
+from dpshift.training.trained import Trained
 
 
 def train(
@@ -48,6 +37,8 @@ def train(
     patience: int | None = None,
     init_key: jax.Array | None = None,
     method: str = "auto",
+    precision: str = "float32",
+    devices: Sequence[jax.Device] | None = None,
     checkpoint_steps: Collection[int] = (),
     on_step: Callable[[int], None] | None = None,
 ) -> Trained:
@@ -71,119 +62,98 @@ def train(
       patience: stop after this many epochs without a lower validation loss, and keep the best.
       init_key: initialises a linen model; by default it is derived from `key`.
       method: as in `clipped_grad_sum`.
+      precision: "bfloat16" runs the model in it; parameters, norms, sums and noise stay float32.
+      devices: split each batch over these. Over several processes, the first one's keys count.
       checkpoint_steps: the numbers of steps after which to keep the model, in `checkpoints`.
       on_step: called with the number of steps done, for a progress display.
     """
-    if patience is not None:
-        checks.integer("patience", patience, at_least=1)
-        if validation is None:
-            raise DpshiftError("early stopping needs validation data; pass it, or drop patience")
-    if checks.integer("multiplicity", multiplicity, at_least=1) > 1 and augment is None:
-        raise DpshiftError("multiplicity repeats an augmentation; pass augment, or leave it at 1")
-    checks.number("averaging", averaging, at_least=0, below=1)
-    if checks.number("group_step_size", group_step_size, at_least=0) and groups is None:
-        raise DpshiftError("GroupDRO needs groups, and their sizes in the plan; pass both")
-    keys.check_key(key)
-    groups = _checked_groups(groups, plan)
-    data = _as_arrays("data", data)
-    validation = validation and _as_arrays("validation", validation)
-    default_init_key, run_key = jax.random.split(key)
-    init_key = default_init_key if init_key is None else init_key
-    network, initial = networks.split(init_key, model, jnp.zeros_like(data[0][:1]))
-    variables = initial if variables is None else dict(variables)
-    if jax.tree.map(jnp.shape, variables) != jax.tree.map(jnp.shape, initial):
-        raise DpshiftError("variables must be shaped like the result of model.init")
-    if loss is cross_entropy:
-        first = networks.as_inputs(data[0][:1])
-        classes = jax.eval_shape(network.apply, variables, first).shape[-1]
-        for _, labels in filter(None, (data, validation)):
-            check_labels(np.asarray(labels), classes)
-
-    params = variables.get("params", {})
-    flags = jax.tree.unflatten(jax.tree.structure(params), Frozen.resolve(frozen, params).flags)
-    fixed = dict.fromkeys(variables, True) | {"params": flags}
-    example_loss: Callable[..., jax.Array] = ExampleLoss(network, loss, augment, multiplicity)
-    start, rows = variables, tuple(data)
-    if group_step_size:
-        example_loss, rows = group_dro.WeightedLoss(example_loss), (*data, groups)
-        optimizer = group_dro.with_weight_updates(optimizer, group_step_size)
-        start = variables | {group_dro.WEIGHTS: jnp.zeros(len(plan.group_sizes))}
-        fixed |= {group_dro.WEIGHTS: False}
-    step = PrivateStep(example_loss, optimizer, plan, frozen=fixed, has_key=True, method=method)
-    state = step.init(start)
-    average = state.params["params"]
-
-    def so_far() -> dict[str, Any]:
-        kept = {name: state.params[name] for name in variables}
-        return kept | {"params": averages.like(average, kept["params"])} if averaging else kept
-
-    checkpoints = {0: so_far()} if 0 in checkpoint_steps else {}
-    history: list[Epoch] = []
-    best, best_loss, best_epoch = None, math.inf, 0
-    for epoch, end in enumerate(_epoch_ends(plan)):
-        infos = []
-        for done in range(int(state.step) + 1, end + 1):
-            state, info = step(run_key, state, rows, groups=groups)
-            if averaging:
-                average = averages.updated(average, state.params["params"], averaging, done)
-            if done in checkpoint_steps:
-                checkpoints[done] = so_far()
-            infos.append((info.loss, info.batch_size, info.dropped))
-            if on_step:
-                on_step(done)
-        losses, sizes, dropped = np.array(jax.device_get(infos), float).T
-        if dropped.any():
-            warnings.warn(_DROPPED, stacklevel=2)
-        score = _mean_loss(network, loss, so_far(), *validation) if validation else None
-        history.append(Epoch(end, float(losses @ sizes / max(sizes.sum(), 1)), score))
-        if patience is not None and score is not None:
-            if score < best_loss:
-                best, best_loss, best_epoch = so_far(), score, epoch
-            elif epoch - best_epoch >= patience:
-                break
-    return Trained(network, best or so_far(), plan, tuple(history), checkpoints)
+    mechanism.check_optimizer(optimizer)
+    run = StackedRun(key, plan, init_key=init_key, checkpoint_steps=checkpoint_steps)
+    job = Job(
+        model,
+        data,
+        loss=loss,
+        augment=augment,
+        multiplicity=multiplicity,
+        averaging=averaging,
+        groups=groups,
+        group_step_size=group_step_size,
+        variables=variables,
+        frozen=frozen,
+        validation=validation,
+        patience=patience,
+        method=method,
+        precision=precision,
+        devices=devices,
+    )
+    report = (lambda _, done: on_step(done)) if on_step else None
+    return next(epochs.finishing(job, mechanism.Constant(optimizer), [run], 1, report))[1]
 
 
-def _checked_groups(groups: Any, plan: Plan) -> jax.Array | None:
-    numbers = None if groups is None else np.asarray(groups)
-    plan.thresholds(numbers)
-    if numbers is not None and not np.isin(numbers, range(len(plan.group_sizes))).all():
+def train_stacked(
+    runs: Sequence[StackedRun],
+    model: Model,
+    data: tuple[Any, Any],
+    *,
+    optimizer: mechanism.OptimizerOf | optax.GradientTransformation,
+    stack_size: int | None = None,
+    on_step: epochs.OnStep | None = None,
+    **options: Any,
+) -> list[Trained]:
+    """Trains many runs together. Each equals the same run under `train`, up to rounding.
+
+    Runs that differ only in their keys, sigma, clip norm, steps and settings share one compiled
+    program. Each has its own batches, noise and early stopping, and a guarantee for itself alone:
+    releasing several, or the best of them, costs more.
+
+    Args:
+      runs: each with a key that no other has.
+      model: as in `train`.
+      data: as in `train`.
+      optimizer: a function of a run's `settings`, such as `optax.sgd`; or one optimiser for all.
+      stack_size: how many runs train at once; by default as many as suit the device's memory.
+      on_step: called with a run's place in `runs` and the number of steps that it has taken.
+      **options: any other options of `train`, which hold for every run.
+
+    Returns:
+      The models, in the order of `runs`.
+    """
+    runs = list(runs) if isinstance(runs, Collection) and not hasattr(runs, "dtype") else []
+    if not runs or not all(isinstance(run, StackedRun) for run in runs):
+        raise DpshiftError("runs must be a list of one or more dpshift.StackedRun")
+    if len({np.asarray(jax.random.key_data(run.key)).tobytes() for run in runs}) < len(runs):
         raise DpshiftError(
-            f"groups run from {numbers.min()} to {numbers.max()}, but the plan has "
-            f"{len(plan.group_sizes)} group_sizes; number them from 0"
+            "two runs have the same key, and could share their noise; give each a secret_key()"
         )
-    return None if numbers is None else jnp.asarray(numbers)
+    if stack_size is not None:
+        stack_size = checks.integer("stack_size", stack_size, at_least=1)
+    optimizer_of = _checked_optimizer(optimizer, runs)
+    job, kinds = Job(model, data, **options), collections.defaultdict(list)
+    for number, run in enumerate(runs):
+        job.check(run.plan)
+        kinds[run.kind].append(number)
+    found: dict[int, Trained] = {}
+    for numbers in kinds.values():
+
+        def report(place: int, done: int, numbers: list[int] = numbers) -> None:
+            if on_step:
+                on_step(numbers[place], done)
+
+        alike = [runs[number] for number in numbers]
+        for place, trained in epochs.finishing(job, optimizer_of, alike, stack_size, report):
+            found[numbers[place]] = trained
+    return [found[number] for number in range(len(runs))]
 
 
-def _as_arrays(name: str, pair: Any) -> tuple[Any, jax.Array]:
-    try:
-        x, y = pair
-        arrays = (
-            streaming.placed_for_a_run(x),
-            jnp.asarray(y if isinstance(y, jax.Array) else np.asarray(y)),
-        )
-    except DpshiftError:
-        raise
-    except (TypeError, ValueError) as error:
-        raise DpshiftError(f"{name} must be a pair (inputs, labels) of numeric arrays") from error
-    if count_rows(arrays, name) == 0:
-        raise DpshiftError(f"{name} has no rows")
-    return arrays
-
-
-def steps_for(epochs: float, num_examples: int, batch_size: float) -> int:
-    return math.ceil(epochs * num_examples / batch_size)
-
-
-def _epoch_ends(plan: Plan) -> list[int]:
-    ends = (steps_for(epoch, plan.num_examples, plan.batch_size) for epoch in itertools.count(1))
-    return [*itertools.takewhile(lambda end: end < plan.steps, ends), plan.steps]
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _mean_over_rows(loss: Loss, outputs: jax.Array, y: jax.Array) -> jax.Array:
-    return jax.vmap(loss)(outputs, y).mean()
-
-
-def _mean_loss(network: Network, loss: Loss, variables: Any, x: Any, y: Any) -> float:
-    return float(_mean_over_rows(loss, batched_outputs(network, variables, x), y))
+def _checked_optimizer(optimizer: Any, runs: Sequence[StackedRun]) -> mechanism.OptimizerOf:
+    of = mechanism.Constant(optimizer) if hasattr(optimizer, "update") else optimizer
+    for run in {run.kind: run for run in runs}.values():
+        try:
+            jax.eval_shape(lambda s: mechanism.check_optimizer(of(**s)), dict(run.settings))
+        except TypeError as error:
+            raise DpshiftError(
+                f"cannot build an optimiser from the settings {sorted(run.settings)} "
+                f"({str(error).splitlines()[0]}); optimizer must take them by name as traced "
+                "numbers, so fix any other argument with functools.partial"
+            ) from error
+    return of

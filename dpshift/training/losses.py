@@ -12,6 +12,7 @@ import optax
 from dpshift.checks import DpshiftError
 from dpshift.training.network import Network, as_inputs
 
+PRECISIONS = ("float32", "bfloat16")
 # (one example's output, its label) -> scalar
 Loss = Callable[[jax.Array, jax.Array], jax.Array]
 # (key, one input) -> input
@@ -42,6 +43,7 @@ class ExampleLoss:
     loss: Loss
     augment: Augment | None
     multiplicity: int = 1
+    precision: str = "float32"
 
     def __call__(self, variables: Any, example: Any, key: jax.Array) -> jax.Array:
         x, y = as_inputs(example[0]), example[1]
@@ -49,8 +51,22 @@ class ExampleLoss:
         if self.augment and self.multiplicity > 1:
             view_keys = jax.random.split(augment_key, self.multiplicity)
             views = jax.vmap(self.augment, (0, None))(view_keys, x)
-            outputs = self.network.apply(variables, views, model_key)
-            return jax.vmap(self.loss, (0, None))(outputs, y).mean()
+            return jax.vmap(self.loss, (0, None))(
+                self._apply(variables, views, model_key), y
+            ).mean()
         if self.augment:
             x = self.augment(augment_key, x)
-        return self.loss(self.network.apply(variables, x[None], model_key)[0], y)
+        return self.loss(self._apply(variables, x[None], model_key)[0], y)
+
+    def _apply(self, variables: Any, x: jax.Array, key: jax.Array) -> jax.Array:
+        if self.precision == "float32":
+            return self.network.apply(variables, x, key)
+        # Flax layers compute in the type that their inputs and parameters share.
+        variables, x = _cast((variables, x), self.precision)
+        return _cast(self.network.apply(variables, x, key), "float32")
+
+
+def _cast(tree: Any, dtype: str) -> Any:
+    return jax.tree.map(
+        lambda x: x.astype(dtype) if jnp.issubdtype(x.dtype, jnp.floating) else x, tree
+    )

@@ -1,7 +1,7 @@
 """Training data whose rows stay on disk until a step draws them."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,14 +13,10 @@ from dpshift.data.lazy import LazyRows
 _RESIDENT_BYTES = 4 * 2**30
 
 
-class Fetched(NamedTuple):
-    """One chunk's rows of a streamed array, which stand in for the whole of it."""
-
-    rows: Any
-
-
 def placed(x: Any) -> jax.Array | LazyRows:
     """On the device, unless it is lazy or memory-mapped."""
+    if isinstance(x, jax.Array):
+        return x
     x = lazy.as_rows(x) if isinstance(x, np.memmap) else x
     if isinstance(x, LazyRows):
         return jnp.asarray(x[:]) if x.is_kept else x
@@ -34,28 +30,33 @@ def placed_for_a_run(x: Any) -> jax.Array | LazyRows:
     return jnp.asarray(x[:]) if fits and jax.default_backend() != "cpu" else x
 
 
-def is_streamed(data: Any) -> bool:
-    return any(isinstance(leaf, LazyRows) for leaf in jax.tree.leaves(data))
+def split(data: Any) -> tuple[Any, Any]:
+    """The arrays that are on the device, and those that stream; each has None for the others."""
+    resident = jax.tree.map(lambda x: None if isinstance(x, LazyRows) else x, data)
+    return resident, jax.tree.map(lambda x: x if isinstance(x, LazyRows) else None, data)
 
 
-def fetch(data: Any, rows: np.ndarray) -> Any:
-    """`data` with those rows in place of each streamed array."""
-    return jax.tree.map(lambda x: Fetched(x[rows]) if isinstance(x, LazyRows) else x, data)
+def batch(resident: Any, fetched: Any, rows: jax.Array) -> Any:
+    """Those rows of the resident arrays, with the fetched ones in their places."""
+
+    def either(whole: Any, part: Any) -> Any:
+        return part if whole is None else whole[rows]
+
+    return jax.tree.map(either, resident, fetched, is_leaf=lambda x: x is None)
 
 
-def batch(data: Any, rows: jax.Array) -> Any:
-    """Those rows of what `fetch` returned for them."""
+def example(data: Any) -> Any:
+    """The shapes and types of one row, to trace with."""
 
-    def is_fetched(x: Any) -> bool:
-        return isinstance(x, Fetched)
+    def row(x: Any) -> jax.ShapeDtypeStruct:
+        dtype = jax.dtypes.canonicalize_dtype(x.dtype, allow_extended_dtype=True)
+        return jax.ShapeDtypeStruct(x.shape[1:], dtype)
 
-    return jax.tree.map(lambda x: x.rows if is_fetched(x) else x[rows], data, is_leaf=is_fetched)
+    return jax.tree.map(row, data)
 
 
-def blank(data: Any) -> Any:
-    """`data` with one row of zeros in place of each streamed array, to trace with."""
-
-    def one_row(x: Any) -> Any:
-        return np.zeros((1, *x.row_shape), x.dtype) if isinstance(x, LazyRows) else x
-
-    return jax.tree.map(one_row, data)
+def sample(x: jax.Array | LazyRows) -> np.ndarray:
+    """Enough of an array to tell it from another, without reading a whole stream."""
+    if isinstance(x, LazyRows):
+        return x[:: max(len(x) // 64, 1)]
+    return np.asarray(x)

@@ -60,10 +60,10 @@ def _apply(network: Network, variables: Any, x: jax.Array) -> jax.Array:
     return network.apply(variables, as_inputs(x))
 
 
-def batched_outputs(network: Network, variables: Any, x: Any) -> np.ndarray:
+def batched_outputs(network: Network, variables: Any, x: Any, *, models: int = 1) -> np.ndarray:
     """Pads the last batch, so that sets of all sizes share a few compiled functions."""
     x = lazy.as_rows(x)
-    budget = _PREDICT_VALUES * (1 if jax.default_backend() == "cpu" else 32)
+    budget = _PREDICT_VALUES * (1 if jax.default_backend() == "cpu" else max(32 // models, 1))
     enough = next((rows for rows in (16, 128) if rows >= len(x)), 1024)
     size = min(max(budget // math.prod(x.shape[1:]), 1), enough)
     parts = []

@@ -1,109 +1,143 @@
 """dpshift, and the other ways to take the step in JAX."""
 
+import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import jax_privacy
 import numpy as np
 import optax
 
 import dpshift
-from dpshift.models import CifarCNN
-from workload import CLIP_NORM, LEARNING_RATE, MOMENTUM, Contender, Workload
+from dpshift.training import mechanism
+from dpshift.training.frozen import Frozen
+from dpshift.training.network import as_inputs
+from workload import CLIP_NORM, LEARNING_RATE, MOMENTUM, ROWS, SIGMA, Workload
 
+PLAIN = "JAX, not private"
 _OPTIMIZER = optax.sgd(LEARNING_RATE, MOMENTUM, nesterov=True)
 _KEY = jax.random.key(0)
 
 
-def _batch_loss(params: Any, batch: Any) -> jax.Array:
-    logits: Any = CifarCNN().apply(params, batch[0])
-    return optax.softmax_cross_entropy_with_integer_labels(logits, batch[1]).sum()
+def _losses(workload: Workload, dtype: Any, params: Any, batch: Any) -> jax.Array:
+    params, x = optax.tree.cast(params, dtype), as_inputs(batch[0])
+    x = x.astype(dtype) if x.dtype == jnp.float32 else x
+    logits: Any = workload.model.apply({"params": params}, x)
+    return optax.softmax_cross_entropy_with_integer_labels(logits.astype(jnp.float32), batch[1])
 
 
-def _example_loss(params: Any, example: Any) -> jax.Array:
-    return _batch_loss(params, jax.tree.map(lambda x: x[None], example))
+@functools.cache
+def _example_loss(workload: Workload, dtype: Any) -> Callable[[Any, Any], jax.Array]:
+    return lambda params, row: _losses(workload, dtype, params, [x[None] for x in row])[0]
 
 
-def _change(params: Any, workload: Workload) -> np.ndarray:
-    new, old = (p["params"]["Dense_1"]["kernel"] for p in (params, workload.params))
-    jax.block_until_ready(params)
-    return np.asarray(new) - np.asarray(old)
+class Dpshift:
+    """The public step, as a user calls it."""
 
-
-def _dpshift(workload: Workload, copies: int) -> Callable[[float], np.ndarray]:
-    """The public step. With one copy of the batch as its dataset, it draws all of it."""
-    size = len(workload.labels)
-    data = tuple(jnp.concatenate([x] * copies) for x in (workload.images, workload.labels))
-    state = None
-
-    def step(sigma: float) -> np.ndarray:
-        nonlocal state
+    def __init__(
+        self,
+        workload: Workload,
+        batch_size: int,
+        chunk_size: int | None = None,
+        *,
+        dtype: Any = jnp.float32,
+        is_private: bool = True,
+    ) -> None:
+        sigma, clip = (SIGMA, CLIP_NORM) if is_private else (0, math.inf)
         plan = dpshift.Plan(
-            num_examples=size * copies,
-            batch_size=size,
-            steps=10**6,
+            num_examples=ROWS,
+            batch_size=batch_size,
+            steps=10**9,
             noise_multiplier=sigma,
-            clip_norm=CLIP_NORM,
+            clip_norm=clip,
         )
-        private_step = dpshift.PrivateStep(_example_loss, _OPTIMIZER, plan)
-        state, _ = private_step(_KEY, state or private_step.init(workload.params), data)
-        return _change(state.params, workload)
+        loss = _example_loss(workload, dtype)
+        self._step = dpshift.PrivateStep(loss, _OPTIMIZER, plan, chunk_size=chunk_size, donate=True)
+        self._noiseless = dataclasses.replace(plan, noise_multiplier=0)
+        self._state, self._data = self._step.init(workload.params), workload.on_device
 
-    return step
+    def first_rows(self) -> np.ndarray:
+        """The batch that `first_gradient` draws for itself."""
+        dials = mechanism.Dials.of(
+            _KEY, self._noiseless, Frozen.resolve(False, self._state.params), None
+        )
+        draw = mechanism.draw(ROWS, None, dials, self._state.step).marks.as_draw(ROWS)
+        return np.asarray(draw.indices[: draw.size])
+
+    def first_gradient(self, rows: np.ndarray) -> Any:
+        step = dataclasses.replace(self._step, plan=self._noiseless)
+        state, _ = step(_KEY, step.init(self._state.params), self._data)
+        return jax.device_get(optax.tree.get(state.opt_state, "trace"))
+
+    def steps(self, count: int) -> int:
+        sizes = []
+        for _ in range(count):
+            self._state, info = self._step(_KEY, self._state, self._data)
+            sizes.append(info.batch_size)
+        jax.block_until_ready(self._state)
+        return sum(map(int, sizes))
 
 
-def _by_vmap(params: Any, batch: Any) -> Any:
-    grads = jax.vmap(jax.grad(_example_loss), (None, 0))(params, batch)
-    weights = 1 / jnp.maximum(1, jax.vmap(optax.tree.norm)(grads) / CLIP_NORM)
+def _grad_sum(workload: Workload, name: str, params: Any, batch: Any, mask: jax.Array) -> Any:
+    losses = functools.partial(_losses, workload, jnp.float32)
+    if name == PLAIN:
+        return jax.grad(lambda params: losses(params, batch) @ mask.astype(jnp.float32))(params)
+    if name == "jax_privacy":
+        import jax_privacy
+
+        clipped = jax_privacy.clipped_grad(lambda *a: losses(*a).sum(), l2_clip_norm=CLIP_NORM)
+        return clipped(params, batch, is_padding_example=~mask)
+    grads = jax.vmap(jax.grad(_example_loss(workload, jnp.float32)), (None, 0))(params, batch)
+    weights = mask / jnp.maximum(1, jax.vmap(optax.tree.norm)(grads) / CLIP_NORM)
     return jax.tree.map(lambda g: jnp.tensordot(weights, g, 1), grads)
 
 
-def _accumulating(
-    workload: Workload, grad_sum: Callable[[Any, Any], Any], chunk_size: int, adds_noise: bool
-) -> Callable[[float], np.ndarray]:
-    size = len(workload.labels)
-    chunks = [
-        jax.device_put((workload.images[i : i + chunk_size], workload.labels[i : i + chunk_size]))
-        for i in range(0, size, chunk_size)
-    ]
-    zeros = jax.jit(optax.tree.zeros_like)
-    params, opt_state = workload.params, _OPTIMIZER.init(workload.params)
-
-    @functools.partial(jax.jit, donate_argnums=0)
-    def add(total: Any, params: Any, chunk: Any) -> Any:
-        return optax.tree.add(total, grad_sum(params, chunk))
-
-    @jax.jit
-    def update(total: Any, params: Any, opt_state: Any, stddev: float) -> Any:
-        if adds_noise:
-            total = optax.tree.add_scale(total, stddev, optax.tree.random_like(_KEY, total))
-        updates, opt_state = _OPTIMIZER.update(optax.tree.scale(1 / size, total), opt_state)
-        return optax.apply_updates(params, updates), opt_state
-
-    def step(sigma: float) -> np.ndarray:
-        nonlocal params, opt_state
-        total = zeros(params)
-        for chunk in chunks:
-            total = add(total, params, chunk)
-        params, opt_state = update(total, params, opt_state, sigma * CLIP_NORM)
-        return _change(params, workload)
-
-    return step
+@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=2)
+def _add(workload: Workload, name: str, total: Any, params: Any, data: Any, rows: Any) -> Any:
+    batch = jax.tree.map(lambda x: x[rows], data)
+    return optax.tree.add(total, _grad_sum(workload, name, params, batch, rows >= 0))
 
 
-def build(workload: Workload, chunk_sizes: list[int]) -> Iterator[Contender]:
-    yield Contender("dpshift", None, _dpshift(workload, 1))
-    yield Contender("dpshift, Poisson batches", None, _dpshift(workload, 16), has_fixed_batch=False)
-    peer = jax_privacy.clipped_grad(_batch_loss, l2_clip_norm=CLIP_NORM, batch_argnums=1)
-    for name, grad_sum, is_private in (
-        ("JAX, not private", jax.grad(_batch_loss), False),
-        ("vmap(grad)", _by_vmap, True),
-        ("jax_privacy", peer, True),
-    ):
-        for size in chunk_sizes:
-            yield Contender(
-                name, size, _accumulating(workload, grad_sum, size, is_private), is_private
-            )
+@functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
+def _update(adds_noise: bool, state: Any, stddev: float, batch_size: float) -> Any:
+    total, params, opt_state, key = state
+    if adds_noise:
+        key, noise_key = jax.random.split(key)
+        total = optax.tree.add_scale(total, stddev, optax.tree.random_like(noise_key, total))
+    updates, opt_state = _OPTIMIZER.update(optax.tree.scale(1 / batch_size, total), opt_state)
+    return optax.tree.zeros_like(total), optax.apply_updates(params, updates), opt_state, key
+
+
+class Peer:
+    """Draws on the host, pads to whole chunks and adds them up, with its buffers donated."""
+
+    def __init__(self, name: str, workload: Workload, batch_size: int, chunk_size: int) -> None:
+        self._name, self._workload = name, workload
+        self._batch_size, self._chunk_size = batch_size, chunk_size
+        self._rng, params = np.random.default_rng(0), jax.tree.map(jnp.array, workload.params)
+        zeros = jax.tree.map(lambda p: jnp.array(np.zeros_like(p)), workload.params)
+        self._state = (zeros, params, _OPTIMIZER.init(params), jax.random.key(0))
+
+    def _step(self, rows: np.ndarray, sigma: float) -> None:
+        total, params, *rest = self._state
+        padded = np.append(rows, np.full(-len(rows) % self._chunk_size, -1)).astype(np.int32)
+        for chunk in padded.reshape(-1, self._chunk_size):
+            total = _add(self._workload, self._name, total, params, self._workload.on_device, chunk)
+        scalars = (sigma * CLIP_NORM, self._batch_size)
+        self._state = _update(self._name != PLAIN, (total, params, *rest), *scalars)
+
+    def first_gradient(self, rows: np.ndarray) -> Any:
+        self._step(rows, 0.0)
+        return jax.tree.map(np.array, optax.tree.get(self._state[2], "trace"))
+
+    def steps(self, count: int) -> int:
+        drawn = 0
+        for _ in range(count):
+            rows = np.flatnonzero(self._rng.random(ROWS) < self._batch_size / ROWS)
+            self._step(rows, SIGMA)
+            drawn += len(rows)
+        jax.block_until_ready(self._state)
+        return drawn

@@ -1,79 +1,80 @@
 """The same step in each of Opacus's modes."""
 
+import functools
+import itertools
 import warnings
-from collections.abc import Callable, Iterator
 from typing import Any
 
-import jax
 import numpy as np
 import torch
 from opacus import PrivacyEngine
-from torch import nn
+from opacus.utils.uniform_sampler import UniformWithReplacementSampler
 
-from workload import CLIP_NORM, LEARNING_RATE, MOMENTUM, Contender, Workload
+from torch_models import Twin
+from workload import CLIP_NORM, IS_CPU, LEARNING_RATE, MOMENTUM, ROWS, SIGMA, Workload
 
-_DEVICE = "cpu" if jax.default_backend() == "cpu" else "cuda"
-
-
-def _model(params: Any) -> Any:
-    """`CifarCNN`, with its weights."""
-    weights = jax.tree.map(np.array, params["params"])
-    layers = []
-
-    def add(layer: Any, name: str, kernel: np.ndarray) -> None:
-        layer.weight.data = torch.from_numpy(np.ascontiguousarray(kernel))
-        layer.bias.data = torch.from_numpy(weights[name]["bias"])
-        layers.append(layer)
-
-    for number in range(6):
-        kernel = weights[f"Conv_{number}"]["kernel"].transpose(3, 2, 0, 1)
-        add(nn.Conv2d(kernel.shape[1], kernel.shape[0], 3, padding=1), f"Conv_{number}", kernel)
-        layers += [nn.MaxPool2d(2), nn.Tanh()] if number % 2 else [nn.Tanh()]
-    layers.append(nn.Flatten())
-    channels_first = weights["Dense_0"]["kernel"].reshape(4, 4, 128, 128).transpose(3, 2, 0, 1)
-    add(nn.Linear(2048, 128), "Dense_0", channels_first.reshape(128, 2048))
-    layers.append(nn.Tanh())
-    add(nn.Linear(128, 10), "Dense_1", weights["Dense_1"]["kernel"].T)
-    return nn.Sequential(*layers).to(_DEVICE)
+MODES = ("hooks", "functorch", "ew", "ghost")
+_DEVICE = "cpu" if IS_CPU else "cuda"
 
 
-def _opacus(workload: Workload, mode: str, chunk_size: int) -> Callable[[float], np.ndarray]:
-    images = np.ascontiguousarray((workload.images.transpose(0, 3, 1, 2) - 0.45) / 0.225)
-    x, y = (
-        torch.from_numpy(images).to(_DEVICE),
-        torch.from_numpy(workload.labels).long().to(_DEVICE),
+@functools.lru_cache(maxsize=1)
+def _on_device(workload: Workload) -> tuple[Any, Any]:
+    x, y = map(torch.from_numpy, workload.data)
+    x = (
+        x.permute(0, 3, 1, 2).clone(memory_format=torch.contiguous_format)
+        if x.ndim == 4
+        else x.long()
     )
-    network, criterion = _model(workload.params), nn.CrossEntropyLoss()
-    model, optimizer, *rest = PrivacyEngine().make_private(
-        module=network,
-        optimizer=torch.optim.SGD(network.parameters(), LEARNING_RATE, MOMENTUM, nesterov=True),
-        data_loader=torch.utils.data.DataLoader(torch.utils.data.TensorDataset(x, y), len(y)),
-        criterion=criterion,
-        noise_multiplier=1.0,
-        max_grad_norm=CLIP_NORM,
-        grad_sample_mode=mode,
-        poisson_sampling=False,
-    )
-    criterion = rest[0] if mode == "ghost" else criterion
-    initial = np.asarray(workload.params["params"]["Dense_1"]["kernel"])
+    return x.to(_DEVICE), y.long().to(_DEVICE)
 
-    def step(sigma: float) -> np.ndarray:
+
+class Opacus:
+    """Opacus's own sampler indexes data on the device, which spares it a `DataLoader`."""
+
+    def __init__(self, mode: str, workload: Workload, batch_size: int, chunk_size: int) -> None:
+        warnings.filterwarnings("ignore", message="Secure RNG|Full backward hook|.*not writable")
+        # JAX uses TF32 on a GPU by default. Poisson batches would have cuDNN tune every new size.
+        torch.backends.cuda.matmul.allow_tf32 = True
+        self._data, self._chunk_size = _on_device(workload), chunk_size
+        self._twin = Twin(workload.name, workload.params).to(_DEVICE)
+        self._criterion = torch.nn.CrossEntropyLoss()
+        rows = torch.utils.data.TensorDataset(self._data[1][:batch_size])
+        self._model, self._optimizer, *rest = PrivacyEngine().make_private(
+            module=self._twin,
+            optimizer=torch.optim.SGD(
+                self._twin.parameters(), LEARNING_RATE, MOMENTUM, nesterov=True
+            ),
+            data_loader=torch.utils.data.DataLoader(rows, batch_size),  # it sets the divisor
+            criterion=self._criterion,
+            noise_multiplier=SIGMA,
+            max_grad_norm=CLIP_NORM,
+            grad_sample_mode=mode,
+            poisson_sampling=False,
+        )
+        self._criterion = rest[0] if mode == "ghost" else self._criterion
+        sampler = UniformWithReplacementSampler(num_samples=ROWS, sample_rate=batch_size / ROWS)
+        self._draws = itertools.chain.from_iterable(itertools.repeat(sampler))
+
+    def _step(self, rows: Any, sigma: float) -> None:
+        (x, y), optimizer = self._data, self._optimizer
         optimizer.noise_multiplier = sigma
-        for start in range(0, len(y), chunk_size):
-            rows = slice(start, start + chunk_size)
-            optimizer.signal_skip_step(rows.stop < len(y))  # as BatchMemoryManager does
-            optimizer.zero_grad()
-            criterion(model(x[rows]), y[rows]).backward()
+        # Even chunks and skipped steps, as Opacus's BatchMemoryManager makes them.
+        chunks = torch.tensor(rows, device=_DEVICE).tensor_split(-(-len(rows) // self._chunk_size))
+        for chunk in chunks:
+            optimizer.signal_skip_step(chunk is not chunks[-1])
+            self._criterion(self._model(x[chunk]), y[chunk]).backward()
             optimizer.step()
-        return network[-1].weight.detach().cpu().numpy().T - initial
+            optimizer.zero_grad(set_to_none=True)
 
-    return step
+    def first_gradient(self, rows: np.ndarray) -> Any:
+        self._step(rows, 0.0)
+        return self._twin.as_flax(lambda p: self._optimizer.state[p]["momentum_buffer"].clone())
 
-
-def build(workload: Workload, chunk_sizes: list[int]) -> Iterator[Contender]:
-    warnings.filterwarnings("ignore", message="Secure RNG|Full backward hook")
-    # JAX uses TF32 on a GPU by default.
-    torch.backends.cudnn.benchmark = torch.backends.cuda.matmul.allow_tf32 = True
-    for mode in ("hooks", "ew", "ghost"):
-        for size in chunk_sizes:
-            yield Contender(f"Opacus {mode}", size, _opacus(workload, mode, size))
+    def steps(self, count: int) -> int:
+        drawn = 0
+        for rows in itertools.islice(self._draws, count):
+            self._step(rows, SIGMA)
+            drawn += len(rows)
+        if not IS_CPU:
+            torch.cuda.synchronize()
+        return drawn

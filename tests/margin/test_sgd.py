@@ -5,6 +5,7 @@ import pytest
 
 import dpshift
 from dpshift.margin import sgd
+from dpshift.privacy import sampling
 from dpshift.privacy.plan import Plan
 
 KEY = jax.random.key(0)
@@ -15,7 +16,8 @@ def test_each_column_s_sum_is_the_clipped_sum_of_the_drawn_rows():
     z = jnp.asarray(rng.normal(size=(60, 4)) * rng.uniform(0, 1, (60, 1)))
     w, clips = jnp.asarray(rng.normal(size=(3, 4))), jnp.array([1.0, 0.3, 0.003])
     norms = jnp.linalg.norm(z, axis=1, keepdims=True)
-    draw = jax.jit(Plan(num_examples=60, batch_size=30, steps=1, noise_multiplier=1).sample)(KEY)
+    marks = sampling.mark_rows(KEY, 60, np.uint32(sampling.rate_threshold(0.5)))
+    draw = marks.as_draw(60)
     assert draw.size % 7  # the last chunk holds padding
 
     def factors(margins, drawn):
@@ -28,7 +30,7 @@ def test_each_column_s_sum_is_the_clipped_sum_of_the_drawn_rows():
 
         return dpshift.clipped_grad_sum(loss, w, rows, clip_norm=clip, method="vmap")[0]
 
-    pulls = np.array(sgd.batch_pull(z, draw, 7, w, factors))
+    pulls = np.array(sgd.batch_pull(z, marks, 7, w, factors))
     rows = np.array(z)[np.array(draw.indices)[: int(draw.size)]]
     for pull, weights, clip in zip(pulls, np.array(w), clips.tolist(), strict=True):
         np.testing.assert_allclose(-clip * pull, reference(weights, rows, clip), atol=1e-3 * clip)

@@ -6,7 +6,6 @@ import pytest
 from dpshift import DpshiftError, run_study
 from dpshift.report import sections
 from dpshift.studies import selection, store
-from dpshift.training import loop
 
 
 def chosen(validation_scores):
@@ -40,16 +39,10 @@ def test_a_setting_that_diverged_does_not_win():
     assert chosen({1: [math.nan], 2: [math.nan]}) == {1}
 
 
-def test_a_grid_stores_every_run_and_reports_the_chosen_ones(quick, monkeypatch):
-    keys, train = set(), loop.train
-
-    def recording(key, *arguments, **options):
-        keys.add(tuple(jax.random.key_data(key).tolist()))
-        return train(key, *arguments, **options)
-
-    monkeypatch.setattr(loop, "train", recording)
+def test_a_grid_stores_every_run_and_reports_the_chosen_ones(quick, trainings):
     grid = {"erm.learning_rate": "1e-9,0.3", "sl.clip_norm": (1e-9, 1), "sl.noise_multipliers": 0.1}
     results = run_study(quick | {"study": "label"} | grid)
+    keys = {tuple(jax.random.key_data(run.key).tolist()) for _, run in trainings}
     assert len(keys) == results.record["runs_planned"] == 8
     settings = results.selected[["method", "learning_rate", "clip_norm"]].drop_duplicates()
     assert settings.to_numpy().tolist() == [

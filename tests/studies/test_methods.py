@@ -182,7 +182,7 @@ def test_a_dry_run_refuses_the_folder_that_the_run_would(tmp_path, capsys):
 
 def test_the_estimate_adds_up_timed_steps(quick, monkeypatch):
     monkeypatch.setattr(timing, "monotonic", lambda: 0)
-    monkeypatch.setattr(timing, "_step_seconds", lambda run: run.plan.batch_size / 100)
+    monkeypatch.setattr(timing, "_step_seconds", lambda run, *_: run.plan.batch_size / 100)
     monkeypatch.setattr(timing, "_row_seconds", lambda run: (0, 0))
     runs = pipeline.prepare(quick | {"study": "label"}, None).runs
     assert timing.seconds(runs) == pytest.approx(2 * (2 * 29 * 128 + 2 * 20 * 180) / 100)

@@ -12,20 +12,6 @@ import dpshift
 from dpshift import Dataset, DpshiftError, Scenario, ShiftedSet, Split, run_study
 from dpshift.report import sections
 from dpshift.studies import store
-from dpshift.training import loop
-
-
-@pytest.fixture
-def trainings(monkeypatch):
-    """Records every call of the training loop."""
-    calls, train = [], loop.train
-
-    def recording(key, model, data, **options):
-        calls.append({"key": key, "data": data} | options)
-        return train(key, model, data, **options)
-
-    monkeypatch.setattr(loop, "train", recording)
-    return calls
 
 
 def test_each_model_is_trained_once_and_scored_on_every_test_set(quick, trainings, tmp_path):
@@ -45,8 +31,8 @@ def test_each_model_is_trained_once_and_scored_on_every_test_set(quick, training
 def test_stored_epsilon_is_that_of_the_plan_that_ran(quick, trainings):
     sl = {"batch_size": 45, "noise_multipliers": 3.0}
     table = run_study(quick | {"study": "label", "methods": "sl", "sl": sl}).table
-    (x, _), plan = trainings[0]["data"], trainings[0]["plan"]
-    assert (len(x), len(trainings[0]["validation"][0]), plan.steps) == (180, 20, 80)
+    job, run = trainings[0]
+    assert (len(job.data[0]), len(job.validation[0]), run.plan.steps) == (180, 20, 80)
     mechanism = {"noise_multiplier": 3.0, "sampling_rate": 0.25, "steps": 80}
     assert set(table.epsilon) == {dpshift.epsilon(**mechanism, delta=1e-5)}
     tv = dpshift.total_variation(**mechanism, relation="replace-one")
@@ -56,15 +42,16 @@ def test_stored_epsilon_is_that_of_the_plan_that_ran(quick, trainings):
 def test_runs_share_no_key_but_start_alike_within_a_seed(quick, trainings):
     table = run_study(quick | {"study": "subpopulation", "shift.severities": 5}).table
     for name, distinct in (("key", 2 * 2 * 4), ("init_key", 2)):
-        assert len({tuple(jax.random.key_data(c[name]).tolist()) for c in trainings}) == distinct
+        keys = [jax.random.key_data(getattr(run, name)).tolist() for _, run in trainings]
+        assert len(set(map(tuple, keys))) == distinct
     worst = table[(table.metric == "worst_group_accuracy") & (table.method == "erm")]
     clean, shifted = worst[worst.split == "test"].groupby("severity").value.mean()
     assert shifted < clean - 0.2
 
 
 def test_a_run_does_not_depend_on_which_others_ran(quick):
-    whole = run_study(quick | {"study": "label"}).table
-    alone = run_study(quick | {"study": "label", "seeds": 1, "methods": "sl"}).table
+    whole = run_study(quick | {"study": "label"}, stack_size=1).table
+    alone = run_study(quick | {"study": "label", "seeds": 1, "methods": "sl"}, stack_size=1).table
     assert alone.value.tolist() == whole[(whole.seed == 1) & (whole.method == "sl")].value.tolist()
 
 
@@ -151,7 +138,7 @@ def interrupt(label, share):
 
 def test_an_interrupted_study_keeps_its_runs_and_says_it_is_partial(quick, tmp_path):
     with pytest.raises(InterruptError):
-        run_study(quick | {"study": "label"}, tmp_path, on_progress=interrupt)
+        run_study(quick | {"study": "label"}, tmp_path, on_progress=interrupt, stack_size=1)
     assert "Partial study: 4 of 8" in dpshift.write_report(tmp_path).read_text(encoding="utf-8")
 
 

@@ -75,7 +75,7 @@ def test_group_dro_weighs_the_gradient_and_raises_the_worse_group():
     variables = {"params": 2.0, group_dro.WEIGHTS: jnp.log(jnp.array([1.0, 3.0]))}
     value, grads = jax.value_and_grad(loss)(variables, (5.0, 1), KEY)
     assert (value, grads["params"]) == pytest.approx((2 * 0.75 * 10, 2 * 0.75 * 5))
-    optimizer = group_dro.with_weight_updates(optax.sgd(1.0), 0.01)
+    optimizer = group_dro.WithWeightUpdates(optax.sgd, 0.01)(learning_rate=1.0)
     updates, _ = optimizer.update(grads, optimizer.init(variables))
     assert updates[group_dro.WEIGHTS].tolist() == pytest.approx([0, 0.01 * 2 * 10])
 

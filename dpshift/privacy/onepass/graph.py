@@ -103,6 +103,13 @@ def all_ops(steps: Sequence[Op | Remat]) -> Iterator[Op]:
             yield step
 
 
+def all_equations(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
+    """Those inside control flow and custom derivatives too."""
+    yield from jaxpr.eqns
+    for inner in core.subjaxprs(jaxpr):
+        yield from all_equations(inner)
+
+
 def apply(op: Op, *args: Any) -> list[Any]:
     primitive = op.eqn.primitive
     with op.eqn.ctx.manager:

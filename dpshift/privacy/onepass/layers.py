@@ -74,13 +74,20 @@ def _convolution(op: Op, place: int, inputs: jax.Array, cotangents: jax.Array) -
     groups, size = op.eqn.params["feature_group_count"], len(inputs)
     shape = op.input_shape(place)
     fan_out, channels, *window = (shape[axis] for axis in kernel_spec)
-    a = inputs.reshape(size, -1, math.prod(window), groups, channels)
+    taps = patches.taps(op)
+    a = inputs.reshape(size, -1, math.prod(map(len, taps)), groups, channels)
     g = _merge_axes(cotangents, patches.channels_last(output_spec))
     g = g.reshape(size, -1, groups, fan_out // groups)
     grads = norms.outer_products(_merge_axes(a, [2], [0], [1, 3]), _merge_axes(g, [1], [0], [2]))
-    # A kernel's output axis runs over the groups first.
-    regrouped = grads._replace(weighted_sum=lambda w: grads.weighted_sum(w).swapaxes(0, 1))
-    return _laid_out(regrouped, shape, patches.kernel_order(kernel_spec))
+
+    def weighted_sum(weights: jax.Array) -> jax.Array:
+        # A kernel's output axis runs over the groups first.
+        total = grads.weighted_sum(weights).swapaxes(0, 1).reshape(*map(len, taps), -1)
+        idle = [(span.start, side - span.stop) for span, side in zip(taps, window, strict=True)]
+        return jnp.pad(total, [*idle, (0, 0)])
+
+    whole = grads._replace(weighted_sum=weighted_sum)
+    return _laid_out(whole, shape, patches.kernel_order(kernel_spec))
 
 
 def _is_kernel(op: Op, place: int) -> bool:
@@ -106,6 +113,23 @@ def _embedding(op: Op, place: int, rows: jax.Array, cotangents: jax.Array) -> Ex
         rows = jnp.clip(rows, 0, shape[0] - 1)
     grads = norms.table_rows(rows, cotangents.reshape(*rows.shape, -1), shape[0])
     return _laid_out(grads, shape, range(len(shape)))
+
+
+def held_values(op: Op, place: int) -> int:
+    """About how many values a layer's rule keeps for one example, beside its activations."""
+    shape, outputs = op.input_shape(place), math.prod(op.output_shape)
+    if op.name == "gather":
+        return outputs
+    numbers = op.eqn.params["dimension_numbers"]
+    if op.name == "dot_general":
+        fan_in = math.prod(shape[axis] for axis in numbers[0][place])
+        fan_out = math.prod(shape) // fan_in
+    else:
+        fan_out, channels = (shape[axis] for axis in numbers[1][:2])
+        fan_in = channels * math.prod(map(len, patches.taps(op)))
+    positions = outputs // fan_out
+    is_gram = norms.prefers_gram(positions, fan_in, fan_out)
+    return positions * fan_in + (2 * positions**2 if is_gram else fan_in * fan_out)
 
 
 LAYERS = {

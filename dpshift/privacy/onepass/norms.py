@@ -15,6 +15,7 @@ import jax.numpy as jnp
 _GRAM_BUDGET = 8
 # Inner products are summed in blocks of this length, which keeps their rounding error small.
 _GRAM_BLOCK = 64
+_OVER_EXAMPLES = (((0, 2), (0, 2)), ((1,), (1,)))
 
 _exact_einsum = functools.partial(jnp.einsum, precision=jax.lax.Precision.HIGHEST)
 
@@ -42,6 +43,11 @@ def _scaled(weights: jax.Array, x: jax.Array) -> jax.Array:
     return _kept(weights, x) * _per_example(weights, x)
 
 
+def _squares(x: jax.Array) -> jax.Array:
+    rows = x.reshape(-1, x.shape[-1])  # with axes of length 1, a CPU takes ten times as long
+    return jnp.sum(rows * rows, axis=1).reshape(x.shape[:-1])
+
+
 def explicit(grads: jax.Array) -> ExampleGrads:
     """Gradients written out along a leading example axis."""
     grads = widen(grads)
@@ -51,7 +57,7 @@ def explicit(grads: jax.Array) -> ExampleGrads:
         total = _exact_einsum("b,bp->p", weights.astype(flat.dtype), _kept(weights, flat))
         return total.reshape(grads.shape[1:])
 
-    return ExampleGrads(jnp.sum(flat * flat, axis=1), weighted_sum)
+    return ExampleGrads(_squares(flat), weighted_sum)
 
 
 def prefers_gram(positions: int, fan_in: int, fan_out: int) -> bool:
@@ -74,7 +80,12 @@ def outer_products(inputs: jax.Array, cotangents: jax.Array) -> ExampleGrads:
         return explicit(jnp.einsum("bgtk,bgto->bgko", a, g))
 
     def weighted_sum(weights: jax.Array) -> jax.Array:
-        return _exact_einsum("bgtk,bgto->gko", _kept(weights, a), _scaled(weights, g))
+        kept, scaled = _kept(weights, a), _scaled(weights, g)
+        # XLA copies the left operand to transpose it, so that should be the smaller one.
+        if 8 * g.shape[3] <= a.shape[3]:
+            product = jax.lax.dot_general(scaled, kept, _OVER_EXAMPLES, "highest")
+            return jax.lax.optimization_barrier(product).swapaxes(1, 2)
+        return jax.lax.dot_general(kept, scaled, _OVER_EXAMPLES, "highest")
 
     return ExampleGrads(_gram_squared_norms(a, g).sum(axis=1), weighted_sum)
 
@@ -91,8 +102,8 @@ def _gram_squared_norms(a: jax.Array, g: jax.Array) -> jax.Array:
     limits = jnp.finfo(jnp.result_type(a, g))
     # A square that underflows can still matter once the other factor multiplies it.
     a_lost, g_lost = fan_in * limits.tiny, fan_out * limits.tiny
-    a_squares = jnp.sum(a * a, axis=-1) + a_lost
-    g_squares = jnp.sum(g * g, axis=-1) + g_lost
+    a_squares = _squares(a) + a_lost
+    g_squares = _squares(g) + g_lost
     if positions == 1:
         return (a_squares * g_squares)[..., 0]
 
@@ -102,16 +113,19 @@ def _gram_squared_norms(a: jax.Array, g: jax.Array) -> jax.Array:
     total = jnp.sum(jnp.sqrt(a_squares) * jnp.sqrt(g_squares), axis=-1)
     by_gram = estimate + 16 * limits.eps * total**2
 
-    def written_out() -> jax.Array:
-        def norm(example: tuple[jax.Array, jax.Array]) -> jax.Array:
-            return jnp.linalg.norm(_exact_einsum("gtk,gto->gko", *example), axis=(1, 2))
-
-        # The allowance is the worst rounding of this product and of the weighted sum.
-        return (jax.lax.map(norm, (a, g)) + (positions + 1) * limits.eps * total) ** 2
-
     # Unrelated positions give total^2 = positions * estimate. Far past that, Gram loses its digits.
-    cancels = total**2 > 4 * positions * estimate
-    return jnp.where(cancels, jax.lax.cond(cancels.any(), written_out, lambda: by_gram), by_gram)
+    cancels = (total**2 > 4 * positions * estimate).any(axis=1)
+
+    def write_out_next(loop: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        left, squares = loop
+        i = left.argmax()
+        norm = jnp.linalg.norm(_exact_einsum("gtk,gto->gko", a[i], g[i]), axis=(1, 2))
+        # The allowance is the worst rounding of this product and of the weighted sum.
+        bound = norm + (positions + 1) * limits.eps * total[i]
+        return left.at[i].set(False), squares.at[i].set(bound**2)
+
+    # Under `vmap` a `cond` would always take both branches; a loop still runs only as needed.
+    return jax.lax.while_loop(lambda loop: loop[0].any(), write_out_next, (cancels, by_gram))[1]
 
 
 def table_rows(rows: jax.Array, cotangents: jax.Array, num_rows: int) -> ExampleGrads:

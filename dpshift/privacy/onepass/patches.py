@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Sequence
 
 import jax
@@ -11,6 +12,10 @@ from jax import lax
 
 from dpshift.privacy.onepass import graph as graphs
 from dpshift.privacy.onepass.graph import Op
+
+# XLA's own derivative beats going back through the patches, unless the convolution has so few
+# positions that turning its kernel round is most of the work.
+_FEW_POSITIONS = 16
 
 
 def channels_last(spec: Sequence[int]) -> tuple[int, ...]:
@@ -23,49 +28,71 @@ def kernel_order(spec: Sequence[int]) -> tuple[int, ...]:
     return (*spec[2:], spec[1], spec[0])
 
 
-def extract(op: Op, images: jax.Array) -> jax.Array:
-    """What the kernel sees at each step: (batch, *steps, window size * channels)."""
+def taps(op: Op) -> list[range]:
+    """Along each axis of the window, the span of the kernel that ever meets the image.
+
+    On a small image the rest sees only padding, and has no effect and no gradient.
+    """
     params = op.eqn.params
     image_spec, kernel_spec, output_spec = params["dimension_numbers"]
+    spans = []
+    for axis, (low, _) in enumerate(params["padding"]):
+        extent = (op.input_shape(0)[image_spec[axis + 2]] - 1) * params["lhs_dilation"][axis]
+        starts = np.arange(op.output_shape[output_spec[axis + 2]]) * params["window_strides"][axis]
+        offsets = np.arange(op.input_shape(1)[kernel_spec[axis + 2]]) * params["rhs_dilation"][axis]
+        places = starts[:, None] + offsets - low
+        live = np.flatnonzero(((places >= 0) & (places <= extent)).any(axis=0)).tolist() or [0]
+        spans.append(range(live[0], live[-1] + 1))
+    return spans
+
+
+def extract(op: Op, images: jax.Array) -> jax.Array:
+    """What the kernel sees at each step: (batch, *steps, taps * channels)."""
+    params = op.eqn.params
+    image_spec, _, output_spec = params["dimension_numbers"]
     spread = zip(params["padding"], params["lhs_dilation"], strict=True)
     padding = [(0, 0, 0), *((low, high, gap - 1) for (low, high), gap in spread), (0, 0, 0)]
     x = lax.pad(images.transpose(channels_last(image_spec)), jnp.zeros((), images.dtype), padding)
     strides = np.array(params["window_strides"])
     spans = (np.take(op.output_shape, output_spec[2:]) - 1) * strides + 1
-    window = np.take(op.input_shape(1), kernel_spec[2:])
     slices = [
         lax.slice(x, (0, *start, 0), (len(x), *(start + spans), x.shape[-1]), (1, *strides, 1))
-        for start in np.array(list(itertools.product(*map(range, window)))) * params["rhs_dilation"]
+        for start in np.array(list(itertools.product(*taps(op)))) * params["rhs_dilation"]
     ]
     return jnp.concatenate(slices, axis=-1)
 
 
 def convolve(op: Op, images: jax.Array, kernel: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The op's output, and the patches that its per-example gradient needs."""
-    patches = extract(op, images)
+    patches, params = extract(op, images), op.eqn.params
     # On a CPU, patches that are needed anyway make a product faster than XLA's convolution.
-    if jax.default_backend() == "cpu" and op.eqn.params["feature_group_count"] == 1:
-        return _by_product(op, images, kernel, patches), patches
-    return _native(op, images, kernel), patches
+    if jax.default_backend() != "cpu" or params["feature_group_count"] > 1:
+        return _native(op, images, kernel), patches
+    if math.prod(patches.shape[1:-1]) <= _FEW_POSITIONS:
+        return _product(op, kernel, patches), patches
+    return _with_native_derivative(op, images, kernel, patches), patches
 
 
 def _native(op: Op, images: jax.Array, kernel: jax.Array) -> jax.Array:
     return graphs.apply(op, images, kernel)[0]
 
 
-def _by_product(op: Op, images: jax.Array, kernel: jax.Array, patches: jax.Array) -> jax.Array:
+def _product(op: Op, kernel: jax.Array, patches: jax.Array) -> jax.Array:
     _, kernel_spec, output_spec = op.eqn.params["dimension_numbers"]
+    live = tuple(slice(span.start, span.stop) for span in taps(op))
+    matrix = kernel.transpose(kernel_order(kernel_spec))[live].reshape(patches.shape[-1], -1)
+    options = {name: op.eqn.params[name] for name in ("precision", "preferred_element_type")}
+    output = lax.dot_general(patches, matrix, (((patches.ndim - 1,), (0,)), ((), ())), **options)
+    return output.transpose(np.argsort(channels_last(output_spec)).tolist())
 
+
+def _with_native_derivative(
+    op: Op, images: jax.Array, kernel: jax.Array, patches: jax.Array
+) -> jax.Array:
     @jax.custom_jvp
     def product(images: jax.Array, kernel: jax.Array, patches: jax.Array) -> jax.Array:
-        matrix = kernel.transpose(kernel_order(kernel_spec)).reshape(patches.shape[-1], -1)
-        options = {name: op.eqn.params[name] for name in ("precision", "preferred_element_type")}
-        output = lax.dot_general(
-            patches, matrix, (((patches.ndim - 1,), (0,)), ((), ())), **options
-        )
-        return output.transpose(np.argsort(channels_last(output_spec)).tolist())
+        return _product(op, kernel, patches)
 
-    # Going back through the patches would be slower than the convolution's own derivative.
     @product.defjvp
     def derivative(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
         _, tangent = jax.jvp(functools.partial(_native, op), primals[:2], tangents[:2])

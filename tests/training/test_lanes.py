@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from dpshift.training import chunking
+from dpshift.training import lanes
 
 
 @pytest.mark.parametrize("cores", [1, 3, 64])
@@ -13,12 +13,12 @@ from dpshift.training import chunking
 def test_every_chunk_is_added_once_on_any_number_of_cores(cores, count, monkeypatch):
     monkeypatch.setattr(os, "cpu_count", lambda: cores)
     add = jax.jit(lambda number, sums: sums.at[number].add(1), donate_argnums=1)
-    total = chunking.sum_chunks(add, jnp.zeros(20), count)
+    total = lanes.sum_chunks(add, jnp.zeros(20), count)
     np.testing.assert_array_equal(total, np.arange(20) < count)
 
 
 def test_lanes_keep_the_caller_s_float64(monkeypatch):
     monkeypatch.setattr(os, "cpu_count", lambda: 2)
     with jax.enable_x64(True):
-        total = chunking.sum_chunks(lambda _, sums: sums + jnp.asarray(0.1), jnp.zeros(()), 4)
+        total = lanes.sum_chunks(lambda _, sums: sums + jnp.asarray(0.1), jnp.zeros(()), 4)
         assert float(total) == pytest.approx(0.4, rel=1e-14)

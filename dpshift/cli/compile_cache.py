@@ -1,0 +1,32 @@
+"""Keeps compiled programs between commands. The library itself leaves JAX's settings alone."""
+
+import contextlib
+import hashlib
+import platform
+from pathlib import Path
+
+from dpshift.checks import DpshiftError
+
+_MAX_BYTES = 2 * 2**30
+
+
+def _processor() -> str:
+    """Hosts that share a home folder must not load each other's machine code."""
+    about = platform.machine() + platform.processor()
+    with contextlib.suppress(OSError, StopIteration), Path("/proc/cpuinfo").open() as lines:
+        about += next(line for line in lines if line.startswith(("flags", "Features")))
+    return hashlib.sha256(about.encode()).hexdigest()[:12]
+
+
+def enable() -> None:
+    """Unless the user has a cache of their own, or none can be written."""
+    import jax
+
+    from dpshift.data import cache
+
+    if jax.config.values["jax_compilation_cache_dir"] is None:
+        with contextlib.suppress(DpshiftError):
+            folder = cache.folder("compiled") / _processor()
+            jax.config.update("jax_compilation_cache_dir", str(folder))
+            jax.config.update("jax_compilation_cache_max_size", _MAX_BYTES)
+            jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)

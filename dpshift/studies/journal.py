@@ -1,0 +1,75 @@
+"""The finished runs of a study that is under way, a file each, so that no crash can lose one."""
+
+import gzip
+import hashlib
+import json
+import shutil
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from dpshift.outputs import write_bytes
+from dpshift.studies import store
+from dpshift.studies.metrics import Row
+from dpshift.studies.runs import Run
+
+FOLDER = "finished-runs"
+
+
+def record_path(folder: Path) -> Path:
+    return folder / FOLDER / "study.json"
+
+
+def _path(folder: Path, number: int, run: Run) -> Path:
+    """A release that planned its runs in another order would find none of these."""
+    digest = hashlib.sha256(f"{run.label} {run.settings}".encode()).hexdigest()[:12]
+    return folder / FOLDER / f"{number:06}-{digest}.json.gz"
+
+
+def add(folder: Path, record: dict[str, Any], number: int, run: Run, rows: list[Row]) -> None:
+    if not record_path(folder).exists():
+        (folder / FOLDER).mkdir(exist_ok=True)
+        store.save_record(record_path(folder), record | {"runs_done": 0}, 0)
+    text = json.dumps(rows, default=lambda number: number.item())
+    write_bytes(_path(folder, number, run), gzip.compress(text.encode(), 1))
+
+
+def _rows(path: Path) -> list[Row] | None:
+    """None for a damaged file, whose run is simply made again."""
+    try:
+        return json.loads(gzip.decompress(path.read_bytes()))
+    except (FileNotFoundError, EOFError, ValueError, gzip.BadGzipFile, zlib.error):
+        return None
+
+
+def finished(folder: Path, runs: Sequence[Run]) -> dict[int, list[Row]]:
+    """The rows of each of `runs` that is in the journal, by its place."""
+    found = {number: _rows(_path(folder, number, run)) for number, run in enumerate(runs)}
+    return {number: rows for number, rows in found.items() if rows is not None}
+
+
+def results(record: dict[str, Any], rows: dict[int, list[Row]]) -> store.Results:
+    table = store.as_table([row for number in sorted(rows) for row in rows[number]])
+    return store.Results(table, record | {"runs_done": len(rows)})
+
+
+def remove(folder: Path) -> None:
+    shutil.rmtree(folder / FOLDER, ignore_errors=True)
+
+
+def holds_a_study(folder: Path) -> bool:
+    return (folder / store.CONFIG).is_file() or record_path(folder).is_file()
+
+
+def load(folder: Path) -> store.Results:
+    """A folder's whole results if it has them, and otherwise all the runs that have finished."""
+    stored = folder / store.CONFIG
+    if not record_path(folder).is_file() or (
+        stored.is_file() and store.is_complete(store.read_record(stored))
+    ):
+        return store.load(folder)
+    paths = (folder / FOLDER).glob("[0-9][0-9][0-9][0-9][0-9][0-9]-*.json.gz")
+    found = {int(path.name[:6]): _rows(path) for path in paths}
+    kept = {number: rows for number, rows in found.items() if rows is not None}
+    return results(store.read_record(record_path(folder)), kept)

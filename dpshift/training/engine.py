@@ -1,0 +1,257 @@
+"""The parts of a step as compiled programs: for one run or a stack, on one device or many."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+
+from dpshift.checks import DpshiftError
+from dpshift.privacy.plan import Plan
+from dpshift.training import averaging, devices, lanes, mechanism, sizing, streaming
+from dpshift.training.devices import AXIS, SPLIT, WHOLE
+from dpshift.training.mechanism import Dials, Drawn, Objective, StepInfo, Sums, TrainState
+
+
+class Progress(NamedTuple):
+    """A run's state, its moving average, and its sums of losses, drawn rows and dropped rows."""
+
+    state: TrainState
+    average: Any
+    tally: jax.Array
+
+
+@dataclasses.dataclass(frozen=True)
+class Design:
+    """All that compilation depends on. With `is_stacked`, a run's values have a leading axis."""
+
+    objective: Objective
+    optimizer_of: mechanism.OptimizerOf
+    num_examples: int
+    chunk_size: int
+    is_hosted: bool
+    is_stacked: bool
+    averaging: float
+    mesh: Mesh | None
+
+
+def footprint(objective: Objective, params: Any, data: Any) -> sizing.Footprint:
+    leaves, structure = jax.tree.flatten((params, streaming.example(data)))
+    return _footprint(objective, structure, tuple((x.shape, x.dtype) for x in leaves))
+
+
+@functools.lru_cache(maxsize=32)
+def _footprint(objective: Objective, structure: Any, types: tuple[Any, ...]) -> sizing.Footprint:
+    shapes = jax.tree.unflatten(structure, [jax.ShapeDtypeStruct(*t) for t in types])
+    return sizing.footprint(objective, *shapes)
+
+
+def build(
+    objective: Objective,
+    optimizer_of: mechanism.OptimizerOf,
+    plan: Plan,
+    params: Any,
+    data: Any,
+    *,
+    chunk_size: int | None = None,
+    width: int = 1,
+    averaging: float = 0.0,
+    mesh: Mesh | None = None,
+) -> "Engine":
+    """`params` are one run's. Equal designs get the same engine, and so compile once."""
+    cost, count = footprint(objective, params, data), mesh.size if mesh else 1
+    n, batch = plan.num_examples, plan.batch_size
+    chunk_size = chunk_size or sizing.chunk_size(cost, batch, n, width=width, devices=count)
+    is_hosted = sizing.is_hosted(cost, batch) or bool(jax.tree.leaves(streaming.split(data)[1]))
+    return _engine(
+        Design(objective, optimizer_of, n, chunk_size, is_hosted, width > 1, averaging, mesh)
+    )
+
+
+def placed(mesh: Mesh | None, data: Any) -> Any:
+    """`data` with its resident arrays on every device."""
+    return jax.tree.map(lambda x: devices.spread(mesh, x) if isinstance(x, jax.Array) else x, data)
+
+
+class Engine:
+    """Runs steps whole, many to a call; or, if the design is hosted, chunk by chunk from Python.
+
+    In round k of a batch, device d of D takes chunk k D + d. The devices' sums are added up before
+    the noise, which every device then draws alike from the one key.
+    """
+
+    def __init__(self, design: Design) -> None:
+        self.design, mesh = design, design.mesh
+
+        def compiled(f: Any, inputs: Any = WHOLE, outputs: Any = WHOLE, **options: Any) -> Any:
+            return jax.jit(devices.on_each(mesh, f, inputs, outputs), **options)
+
+        # Between calls, what each device has to itself is split along an extra leading axis.
+        def own(tree: Any) -> Any:
+            return jax.tree.map(lambda x: x[0], tree) if mesh else tree
+
+        def split(tree: Any) -> Any:
+            return jax.tree.map(lambda x: x[None], tree) if mesh else tree
+
+        @functools.cache
+        def zeros(structure: Any, *shapes: Any) -> Any:
+            example = jax.tree.unflatten(structure, shapes)
+            return compiled(lambda params: split(self._zeros(example, params)), outputs=SPLIT)
+
+        # These two are indexed by whether they donate the state.
+        self._whole_step = [compiled(self._step, donate_argnums=given) for given in ((), 0)]
+        self._updating = [
+            compiled(
+                lambda sums, state, rest: self._update(own(sums), state, *rest),
+                (SPLIT, WHOLE, WHOLE),
+                donate_argnums=given,
+            )
+            for given in ((), 1)
+        ]
+        self._whole_steps = compiled(self._steps, donate_argnums=0)
+        self._drawing = compiled(self._draw)
+        self._zeroing = zeros
+        self._listing = compiled(lambda *rest: split(self._rows(*rest)), outputs=SPLIT)
+        self._adding = compiled(
+            lambda sums, fetched, rest: split(self._add(own(sums), own(fetched), *rest)),
+            (SPLIT, SPLIT, WHOLE),
+            SPLIT,
+            donate_argnums=0,
+        )
+        self._advancing = compiled(
+            lambda sums, progress, rest: self._advance(own(sums), progress, *rest),
+            (SPLIT, WHOLE, WHOLE),
+            donate_argnums=1,
+        )
+
+    def step(
+        self, state: TrainState, dials: Dials, data: Any, groups: Any, *, donate: bool
+    ) -> tuple[TrainState, StepInfo]:
+        if self.design.is_hosted:
+            drawn, rounds, _ = self._drawing(dials, state.step, groups)
+            if not isinstance(rounds, jax.core.Tracer):
+                sums = self._hosted_sums(state.params, drawn, int(rounds), dials, data)
+                return self._updating[donate](sums, state, (drawn, dials))
+            if jax.tree.leaves(streaming.split(data)[1]):
+                raise DpshiftError("streamed data cannot be read under jit; call the step as it is")
+        return self._whole_step[donate](state, dials, data, groups)
+
+    def steps(
+        self,
+        progress: Progress,
+        dials: Dials,
+        data: Any,
+        groups: Any,
+        count: int,
+        on_step: Callable[[], None],
+    ) -> Progress:
+        """`count` steps, which reuse the memory of `progress`."""
+        if not self.design.is_hosted:
+            progress = self._whole_steps(progress, dials, data, groups, count)
+            progress.tally.block_until_ready()
+            for _ in range(count):
+                on_step()
+            return progress
+        ahead = self._drawing(dials, progress.state.step, groups)
+        for left in reversed(range(count)):
+            drawn, rounds, next_step = ahead
+            # Drawn a step early, so that its rows are read while the device is still at work.
+            ahead = left and self._drawing(dials, next_step, groups)
+            sums = self._hosted_sums(progress.state.params, drawn, int(rounds), dials, data)
+            progress = self._advancing(sums, progress, (drawn, dials))
+            on_step()
+        return progress
+
+    def _hosted_sums(self, params: Any, drawn: Drawn, rounds: int, dials: Dials, data: Any) -> Any:
+        mesh, (resident, streams) = self.design.mesh, streaming.split(data)
+        shapes, structure = jax.tree.flatten(streaming.example(data))
+        # Listed before any chunk is launched, or each list would wait behind the chunk before it.
+        listed = [self._listing(k, drawn) for k in range(rounds) if jax.tree.leaves(streams)]
+
+        def read(number: int, stream: Any) -> Any:
+            if mesh:
+                return devices.dealt(mesh, listed[number], stream.__getitem__)
+            return stream[np.asarray(listed[number])]
+
+        def add_chunk(number: int, sums: Any) -> Any:
+            fetched = jax.tree.map(functools.partial(read, number), streams)
+            if listed:
+                jax.block_until_ready(sums)  # one chunk is read ahead, and no more pile up
+            return self._adding(sums, fetched, (number, resident, params, drawn, dials))
+
+        zeros = self._zeroing(structure, *shapes)(params)
+        if mesh:
+            return functools.reduce(lambda sums, k: add_chunk(k, sums), range(rounds), zeros)
+        return lanes.sum_chunks(add_chunk, zeros, rounds)
+
+    def _each(self, f: Callable[..., Any], *shared: Any) -> Callable[..., Any]:
+        part = functools.partial(f, *shared)
+        return jax.vmap(part) if self.design.is_stacked else part
+
+    def _chunk_number(self, round_number: Any) -> Any:
+        mesh = self.design.mesh
+        return round_number * mesh.size + jax.lax.axis_index(AXIS) if mesh else round_number
+
+    def _draw(self, dials: Dials, step: jax.Array, groups: Any) -> tuple[Drawn, Any, jax.Array]:
+        design = self.design
+        drawn = self._each(mechanism.draw, design.num_examples, groups)(dials, step)
+        in_a_round = design.chunk_size * (design.mesh.size if design.mesh else 1)
+        return drawn, -(-drawn.marks.size.max() // in_a_round), step + 1
+
+    def _zeros(self, example: Any, params: Any) -> Sums:
+        return self._each(mechanism.zero_sums, self.design.objective, example)(params)
+
+    def _rows(self, round_number: Any, drawn: Drawn) -> jax.Array:
+        number = self._chunk_number(round_number)
+        return self._each(mechanism.chunk_rows, self.design.chunk_size, number)(drawn)[0]
+
+    def _add(self, sums: Sums, fetched: Any, round_number: Any, data: Any, *run: Any) -> Sums:
+        shared = (self.design.objective, self.design.chunk_size, self._chunk_number(round_number))
+        return self._each(mechanism.add_chunk, *shared, data)(fetched, sums, *run)
+
+    def _update(self, sums: Sums, state: TrainState, *run: Any) -> tuple[TrainState, StepInfo]:
+        design = self.design
+        sums = jax.lax.psum(sums, AXIS) if design.mesh else sums
+        update = self._each(mechanism.update, design.objective, design.optimizer_of)
+        return update(state, sums, *run)
+
+    def _advance(self, sums: Sums, before: Progress, *run: Any) -> Progress:
+        stepped = self._update(sums, before.state, *run)
+        return self._each(_recorded, self.design.averaging)(before, *stepped)
+
+    def _sums(self, state: TrainState, dials: Dials, data: Any, groups: Any) -> tuple[Sums, Drawn]:
+        drawn, rounds, _ = self._draw(dials, state.step, groups)
+        resident, nothing = streaming.split(data)
+
+        def add_chunk(number: jax.Array, sums: Sums) -> Sums:
+            return self._add(sums, nothing, number, resident, state.params, drawn, dials)
+
+        zeros = self._zeros(streaming.example(data), state.params)
+        return jax.lax.fori_loop(0, rounds, add_chunk, zeros), drawn
+
+    def _step(self, state: TrainState, dials: Dials, data: Any, groups: Any) -> Any:
+        sums, drawn = self._sums(state, dials, data, groups)
+        return self._update(sums, state, drawn, dials)
+
+    def _steps(self, start: Progress, dials: Dials, data: Any, groups: Any, count: Any) -> Progress:
+        def step(_: Any, progress: Progress) -> Progress:
+            sums, drawn = self._sums(progress.state, dials, data, groups)
+            return self._advance(sums, progress, drawn, dials)
+
+        return jax.lax.fori_loop(0, count, step, start)
+
+
+_engine = functools.lru_cache(maxsize=64)(Engine)
+
+
+def _recorded(decay: float, before: Progress, state: TrainState, info: StepInfo) -> Progress:
+    average = before.average
+    if decay:
+        moved = averaging.updated(average, state.params["params"], decay, state.step)
+        average = mechanism.where(state.step > before.state.step, moved, average)
+    counts = jnp.array([info.loss * info.batch_size, info.batch_size, info.dropped], jnp.float32)
+    return Progress(state, average, before.tally + counts)

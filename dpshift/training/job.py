@@ -1,0 +1,177 @@
+"""What the runs of a stack share, checked once: the model, the data and how to train."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from dpshift import checks
+from dpshift.checks import DpshiftError
+from dpshift.privacy import clipping, keys
+from dpshift.privacy.plan import Plan
+from dpshift.training import devices as meshes
+from dpshift.training import group_dro, streaming
+from dpshift.training import network as networks
+from dpshift.training.frozen import Frozen
+from dpshift.training.losses import (
+    PRECISIONS,
+    Augment,
+    ExampleLoss,
+    Loss,
+    check_labels,
+    cross_entropy,
+)
+from dpshift.training.mechanism import Objective, OptimizerOf
+from dpshift.training.network import Model, Network
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class StackedRun:
+    """One run of `train_stacked`. All but `settings` are as in `train`.
+
+    Attributes:
+      settings: the numbers, by name, from which its optimiser is built.
+    """
+
+    key: jax.Array
+    plan: Plan
+    settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    _: dataclasses.KW_ONLY
+    init_key: jax.Array | None = None
+    checkpoint_steps: Collection[int] = ()
+
+    def __post_init__(self) -> None:
+        keys.check_key(self.key)
+        if not isinstance(self.plan, Plan):
+            raise DpshiftError(f"plan must be a dpshift.Plan, not {type(self.plan).__name__}")
+
+    @property
+    def kind(self) -> tuple[Any, ...]:
+        """Runs of one kind share a compiled program."""
+        plan, settings = self.plan, jax.tree.structure(dict(self.settings))
+        shapes = (plan.num_examples, plan.batch_size, len(plan.group_sizes), self.key.dtype)
+        return *shapes, math.isinf(plan.clip_norm), settings
+
+
+class Job:
+    """The arguments are those of `train`."""
+
+    def __init__(
+        self,
+        model: Model,
+        data: tuple[Any, Any],
+        *,
+        loss: Loss = cross_entropy,
+        augment: Augment | None = None,
+        multiplicity: int = 1,
+        averaging: float = 0.0,
+        groups: Any = None,
+        group_step_size: float = 0.0,
+        variables: Mapping[str, Any] | None = None,
+        frozen: Callable[[str], bool] | None = None,
+        validation: tuple[Any, Any] | None = None,
+        patience: int | None = None,
+        method: str = "auto",
+        precision: str = "float32",
+        devices: Sequence[jax.Device] | None = None,
+    ) -> None:
+        if patience is not None:
+            checks.integer("patience", patience, at_least=1)
+            if validation is None:
+                raise DpshiftError(
+                    "early stopping needs validation data; pass it, or drop patience"
+                )
+        if checks.integer("multiplicity", multiplicity, at_least=1) > 1 and augment is None:
+            raise DpshiftError(
+                "multiplicity repeats an augmentation; pass augment, or leave it at 1"
+            )
+        if checks.number("group_step_size", group_step_size, at_least=0) and groups is None:
+            raise DpshiftError("GroupDRO needs groups, and their sizes in the plan; pass both")
+        self.averaging = checks.number("averaging", averaging, at_least=0, below=1)
+        self.method = checks.one_of("method", method, clipping.METHODS)
+        self.mesh, self.loss, self.patience = meshes.mesh_of(devices), loss, patience
+        self.groups = None if groups is None else np.asarray(groups)
+        self.data = _as_arrays("data", data)
+        self.validation = validation and _as_arrays("validation", validation)
+        self._model, self._group_step_size = model, float(group_step_size)
+        self._blank = jnp.zeros_like(self.data[0][:1])
+        self.network, initial = networks.split(jax.random.key(0), model, self._blank)
+        self._given = None if variables is None else dict(variables)
+        shapes = functools.partial(jax.tree.map, jnp.shape)
+        if variables is not None and shapes(self._given) != shapes(initial):
+            raise DpshiftError("variables must be shaped like the result of model.init")
+        if loss is cross_entropy:
+            _check_labels(self.network, initial, self.data, self.validation)
+
+        params = initial.get("params", {})
+        flags = jax.tree.unflatten(jax.tree.structure(params), Frozen.resolve(frozen, params).flags)
+        self._fixed = dict.fromkeys(initial, True) | {"params": flags}
+        self._example_loss: Callable[..., jax.Array] = ExampleLoss(
+            self.network,
+            loss,
+            augment,
+            multiplicity,
+            checks.one_of("precision", precision, PRECISIONS),
+        )
+        if group_step_size:
+            self._example_loss = group_dro.WeightedLoss(self._example_loss)
+            self._fixed |= {group_dro.WEIGHTS: False}
+
+    @functools.cached_property
+    def rows(self) -> tuple[Any, ...]:
+        """What the loss gets one row of."""
+        return (*self.data, jnp.asarray(self.groups)) if self._group_step_size else self.data
+
+    def check(self, plan: Plan) -> None:
+        plan.check_rows(len(self.data[1]))
+        plan.thresholds(numbers := self.groups)
+        if numbers is not None and not np.isin(numbers, range(len(plan.group_sizes))).all():
+            raise DpshiftError(
+                f"groups run from {numbers.min()} to {numbers.max()}, but the plan has "
+                f"{len(plan.group_sizes)} group_sizes; number them from 0"
+            )
+
+    def begin(self, run: StackedRun) -> tuple[jax.Array, dict[str, Any]]:
+        """The key of a run's steps, and the variables that they start from."""
+        default_init_key, key = jax.random.split(run.key)
+        init_key = default_init_key if run.init_key is None else run.init_key
+        start = self._given or networks.split(init_key, self._model, self._blank)[1]
+        if self._group_step_size:
+            start = start | {group_dro.WEIGHTS: jnp.zeros(len(run.plan.group_sizes))}
+        return key, start
+
+    def objective(self, plan: Plan, start: dict[str, Any]) -> Objective:
+        frozen = Frozen.resolve(self._fixed, start)
+        return Objective.of(plan, self._example_loss, frozen, False, True, self.method)
+
+    def optimizer(self, of: OptimizerOf) -> OptimizerOf:
+        step_size = self._group_step_size
+        return group_dro.WithWeightUpdates(of, step_size) if step_size else of
+
+
+def _check_labels(network: Network, variables: Any, *pairs: Any) -> None:
+    first = networks.as_inputs(pairs[0][0][:1])
+    classes = jax.eval_shape(network.apply, variables, first).shape[-1]
+    for _, labels in filter(None, pairs):
+        check_labels(np.asarray(labels), classes)
+
+
+def _as_arrays(name: str, pair: Any) -> tuple[Any, jax.Array]:
+    try:
+        x, y = pair
+        arrays = (
+            streaming.placed_for_a_run(x),
+            jnp.asarray(y if isinstance(y, jax.Array) else np.asarray(y)),
+        )
+    except DpshiftError:
+        raise
+    except (TypeError, ValueError) as error:
+        raise DpshiftError(f"{name} must be a pair (inputs, labels) of numeric arrays") from error
+    if clipping.count_rows(arrays, name) == 0:
+        raise DpshiftError(f"{name} has no rows")
+    return arrays

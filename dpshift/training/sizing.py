@@ -1,0 +1,112 @@
+"""How many examples a chunk holds, and how many runs a stack. Both follow from public numbers."""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from scipy import stats
+
+from dpshift.privacy import batchnorm
+from dpshift.privacy.onepass import graph as graphs
+from dpshift.privacy.onepass import layers
+from dpshift.privacy.onepass.routes import find_routes
+from dpshift.training.mechanism import Objective
+
+_MIB = 2**20
+# On a CPU, larger buffers leave the cache and are mapped afresh from the system on every call.
+_CPU_BYTES = 32 * _MIB
+# An accelerator is full well before its memory is.
+_ACCELERATOR_BYTES = 16 * 1024 * _MIB
+# Launching a chunk takes as long as working through this many bytes.
+_CPU_CALL_BYTES, _ACCELERATOR_CALL_BYTES = _MIB // 4, 256 * _MIB
+_PARAMETER_COPIES = 8  # the state, its best epoch and average, the sums and the noise
+_MAX_WIDTH = 128
+
+
+class Footprint(NamedTuple):
+    """A rough cost in bytes: of one example's activations and gradients, and of the parameters."""
+
+    example: int
+    params: int
+    has_convolution: bool
+
+
+def footprint(objective: Objective, params: Any, example: Any) -> Footprint:
+    def loss(trainable: Any, params: Any, *arguments: Any) -> Any:
+        return objective.loss(objective.frozen.merged(trainable, params), *arguments)
+
+    trainable, key = objective.frozen.trainable(params), jax.eval_shape(jax.random.key, 0)
+    batchnorm.refuse_updates(objective.loss, params, example, key)  # this is the loss's first trace
+    closed = jax.make_jaxpr(loss)(trainable, params, example, key)
+    graph, sizes = graphs.build(closed), [math.prod(p.shape) for p in jax.tree.leaves(trainable)]
+    # What is made from the parameters alone, such as a cast, is made once for all examples.
+    varying, values = set(graph.inputs[len(sizes) + len(jax.tree.leaves(params)) :]), 0
+    for op in graphs.all_ops(graph.steps):
+        if varying.intersection(op.inputs):
+            varying.update(op.outputs)
+            values += sum(getattr(var.aval, "size", 0) for var in op.eqn.outvars)
+    if objective.method == "auto":
+        routes = find_routes(graph, len(sizes))
+        values += sum(
+            layers.held_values(route.op, route.place) if route else size
+            for route, size in zip(routes, sizes, strict=True)
+        )
+    elif objective.method:
+        values += sum(sizes)
+    names = {eqn.primitive.name for eqn in graphs.all_equations(closed.jaxpr)}
+    return Footprint(4 * max(values, 1), 4 * sum(sizes), "conv_general_dilated" in names)
+
+
+def _is_cpu() -> bool:
+    return jax.default_backend() == "cpu"
+
+
+def _room(cost: Footprint) -> float:
+    """The bytes that the chunks of one call may fill."""
+    if _is_cpu():
+        # Each chunk reads every weight, so large models need chunks that outgrow the cache.
+        return max(_CPU_BYTES, 2 * cost.params)
+    memory = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", _ACCELERATOR_BYTES)
+    return min(_ACCELERATOR_BYTES, memory / 3)
+
+
+def chunk_size(
+    cost: Footprint, batch_size: float, num_examples: int, *, width: int = 1, devices: int = 1
+) -> int:
+    """The size that fits, and costs least in calls and padding over Poisson draws."""
+    fits = max(int(_room(cost) / (width * cost.example)), 4)
+    sizes = np.unique([m * 2**e for m in range(4, 17) for e in range(14)])
+    sizes = sizes[(sizes % (4 if _is_cpu() else 8) == 0) & (sizes <= max(fits, 8 - 4 * _is_cpu()))]
+    # A stack takes as many rounds as its largest draw needs.
+    quantiles = ((np.arange(64) + 0.5) / 64) ** (1 / width)
+    draws = stats.binom.ppf(quantiles, num_examples, batch_size / num_examples)
+    rounds = np.ceil(draws[:, None] / (sizes * devices)).mean(axis=0)
+    call = _CPU_CALL_BYTES if _is_cpu() else _ACCELERATOR_CALL_BYTES
+    costs = rounds * (call + width * (cost.params + sizes * cost.example))
+    return min(int(sizes[costs.argmin()]), num_examples)
+
+
+def is_hosted(cost: Footprint, batch_size: float) -> bool:
+    """Whether Python should launch each chunk, where otherwise many steps are one program.
+
+    XLA's CPU convolutions are much slower inside a compiled loop, and a loop's chunks cannot run
+    side by side.
+    """
+    return _is_cpu() and (cost.has_convolution or batch_size * cost.example > 2 * _CPU_BYTES)
+
+
+def stack_width(cost: Footprint, batch_size: float, runs: int, *, devices: int = 1) -> int:
+    """As many runs as fit, spread evenly over the stacks that they then need."""
+    if is_hosted(cost, batch_size):
+        return 1  # one such run fills a CPU, and its convolutions are slower when stacked
+    likely_draw = (batch_size + 2 * math.sqrt(batch_size)) / devices
+    one_run = likely_draw * cost.example + _PARAMETER_COPIES * cost.params
+    most = int(np.clip(_room(cost) // one_run, 1, _MAX_WIDTH))
+    return math.ceil(runs / math.ceil(runs / most))
+
+
+def burst_steps(cost: Footprint, batch_size: float, width: int) -> int:
+    """The steps of one call: enough to hide its launch, and few enough to interrupt."""
+    step = width * (batch_size * cost.example + _PARAMETER_COPIES * cost.params)
+    return int(np.clip(32 * _room(cost) // step, 1, 1024))

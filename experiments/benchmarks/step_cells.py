@@ -1,0 +1,120 @@
+"""One model at one batch size: check that the contenders agree, tune their chunks, time them."""
+
+import functools
+import importlib.util
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jax_contenders
+import meters
+from jax_contenders import PLAIN, Dpshift, Peer
+from workload import IS_CPU, ROWS, Contender, Workload
+
+OURS, OURS_PLAIN, OURS_BFLOAT16 = "dpshift", "dpshift, not private", "dpshift, bfloat16"
+# A max-pool or ReLU that rounding tips over changes a whole path of one example's gradient.
+_TOLERANCE = 1e-2 if IS_CPU else 5e-2
+_BFLOAT16_TOLERANCE = 0.5
+
+
+class Effort(NamedTuple):
+    """`contenders` are the starts of the names of those to run; empty for all."""
+
+    rounds: int
+    turn_seconds: float
+    contenders: tuple[str, ...] = ()
+
+
+class _Entrant(NamedTuple):
+    name: str
+    chunk_size: int | None
+    contender: Contender
+    first_seconds: float
+    error: float
+
+
+def _makers(w: Workload, batch: int) -> Iterator[tuple[str, int | None, Callable[[], Contender]]]:
+    yield OURS, None, lambda: Dpshift(w, batch)
+    yield OURS_PLAIN, None, lambda: Dpshift(w, batch, is_private=False)
+    if not IS_CPU:  # a CPU without matrix units only emulates it
+        yield OURS_BFLOAT16, None, lambda: Dpshift(w, batch, dtype=jnp.bfloat16)
+    whole = 8 * math.ceil((batch + 3 * math.sqrt(batch)) / 8)
+    sizes = [s for s in w.chunk_sizes if s <= whole] if IS_CPU else [whole]
+    for name in (PLAIN, "vmap", "jax_privacy"):
+        if name != "jax_privacy" or importlib.util.find_spec(name):
+            for size in sizes:
+                yield name, size, functools.partial(Peer, name, w, batch, size)
+    if importlib.util.find_spec("opacus"):
+        import opacus_contenders
+
+        for mode in opacus_contenders.MODES:
+            for size in dict.fromkeys([*sizes, min(whole, 4 * sizes[-1])]):
+                make = functools.partial(opacus_contenders.Opacus, mode, w, batch, size)
+                yield f"Opacus {mode}", size, make
+
+
+def _flat(tree: Any) -> np.ndarray:
+    return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(tree)])
+
+
+def _entrants(w: Workload, batch: int, effort: Effort, failed: dict[str, str]) -> list[_Entrant]:
+    """Exits unless every private contender's clipped gradient is dpshift's, on the same batch."""
+    rows, entrants = jax_contenders.Dpshift(w, batch).first_rows(), []
+    for name, size, make in _makers(w, batch):
+        if name != OURS and effort.contenders and not name.startswith(effort.contenders):
+            continue
+        try:
+            contender = make()
+            seconds, gradient = meters.timed(functools.partial(contender.first_gradient, rows))
+        except (RuntimeError, NotImplementedError) as error:  # out of memory, or a layer it lacks
+            if name == OURS:
+                raise
+            failed[name] = str(error).splitlines()[0][:100]
+            continue
+        if name == OURS:
+            ours = _flat(gradient)
+        is_private = name not in (PLAIN, OURS_PLAIN)
+        error_size = float(np.linalg.norm(_flat(gradient) - ours) / np.linalg.norm(ours))
+        if is_private and not error_size < (
+            _BFLOAT16_TOLERANCE if name == OURS_BFLOAT16 else _TOLERANCE
+        ):
+            raise SystemExit(f"{name} differs from dpshift by {error_size:.2g} on {w.name}")
+        entrants.append(_Entrant(name, size, contender, seconds, error_size * is_private))
+    return entrants
+
+
+def measure(w: Workload, batch: int, effort: Effort) -> list[dict[str, Any]]:
+    """A row for each contender, at its best chunk size. The first is dpshift."""
+    jax.clear_caches()  # so that every first step compiles
+    failed: dict[str, str] = {}
+    entrants = _entrants(w, batch, effort, failed)
+    tries = 3 if entrants[0].first_seconds < 5 else 1
+    trial = meters.seconds_a_row([e.contender.steps for e in entrants], tries, 0.1)
+    fastest = sorted(range(len(entrants)), key=trial.__getitem__, reverse=True)
+    best = {entrants[number].name: number for number in fastest}
+    entrants = [entrants[number] for number in sorted(best.values())]
+    steps = [entrant.contender.steps for entrant in entrants]
+    times = meters.seconds_a_row(steps, effort.rounds, effort.turn_seconds)
+    state_bytes = 2 * 4 * len(_flat(w.params))  # the parameters and their momentum
+    rows = []
+    for entrant, a_row in zip(entrants, times, strict=True):
+        count = math.ceil(0.2 / (a_row * batch))
+        peak = meters.peak_bytes(lambda: [entrant.contender.steps(1) for _ in range(count)])  # noqa: B023
+        # The JAX peers keep their sums between steps.
+        held = state_bytes * (1.5 if isinstance(entrant.contender, Peer) else 1)
+        rows.append(
+            {
+                "contender": entrant.name,
+                "chunk": entrant.chunk_size,
+                "step_ms": 1e3 * a_row * batch,
+                "epoch_s": a_row * ROWS,
+                "compile_s": max(entrant.first_seconds - a_row * batch, 0),
+                "peak_mb": (held + peak) / 1e6,
+                "error": entrant.error,
+            }
+        )
+    return rows + [{"contender": n, "failed": why} for n, why in failed.items() if n not in best]

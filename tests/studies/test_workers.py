@@ -1,0 +1,169 @@
+"""A study gives the same results in stacks, on several devices, and over several processes."""
+
+import json
+import time
+
+import numpy as np
+import optax
+import pandas as pd
+import pytest
+
+import dpshift
+from dpshift import DpshiftError, run_study
+from dpshift.cli import main
+from dpshift.studies import covariate, journal, pipeline, schedule, store
+
+SETTINGS = {
+    "seeds": "0,1",
+    "data.train_examples": 200,
+    "train.epochs": 8,
+    "train.checkpoints": 2,
+    "shift.draws": 1,
+    "sl.batch_size": 180,
+    "sl.noise_multipliers": "0.1,5",
+}
+STUDY = {"study": "label"} | SETTINGS
+
+
+@pytest.fixture(scope="module")
+def one_by_one():
+    return run_study(STUDY, stack_size=1).table
+
+
+def command(out, *flags):
+    settings = [f"--config.{name}={value}" for name, value in SETTINGS.items()]
+    return ["-m", "dpshift", "label", f"--out={out}", *settings, *flags]
+
+
+def assert_same(table, expected):
+    pd.testing.assert_frame_equal(table, expected, rtol=0, atol=1e-5)
+
+
+def assert_finished(folder, expected):
+    assert_same(store.load(folder).table, expected)
+    assert (folder / "report.html").is_file()
+    assert not (folder / journal.FOLDER).exists()
+
+
+def test_stacks_and_four_devices_equal_runs_one_by_one(one_by_one, processes, tmp_path):
+    assert_same(run_study(STUDY).table, one_by_one)
+    processes.finish(processes.start(*command(tmp_path), JAX_NUM_CPU_DEVICES="4"))
+    assert_finished(tmp_path, one_by_one)
+    assert store.load(tmp_path).record["environment"]["hardware"]["devices"] == 4
+
+
+def test_two_processes_split_each_batch(one_by_one, processes, tmp_path):
+    job = ["--split=batch", f"--coordinator={processes.free_address()}", "--processes=2"]
+    started = [processes.start(*command(tmp_path, *job, f"--process_id={n}")) for n in (0, 1)]
+    assert ["Report:" in printed for printed in processes.finish(*started)] == [True, False]
+    assert_finished(tmp_path, one_by_one)
+
+
+def test_under_slurm_a_lost_worker_loses_no_finished_run(
+    one_by_one, processes, tmp_path, trainings, capsys
+):
+    address = processes.free_address()
+    job = {
+        "SLURM_JOB_ID": "7",
+        "SLURM_STEP_NODELIST": "127.0.0.1",
+        "SLURM_NTASKS": "2",
+        "JAX_COORDINATOR_PORT": address.split(":")[1],
+        "JAX_COORDINATOR_BIND_ADDRESS": address,
+    }
+    lost, survivor = (
+        processes.start(*command(tmp_path), **job, SLURM_PROCID=n, SLURM_LOCALID=n) for n in "01"
+    )
+    runs = pipeline.prepare(STUDY, None).runs
+    its_share, other_share = map(set, schedule.deal(runs, range(len(runs)), 2))
+    while lost.poll() is None and not its_share & set(journal.finished(tmp_path, runs)):
+        time.sleep(0.01)
+    lost.kill()
+    assert "run the same command again" in processes.finish(survivor)[0]
+    kept = set(journal.finished(tmp_path, runs))
+    assert other_share < kept < its_share | other_share
+    assert f"{len(kept)} of 8" in dpshift.write_report(tmp_path).read_text(encoding="utf-8")
+
+    assert main.run(command(tmp_path)[2:]) == 0
+    assert f"of which {len(kept)} have finished" in capsys.readouterr().err
+    assert len(trainings) == len(runs) - len(kept)
+    assert_finished(tmp_path, one_by_one)
+
+
+def interrupted(folder):
+    def interrupt(label, share):
+        if share > 0.6:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        run_study(STUDY, folder, on_progress=interrupt, stack_size=1)
+    return sorted((folder / journal.FOLDER).glob("*.gz"))
+
+
+def test_a_damaged_run_is_made_again_and_another_study_is_refused(one_by_one, tmp_path, trainings):
+    first, *others = interrupted(tmp_path)
+    first.write_bytes(first.read_bytes()[:-20])
+    for name in (store.CONFIG, store.RESULTS):  # as workers leave it
+        (tmp_path / name).unlink()
+    with pytest.raises(DpshiftError, match=r"differ in train\.precision"):
+        run_study(STUDY | {"train.precision": "bfloat16"}, tmp_path)
+    trainings.clear()
+    pd.testing.assert_frame_equal(
+        run_study(STUDY, tmp_path, stack_size=1).table, one_by_one, check_exact=True
+    )
+    assert 0 < len(trainings) == 8 - len(others) < 8
+
+
+def test_a_folder_from_before_bfloat16_is_not_pooled_with_it(tmp_path):
+    run_study(STUDY | {"methods": "erm", "seeds": 0}, tmp_path / "old")
+    record = json.loads((path := tmp_path / "old" / store.CONFIG).read_text())
+    del record["config"]["train"]["precision"]
+    path.write_text(json.dumps(record))
+    run_study(
+        STUDY | {"methods": "erm", "seeds": 1, "train.precision": "bfloat16"}, tmp_path / "new"
+    )
+    with pytest.raises(DpshiftError, match=r"differ in train\.precision"):
+        dpshift.load_results(tmp_path)
+
+
+def test_an_optimiser_that_needs_a_plain_number_gets_one(one_by_one):
+    def own(rate):
+        return optax.sgd(float(rate), 0.9, nesterov=True)
+
+    assert_same(run_study(STUDY, optimizer=own).table, one_by_one)
+
+
+@pytest.mark.parametrize("workers", [1, 8, 64, 5000])
+def test_every_run_is_dealt_once_and_evenly(workers):
+    grid = {"sl.batch_size": "16,32,64", "sl.clip_norm": "0.1,1,3,5", "seeds": tuple(range(12))}
+    runs = pipeline.prepare(STUDY | grid, None).runs
+    shares = schedule.deal(runs, range(len(runs)), workers)
+    assert sorted(number for share in shares for number in share) == list(range(len(runs)))
+    work = [sum(runs[number].work for number in share) for share in shares]
+    assert max(work) <= max(1.35 * np.mean(work), *(run.work for run in runs))
+
+
+def test_corrupted_sets_are_made_once_for_all_runs(monkeypatch):
+    made, corrupt = [], covariate.corrupt
+    monkeypatch.setattr(covariate, "corrupt", lambda *a: made.append(a[2:]) or corrupt(*a))
+    settings = {name: value for name, value in SETTINGS.items() if name != "shift.draws"}
+    settings |= {"study": "covariate", "shift.corruptions": "contrast", "methods": "sl"}
+    kept = run_study(settings).table
+    assert sorted(made) == [("contrast", severity) for severity in range(1, 6)]
+    monkeypatch.setenv("DPSHIFT_CACHE", __file__)  # no folder can be made there
+    pd.testing.assert_frame_equal(run_study(settings).table, kept, check_exact=True)
+    assert len(made) == 5 + 4 * 5
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--split=model", "choose from runs, batch"),
+        ("--stack_size=many", "stack_size must be a whole number"),
+        ("--processes=2", "--coordinator is missing"),
+        ("--processes=2 --process_id=0 --coordinator=127.0.0.1", "HOST:PORT"),
+        ("--processes=2 --process_id=2 --coordinator=127.0.0.1:1", "from 0 to 1"),
+    ],
+)
+def test_bad_flags_are_named(flags, message, tmp_path, capsys):
+    assert main.run(["label", f"--out={tmp_path}", *flags.split()]) == 2
+    assert message in capsys.readouterr().err
