@@ -137,6 +137,19 @@ def checked_loss(loss_fn: Callable[..., Any], has_aux: bool) -> Callable[..., tu
     return loss
 
 
+def _refuse_sums_across_devices(leaves: list[jax.Array], batch: Any) -> None:
+    """Under `shard_map`, JAX adds up the devices' gradients of any parameter that they share."""
+
+    def axes(x: jax.Array) -> frozenset[Any]:
+        return jax.typeof(x).manual_axis_type.varying
+
+    if any(axes(x) - axes(leaf) for x in jax.tree.leaves(batch) for leaf in leaves):
+        raise DpshiftError(
+            "this shard_map would add up several examples' gradients before they are clipped; "
+            "give it check_vma=False, or use PrivateStep's devices"
+        )
+
+
 def _prepare(
     loss_fn: Callable[..., Any], params: Any, batch: Any, key: jax.Array | None, has_aux: bool
 ) -> tuple[gradients.LeafLoss, list[jax.Array], Any, int]:
@@ -154,6 +167,7 @@ def _prepare(
         return checked_loss(loss_fn, has_aux)(jax.tree.unflatten(structure, leaves), *arguments)
 
     batch = jax.tree.map(jnp.asarray, batch)
+    _refuse_sums_across_devices(leaves, batch)
     examples = (batch,) if key is None else (batch, jax.random.split(key, size))
     batchnorm.refuse_updates(loss, leaves, gradients.one_example(examples))
     return loss, leaves, examples, size

@@ -66,7 +66,7 @@ def _room(cost: Footprint) -> float:
     """The bytes that the chunks of one call may fill."""
     if _is_cpu():
         # Each chunk reads every weight, so large models need chunks that outgrow the cache.
-        return max(_CPU_BYTES, 2 * cost.params)
+        return max(_CPU_BYTES, 3 * cost.params // 2)
     memory = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", _ACCELERATOR_BYTES)
     return min(_ACCELERATOR_BYTES, memory / 3)
 

@@ -1,86 +1,122 @@
-"""Times one training step of the CIFAR-10 CNN: dpshift beside plain JAX and its private peers.
+"""The speed of DP-SGD: dpshift beside plain JAX, vmap, jax_privacy and every Opacus mode.
 
     pip install ".[benchmarks]"
-    python experiments/benchmarks/cnn_step.py [--batch_size 128] [--chunk_sizes 8,32,128]
+    python experiments/benchmarks/speed.py [--out speed.json]
+    python experiments/benchmarks/speed.py --gpu_targets
 
-Every contender has the same model, weights, batch, float32 precision and Nesterov update, and is
-tried at each chunk size. Before any timing, their noiseless updates must agree. The fastest
-private peers then meet dpshift again over more rounds, since a shared machine's speed drifts.
+It needs no dataset, and prints Markdown. Contenders have the same model, weights, precision and
+update, and draw Poisson batches. Their clipped gradients must agree before anything is timed.
 """
 
+import functools
 import importlib.metadata
+import json
 import os
-import time
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
 
-import jax
-import numpy as np
 from absl import app, flags
 
-import jax_contenders
-import opacus_contenders
-from workload import Contender, Workload
+# PyTorch needs its share of a GPU.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
-_BATCH_SIZE = flags.DEFINE_integer("batch_size", 128, "examples in a step", lower_bound=1)
-_CHUNKS = flags.DEFINE_list("chunk_sizes", ["8", "32", "128"], "each must divide the batch size")
-_ROUNDS = flags.DEFINE_integer("rounds", 3, "timed steps of each contender", lower_bound=1)
-_FINAL_ROUNDS = flags.DEFINE_integer("final_rounds", 21, "of the fastest ones", lower_bound=1)
+import jax
+
+import grid_cell
+import speed_tables
+import stack_cells
+import step_cells
+from dpshift.outputs import write_text
+from jax_contenders import PLAIN
+from step_cells import Effort
+from workload import IS_CPU, WORKLOADS
+
+_PARTS = ("steps", "stacks", "memory", "grid")
+_WANTED = flags.DEFINE_list("parts", list(_PARTS), "which parts to run")
+_MODELS = flags.DEFINE_list("models", list(WORKLOADS), "the models whose steps are timed")
+_BATCHES = flags.DEFINE_list("batch_sizes", [], "in place of each model's small and large one")
+_ROUNDS = flags.DEFINE_integer("rounds", 7, "timed turns of each contender", lower_bound=1)
+_TARGETS = flags.DEFINE_boolean("gpu_targets", False, "only the cells that a GPU has targets for")
+_OUT = flags.DEFINE_string("out", None, "a JSON file that keeps finished cells, to go on from")
+for _list, _known in ((_WANTED, _PARTS), (_MODELS, WORKLOADS)):
+    flags.register_validator(
+        _list, functools.partial(set.issuperset, set(_known)), f"choose from {', '.join(_known)}"
+    )
+flags.register_validator(
+    _BATCHES,
+    lambda sizes: all(size.isdecimal() and 16 <= int(size) <= 50_000 for size in sizes),
+    "give whole numbers from 16 to 50000",
+)
+
+# A cell's name is its part and what tells it from the others of that part.
+Cell = tuple[tuple[Any, ...], Callable[[], Any]]
 
 
-def check_agreement(contenders: list[Contender]) -> float:
-    """The largest relative difference between the private contenders' first updates."""
-    first_steps = [(c, c.step(0.0)) for c in contenders]  # compiles every contender, too
-    updates = {c.label: u for c, u in first_steps if c.is_private and c.has_fixed_batch}
-    reference = next(iter(updates.values()))
-    errors = {
-        k: np.linalg.norm(u - reference) / np.linalg.norm(reference) for k, u in updates.items()
-    }
-    tolerance = 1e-3 if jax.default_backend() == "cpu" else 3e-2  # TF32
-    if wrong := [label for label, error in errors.items() if not error < tolerance]:
-        raise SystemExit(f"{wrong[0]} differs from dpshift by {errors[wrong[0]]:.2g}")
-    return float(max(errors.values()))
+def _step(model: str, batch: int, effort: Effort) -> Cell:
+    return ("steps", model, batch), lambda: step_cells.measure(WORKLOADS[model], batch, effort)
 
 
-def median_milliseconds(contenders: list[Contender], rounds: int) -> list[float]:
-    """Contenders take turns, so that a slow spell of the machine hits them all."""
-    seconds = np.zeros((rounds, len(contenders)))
-    for turn, number in np.ndindex(seconds.shape):
-        start = time.perf_counter()
-        contenders[number].step(1.0)
-        seconds[turn, number] = time.perf_counter() - start
-    return (1e3 * np.median(seconds, axis=0)).tolist()
+def _small_batches(effort: Effort) -> Iterator[Cell]:
+    measure = functools.partial(stack_cells.beside_opacus, WORKLOADS["cifar_cnn"], effort=effort)
+    for batch in (16, 64):
+        yield ("small", batch), functools.partial(measure, batch)
 
 
-def report(contenders: list[Contender], rounds: int) -> dict[Contender, float]:
-    timings = dict(zip(contenders, median_milliseconds(contenders, rounds), strict=True))
-    print(f"| Median of {rounds} | Chunk | ms per step | Time over dpshift's |\n|---|---|---|---|")
-    for c, ms in timings.items():
-        ratio = ms / timings[contenders[0]]
-        print(f"| {c.name} | {c.chunk_size or 'default'} | {ms:.1f} | {ratio:.2f} |")
-    print(flush=True)
-    return timings
+def _memory() -> Cell:
+    model = "grey_cnn" if IS_CPU else "cifar_cnn"
+    return ("memory", model), lambda: step_cells.memory_by_batch(WORKLOADS[model])
+
+
+def _gpu_targets() -> Iterator[Cell]:
+    effort, opacus = Effort(3, 0.15), ("Opacus hooks", "Opacus ew", "Opacus ghost")
+    yield _step("cifar_cnn", 1024, effort._replace(contenders=(PLAIN, "jax_privacy", *opacus)))
+    yield from _small_batches(effort)
+    yield _step("resnet18", 256, effort._replace(contenders=opacus))
+    yield _memory()
+    yield ("grid",), lambda: grid_cell.project(effort, (16, 64, 1024))
+
+
+def _all_cells() -> Iterator[Cell]:
+    effort = Effort(_ROUNDS.value, 0.4)
+    for model in _MODELS.value:
+        usual = WORKLOADS[model].batch_sizes if IS_CPU else (64, 1024)
+        for batch in map(int, _BATCHES.value or usual):
+            yield _step(model, batch, effort)
+    for task in stack_cells.LINEAR_TASKS:
+        yield ("stacks", *task), functools.partial(stack_cells.linear, task, min(effort.rounds, 3))
+    yield from _small_batches(effort)
+    yield _memory()
+    yield ("grid",), lambda: grid_cell.project(effort, (16, 32, 64, 512))
+
+
+def _machine() -> str:
+    packages = {d.name.replace("_", "-"): d.version for d in importlib.metadata.distributions()}
+    if missing := [name for name in ("jax-privacy", "opacus") if name not in packages]:
+        raise SystemExit(f'{missing[0]} is missing; run pip install ".[benchmarks]"')
+    versions = [f"{name} {packages[name]}" for name in ("jax", "jax-privacy", "torch", "opacus")]
+    return f"{jax.devices()[0].device_kind}, {os.cpu_count()} cores; {', '.join(versions)}"
 
 
 def main(argv: list[str]) -> None:
-    batch_size, chunks = _BATCH_SIZE.value, [int(size) for size in _CHUNKS.value]
-    if any(size < 1 or batch_size % size for size in chunks):
-        raise SystemExit(f"every chunk size must divide the batch size, {batch_size}")
-    workload = Workload.create(batch_size)
-    contenders = [
-        *jax_contenders.build(workload, chunks),
-        *opacus_contenders.build(workload, chunks),
-    ]
-    packages = ("jax", "jax-privacy", "torch", "opacus")
-    print(", ".join(f"{name} {importlib.metadata.version(name)}" for name in packages))
-    print(f"{jax.devices()[0].device_kind}, {os.cpu_count()} cores, batch {batch_size}")
-    print(f"Clipped updates agree to {check_agreement(contenders):.1e}\n", flush=True)
-
-    timings = report(contenders, _ROUNDS.value)
-    peers = [c for c in contenders if c.is_private and not c.name.startswith("dpshift")]
-    finalists = sorted(peers, key=lambda c: timings[c])[:3]
-    timings = report([contenders[0], *finalists], _FINAL_ROUNDS.value)
-    peer = min(finalists, key=lambda c: timings[c])
-    ratio = timings[peer] / timings[contenders[0]]
-    print(f"dpshift is {ratio:.2f} times as fast as the fastest private peer, {peer.label}.")
+    if _TARGETS.value and IS_CPU:
+        raise SystemExit('JAX sees no GPU; install "jax[cuda13]", or leave --gpu_targets out')
+    out, machine = _OUT.value and Path(_OUT.value), _machine()
+    kept = json.loads(out.read_text()) if out and out.exists() else {"machine": machine}
+    if kept.get("machine") != machine:
+        raise SystemExit(f"{out} is not from this machine and these versions; name another file")
+    cells = []
+    for name, measure in _gpu_targets() if _TARGETS.value else _all_cells():
+        if name[0].replace("small", "stacks") not in _WANTED.value:
+            continue
+        if (label := " ".join(map(str, name))) not in kept:
+            print(label, file=sys.stderr, flush=True)
+            kept[label] = json.loads(json.dumps(measure()))
+            if out:
+                write_text(out, json.dumps(kept, indent=1))
+        cells.append((name, kept[label]))
+    print(machine, *speed_tables.tables(cells), sep="\n\n")
 
 
 if __name__ == "__main__":

@@ -1,7 +1,6 @@
 """One model at one batch size: check that the contenders agree, tune their chunks, time them."""
 
 import functools
-import importlib.util
 import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -10,7 +9,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-import jax_contenders
 import meters
 from jax_contenders import PLAIN, Dpshift, Peer
 from workload import IS_CPU, ROWS, Contender, Workload
@@ -38,6 +36,8 @@ class _Entrant(NamedTuple):
 
 
 def _makers(w: Workload, batch: int) -> Iterator[tuple[str, int | None, Callable[[], Contender]]]:
+    import opacus_contenders
+
     yield OURS, None, lambda: Dpshift(w, batch)
     yield OURS_PLAIN, None, lambda: Dpshift(w, batch, is_private=False)
     if not IS_CPU:  # a CPU without matrix units only emulates it
@@ -45,16 +45,13 @@ def _makers(w: Workload, batch: int) -> Iterator[tuple[str, int | None, Callable
     whole = 8 * math.ceil((batch + 3 * math.sqrt(batch)) / 8)
     sizes = [s for s in w.chunk_sizes if s <= whole] if IS_CPU else [whole]
     for name in (PLAIN, "vmap", "jax_privacy"):
-        if name != "jax_privacy" or importlib.util.find_spec(name):
-            for size in sizes:
-                yield name, size, functools.partial(Peer, name, w, batch, size)
-    if importlib.util.find_spec("opacus"):
-        import opacus_contenders
-
-        for mode in opacus_contenders.MODES:
-            for size in dict.fromkeys([*sizes, min(whole, 4 * sizes[-1])]):
-                make = functools.partial(opacus_contenders.Opacus, mode, w, batch, size)
-                yield f"Opacus {mode}", size, make
+        for size in sizes:
+            yield name, size, functools.partial(Peer, name, w, batch, size)
+    for mode in opacus_contenders.MODES:
+        # Opacus pads nothing, and compiles nothing, so it can try a larger chunk too.
+        for size in dict.fromkeys([*sizes, min(whole, 4 * sizes[-1])]):
+            make = functools.partial(opacus_contenders.Opacus, mode, w, batch, size)
+            yield f"Opacus {mode}", size, make
 
 
 def _flat(tree: Any) -> np.ndarray:
@@ -63,7 +60,7 @@ def _flat(tree: Any) -> np.ndarray:
 
 def _entrants(w: Workload, batch: int, effort: Effort, failed: dict[str, str]) -> list[_Entrant]:
     """Exits unless every private contender's clipped gradient is dpshift's, on the same batch."""
-    rows, entrants = jax_contenders.Dpshift(w, batch).first_rows(), []
+    rows, entrants = Dpshift(w, batch).first_rows(), []
     for name, size, make in _makers(w, batch):
         if name != OURS and effort.contenders and not name.startswith(effort.contenders):
             continue
@@ -87,6 +84,21 @@ def _entrants(w: Workload, batch: int, effort: Effort, failed: dict[str, str]) -
     return entrants
 
 
+def _peak_megabytes(w: Workload, contender: Contender, steps: int) -> float:
+    """With the parameters and their momentum, and the sums that a JAX peer keeps between steps."""
+    copies = 3 if isinstance(contender, Peer) else 2
+    peak = meters.peak_bytes(lambda: [contender.steps(1) for _ in range(steps)])
+    return (peak + copies * _flat(w.params).nbytes) / 1e6
+
+
+def memory_by_batch(w: Workload) -> dict[int, float]:
+    peaks = {}
+    for batch in (1024, 8192, ROWS):
+        (contender := Dpshift(w, batch)).steps(1)
+        peaks[batch] = _peak_megabytes(w, contender, 1)
+    return peaks
+
+
 def measure(w: Workload, batch: int, effort: Effort) -> list[dict[str, Any]]:
     """A row for each contender, at its best chunk size. The first is dpshift."""
     jax.clear_caches()  # so that every first step compiles
@@ -99,13 +111,8 @@ def measure(w: Workload, batch: int, effort: Effort) -> list[dict[str, Any]]:
     entrants = [entrants[number] for number in sorted(best.values())]
     steps = [entrant.contender.steps for entrant in entrants]
     times = meters.seconds_a_row(steps, effort.rounds, effort.turn_seconds)
-    state_bytes = 2 * 4 * len(_flat(w.params))  # the parameters and their momentum
     rows = []
     for entrant, a_row in zip(entrants, times, strict=True):
-        count = math.ceil(0.2 / (a_row * batch))
-        peak = meters.peak_bytes(lambda: [entrant.contender.steps(1) for _ in range(count)])  # noqa: B023
-        # The JAX peers keep their sums between steps.
-        held = state_bytes * (1.5 if isinstance(entrant.contender, Peer) else 1)
         rows.append(
             {
                 "contender": entrant.name,
@@ -113,7 +120,7 @@ def measure(w: Workload, batch: int, effort: Effort) -> list[dict[str, Any]]:
                 "step_ms": 1e3 * a_row * batch,
                 "epoch_s": a_row * ROWS,
                 "compile_s": max(entrant.first_seconds - a_row * batch, 0),
-                "peak_mb": (held + peak) / 1e6,
+                "peak_mb": _peak_megabytes(w, entrant.contender, math.ceil(0.2 / (a_row * batch))),
                 "error": entrant.error,
             }
         )

@@ -55,7 +55,7 @@ def results(folder, devices, seed):
     return {name: ravel_pytree(tree)[0] for name, tree in found.items()}
 
 
-def in_the_user_s_own_shard_map(devices):
+def in_the_user_s_own_shard_map(devices, check_vma=False):
     def clipped(w, x):
         return dpshift.clipped_grad_sum(loss, w, x, clip_norm=0.1)[0]
 
@@ -67,6 +67,7 @@ def in_the_user_s_own_shard_map(devices):
         mesh=jax.sharding.Mesh(devices, ("rows",)),
         in_specs=(PartitionSpec(), PartitionSpec("rows")),
         out_specs=PartitionSpec(),
+        check_vma=check_vma,
     )
     return ravel_pytree(jax.jit(sharded)(w, X))[0]
 

@@ -3,8 +3,11 @@
 import runpy
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
+
+from dpshift import DpshiftError
 
 SCRIPT = Path(__file__).with_name("on_devices.py")
 
@@ -20,6 +23,11 @@ def assert_equal(path, expected):
     with np.load(path) as found:
         for name, values in expected.items():
             np.testing.assert_allclose(found[name], values, rtol=1e-4, atol=1e-5, err_msg=name)
+
+
+def test_a_shard_map_that_would_sum_before_clipping_is_refused():
+    with pytest.raises(DpshiftError, match="check_vma=False"):
+        runpy.run_path(str(SCRIPT))["in_the_user_s_own_shard_map"](jax.devices(), check_vma=True)
 
 
 def test_four_devices_and_two_processes_equal_one_device(on_one_device, processes, tmp_path):

@@ -11,8 +11,9 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-# Gram matrices are used while they cost fewer multiply-adds than this for each gradient entry.
-_GRAM_BUDGET = 8
+# Writing an entry of a gradient and reading it back takes as long as this many multiply-adds.
+# The CPU's is measured. The other is reckoned from a GPU's ratio of arithmetic to bandwidth.
+_CPU_ENTRY_COST, _ACCELERATOR_ENTRY_COST = 8, 32
 # Inner products are summed in blocks of this length, which keeps their rounding error small.
 _GRAM_BLOCK = 64
 _OVER_EXAMPLES = (((0, 2), (0, 2)), ((1,), (1,)))
@@ -61,8 +62,10 @@ def explicit(grads: jax.Array) -> ExampleGrads:
 
 
 def prefers_gram(positions: int, fan_in: int, fan_out: int) -> bool:
+    """Both ways multiply inputs by cotangents once, so they differ in these two costs alone."""
+    entry_cost = _CPU_ENTRY_COST if jax.default_backend() == "cpu" else _ACCELERATOR_ENTRY_COST
     gram_cost = positions**2 * (fan_in + fan_out)
-    return positions == 1 or gram_cost < _GRAM_BUDGET * fan_in * fan_out
+    return positions == 1 or gram_cost < entry_cost * fan_in * fan_out
 
 
 def outer_products(inputs: jax.Array, cotangents: jax.Array) -> ExampleGrads:
