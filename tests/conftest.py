@@ -10,7 +10,7 @@ import jax
 import pytest
 from hypothesis import settings
 
-from dpshift.cli import main
+from dpshift.cli import compile_cache, main
 from dpshift.studies import store
 from dpshift.training.stack import Stack
 
@@ -39,6 +39,7 @@ def own_folders(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         for name in ("DPSHIFT_CACHE", "DPSHIFT_DATA", "TFDS_DATA_DIR"):
             patch.setenv(name, str(tmp_path_factory.mktemp(name.lower())))
+        compile_cache.enable()  # many tests compile the same programs
         yield
 
 

@@ -63,7 +63,7 @@ class Marks(NamedTuple):
         skipped = places - self.ends[number] + _count(word)
         up_to_each_bit = _count(word[:, None] << jnp.arange(_WORD, dtype=jnp.uint32))
         bit = jnp.sum(up_to_each_bit <= skipped[:, None], axis=1, dtype=number.dtype)
-        return number * _WORD + bit % _WORD, mask
+        return jnp.where(self.size > 0, number * _WORD + bit, 0), mask
 
     def as_draw(self, num_examples: int) -> Draw:
         rows, mask = self.rows(jnp.arange(num_examples))

@@ -22,6 +22,7 @@ _ACCELERATOR_BYTES = 16 * 1024 * _MIB
 _CPU_CALL_BYTES, _ACCELERATOR_CALL_BYTES = _MIB // 4, 256 * _MIB
 _PARAMETER_COPIES = 8  # the state, its best epoch and average, the sums and the noise
 _MAX_WIDTH = 128
+_NEARLY = 1.02  # a larger chunk must save more than this to be worth its memory
 
 
 class Footprint(NamedTuple):
@@ -76,15 +77,15 @@ def chunk_size(
 ) -> int:
     """The size that fits, and costs least in calls and padding over Poisson draws."""
     fits = max(int(_room(cost) / (width * cost.example)), 4)
-    sizes = np.unique([m * 2**e for m in range(4, 17) for e in range(14)])
-    sizes = sizes[(sizes % (4 if _is_cpu() else 8) == 0) & (sizes <= max(fits, 8 - 4 * _is_cpu()))]
+    sizes = np.unique([m * 2**e for m in range(1, 33) for e in range(2, 14)])
+    sizes = sizes[sizes <= fits]
     # A stack takes as many rounds as its largest draw needs.
     quantiles = ((np.arange(64) + 0.5) / 64) ** (1 / width)
     draws = stats.binom.ppf(quantiles, num_examples, batch_size / num_examples)
     rounds = np.ceil(draws[:, None] / (sizes * devices)).mean(axis=0)
     call = _CPU_CALL_BYTES if _is_cpu() else _ACCELERATOR_CALL_BYTES
     costs = rounds * (call + width * (cost.params + sizes * cost.example))
-    return min(int(sizes[costs.argmin()]), num_examples)
+    return min(int(sizes[costs <= _NEARLY * costs.min()][0]), num_examples)
 
 
 def is_hosted(cost: Footprint, batch_size: float) -> bool:

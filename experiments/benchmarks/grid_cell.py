@@ -1,4 +1,4 @@
-"""The time of the appendix's whole CIFAR-10 grid, projected from timed steps and a timed scoring."""
+"""The time of the appendix's whole CIFAR-10 grid, projected from timed steps and scoring."""
 
 import functools
 import runpy

@@ -5,7 +5,7 @@ import pytest
 from scipy import stats
 
 import dpshift
-from dpshift.privacy import noise
+from dpshift.privacy import bits, noise
 from dpshift.privacy.selection import noisy_argmin
 
 KEY = jax.random.key(0)
@@ -26,6 +26,31 @@ def test_tails_are_true_far_beyond_jax_s_own():
     tail = (np.array(high) // 2 + (np.array(low) + 0.5) / 2**32) / 2**32
     np.testing.assert_allclose(np.abs(z), stats.norm.isf(tail), rtol=1e-5, atol=1e-6)
     assert z[0] == -z[1] > 9
+
+
+def test_the_quantiles_are_right_to_float32_s_last_digits():
+    high, low = np.random.default_rng(0).integers(2**32, size=(2, 200_000), dtype=np.uint32)
+    high >>= np.arange(len(high), dtype=np.uint32) % 32
+    exact = np.where(high & 1, -1, 1) * stats.norm.isf((high // 2 + (low + 0.5) / 2**32) / 2**32)
+    found = jax.jit(noise.normal_from_bits)(high, low)
+    np.testing.assert_allclose(found, exact, rtol=4e-7, atol=3e-7)
+
+
+@pytest.mark.parametrize(
+    "key", [jax.random.key(2**31 - 1), jax.random.PRNGKey(3), jax.random.key(1, impl="rbg")]
+)
+def test_the_bits_are_jax_s_own(key):
+    expected = jax.random.bits(key, (2, 1001), jnp.uint32)
+    np.testing.assert_array_equal(bits.words(key, 2, 1001), expected)
+    np.testing.assert_array_equal(bits.words(key, 2, 1001, range(7, 500)), expected[:, 7:500])
+
+
+def test_a_large_model_s_pieces_of_noise_are_one_draw(monkeypatch):
+    monkeypatch.setattr(noise, "_PIECE", 10)
+    sizes = (0, 4, 7, 0, 25, 10, 3, 0)
+    noisy = dpshift.add_noise(KEY, [jnp.zeros(size) for size in sizes], 1.0)
+    np.testing.assert_allclose(np.concatenate(noisy), noise.standard_normal(KEY, (49,)), atol=1e-6)
+    assert dpshift.add_noise(KEY, {}, 1.0) == {}
 
 
 def test_jit_equals_eager_and_zero_noise_changes_nothing():

@@ -104,6 +104,13 @@ module_case("conv input dilation", conv(input_dilation=2, padding=1), IMAGES, CO
 module_case("conv groups", conv(6, feature_group_count=2), IMAGES, CONV)
 module_case("conv depthwise", conv(8, feature_group_count=4), IMAGES, CONV)
 module_case("conv by gram", conv(64, strides=5, feature_group_count=2), IMAGES, CONV)
+module_case("conv on a pixel", conv(kernel=(3, 3)), normal(SIZE, 1, 1, 1, 4), CONV)
+module_case(
+    "conv past the edge",
+    conv(6, (5, 3), strides=2, feature_group_count=2),
+    normal(SIZE, 1, 2, 2, 4),
+    CONV,
+)
 module_case("conv 1d", conv(kernel=(3,), padding="CAUSAL"), normal(SIZE, 9, 2), CONV)
 module_case("conv 3d", conv(kernel=(2, 3, 2)), normal(SIZE, 4, 5, 3, 2), CONV)
 module_case("conv of frames", conv(), normal(SIZE, 3, 5, 5, 2), CONV)
@@ -275,7 +282,10 @@ def test_one_pass_equals_vmap_equals_loop(name):
 @pytest.mark.parametrize("backend", ["cpu", "gpu"])
 def test_gradients_flow_back_through_either_form_of_convolution(backend, monkeypatch):
     monkeypatch.setattr(jax, "default_backend", lambda: backend)
-    model = nn.Sequential([conv(), nn.tanh, conv(strides=2, kernel_dilation=2, padding=(2, 1))])
+    strided = conv(strides=2, kernel_dilation=2, padding=(2, 1))
+    model = nn.Sequential(
+        [conv(), nn.tanh, strided, conv(strides=3), conv(kernel=(5, 5), strides=2)]
+    )
     params = model.init(jax.random.key(0), IMAGES[0])
     check_against_loop(jax.remat(lambda p, x: bent(model.apply(p, x))), params, IMAGES)
 
@@ -305,6 +315,34 @@ def test_shipped_models_take_the_fast_route(model, shape):
         layer = "convolution" if "Conv" in path else "dense"
         assert route == (layer if path.endswith("kernel") else "vmap")
     check_against_loop(loss, params, batch)
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_the_transformer_takes_the_fast_route_and_stays_within_the_clip_norm(dtype):
+    model, batch = dpshift.models.Transformer(3, 6, 64, 2, 1), tokens(SIZE, 1, 9)
+    params = jax.jit(model.init)(jax.random.key(0), batch[0])
+
+    def loss(p, x):
+        return bent(model.apply(jax.tree.map(lambda w: w.astype(dtype), p), x))
+
+    fast = {"kernel": "dense", "embedding": "embedding"}
+    for path, route in dpshift.clipping_routes(loss, params, batch).items():
+        assert route == fast.get(path.split("/")[-1], "vmap")
+    if dtype == jnp.float32:
+        check_against_loop(loss, params, batch)
+    alone = jax.jit(lambda x: dpshift.clipped_grad_sum(loss, params, x, clip_norm=1e-3)[0])
+    for x in batch:
+        assert 0.999 < np.linalg.norm(np.float64(ravel_pytree(alone(x[None]))[0])) / 1e-3 < 1 + 1e-6
+
+
+def test_a_cancelling_example_is_written_out_in_a_stack_too():
+    a = normal(2, SIZE, 2, 64)
+    a[1, 2, 1] = a[1, 2, 0] * 1.001
+    g = np.broadcast_to(np.float32([[1], [-1]]), a.shape)
+    found = jax.vmap(lambda a, g: norms.outer_products(a[:, None], g[:, None]).squared_norms)(a, g)
+    exact = np.square(np.einsum("rbtk,rbto->rbko", np.float64(a), g)).sum(axis=(2, 3))
+    np.testing.assert_allclose(found, exact, rtol=5e-3)
+    assert np.all(found >= exact)
 
 
 def test_bfloat16_casts_are_followed():

@@ -68,3 +68,14 @@ def test_no_clipping_and_no_noise_is_not_private():
 def test_impossible_plans_are_refused(changes, message):
     with pytest.raises(dpshift.DpshiftError, match=message):
         dataclasses.replace(PLAN, **changes)
+
+
+@pytest.mark.parametrize("rows", [1, 31, 32, 33, 1000])
+@pytest.mark.parametrize("rate", [1e-6, 0.3, 1.0])
+def test_a_draw_lists_exactly_the_rows_whose_bits_are_low(rows, rate):
+    key, threshold = jax.random.key(rows), np.uint32(sampling.rate_threshold(rate))
+    expected = np.flatnonzero(jax.random.bits(key, (rows,), np.uint32) <= threshold)
+    listed = jax.jit(lambda: sampling.mark_rows(key, rows, threshold).rows(np.arange(rows + 5)))
+    found, mask = map(np.array, listed())
+    np.testing.assert_array_equal(found[mask], expected)
+    assert 0 <= found.min() <= found.max() < rows

@@ -47,7 +47,9 @@ def assert_finished(folder, expected):
 
 def test_stacks_and_four_devices_equal_runs_one_by_one(one_by_one, processes, tmp_path):
     assert_same(run_study(STUDY).table, one_by_one)
-    processes.finish(processes.start(*command(tmp_path), JAX_NUM_CPU_DEVICES="4"))
+    variables = {"JAX_NUM_CPU_DEVICES": "4", "DPSHIFT_CACHE": str(tmp_path / "cache")}
+    processes.finish(processes.start(*command(tmp_path), **variables))
+    assert list(tmp_path.glob("cache/compiled-v1/*/jit__steps-*"))
     assert_finished(tmp_path, one_by_one)
     assert store.load(tmp_path).record["environment"]["hardware"]["devices"] == 4
 

@@ -32,6 +32,12 @@ def widen(x: jax.Array) -> jax.Array:
     return x.astype(jnp.promote_types(x.dtype, jnp.float32))
 
 
+def _settled(x: jax.Array) -> jax.Array:
+    """XLA may skip a rounding to half precision for one reader and not for another, and the norm
+    must be that of the very numbers that are summed."""
+    return jax.lax.optimization_barrier(x) if x.dtype.itemsize < 4 else x
+
+
 def _per_example(weights: jax.Array, x: jax.Array) -> jax.Array:
     return weights.astype(x.dtype).reshape(-1, *[1] * (x.ndim - 1))
 
@@ -51,7 +57,7 @@ def _squares(x: jax.Array) -> jax.Array:
 
 def explicit(grads: jax.Array) -> ExampleGrads:
     """Gradients written out along a leading example axis."""
-    grads = widen(grads)
+    grads = widen(_settled(grads))
     flat = grads.reshape(len(grads), -1)
 
     def weighted_sum(weights: jax.Array) -> jax.Array:
@@ -78,9 +84,13 @@ def outer_products(inputs: jax.Array, cotangents: jax.Array) -> ExampleGrads:
     Returns:
       Gradients of shape (groups, fan_in, fan_out).
     """
-    a, g = widen(inputs), widen(cotangents)
-    if not prefers_gram(a.shape[2], a.shape[3], g.shape[3]):
-        return explicit(jnp.einsum("bgtk,bgto->bgko", a, g))
+    if not prefers_gram(*inputs.shape[2:], cotangents.shape[3]):
+        # Any precision will do for a product whose result is what gets measured.
+        a, g = widen(inputs), widen(cotangents)
+        operands = (a, g) if jax.default_backend() == "cpu" else (inputs, cotangents)
+        wide = jnp.result_type(a, g)
+        return explicit(jnp.einsum("bgtk,bgto->bgko", *operands, preferred_element_type=wide))
+    a, g = widen(_settled(inputs)), widen(_settled(cotangents))
 
     def weighted_sum(weights: jax.Array) -> jax.Array:
         kept, scaled = _kept(weights, a), _scaled(weights, g)
@@ -153,4 +163,4 @@ def table_rows(rows: jax.Array, cotangents: jax.Array, num_rows: int) -> Example
         table = jnp.zeros((num_rows, merged.shape[2]), merged.dtype)
         return table.at[rows].add(_scaled(weights, merged), mode="drop")
 
-    return ExampleGrads(jnp.sum(merged * merged, axis=(1, 2)), weighted_sum)
+    return ExampleGrads(_squares(merged.reshape(len(merged), -1)), weighted_sum)
