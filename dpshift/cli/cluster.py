@@ -10,7 +10,7 @@ from dpshift.checks import DpshiftError
 
 _BY_HAND = {
     "coordinator": "without SLURM, HOST:PORT of process 0 among several",
-    "processes": "their number",
+    "processes": "their number; 1 keeps a SLURM task to itself",
     "process_id": "this one's, from 0",
 }
 # `srun` sets all of them. The script that `sbatch` starts lacks the step's, and is one process.
@@ -60,6 +60,8 @@ def join(values: flags.FlagValues) -> None:
     """Does nothing where this is the only process."""
     import jax
 
+    if values.processes == "1":
+        return
     is_by_hand = any(values[name].value is not None for name in _BY_HAND)
     if options := _by_hand(values) if is_by_hand else _by_slurm():
         jax.distributed.initialize(**options, shutdown_timeout_seconds=_READING_SECONDS)

@@ -79,13 +79,11 @@ def run(command: str, argv: Sequence[str]) -> None:
         dry_run.show(study, layout.stack_size)
         return
     study = pipeline.prepare(settings, values.out)
-    if layout.split == "runs":
-        cluster.leave()
     finished = f", of which {len(study.finished)} have finished" if study.finished else ""
     name = study.record["data"]["name"]
     print(f"{command} on {name}: {len(study.runs)} runs{finished}", file=sys.stderr)
     with progress.showing(command) as on_progress:
-        results = pipeline.execute(study, on_progress, layout)
+        results = pipeline.execute(study, on_progress, layout, cluster.leave)
     if not results.is_complete and layout.split == "runs":
         print(
             "This worker has done its share, and the last to finish writes the report. If one was "

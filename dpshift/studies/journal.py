@@ -11,6 +11,7 @@ from typing import Any
 
 from dpshift.outputs import write_bytes
 from dpshift.studies import store
+from dpshift.studies.config import flatten
 from dpshift.studies.metrics import Row
 from dpshift.studies.runs import Run
 
@@ -21,10 +22,22 @@ def record_path(folder: Path) -> Path:
     return folder / FOLDER / "study.json"
 
 
-def _path(folder: Path, number: int, run: Run) -> Path:
-    """A release that planned its runs in another order would find none of these."""
-    digest = hashlib.sha256(f"{run.label} {run.settings}".encode()).hexdigest()[:12]
-    return folder / FOLDER / f"{number:06}-{digest}.json.gz"
+def identity(record: dict[str, Any]) -> dict[str, Any]:
+    """What two attempts at one study have in common."""
+    return flatten(record["config"]) | {"data.dir": None, "the data": record["data"]["fingerprint"]}
+
+
+def _short(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:12]
+
+
+def digest(record: dict[str, Any]) -> str:
+    return _short([identity(record), record["own_parts"]])
+
+
+def _path(folder: Path, study: str, number: int, run: Run) -> Path:
+    """Neither another study, nor a release that orders its runs otherwise, will find this file."""
+    return folder / FOLDER / f"{study}-{number}-{_short([run.label, run.settings])}.json.gz"
 
 
 def add(folder: Path, record: dict[str, Any], number: int, run: Run, rows: list[Row]) -> None:
@@ -32,7 +45,7 @@ def add(folder: Path, record: dict[str, Any], number: int, run: Run, rows: list[
         (folder / FOLDER).mkdir(exist_ok=True)
         store.save_record(record_path(folder), record | {"runs_done": 0}, 0)
     text = json.dumps(rows, default=lambda number: number.item())
-    write_bytes(_path(folder, number, run), gzip.compress(text.encode(), 1))
+    write_bytes(_path(folder, digest(record), number, run), gzip.compress(text.encode(), 1))
 
 
 def _rows(path: Path) -> list[Row] | None:
@@ -43,9 +56,10 @@ def _rows(path: Path) -> list[Row] | None:
         return None
 
 
-def finished(folder: Path, runs: Sequence[Run]) -> dict[int, list[Row]]:
+def finished(folder: Path, record: dict[str, Any], runs: Sequence[Run]) -> dict[int, list[Row]]:
     """The rows of each of `runs` that is in the journal, by its place."""
-    found = {number: _rows(_path(folder, number, run)) for number, run in enumerate(runs)}
+    study = digest(record)
+    found = {number: _rows(_path(folder, study, number, run)) for number, run in enumerate(runs)}
     return {number: rows for number, rows in found.items() if rows is not None}
 
 
@@ -69,7 +83,8 @@ def load(folder: Path) -> store.Results:
         stored.is_file() and store.is_complete(store.read_record(stored))
     ):
         return store.load(folder)
-    paths = (folder / FOLDER).glob("[0-9][0-9][0-9][0-9][0-9][0-9]-*.json.gz")
-    found = {int(path.name[:6]): _rows(path) for path in paths}
+    record = store.read_record(record_path(folder))
+    paths = (folder / FOLDER).glob(f"{digest(record)}-*.json.gz")
+    found = {int(path.name.split("-")[1]): _rows(path) for path in paths}
     kept = {number: rows for number, rows in found.items() if rows is not None}
-    return results(store.read_record(record_path(folder)), kept)
+    return results(record, kept)

@@ -12,13 +12,12 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 import optax
-from jax.experimental import multihost_utils
 from ml_collections import ConfigDict
 
 from dpshift.checks import DpshiftError
 from dpshift.data.dataset import Dataset
 from dpshift.studies import config as configs
-from dpshift.studies import inputs, journal, schedule, store
+from dpshift.studies import inputs, journal, schedule, store, team
 from dpshift.studies.metrics import Row
 from dpshift.studies.registry import STUDIES
 from dpshift.studies.runs import OwnParts, PlannedStudy, Run
@@ -58,7 +57,7 @@ def run_study(
     optimizer: Callable[[float], optax.GradientTransformation] | None = None,
     augment: Augment | None = None,
     on_progress: OnProgress | None = None,
-    split: str = "runs",
+    split: str | None = None,
     stack_size: int | None = None,
 ) -> store.Results:
     """Runs a study. Everything is checked before the first run starts.
@@ -75,7 +74,8 @@ def run_study(
       optimizer: a function from a learning rate to an optax optimiser.
       augment: `augment(key, x)`, applied to one training input.
       on_progress: called with the current run's label and the share of the study that is done.
-      split: what several devices or processes divide: the "runs", or each "batch".
+      split: what all processes and their devices divide: the "runs", or each "batch". By default
+        this process works alone, and its devices divide the runs.
       stack_size: how many runs train at once; by default as many as suit the device.
 
     Returns:
@@ -124,7 +124,7 @@ def prepare(
             f"cannot write to the folder {folder} ({error.strerror}); choose another"
         ) from error
     return Prepared(
-        planned.runs, record, folder, replaces_whole, journal.finished(folder, planned.runs)
+        planned.runs, record, folder, replaces_whole, journal.finished(folder, record, planned.runs)
     )
 
 
@@ -148,21 +148,19 @@ def _plan(
 
 
 def execute(
-    study: Prepared, on_progress: OnProgress | None = None, layout: Layout | None = None
+    study: Prepared,
+    on_progress: OnProgress | None = None,
+    layout: Layout | None = None,
+    meet: Callable[[], None] = team.wait_for_all,
 ) -> store.Results:
     """Makes the runs that are not finished, or this process's share of them.
 
-    Of several workers, the last to finish stores the results; the others' are partial.
+    Of several workers, the last to finish stores the results; the others' are partial. They
+    `meet` once before any of them writes a run.
     """
     runs, record, layout = study.runs, study.record, layout or Layout()
-    is_shared = jax.process_count() > 1 and layout.split == "runs"
-    folder = study.folder if is_shared or jax.process_index() == 0 else None
-    if is_shared and not folder:
-        raise DpshiftError(
-            "processes share their runs through a folder; give `out` one they all see"
-        )
     rows = dict(study.finished)
-    mine = _own_runs(study, is_shared)
+    mine, folder, is_shared = _own_part(study, layout.split, meet)
     shares, total, work_done = dict.fromkeys(mine, 0.0), sum(runs[n].work for n in mine), 0.0
     next_save, names = 0.0, (record["config"]["study"], record["data"]["name"], record["model"])
     shared = dict(zip(("study", "dataset", "model"), names, strict=True))
@@ -196,34 +194,27 @@ def execute(
 
     try:
         schedule.execute(runs, mine, layout, report, keep)
-        if is_shared and folder:
-            _wait_for_the_others()
-            rows |= journal.finished(folder, runs)
-            _wait_for_the_others()
+        if layout.split == "runs":
+            team.wait_for_all()
+            rows |= journal.finished(folder, record, runs) if is_shared and folder else {}
+            team.wait_for_all()
     finally:
         results = save()
     return results
 
 
-def _own_runs(study: Prepared, is_shared: bool) -> list[int]:
-    is_left = np.array([number not in study.finished for number in range(len(study.runs))])
-    if jax.process_count() > 1 and jax.distributed.is_initialized():
-        is_left = multihost_utils.broadcast_one_to_all(is_left)
-    left = np.flatnonzero(is_left).tolist()
-    if is_shared:
-        return schedule.deal(study.runs, left, jax.process_count())[jax.process_index()]
-    return left
-
-
-def _wait_for_the_others() -> None:
-    """The commands have left `jax.distributed` by now, and wait for nobody."""
-    if jax.distributed.is_initialized():
-        multihost_utils.sync_global_devices("runs")
-
-
-def _identity(record: dict[str, Any]) -> dict[str, Any]:
-    data = {"data.dir": None, "the data": record["data"]["fingerprint"]}
-    return configs.flatten(record["config"]) | data
+def _own_part(
+    study: Prepared, split: str | None, meet: Callable[[], None]
+) -> tuple[list[int], Path | None, bool]:
+    """This process's runs, the folder that it writes to, and whether others write there too."""
+    digest, me = journal.digest(study.record), jax.process_index()
+    is_left = [number not in study.finished for number in range(len(study.runs))]
+    if split == "batch":
+        left = np.flatnonzero(team.in_lockstep(digest, is_left)).tolist()
+        return left, study.folder if me == 0 else None, False
+    members = team.sharing(study.folder, digest, meet) if split else [me]
+    shares = schedule.deal(study.runs, np.flatnonzero(is_left).tolist(), len(members))
+    return shares[members.index(me)], study.folder, len(members) > 1
 
 
 def check_folder(folder: Path, record: dict[str, Any]) -> bool:
@@ -235,7 +226,7 @@ def check_folder(folder: Path, record: dict[str, Any]) -> bool:
         raise DpshiftError(f"{folder} holds someone else's {store.RESULTS}; choose another folder")
     records = [store.read_record(path) for path in paths]
     for stored in records:
-        old, new = _identity(stored), _identity(record)
+        old, new = journal.identity(stored), journal.identity(record)
         # A setting that is newer than the folder was at its default.
         defaults = configs.defaults_under(new).to_json()
         old = configs.flatten(json.loads(defaults)) | old

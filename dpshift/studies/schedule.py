@@ -28,11 +28,12 @@ _BLOCKS_A_WORKER = 3
 class Layout:
     """How a study uses its hardware, which changes its results by rounding alone."""
 
-    split: str = "runs"
+    split: str | None = None
     stack_size: int | None = None
 
     def __post_init__(self) -> None:
-        checks.one_of("split", self.split, SPLITS)
+        if self.split is not None:
+            checks.one_of("split", self.split, SPLITS)
         if self.stack_size is not None:
             size = checks.integer("stack_size", self.stack_size, at_least=1)
             object.__setattr__(self, "stack_size", size)

@@ -108,5 +108,6 @@ def check_same(mesh: Mesh | None, what: str, *parts: Any) -> None:
         digest = zlib.crc32(raw, digest)
     if np.ptp(multihost_utils.process_allgather(np.uint32(digest))):
         raise DpshiftError(
-            f"the processes differ in {what}; give each the same plan and the whole training set"
+            f"the processes differ in {what}; give each the same arguments, the whole training "
+            "set and the same kind of device"
         )

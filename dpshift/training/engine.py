@@ -38,6 +38,11 @@ class Design:
     averaging: float
     mesh: Mesh | None
 
+    @property
+    def layout(self) -> str:
+        """Processes that differed in this would clip some rows twice."""
+        return repr((self.chunk_size, self.is_hosted, self.objective.frozen, self.objective.method))
+
 
 def footprint(objective: Objective, params: Any, data: Any) -> sizing.Footprint:
     leaves, structure = jax.tree.flatten((params, streaming.example(data)))
@@ -131,7 +136,9 @@ class Engine:
     def step(
         self, state: TrainState, dials: Dials, data: Any, groups: Any, *, donate: bool
     ) -> tuple[TrainState, StepInfo]:
-        if self.design.is_hosted:
+        # A loop over chunks can be differentiated only if Python runs it.
+        is_traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((state, data)))
+        if self.design.is_hosted or is_traced:
             drawn, rounds, _ = self._drawing(dials, state.step, groups)
             if not isinstance(rounds, jax.core.Tracer):
                 sums = self._hosted_sums(state.params, drawn, int(rounds), dials, data)

@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
 from dpshift.training.job import Job, StackedRun
@@ -56,6 +57,8 @@ def finishing(
     for run in runs:
         job.check(run.plan)
     stack, waiting = Stack(job, optimizer_of, runs[0]), collections.deque(enumerate(runs))
+    if "rbg" in str(jax.random.key_impl(runs[0].key)):
+        stack_size = 1  # under `vmap` these generators read the first key alone
     stack.open(min(stack_size or stack.width_for(len(runs)), len(runs)))
     seats: dict[int, _Seated] = {}
     while seats or waiting:

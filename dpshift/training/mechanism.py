@@ -129,8 +129,12 @@ def check_optimizer(optimizer: Any) -> None:
         raise DpshiftError("optimizer must be an optax optimiser, such as optax.adam(1e-3)")
 
 
+def strongly_typed(x: Any) -> jax.Array:
+    return jnp.asarray(x, jnp.result_type(x))
+
+
 def start(frozen: Frozen, optimizer: optax.GradientTransformation, params: Any) -> TrainState:
-    params = jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), params)  # no weak types
+    params = jax.tree.map(strongly_typed, params)
     # Noisy gradients are float32, so the optimiser's state must be from the start.
     opt_state = optimizer.init(jax.tree.map(widen, frozen.trainable(params)))
     return TrainState(params, opt_state, jnp.zeros((), jnp.int32))
@@ -215,7 +219,7 @@ def update(
     grads = sums.grads
     if objective.method is not None:
         grads = noise.add_noise(drawn.noise_key, grads, dials.stddev)
-    grads = jax.tree.map(lambda g: g / dials.batch_size, grads)
+    grads = jax.tree.map(lambda g, s: (g / dials.batch_size).astype(s.dtype), grads, sums.grads)
     trainable = objective.frozen.trainable(state.params)
     updates, opt_state = optimizer_of(**dials.settings).update(grads, state.opt_state, trainable)
     params = objective.frozen.merged(optax.apply_updates(trainable, updates), state.params)

@@ -69,7 +69,8 @@ def _room(cost: Footprint) -> float:
         # Each chunk reads every weight, so large models need chunks that outgrow the cache.
         return max(_CPU_BYTES, 3 * cost.params // 2)
     memory = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", _ACCELERATOR_BYTES)
-    return min(_ACCELERATOR_BYTES, memory / 3)
+    # Rounded, so that devices of one kind agree.
+    return min(_ACCELERATOR_BYTES, 2 ** math.floor(math.log2(memory / 3)))
 
 
 def chunk_size(

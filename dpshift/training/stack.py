@@ -56,7 +56,8 @@ class Stack:
         job, frozen = self._job, self._objective.frozen
         key, start = job.begin(run)
         dials = Dials.of(key, run.plan, frozen, job.groups, **run.settings)
-        devices.check_same(job.mesh, "their plans", repr(run.plan))
+        layout = f"{run.plan} {self.width} {self._engine.design.layout}"
+        devices.check_same(job.mesh, "their plans or chunks", layout)
         start, dials = devices.agreed(job.mesh, (start, dials))
         one = _begun(frozen, self._optimizer_of, bool(job.averaging), start, dials)
         if self.width == 1:
@@ -69,9 +70,10 @@ class Stack:
     @functools.cached_property
     def _data(self) -> tuple[Any, Any]:
         job = self._job
-        if job.mesh and job.mesh.is_multi_process:
-            devices.check_same(job.mesh, "their data", *map(streaming.sample, job.rows))
         groups = None if job.groups is None else jnp.asarray(job.groups)
+        if job.mesh and job.mesh.is_multi_process:
+            arrays = jax.tree.leaves((job.data, groups))
+            devices.check_same(job.mesh, "their data", *map(streaming.sample, arrays))
         return engine.placed(job.mesh, (job.rows, groups))
 
     def advance(self, until: np.ndarray, count: int, on_step: Callable[[], None]) -> None:
@@ -126,8 +128,18 @@ class _Abreast:
 def _begun(
     frozen: Any, optimizer_of: OptimizerOf, is_averaged: bool, start: Any, dials: Dials
 ) -> tuple[Progress, Dials]:
+    dials = jax.tree.map(mechanism.strongly_typed, dials)
     mechanism.check_optimizer(optimizer := optimizer_of(**dials.settings))
     state = mechanism.start(frozen, optimizer, start)
+    # A compiled loop needs the optimiser's state in the types that its updates will give it.
+    params = frozen.trainable(state.params)
+    _, later = jax.eval_shape(
+        optimizer.update, jax.tree.map(widen, params), state.opt_state, params
+    )
+    promoted = jax.tree.map(
+        lambda x, y: jnp.where(True, x, jnp.zeros_like(y)), state.opt_state, later
+    )
+    state = state._replace(opt_state=promoted)
     average = jax.tree.map(widen, state.params["params"]) if is_averaged else None
     # Copied, since steps reuse this memory and the caller may still hold `start`.
     return jax.tree.map(jnp.copy, Progress(state, average, jnp.zeros(3, jnp.float32))), dials
@@ -156,7 +168,7 @@ def _repeated(one: Any, width: int) -> Any:
 @functools.partial(jax.jit, donate_argnums=0)
 def _seated(stacked: Any, seat: int, one: Any) -> Any:
     return jax.tree.map(
-        lambda x, new: jax.lax.dynamic_update_index_in_dim(x, new.astype(x.dtype), seat, 0),
+        lambda x, new: jax.lax.dynamic_update_index_in_dim(x, new, seat, 0),
         stacked,
         one,
     )

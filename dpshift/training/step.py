@@ -85,7 +85,7 @@ class PrivateStep:
         data = self.place(data) if self.devices else jax.tree.map(streaming.placed, data)
         runner = self._engine(state.params, data)
         if mesh := runner.design.mesh:
-            meshes.check_same(mesh, "their plans", repr(plan))
+            meshes.check_same(mesh, "their plans or chunks", repr(plan), runner.design.layout)
             key, state, groups = meshes.spread(mesh, meshes.agreed(mesh, (key, state, groups)))
         dials = Dials.of(key, plan, runner.design.objective.frozen, groups)
         taken = self._steps_taken(state)

@@ -136,7 +136,9 @@ class Peer:
     def steps(self, count: int) -> int:
         drawn = 0
         for _ in range(count):
-            rows = np.flatnonzero(self._rng.random(ROWS) < self._batch_size / ROWS)
+            # The quickest Poisson draw that NumPy has: a size, and then that many rows.
+            size = self._rng.binomial(ROWS, self._batch_size / ROWS)
+            rows = self._rng.choice(ROWS, size, replace=False)
             self._step(rows, SIGMA)
             drawn += len(rows)
         jax.block_until_ready(self._state)

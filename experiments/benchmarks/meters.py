@@ -49,9 +49,7 @@ class _Heap(ctypes.Structure):
 
 def _bytes_in_use() -> float:
     if not IS_CPU:
-        torch = sys.modules.get("torch")
-        theirs = torch.cuda.memory_allocated() if torch else 0
-        return (jax.local_devices()[0].memory_stats() or {}).get("bytes_in_use", math.nan) + theirs
+        return (jax.local_devices()[0].memory_stats() or {}).get("bytes_in_use", math.nan)
     try:
         mallinfo = ctypes.CDLL(None).mallinfo2
     except (AttributeError, TypeError):
@@ -64,6 +62,9 @@ def _bytes_in_use() -> float:
 def peak_bytes(work: Callable[[], Any]) -> float:
     """The most that the allocator holds during `work`, above what it held before."""
     gc.collect()
+    if cuda := None if IS_CPU else getattr(sys.modules.get("torch"), "cuda", None):
+        cuda.reset_peak_memory_stats()
+        torch_before = cuda.memory_allocated()
     samples, is_done = [_bytes_in_use()], threading.Event()
 
     def watch() -> None:
@@ -77,4 +78,4 @@ def peak_bytes(work: Callable[[], Any]) -> float:
     finally:
         is_done.set()
         watcher.join()
-    return max(samples) - samples[0]
+    return max(samples) - samples[0] + (cuda.max_memory_allocated() - torch_before if cuda else 0)

@@ -13,6 +13,7 @@ import importlib.metadata
 import json
 import os
 import sys
+import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import jax
 
+import dpshift
 import grid_cell
 import speed_tables
 import stack_cells
@@ -33,6 +35,7 @@ from jax_contenders import PLAIN
 from step_cells import Effort
 from workload import IS_CPU, WORKLOADS
 
+_SOURCE = Path(dpshift.__file__).parent
 _PARTS = ("steps", "stacks", "memory", "grid")
 _WANTED = flags.DEFINE_list("parts", list(_PARTS), "which parts to run")
 _MODELS = flags.DEFINE_list("models", list(WORKLOADS), "the models whose steps are timed")
@@ -103,9 +106,11 @@ def main(argv: list[str]) -> None:
     if _TARGETS.value and IS_CPU:
         raise SystemExit('JAX sees no GPU; install "jax[cuda13]", or leave --gpu_targets out')
     out, machine = _OUT.value and Path(_OUT.value), _machine()
-    kept = json.loads(out.read_text()) if out and out.exists() else {"machine": machine}
-    if kept.get("machine") != machine:
-        raise SystemExit(f"{out} is not from this machine and these versions; name another file")
+    code = b"".join(path.read_bytes() for path in sorted(_SOURCE.rglob("*.py")))
+    setting = [machine, _ROUNDS.value, _TARGETS.value, zlib.crc32(code)]
+    kept = json.loads(out.read_text()) if out and out.exists() else {"setting": setting}
+    if kept.get("setting") != setting:
+        raise SystemExit(f"{out} is from other code, flags or hardware; name another file")
     cells = []
     for name, measure in _gpu_targets() if _TARGETS.value else _all_cells():
         if name[0].replace("small", "stacks") not in _WANTED.value:

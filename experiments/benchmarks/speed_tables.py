@@ -99,7 +99,8 @@ def _grid(cells: Cells) -> Iterator[str]:
         rates, hours = cell["rates"], cell["hours"]
         yield (
             f"The CIFAR-10 grid: {cell['runs']:,} runs and {cell['examples']:.3g} examples; "
-            f"scoring takes {cell['scoring_share']:.0%} of its time."
+            f"scoring takes {cell['scoring_share']:.0%} of its time. The hours leave out "
+            "compiling, and that stacks are narrower when many devices share the runs."
         )
         yield _table(("Batch", *rates), [("Examples a second", *rates.values())])
         yield _table(("Devices like this one", *hours), [("Hours", *hours.values())])

@@ -17,6 +17,7 @@ OURS, OURS_PLAIN, OURS_BFLOAT16 = "dpshift", "dpshift, not private", "dpshift, b
 # A max-pool or ReLU that rounding tips over changes a whole path of one example's gradient.
 _TOLERANCE = 1e-2 if IS_CPU else 5e-2
 _BFLOAT16_TOLERANCE = 0.5
+_GRADIENT_BYTES = 6 * 2**30  # of one chunk's per-example gradients, on a GPU
 
 
 class Effort(NamedTuple):
@@ -43,13 +44,16 @@ def _makers(w: Workload, batch: int) -> Iterator[tuple[str, int | None, Callable
     if not IS_CPU:  # a CPU without matrix units only emulates it
         yield OURS_BFLOAT16, None, lambda: Dpshift(w, batch, dtype=jnp.bfloat16)
     whole = 8 * math.ceil((batch + 3 * math.sqrt(batch)) / 8)
-    sizes = [s for s in w.chunk_sizes if s <= whole] if IS_CPU else [whole]
+    sizes = [s for s in w.chunk_sizes if s <= whole]
+    if not IS_CPU:  # the whole batch at once, if its gradients fit
+        sizes = [min(whole, 8 * max(_GRADIENT_BYTES // _flat(w.params).nbytes // 8, 1))]
     for name in (PLAIN, "vmap", "jax_privacy"):
-        for size in sizes:
+        for size in sizes if IS_CPU or name != PLAIN else [whole]:
             yield name, size, functools.partial(Peer, name, w, batch, size)
     for mode in opacus_contenders.MODES:
-        # Opacus pads nothing, and compiles nothing, so it can try a larger chunk too.
-        for size in dict.fromkeys([*sizes, min(whole, 4 * sizes[-1])]):
+        # Opacus pads nothing and compiles nothing, so it can try a larger chunk too.
+        larger = [min(whole, 4 * sizes[-1])] if IS_CPU or mode == "ghost" else []
+        for size in dict.fromkeys([*sizes, *larger]):
             make = functools.partial(opacus_contenders.Opacus, mode, w, batch, size)
             yield f"Opacus {mode}", size, make
 

@@ -11,6 +11,7 @@ from dpshift import Dataset, DpshiftError, Split, run_study
 from dpshift.cli import main
 from dpshift.report import sections
 from dpshift.studies import balance, pipeline, selection, timing
+from dpshift.training import epochs
 
 
 def first_run(settings, **parts):
@@ -71,6 +72,10 @@ def test_a_slow_erm_run_is_added_unless_the_grid_has_one():
     assert (slow_rates((0.1, 0.3)), slow_rates((0.01, 0.3))) == ([0.01], [])
 
 
+def trained(run):
+    return next(epochs.finishing(run.job(), run.optimizer, [run.stacked]))[1]
+
+
 def test_noise_only_moves_the_parameters_by_sl_s_noise(quick):
     rows = Split(np.zeros((200, 500), np.float32), np.arange(200) % 2)  # no gradient on the kernel
     train = {"epochs": 4, "momentum": 0, "patience": 0, "validation_fraction": 0}
@@ -83,14 +88,14 @@ def test_noise_only_moves_the_parameters_by_sl_s_noise(quick):
         "erm.learning_rate": 2,
     }
     run = first_run(settings, dataset=Dataset("blank", rows, rows, "ab"))
-    kernel = run.train(lambda _: None).variables["params"]["Dense_0"]["kernel"]
+    kernel = trained(run).variables["params"]["Dense_0"]["kernel"]
     assert kernel.std() == pytest.approx(2 * 3 * 0.5 / 50 * math.sqrt(16), rel=0.07)
 
 
 def test_weight_decay_shrinks_the_parameters(quick):
     def norm(method):
         settings = {"study": "label", "methods": method, "weight_decay.weight_decay": 0.1}
-        variables = first_run(quick | settings).train(lambda _: None).variables
+        variables = trained(first_run(quick | settings)).variables
         return sum(jnp.square(leaf).sum() for leaf in jax.tree.leaves(variables))
 
     assert norm("weight_decay") < norm("erm") / 4

@@ -3,6 +3,7 @@
 import json
 import time
 
+import jax
 import numpy as np
 import optax
 import pandas as pd
@@ -11,7 +12,7 @@ import pytest
 import dpshift
 from dpshift import DpshiftError, run_study
 from dpshift.cli import main
-from dpshift.studies import covariate, journal, pipeline, schedule, store
+from dpshift.studies import covariate, journal, pipeline, schedule, store, team
 
 SETTINGS = {
     "seeds": "0,1",
@@ -75,13 +76,13 @@ def test_under_slurm_a_lost_worker_loses_no_finished_run(
     lost, survivor = (
         processes.start(*command(tmp_path), **job, SLURM_PROCID=n, SLURM_LOCALID=n) for n in "01"
     )
-    runs = pipeline.prepare(STUDY, None).runs
+    runs, record, *_ = pipeline.prepare(STUDY, None)
     its_share, other_share = map(set, schedule.deal(runs, range(len(runs)), 2))
-    while lost.poll() is None and not its_share & set(journal.finished(tmp_path, runs)):
+    while lost.poll() is None and not its_share & set(journal.finished(tmp_path, record, runs)):
         time.sleep(0.01)
     lost.kill()
     assert "run the same command again" in processes.finish(survivor)[0]
-    kept = set(journal.finished(tmp_path, runs))
+    kept = set(journal.finished(tmp_path, record, runs))
     assert other_share < kept < its_share | other_share
     assert f"{len(kept)} of 8" in dpshift.write_report(tmp_path).read_text(encoding="utf-8")
 
@@ -169,3 +170,26 @@ def test_corrupted_sets_are_made_once_for_all_runs(monkeypatch):
 def test_bad_flags_are_named(flags, message, tmp_path, capsys):
     assert main.run(["label", f"--out={tmp_path}", *flags.split()]) == 2
     assert message in capsys.readouterr().err
+
+
+def test_workers_share_runs_only_with_those_of_their_folder_and_study(tmp_path, monkeypatch):
+    monkeypatch.setattr(jax, "process_count", lambda: 3)
+
+    def sharing(number, folder, study):
+        monkeypatch.setattr(jax, "process_index", lambda: number)
+        (tmp_path / folder).mkdir(exist_ok=True)
+        return team.sharing(tmp_path / folder, study, lambda: None)
+
+    sharing(0, "one", "a")
+    assert (sharing(1, "other", "b"), sharing(2, "one", "a")) == ([1], [0, 2])
+    with pytest.raises(DpshiftError, match="differ in their settings or data"):
+        sharing(1, "one", "b")
+    monkeypatch.setenv("SLURM_STEP_ID", "a later one")
+    assert sharing(2, "one", "a") == [2]
+
+
+def test_a_study_never_takes_up_another_s_runs(tmp_path):
+    one, other = (pipeline.prepare(STUDY | {"train.epochs": n}, tmp_path) for n in (1, 9))
+    journal.add(tmp_path, one.record, 0, one.runs[0], [])
+    assert list(journal.finished(tmp_path, one.record, one.runs)) == [0]
+    assert not journal.finished(tmp_path, other.record, other.runs)

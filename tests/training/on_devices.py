@@ -72,10 +72,12 @@ def in_the_user_s_own_shard_map(devices, check_vma=False):
     return ravel_pytree(jax.jit(sharded)(w, X))[0]
 
 
-def refusal_of_other_data(number):
-    step = dpshift.PrivateStep(loss, optax.sgd(1.0), PLAN, devices=jax.devices())
+def refusal(data, chunk_size):
+    step = dpshift.PrivateStep(
+        loss, optax.sgd(1.0), PLAN, chunk_size=chunk_size, devices=jax.devices()
+    )
     try:
-        step.place(X + number)
+        step(jax.random.key(0), step.init({"kernel": jnp.ones((36, 3)), "bias": jnp.ones(3)}), data)
     except dpshift.DpshiftError as error:
         return str(error)
     return ""
@@ -96,7 +98,7 @@ if __name__ == "__main__":
         )
     found = results(Path(folder), jax.devices(), number)
     if job:
-        found["refusal"] = refusal_of_other_data(number)
+        found["refusals"] = [refusal(X + number, 4), refusal(X, 4 + number)]
     else:
         found["own"] = in_the_user_s_own_shard_map(jax.devices())
     np.savez(Path(folder) / f"{number}.npz", **found)

@@ -41,4 +41,5 @@ def test_four_devices_and_two_processes_equal_one_device(on_one_device, processe
     for number in (0, 1):
         assert_equal(tmp_path / f"{number}.npz", expected)
         with np.load(tmp_path / f"{number}.npz") as found:
-            assert "differ in their data" in str(found["refusal"])
+            assert "differ in their data" in found["refusals"][0]
+            assert "differ in their plans or chunks" in found["refusals"][1]

@@ -140,6 +140,22 @@ def test_runs_have_their_own_noise_at_their_own_scale():
     assert np.abs(np.corrcoef(noise) - np.eye(3)).max() < 0.04
 
 
+def test_keys_that_vmap_would_merge_train_one_by_one():
+    runs = [
+        dataclasses.replace(r, key=jax.random.key(n, impl="rbg")) for n, r in enumerate(grid(2))
+    ]
+    found = dpshift.train_stacked(runs, nn.Dense(2), DATA, optimizer=SGD)
+    assert_equal_alone(runs, found, nn.Dense(2), DATA)
+
+
+def test_an_optimiser_whose_state_widens_still_trains():
+    runs, widening = grid(2), functools.partial(optax.sgd, momentum=np.float64(0.9))
+    with jax.enable_x64(True):
+        found = dpshift.train_stacked(runs, LogisticRegression(2), DATA, optimizer=widening)
+    assert np.mean(found[1].predict(X) == Y) > 0.6
+    assert found[1].variables["params"]["Dense_0"]["kernel"].dtype == np.float32
+
+
 def test_kinds_are_grouped_and_a_diverged_run_harms_no_other():
     ordinary = dataclasses.replace(PLAN, noise_multiplier=0, clip_norm=math.inf)
     plans = (ordinary, PLAN, ordinary, dataclasses.replace(PLAN, batch_size=0.5))

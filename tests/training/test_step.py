@@ -127,6 +127,14 @@ def test_jit_scan_vmap_method_and_chunks_equal_the_direct_call():
         assert_close(result, expected, rtol=1e-4, atol=1e-6)
 
 
+def test_a_step_can_be_differentiated_by_its_parameters():
+    x = RNG.normal(size=(4, 2, 30)).astype(np.float32)  # two positions, so Gram norms
+    step = PrivateStep(lambda w, x: jnp.sum((x @ w) ** 2) / 2, SGD, plan(4, 4, clip_norm=1e6))
+    found = jax.grad(lambda w: step(KEY, step.init(w), x)[0].params.sum())(jnp.ones((30, 30)))
+    rows = x.reshape(8, 30)
+    assert_close(found, 1 - rows.T @ rows @ np.ones((30, 30)) / 4, atol=1e-4)
+
+
 def test_dropout_is_new_for_each_example_chunk_and_step():
     def loss(w, x, key):
         return w @ (x * jax.random.uniform(key))

@@ -84,7 +84,7 @@ def outer_products(inputs: jax.Array, cotangents: jax.Array) -> ExampleGrads:
     Returns:
       Gradients of shape (groups, fan_in, fan_out).
     """
-    if not prefers_gram(*inputs.shape[2:], cotangents.shape[3]):
+    if not prefers_gram(inputs.shape[2], inputs.shape[3], cotangents.shape[3]):
         # Any precision will do for a product whose result is what gets measured.
         a, g = widen(inputs), widen(cotangents)
         operands = (a, g) if jax.default_backend() == "cpu" else (inputs, cotangents)
@@ -138,7 +138,10 @@ def _gram_squared_norms(a: jax.Array, g: jax.Array) -> jax.Array:
         return left.at[i].set(False), squares.at[i].set(bound**2)
 
     # Under `vmap` a `cond` would always take both branches; a loop still runs only as needed.
-    return jax.lax.while_loop(lambda loop: loop[0].any(), write_out_next, (cancels, by_gram))[1]
+    # It has no derivative, which a gradient of the clipped sum would ask for.
+    a, g, total, start = jax.lax.stop_gradient((a, g, total, by_gram))
+    _, squares = jax.lax.while_loop(lambda loop: loop[0].any(), write_out_next, (cancels, start))
+    return jnp.where(cancels[:, None], squares, by_gram)
 
 
 def table_rows(rows: jax.Array, cotangents: jax.Array, num_rows: int) -> ExampleGrads:
