@@ -48,7 +48,9 @@ class Workload:
 WORKLOADS = {
     w.name: w
     for w in (
-        Workload("logistic", models.LogisticRegression(10), (28, 28, 1), (32, 1024), (16, 48, 256)),
+        Workload(
+            "logistic", models.LogisticRegression(10), (28, 28, 1), (32, 1024), (48, 256, 1120)
+        ),
         Workload("grey_cnn", models.GreyCNN(), (28, 28, 1), (32, 1024), (16, 48, 256)),
         Workload("cifar_cnn", models.CifarCNN(), (32, 32, 3), (32, 256), (8, 40)),
         Workload("resnet18", models.ResNet18(10), (32, 32, 3), (32, 128), (8, 40)),
