@@ -27,7 +27,8 @@ class Transformer(nn.Module):
         x = nn.Embed(self.vocabulary, self.width)(tokens)
         x += self.param("positions", nn.initializers.normal(0.02), (length, self.width))
         for _ in range(self.blocks):
-            x += nn.Dense(self.width)(self._attend(nn.Dense(3 * self.width)(nn.LayerNorm()(x))))
+            attended = self._attend(nn.Dense(3 * self.width)(nn.LayerNorm()(x)))
+            x += nn.Dense(self.width)(attended)
             hidden = nn.gelu(nn.Dense(4 * self.width)(nn.LayerNorm()(x)))
             x += nn.Dense(self.width)(hidden)
         return nn.Dense(self.num_classes)(nn.LayerNorm()(x).mean(axis=1))

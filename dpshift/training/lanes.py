@@ -1,6 +1,7 @@
 """Adding up a batch's chunks on several of a CPU's cores."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -42,12 +43,13 @@ def sum_chunks(add_chunk: Callable[[int, Any], Any], zeros: Any, count: int) -> 
     if lanes <= 1:
         return lane(range(count), zeros)
 
-    @in_this_context
-    def threaded_lane(first: int) -> Any:
-        return jax.block_until_ready(lane(range(first, count, lanes), _copy(zeros)))
+    def finished_lane(first: int, sums: Any) -> Any:
+        return jax.block_until_ready(lane(range(first, count, lanes), sums))
 
-    with ThreadPoolExecutor(lanes) as pool:
-        return _total(*pool.map(threaded_lane, range(lanes)))
+    with ThreadPoolExecutor(lanes - 1) as pool:
+        threaded = in_this_context(finished_lane)
+        others = [pool.submit(threaded, first, _copy(zeros)) for first in range(1, lanes)]
+        return _total(finished_lane(0, zeros), *(other.result() for other in others))
 
 
 @jax.jit
@@ -55,6 +57,6 @@ def _copy(tree: Any) -> Any:
     return jax.tree.map(jnp.copy, tree)
 
 
-@jax.jit
+@functools.partial(jax.jit, donate_argnums=0)
 def _total(*trees: Any) -> Any:
     return jax.tree.map(lambda *leaves: sum(leaves), *trees)

@@ -1,6 +1,7 @@
 """How many examples a chunk holds, and how many runs a stack. Both follow from public numbers."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -9,13 +10,14 @@ from scipy import stats
 
 from dpshift.privacy import batchnorm
 from dpshift.privacy.onepass import graph as graphs
-from dpshift.privacy.onepass import layers
+from dpshift.privacy.onepass import layers, patches
 from dpshift.privacy.onepass.routes import find_routes
 from dpshift.training.mechanism import Objective
 
+_CONVOLUTION = "conv_general_dilated"
 _MIB = 2**20
 # On a CPU, larger buffers leave the cache and are mapped afresh from the system on every call.
-_CPU_BYTES = 32 * _MIB
+_CPU_BYTES = 16 * _MIB
 # An accelerator is full well before its memory is.
 _ACCELERATOR_BYTES = 16 * 1024 * _MIB
 # Launching a chunk takes as long as working through this many bytes.
@@ -26,7 +28,10 @@ _NEARLY = 1.02  # a larger chunk must save more than this to be worth its memory
 
 
 class Footprint(NamedTuple):
-    """A rough cost in bytes: of one example's activations and gradients, and of the parameters."""
+    """A rough cost in bytes: of one example's activations and gradients, and of the parameters.
+
+    `has_convolution` counts XLA's own alone, and not those that run as products.
+    """
 
     example: int
     params: int
@@ -42,21 +47,31 @@ def footprint(objective: Objective, params: Any, example: Any) -> Footprint:
     closed = jax.make_jaxpr(loss)(trainable, params, example, key)
     graph, sizes = graphs.build(closed), [math.prod(p.shape) for p in jax.tree.leaves(trainable)]
     # What is made from the parameters alone, such as a cast, is made once for all examples.
-    varying, values = set(graph.inputs[len(sizes) + len(jax.tree.leaves(params)) :]), 0
-    for op in graphs.all_ops(graph.steps):
-        if varying.intersection(op.inputs):
-            varying.update(op.outputs)
-            values += sum(getattr(var.aval, "size", 0) for var in op.eqn.outvars)
-    if objective.method == "auto":
-        routes = find_routes(graph, len(sizes))
+    varying = _made_from(graph, graph.inputs[len(sizes) + len(jax.tree.leaves(params)) :])
+    ops = [op for op in graphs.all_ops(graph.steps) if varying.intersection(op.inputs)]
+    values = sum(getattr(var.aval, "size", 0) for op in ops for var in op.eqn.outvars)
+    routes = find_routes(graph, len(sizes)) if objective.method == "auto" else [None] * len(sizes)
+    if objective.method:
         values += sum(
             layers.held_values(route.op, route.place) if route else size
             for route, size in zip(routes, sizes, strict=True)
         )
-    elif objective.method:
-        values += sum(sizes)
-    names = {eqn.primitive.name for eqn in graphs.all_equations(closed.jaxpr)}
-    return Footprint(4 * max(values, 1), 4 * sum(sizes), "conv_general_dilated" in names)
+    learned = _made_from(graph, graph.inputs[: len(sizes)])
+    products = sum(
+        patches.is_product(route.op, backward=route.op.inputs[0] in learned)
+        for route in filter(None, routes)
+        if route.op.name == _CONVOLUTION
+    )
+    names = [eqn.primitive.name for eqn in graphs.all_equations(closed.jaxpr)]
+    return Footprint(4 * max(values, 1), 4 * sum(sizes), names.count(_CONVOLUTION) > products)
+
+
+def _made_from(graph: graphs.Graph, sources: Sequence[int]) -> set[int]:
+    made = set(sources)
+    for op in graphs.all_ops(graph.steps):
+        if made.intersection(op.inputs):
+            made.update(op.outputs)
+    return made
 
 
 def _is_cpu() -> bool:
@@ -67,7 +82,7 @@ def _room(cost: Footprint) -> float:
     """The bytes that the chunks of one call may fill."""
     if _is_cpu():
         # Each chunk reads every weight, so large models need chunks that outgrow the cache.
-        return max(_CPU_BYTES, 3 * cost.params // 2)
+        return _CPU_BYTES + cost.params
     memory = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", _ACCELERATOR_BYTES)
     # Rounded, so that devices of one kind agree.
     return min(_ACCELERATOR_BYTES, 2 ** math.floor(math.log2(memory / 3)))
@@ -77,8 +92,8 @@ def chunk_size(
     cost: Footprint, batch_size: float, num_examples: int, *, width: int = 1, devices: int = 1
 ) -> int:
     """The size that fits, and costs least in calls and padding over Poisson draws."""
-    fits = max(int(_room(cost) / (width * cost.example)), 4)
-    sizes = np.unique([m * 2**e for m in range(1, 33) for e in range(2, 14)])
+    fits = max(int(_room(cost) / (width * cost.example)), 2)
+    sizes = np.unique([m * 2**e for m in range(1, 33) for e in range(2, 14)] + [2])
     sizes = sizes[sizes <= fits]
     # A stack takes as many rounds as its largest draw needs.
     quantiles = ((np.arange(64) + 0.5) / 64) ** (1 / width)
@@ -95,7 +110,7 @@ def is_hosted(cost: Footprint, batch_size: float) -> bool:
     XLA's CPU convolutions are much slower inside a compiled loop, and a loop's chunks cannot run
     side by side.
     """
-    return _is_cpu() and (cost.has_convolution or batch_size * cost.example > 2 * _CPU_BYTES)
+    return _is_cpu() and (cost.has_convolution or batch_size * cost.example > _CPU_BYTES)
 
 
 def stack_width(cost: Footprint, batch_size: float, runs: int, *, devices: int = 1) -> int:
@@ -111,4 +126,4 @@ def stack_width(cost: Footprint, batch_size: float, runs: int, *, devices: int =
 def burst_steps(cost: Footprint, batch_size: float, width: int) -> int:
     """The steps of one call: enough to hide its launch, and few enough to interrupt."""
     step = width * (batch_size * cost.example + _PARAMETER_COPIES * cost.params)
-    return int(np.clip(32 * _room(cost) // step, 1, 1024))
+    return int(np.clip(64 * _room(cost) // step, 1, 1024))

@@ -14,8 +14,9 @@ from flax import nnx
 
 import dpshift
 from dpshift import DpshiftError, Plan, StackedRun
-from dpshift.models import LogisticRegression
+from dpshift.models import CifarCNN, GreyCNN, LogisticRegression
 from dpshift.training import epochs, mechanism, sizing
+from dpshift.training.job import Job
 from dpshift.training.stack import Stack
 
 RNG = np.random.default_rng(0)
@@ -239,3 +240,15 @@ def test_an_accelerator_s_stack_fits_its_memory_and_pads_little(batch_size, gibi
     draws = np.random.default_rng(0).binomial(100_000, batch_size / 100_000, (500, width))
     computed = np.ceil(draws.max(axis=1) / chunk).mean() * chunk
     assert computed < batch_size + max(4.5 * math.sqrt(batch_size), batch_size / 100)
+
+
+@pytest.mark.parametrize(
+    ("model", "clip_norm", "is_hosted"),
+    [(GreyCNN(), 1, False), (GreyCNN(), math.inf, True), (CifarCNN(), 1, True)],
+)
+def test_a_cpu_keeps_xla_s_convolutions_out_of_compiled_loops(model, clip_norm, is_hosted):
+    plan = Plan(num_examples=4, batch_size=1, steps=1, noise_multiplier=0, clip_norm=clip_norm)
+    job = Job(model, (np.zeros((4, 28, 28, 1), np.uint8), np.zeros(4, int)))
+    stack = Stack(job, mechanism.Constant(SGD(0.1)), StackedRun(jax.random.key(0), plan))
+    stack.open(1)
+    assert stack._engine.design.is_hosted == is_hosted

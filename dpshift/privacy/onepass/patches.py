@@ -15,7 +15,7 @@ from dpshift.privacy.onepass.graph import Op
 
 # XLA's own derivative beats going back through the patches, unless the convolution has so few
 # positions that turning its kernel round is most of the work.
-_FEW_POSITIONS = 16
+_FEW_POSITIONS = 32
 
 
 def channels_last(spec: Sequence[int]) -> tuple[int, ...]:
@@ -54,23 +54,41 @@ def extract(op: Op, images: jax.Array) -> jax.Array:
     padding = [(0, 0, 0), *((low, high, gap - 1) for (low, high), gap in spread), (0, 0, 0)]
     x = lax.pad(images.transpose(channels_last(image_spec)), jnp.zeros((), images.dtype), padding)
     strides = np.array(params["window_strides"])
-    spans = (np.take(op.output_shape, output_spec[2:]) - 1) * strides + 1
-    slices = [
-        lax.slice(x, (0, *start, 0), (len(x), *(start + spans), x.shape[-1]), (1, *strides, 1))
-        for start in np.array(list(itertools.product(*taps(op)))) * params["rhs_dilation"]
-    ]
+    steps = np.take(op.output_shape, output_spec[2:])
+
+    # Each phase of the stride is cut out once, so that the way back spreads out each only once.
+    @functools.cache
+    def phase(*first: int) -> jax.Array:
+        return lax.slice(x, (0, *first, 0), x.shape, (1, *strides, 1))
+
+    slices = []
+    for offset in np.array(list(itertools.product(*taps(op)))) * params["rhs_dilation"]:
+        start, first = np.divmod(offset, strides)
+        slices.append(
+            lax.slice(phase(*first), (0, *start, 0), (len(x), *(start + steps), x.shape[-1]))
+        )
     return jnp.concatenate(slices, axis=-1)
+
+
+def is_product(op: Op, *, backward: bool) -> bool:
+    """Whether a pass is a product with the patches, and no convolution of XLA's.
+
+    On a CPU, patches that are needed anyway make a product the faster way forward.
+    """
+    if jax.default_backend() != "cpu" or op.eqn.params["feature_group_count"] > 1:
+        return False
+    space = op.eqn.params["dimension_numbers"][2][2:]
+    return not backward or math.prod(op.output_shape[axis] for axis in space) <= _FEW_POSITIONS
 
 
 def convolve(op: Op, images: jax.Array, kernel: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The op's output, and the patches that its per-example gradient needs."""
-    patches, params = extract(op, images), op.eqn.params
-    # On a CPU, patches that are needed anyway make a product faster than XLA's convolution.
-    if jax.default_backend() != "cpu" or params["feature_group_count"] > 1:
-        return _native(op, images, kernel), patches
-    if math.prod(patches.shape[1:-1]) <= _FEW_POSITIONS:
+    patches = extract(op, images)
+    if is_product(op, backward=True):
         return _product(op, kernel, patches), patches
-    return _with_native_derivative(op, images, kernel, patches), patches
+    if is_product(op, backward=False):
+        return _with_native_derivative(op, images, kernel, patches), patches
+    return _native(op, images, kernel), patches
 
 
 def _native(op: Op, images: jax.Array, kernel: jax.Array) -> jax.Array:
