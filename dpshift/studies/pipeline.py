@@ -17,7 +17,7 @@ from ml_collections import ConfigDict
 from dpshift.checks import DpshiftError
 from dpshift.data.dataset import Dataset
 from dpshift.studies import config as configs
-from dpshift.studies import inputs, journal, schedule, store, team
+from dpshift.studies import inputs, journal, own_parts, schedule, store, team
 from dpshift.studies.metrics import Row
 from dpshift.studies.registry import STUDIES
 from dpshift.studies.runs import OwnParts, PlannedStudy, Run
@@ -107,6 +107,7 @@ def prepare(
         "verdict_metric": planned.verdict_metric,
         "model": planned.model,
         "own_parts": own.given(),
+        "own_digest": own_parts.digest(own, planned.runs),
         "about": planned.about,
         "runs_planned": len(planned.runs),
         "environment": store.environment(),
@@ -235,9 +236,11 @@ def check_folder(folder: Path, record: dict[str, Any]) -> bool:
                 f"{folder} holds results that differ in {changed[0]}; choose another folder, or "
                 "delete that one"
             )
-        if stored.get("own_parts") or record["own_parts"]:
+        is_same = record["own_digest"] and stored.get("own_digest") == record["own_digest"]
+        can_go_on = is_same and not store.is_complete(stored)
+        if (stored.get("own_parts") or record["own_parts"]) and not can_go_on:
             raise DpshiftError(
                 f"{folder} holds results already, and parts given from Python cannot be compared "
-                "with theirs; choose another folder, or delete that one"
+                "with theirs, or differ; choose another folder, or delete that one"
             )
     return any(map(store.is_complete, records))

@@ -32,7 +32,7 @@ class Opacus:
     """Opacus's own sampler indexes data on the device, which spares it a `DataLoader`."""
 
     def __init__(self, mode: str, workload: Workload, batch_size: int, chunk_size: int) -> None:
-        warnings.filterwarnings("ignore", message="Secure RNG|Full backward hook|.*not writable")
+        warnings.filterwarnings("ignore", message="Secure RNG|Full backward hook|In CPU autocast")
         # JAX uses TF32 on a GPU by default. Poisson batches would have cuDNN tune every new size.
         torch.backends.cuda.matmul.allow_tf32 = True
         self._data, self._chunk_size = _on_device(workload), chunk_size

@@ -17,7 +17,8 @@ OURS, OURS_PLAIN, OURS_BFLOAT16 = "dpshift", "dpshift, not private", "dpshift, b
 # A max-pool or ReLU that rounding tips over changes a whole path of one example's gradient.
 _TOLERANCE = 1e-2 if IS_CPU else 5e-2
 _BFLOAT16_TOLERANCE = 0.5
-_GRADIENT_BYTES = 6 * 2**30  # of one chunk's per-example gradients, on a GPU
+_GRADIENT_BYTES = 6 * 2**30  # of one chunk's per-example gradients
+_SLOW_SECONDS = 5  # a step that takes longer is timed once
 
 
 class Effort(NamedTuple):
@@ -44,16 +45,19 @@ def _makers(w: Workload, batch: int) -> Iterator[tuple[str, int | None, Callable
     if not IS_CPU:  # a CPU without matrix units only emulates it
         yield OURS_BFLOAT16, None, lambda: Dpshift(w, batch, dtype=jnp.bfloat16)
     whole = 8 * math.ceil((batch + 3 * math.sqrt(batch)) / 8)
+    fits = 8 * max(_GRADIENT_BYTES // _flat(w.params).nbytes // 8, 1)
     sizes = [s for s in w.chunk_sizes if s <= whole]
+    if IS_CPU and batch * _flat(w.params).nbytes > _GRADIENT_BYTES / 2:
+        sizes = sizes[-1:]  # each further one would take minutes
     if not IS_CPU:  # the whole batch at once, if its gradients fit
-        sizes = [min(whole, 8 * max(_GRADIENT_BYTES // _flat(w.params).nbytes // 8, 1))]
+        sizes = [min(whole, fits)]
     for name in (PLAIN, "vmap", "jax_privacy"):
         for size in sizes if IS_CPU or name != PLAIN else [whole]:
             yield name, size, functools.partial(Peer, name, w, batch, size)
     for mode in opacus_contenders.MODES:
         # Opacus pads nothing and compiles nothing, so it can try a larger chunk too.
-        larger = [min(whole, 4 * sizes[-1])] if IS_CPU or mode == "ghost" else []
-        for size in dict.fromkeys([*sizes, *larger]):
+        larger = min(whole, 4 * sizes[-1])
+        for size in dict.fromkeys([*sizes, *[larger] * (larger <= fits or mode == "ghost")]):
             make = functools.partial(opacus_contenders.Opacus, mode, w, batch, size)
             yield f"Opacus {mode}", size, make
 
@@ -112,11 +116,14 @@ def measure(w: Workload, batch: int, effort: Effort) -> list[dict[str, Any]]:
     trial = meters.seconds_a_row([e.contender.steps for e in entrants], tries, 0.1)
     fastest = sorted(range(len(entrants)), key=trial.__getitem__, reverse=True)
     best = {entrants[number].name: number for number in fastest}
-    entrants = [entrants[number] for number in sorted(best.values())]
-    steps = [entrant.contender.steps for entrant in entrants]
-    times = meters.seconds_a_row(steps, effort.rounds, effort.turn_seconds)
+    times = {number: trial[number] for number in sorted(best.values())}
+    quick = [number for number, a_row in times.items() if a_row * batch < _SLOW_SECONDS]
+    steps = [entrants[number].contender.steps for number in quick]
+    times |= zip(
+        quick, meters.seconds_a_row(steps, effort.rounds, effort.turn_seconds), strict=True
+    )
     rows = []
-    for entrant, a_row in zip(entrants, times, strict=True):
+    for entrant, a_row in ((entrants[number], a_row) for number, a_row in times.items()):
         rows.append(
             {
                 "contender": entrant.name,

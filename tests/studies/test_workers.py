@@ -3,6 +3,7 @@
 import json
 import time
 
+import flax.linen as nn
 import jax
 import numpy as np
 import optax
@@ -92,11 +93,12 @@ def test_under_slurm_a_lost_worker_loses_no_finished_run(
     assert_finished(tmp_path, one_by_one)
 
 
-def interrupted(folder):
-    def interrupt(label, share):
-        if share > 0.6:
-            raise KeyboardInterrupt
+def interrupt(label, share):
+    if share > 0.6:
+        raise KeyboardInterrupt
 
+
+def interrupted(folder):
     with pytest.raises(KeyboardInterrupt):
         run_study(STUDY, folder, on_progress=interrupt, stack_size=1)
     return sorted((folder / journal.FOLDER).glob("*.gz"))
@@ -193,3 +195,17 @@ def test_a_study_never_takes_up_another_s_runs(tmp_path):
     journal.add(tmp_path, one.record, 0, one.runs[0], [])
     assert list(journal.finished(tmp_path, one.record, one.runs)) == [0]
     assert not journal.finished(tmp_path, other.record, other.runs)
+
+
+def test_a_study_of_one_s_own_model_goes_on_only_with_that_model(tmp_path, trainings):
+    def model(activation):
+        return nn.Sequential([lambda x: activation(x.reshape(len(x), -1)), nn.Dense(10)])
+
+    settings = STUDY | {"methods": "sl", "seeds": 0}
+    with pytest.raises(KeyboardInterrupt):
+        run_study(settings, tmp_path, model=model(nn.tanh), on_progress=interrupt, stack_size=1)
+    with pytest.raises(DpshiftError, match="or differ"):
+        run_study(settings, tmp_path, model=model(nn.relu))
+    trainings.clear()
+    assert run_study(settings, tmp_path, model=model(nn.tanh)).is_complete
+    assert len(trainings) == 1
