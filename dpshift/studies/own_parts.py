@@ -1,5 +1,6 @@
 """Tells whether parts given from Python are those that an unfinished study began with."""
 
+import dataclasses
 import hashlib
 from collections.abc import Sequence
 from typing import Any
@@ -8,6 +9,7 @@ import jax
 
 from dpshift.studies.runs import OwnParts, Run
 from dpshift.studies.shift_run import ShiftRun
+from dpshift.studies.timing import without_features
 from dpshift.training import mechanism, streaming
 from dpshift.training.network import as_inputs
 
@@ -20,11 +22,13 @@ def digest(own: OwnParts, runs: Sequence[Run]) -> str:
     run = next((run.source for run in runs if isinstance(run.source, ShiftRun)), None)
     if run is None or own.shift or not own.given():
         return ""
-    job = run.job()
+    dataset = run.scenario.dataset.changed(without_features)
+    run = dataclasses.replace(run, scenario=dataclasses.replace(run.scenario, dataset=dataset))
+    job, stacked = run.job(), run.stacked
 
     def program(example: Any, key: jax.Array) -> Any:
-        _, start = job.begin(run.stacked)
-        objective, optimizer = job.objective(run.plan, start), run.optimizer(**run.stacked.settings)
+        _, start = job.begin(stacked)
+        objective, optimizer = job.objective(run.plan, start), run.optimizer(**stacked.settings)
         frozen = objective.frozen
         state, params = mechanism.start(frozen, optimizer, start), frozen.trainable(start)
         grads = jax.grad(lambda p: objective.loss(frozen.merged(p, start), example, key)[0])(params)
