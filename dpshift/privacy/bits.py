@@ -1,4 +1,4 @@
-"""JAX's own random bits and derived keys, several times as fast on a CPU.
+"""JAX's own random bits, several times as fast on a CPU.
 
 There JAX runs Threefry's rounds as a loop, which passes over memory five times. Written out, they
 fuse into one pass. Any other device or kind of key goes to `jax.random`.
