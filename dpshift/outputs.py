@@ -1,11 +1,22 @@
 """Writing files that people keep, and may open in a spreadsheet."""
 
+import contextlib
+import errno
+import glob
 import os
 import re
 import uuid
+import warnings
+from collections.abc import Iterator
 from pathlib import Path
+from typing import BinaryIO
+
+import filelock
+
+from dpshift.checks import DpshiftError
 
 _FORMULA_START = re.compile(r"^(?=[=+\-@\t\r'])")
+_NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 
 
 def write_text(path: Path, text: str) -> None:
@@ -13,16 +24,60 @@ def write_text(path: Path, text: str) -> None:
 
 
 def write_bytes(path: Path, content: bytes) -> None:
+    with replacing(path) as file:
+        file.write(content)
+
+
+@contextlib.contextmanager
+def replacing(path: Path, *, is_secret: bool = False) -> Iterator[BinaryIO]:
     """Replaces the file whole, so that an interrupted write leaves the old one."""
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.tmp")  # workers may race
+    mode = 0o600 if is_secret else 0o666
     try:
-        with draft.open("wb") as file:
-            file.write(content)
+        with open(draft, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+            yield file
             file.flush()
             os.fsync(file.fileno())  # or a host that fails could leave the new name empty
         draft.replace(path)
+    except OSError as error:
+        error.filename = str(path)  # a full disk names no file, and a draft means nothing to users
+        raise
     finally:
         draft.unlink(missing_ok=True)
+
+
+def remove_drafts(folder: Path, of: str | None = None) -> None:
+    """Those that a killed writer left, of one file or of all. No other writer may be at work."""
+    for draft in folder.glob(f".{glob.escape(of) if of else '*'}.{'[0-9a-f]' * 8}.tmp"):
+        draft.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def holding(lock_file: Path, guarded: Path) -> Iterator[None]:
+    """Refuses a second writer of `guarded`. The system frees the lock of a process that dies."""
+    lock = filelock.FileLock(lock_file, timeout=0)
+    try:
+        lock.acquire()
+    except filelock.Timeout as error:
+        raise DpshiftError(
+            f"another process is writing to {guarded}; wait for it, stop it, or write elsewhere"
+        ) from error
+    except (NotImplementedError, OSError) as error:
+        if isinstance(error, OSError) and error.errno not in _NO_LOCKS:
+            raise
+        warnings.warn(f"the disk of {guarded} has no locks; start no second writer", stacklevel=1)
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+@contextlib.contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Makes this the only writer of a file."""
+    with holding(path.with_name(f".{path.name}.lock"), path):
+        remove_drafts(path.parent, path.name)
+        yield
 
 
 def as_text_cell(text: str) -> str:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import dp_accounting
+import numpy as np
 from dp_accounting import rdp
 from scipy import optimize
 
@@ -20,6 +21,7 @@ _SIGMA_RANGE = (1e-4, 1e6)
 _LARGEST_PLD_EPSILON = 600
 # What float64 round-off may take from a step's Renyi divergence, or add to its probability mass.
 _ROUND_OFF = 1e-15
+ORDERS = rdp.RdpAccountant().orders
 
 
 class Bound(NamedTuple):
@@ -56,13 +58,17 @@ def epsilon_bound(noise_multiplier: float, sampling_rate: float, steps: int, del
 @functools.lru_cache(maxsize=1024)
 def _least_bound(sigma: float, rate: float, steps: int, delta: float) -> Bound:
     bound = _quick_bound(sigma, rate, steps, delta)
-    is_resolved = delta >= max(1e-12, 100 * steps * _ROUND_OFF)
-    if rate == 1 or not is_resolved or not 0 < bound.epsilon < _LARGEST_PLD_EPSILON:
+    if rate == 1 or not suits_pld(bound.epsilon, steps, delta):
         return bound
     distribution = pld.composed(sigma, rate, steps, "add/remove")
     if distribution is None:
         return bound
     return min(bound, Bound(float(distribution.get_epsilon_for_delta(delta)), "PLD"))
+
+
+def suits_pld(quick_epsilon: float, steps: int, delta: float) -> bool:
+    is_resolved = delta >= max(1e-12, 100 * steps * _ROUND_OFF)
+    return is_resolved and 0 < quick_epsilon < _LARGEST_PLD_EPSILON
 
 
 def _quick_bound(sigma: float, rate: float, steps: int, delta: float) -> Bound:
@@ -74,13 +80,17 @@ def _quick_bound(sigma: float, rate: float, steps: int, delta: float) -> Bound:
     full_batch = Bound(gaussian.gaussian_epsilon(math.sqrt(steps) / sigma, delta), "Gaussian DP")
     if rate == 1:
         return full_batch
+    value, _ = rdp.compute_epsilon(ORDERS, renyi_divergences(sigma, rate, steps), delta)
+    return min(full_batch, Bound(float(value), "RDP"))
+
+
+def renyi_divergences(sigma: float, rate: float, steps: int) -> np.ndarray:
+    """At each of `ORDERS`."""
     step = dp_accounting.PoissonSampledDpEvent(rate, dp_accounting.GaussianDpEvent(sigma))
     with _quiet_about_skipped_orders():
         accountant = rdp.RdpAccountant().compose(step, steps)
     # dp-accounting reads a divergence that rounded below zero as epsilon 0.
-    divergences = accountant.rdp.clip(0) + steps * _ROUND_OFF
-    value, _ = rdp.compute_epsilon(accountant.orders, divergences, delta)
-    return min(full_batch, Bound(float(value), "RDP"))
+    return accountant.rdp.clip(0) + steps * _ROUND_OFF
 
 
 @contextlib.contextmanager

@@ -5,6 +5,13 @@ import math
 
 from dpshift import formats
 
+ROW = "one row"
+
+
+def unit_name(person: str | None) -> str:
+    """What is protected, from the name of a person or of their column."""
+    return ROW if person is None else f"all rows of one {person}"
+
 
 @dataclasses.dataclass(frozen=True)
 class Guarantee:
@@ -13,7 +20,7 @@ class Guarantee:
     epsilon: float
     delta: float
     accountant: str
-    unit: str = "one row"
+    unit: str = ROW
     relation: str = "add/remove"
 
     def __str__(self) -> str:

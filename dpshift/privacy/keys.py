@@ -31,6 +31,10 @@ def _from_bytes(raw: bytes) -> jax.Array:
     return jax.random.wrap_key_data(jnp.frombuffer(raw, jnp.uint32), impl="threefry2x32")
 
 
+def is_key(x: object) -> bool:
+    return jax.dtypes.issubdtype(getattr(x, "dtype", np.float32), jax.dtypes.prng_key)
+
+
 def check_key(key: object) -> None:
     if not hasattr(key, "dtype") or jnp.issubdtype(key.dtype, jnp.signedinteger):
         raise DpshiftError(f"key must be a JAX key such as dpshift.secret_key(), not {key!r}")

@@ -12,7 +12,11 @@ import numpy as np
 from dpshift import checks
 from dpshift.checks import DpshiftError
 from dpshift.privacy import accounting, sampling, stability
-from dpshift.privacy.guarantee import Guarantee
+from dpshift.privacy.guarantee import Guarantee, unit_name
+
+
+def steps_for(epochs: float, num_examples: int, batch_size: float) -> int:
+    return math.ceil(epochs * num_examples / batch_size)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -20,7 +24,7 @@ class Plan:
     """The public constants of a run.
 
     Attributes:
-      num_examples: the number of rows, which is taken to be public.
+      num_examples: the number of rows, or with `unit` of persons. It is taken to be public.
       batch_size: the expected size of a Poisson batch, and the divisor of every noisy sum.
       steps: the number of updates.
       noise_multiplier: sigma; the noise on a sum has standard deviation sigma * clip_norm.
@@ -28,6 +32,8 @@ class Plan:
       delta: the delta at which epsilon is stated.
       group_sizes: if given, each group fills an equal share of a batch (DP-IS-SGD), and every row
         is accounted at the smallest group's rate. The sizes are taken to be public.
+      unit: what a person is called, such as "patient". Batches then hold persons with all their
+        rows, and a person's gradient is the mean of their rows' clipped gradients.
     """
 
     num_examples: int
@@ -37,6 +43,7 @@ class Plan:
     clip_norm: float = 1.0
     delta: float = 1e-5
     group_sizes: Sequence[float] = ()
+    unit: str | None = None
 
     def __post_init__(self) -> None:
         checked = {
@@ -55,10 +62,14 @@ class Plan:
         }
         for name, value in checked.items():
             object.__setattr__(self, name, value)
+        if self.unit is not None and not (isinstance(self.unit, str) and self.unit):
+            raise DpshiftError(
+                'unit must be a name such as "patient"; the ids go to train\'s units'
+            )
         if self.batch_size > self.num_examples:
             raise DpshiftError(
-                f"batch_size {self.batch_size:g} exceeds the {self.num_examples} examples; "
-                "use a smaller batch"
+                f"batch_size {self.batch_size:g} exceeds the {self.num_examples} "
+                f"{'persons' if self.unit else 'examples'}; use a smaller batch"
             )
         if self.sampling_rate > 1:
             smallest, count = min(self.group_sizes), len(self.group_sizes)
@@ -83,6 +94,7 @@ class Plan:
         clip_norm: float = 1.0,
         delta: float = 1e-5,
         group_sizes: Sequence[float] = (),
+        unit: str | None = None,
     ) -> Self:
         """The plan with the least noise that meets `epsilon`."""
         plan = cls(
@@ -93,6 +105,7 @@ class Plan:
             clip_norm=clip_norm,
             delta=delta,
             group_sizes=group_sizes,
+            unit=unit,
         )
         sigma = accounting.calibrate_noise(
             epsilon=epsilon, delta=delta, sampling_rate=plan.sampling_rate, steps=steps
@@ -114,6 +127,10 @@ class Plan:
         """The standard deviation of the noise on a batch's clipped sum."""
         return self.noise_multiplier * self.clip_norm if self.noise_multiplier else 0.0
 
+    @property
+    def protected(self) -> str:
+        return unit_name(self.unit)
+
     def check_rows(self, rows: int) -> None:
         if rows != self.num_examples:
             raise DpshiftError(
@@ -121,22 +138,27 @@ class Plan:
                 "whole training set, since the step draws its own batch"
             )
 
-    def sample(self, key: jax.Array, groups: Any = None) -> sampling.Draw:
-        """One Poisson batch. Each step needs its own key, and `group_sizes` each row's group."""
-        marks = sampling.mark_rows(key, self.num_examples, self.thresholds(groups), groups)
-        return marks.as_draw(self.num_examples)
-
-    def thresholds(self, groups: Any = None) -> np.ndarray:
-        """The sampler's form of each group's rate."""
+    def check_groups(self, groups: Any, rows: int) -> None:
         if (groups is None) == bool(self.group_sizes):
             raise DpshiftError(
                 "groups and the plan's group_sizes go together; give both or neither"
             )
         if groups is not None and (
-            jnp.shape(groups) != (self.num_examples,)
-            or not jnp.issubdtype(jnp.result_type(groups), jnp.integer)
+            jnp.shape(groups) != (rows,) or not jnp.issubdtype(jnp.result_type(groups), jnp.integer)
         ):
-            raise DpshiftError(f"groups must be {self.num_examples} integers, one for each row")
+            raise DpshiftError(f"groups must be {rows} integers, one for each row")
+
+    def sample(self, key: jax.Array, groups: Any = None) -> sampling.Draw:
+        """One Poisson batch of rows, or of persons under `unit`.
+
+        Each step needs its own key, and `group_sizes` the group of each.
+        """
+        marks = sampling.mark_rows(key, self.num_examples, self.thresholds(groups), groups)
+        return marks.as_draw(self.num_examples)
+
+    def thresholds(self, groups: Any = None, rows: int | None = None) -> np.ndarray:
+        """The sampler's form of each group's rate."""
+        self.check_groups(groups, rows or self.num_examples)
         return np.array([sampling.rate_threshold(rate) for rate in self._rates], np.uint32)
 
     def guarantee(self, steps: int | None = None) -> Guarantee:
@@ -145,7 +167,7 @@ class Plan:
         bound = accounting.epsilon_bound(
             self.noise_multiplier, self.sampling_rate, steps, self.delta
         )
-        return Guarantee(bound.epsilon, self.delta, bound.accountant)
+        return Guarantee(bound.epsilon, self.delta, bound.accountant, self.protected)
 
     def total_variation(self, *, relation: str = "add/remove") -> float:
         """The whole plan's TV stability; see `dpshift.total_variation`."""

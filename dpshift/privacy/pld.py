@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Sequence
 
 from dp_accounting import NeighboringRelation
 from dp_accounting.pld import privacy_loss_distribution
@@ -23,7 +24,7 @@ def _grid_interval(sigma: float, rate: float, steps: int, relation: str) -> floa
     directions = 2 if relation == "replace-one" else 1
     largest_exponent = (0.5 / sigma + 10) / sigma
     one_step = largest_exponent + math.log(rate + (1 - rate) * math.exp(-largest_exponent))
-    span = directions * one_step + min(largest_exponent, -math.log1p(-rate))
+    span = directions * one_step + min(largest_exponent, -math.log1p(-min(rate, 1 - 1e-16)))
     variance = directions**2 * min(
         rate**2 * math.expm1(min(sigma**-2, 500)), rate * (0.25 / sigma**4 + 1 / sigma**2)
     )
@@ -38,15 +39,29 @@ def composed(
     sigma: float, rate: float, steps: int, relation: str
 ) -> privacy_loss_distribution.PrivacyLossDistribution | None:
     """A pessimistic PLD of Poisson-sampled Gaussian steps; None where none is affordable."""
-    if steps > _MAX_STEPS or not 0.04 <= sigma <= 1e6 or rate < 1e-12:
+    return of_several([(sigma, rate, steps)], relation)
+
+
+def of_several(
+    runs: Sequence[tuple[float, float, int]], relation: str = "add/remove"
+) -> privacy_loss_distribution.PrivacyLossDistribution | None:
+    """The same of several runs together, each a sigma, a rate and its steps."""
+    if any(
+        steps > _MAX_STEPS or not 0.04 <= sigma <= 1e6 or rate < 1e-12
+        for sigma, rate, steps in runs
+    ):
         return None
-    interval = _grid_interval(sigma, rate, steps, relation)
+    # One grid serves all, and must hold the width of them all.
+    interval = max(_grid_interval(s, q, steps * len(runs), relation) for s, q, steps in runs)
     if interval > _COARSEST_INTERVAL:
         return None
-    one_step = privacy_loss_distribution.from_gaussian_mechanism(
-        sigma,
-        sampling_prob=rate,
-        value_discretization_interval=interval,
-        neighboring_relation=RELATIONS[relation],
+    distributions = (
+        privacy_loss_distribution.from_gaussian_mechanism(
+            sigma,
+            sampling_prob=rate,
+            value_discretization_interval=interval,
+            neighboring_relation=RELATIONS[relation],
+        ).self_compose(steps)
+        for sigma, rate, steps in runs
     )
-    return one_step.self_compose(steps)
+    return functools.reduce(lambda total, one: total.compose(one), distributions)

@@ -74,16 +74,25 @@ def _count(words: jax.Array) -> jax.Array:
     return jax.lax.population_count(words).astype(jnp.int32)
 
 
-def mark_rows(key: jax.Array, num_examples: int, thresholds: Any, groups: Any = None) -> Marks:
+def mark_rows(
+    key: jax.Array, num_examples: int, thresholds: Any, groups: Any = None, owners: Any = None
+) -> Marks:
     """Takes each row whose 32 random bits are at most its group's threshold.
 
     A group number out of range gets the first or last one's, so no row exceeds the largest rate.
+    With `owners`, each row's number among `num_examples` persons, a person's rows share their bits.
+    So a person joins at most at the largest rate too, even with rows in several groups.
     """
     threshold = jnp.take(jnp.atleast_1d(thresholds), 0 if groups is None else groups, mode="clip")
-    size = num_examples + -num_examples % _WORD
+    rows = num_examples if owners is None else len(owners)
+    size = rows + -rows % _WORD
     if groups is not None:
-        threshold = jnp.pad(threshold, (0, size - num_examples))
-    drawn = (bits.words(key, 1, size)[0] <= threshold) & (jnp.arange(size) < num_examples)
+        threshold = jnp.pad(threshold, (0, size - rows))
+    if owners is None:
+        (lots,) = bits.words(key, 1, size)
+    else:
+        lots = bits.words(key, 1, num_examples)[0][jnp.pad(owners, (0, size - rows))]
+    drawn = (lots <= threshold) & (jnp.arange(size) < rows)
     # A sum would be fused with the generator, which is then not vectorised and five times slower.
     # Each half of a word is exact in float32.
     halves = jnp.matmul(

@@ -11,9 +11,8 @@ from ml_collections import ConfigDict
 
 from dpshift import checks
 from dpshift.checks import DpshiftError
-from dpshift.privacy.plan import Plan
+from dpshift.privacy.plan import Plan, steps_for
 from dpshift.studies.methods import LEVELS, METHODS, SETTINGS
-from dpshift.training.epochs import steps_for
 
 _plan_for_epsilon = functools.lru_cache(maxsize=1024)(Plan.for_epsilon)
 

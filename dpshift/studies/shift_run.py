@@ -176,7 +176,7 @@ def execute(
     """The rows of these runs of one kind, as they finish; or of the first, if a stack holds one."""
     first = next(iter(runs.values()))
     job, stacked = first.job(devices), [run.stacked for run in runs.values()]
-    width = stack_size or epochs.width_for(job, first.optimizer, stacked)
+    width = min(stack_size or epochs.width_for(job, first.optimizer, stacked), len(runs))
     numbers = list(runs)
     parts = [run.training_work / run.work / run.plan.steps for run in runs.values()]
     every = max(first.plan.steps // _REPORTS, 1)

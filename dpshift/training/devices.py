@@ -11,6 +11,7 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from dpshift.checks import DpshiftError
+from dpshift.privacy.keys import is_key
 
 AXIS = "batch"
 WHOLE, SPLIT = PartitionSpec(), PartitionSpec(AXIS)
@@ -35,12 +36,8 @@ def on_each(mesh: Mesh | None, f: Callable[..., Any], inputs: Any, outputs: Any)
     return jax.shard_map(f, mesh=mesh, in_specs=inputs, out_specs=outputs, check_vma=False)
 
 
-def _is_key(x: Any) -> bool:
-    return jax.dtypes.issubdtype(getattr(x, "dtype", np.float32), jax.dtypes.prng_key)
-
-
 def _as_numbers(f: Callable[[Any], Any], x: Any) -> Any:
-    if not _is_key(x):
+    if not is_key(x):
         return f(x)
     return jax.random.wrap_key_data(f(jax.random.key_data(x)), impl=jax.random.key_impl(x))
 
@@ -94,6 +91,15 @@ def agreed(mesh: Mesh | None, tree: Any) -> Any:
         return jax.numpy.asarray(multihost_utils.broadcast_one_to_all(np.asarray(x)), x.dtype)
 
     return jax.tree.map(lambda x: x if is_spread(mesh, x) else _as_numbers(first, x), tree)
+
+
+def agreed_bytes(mesh: Mesh | None, content: bytes) -> bytes:
+    """The first process's, of any length."""
+    if mesh is None or not mesh.is_multi_process:
+        return content
+    size = int.from_bytes(np.asarray(agreed(mesh, np.frombuffer(len(content).to_bytes(8), "u1"))))
+    padded = np.frombuffer(content[:size].ljust(size), np.uint8)
+    return np.asarray(agreed(mesh, padded)).tobytes() if size else b""
 
 
 def check_same(mesh: Mesh | None, what: str, *parts: Any) -> None:

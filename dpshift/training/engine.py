@@ -11,10 +11,12 @@ import numpy as np
 from jax.sharding import Mesh
 
 from dpshift.checks import DpshiftError
+from dpshift.privacy.clipping import count_rows
 from dpshift.privacy.plan import Plan
 from dpshift.training import averaging, devices, lanes, mechanism, sizing, streaming
 from dpshift.training.devices import AXIS, SPLIT, WHOLE
 from dpshift.training.mechanism import Dials, Drawn, Objective, StepInfo, Sums, TrainState
+from dpshift.training.roster import Roster
 
 
 class Progress(NamedTuple):
@@ -69,8 +71,9 @@ def build(
 ) -> "Engine":
     """`params` are one run's. Equal designs get the same engine, and so compile once."""
     cost, count = footprint(objective, params, data), mesh.size if mesh else 1
-    n, batch = plan.num_examples, plan.batch_size
-    chunk_size = chunk_size or sizing.chunk_size(cost, batch, n, width=width, devices=count)
+    n, rows = plan.num_examples, count_rows(data)
+    batch = plan.batch_size * (rows / n)
+    chunk_size = chunk_size or sizing.chunk_size(cost, batch, rows, width=width, devices=count)
     is_hosted = sizing.is_hosted(cost, batch) or bool(jax.tree.leaves(streaming.split(data)[1]))
     return _engine(
         Design(objective, optimizer_of, n, chunk_size, is_hosted, width > 1, averaging, mesh)
@@ -134,40 +137,40 @@ class Engine:
         )
 
     def step(
-        self, state: TrainState, dials: Dials, data: Any, groups: Any, *, donate: bool
+        self, state: TrainState, dials: Dials, data: Any, roster: Roster, *, donate: bool
     ) -> tuple[TrainState, StepInfo]:
         # A loop over chunks can be differentiated only if Python runs it.
         is_traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((state, data)))
         if self.design.is_hosted or is_traced:
-            drawn, rounds, _ = self._drawing(dials, state.step, groups)
+            drawn, rounds, _ = self._drawing(dials, state.step, roster)
             if not isinstance(rounds, jax.core.Tracer):
                 sums = self._hosted_sums(state.params, drawn, int(rounds), dials, data)
                 return self._updating[donate](sums, state, (drawn, dials))
             if jax.tree.leaves(streaming.split(data)[1]):
                 raise DpshiftError("streamed data cannot be read under jit; call the step as it is")
-        return self._whole_step[donate](state, dials, data, groups)
+        return self._whole_step[donate](state, dials, data, roster)
 
     def steps(
         self,
         progress: Progress,
         dials: Dials,
         data: Any,
-        groups: Any,
+        roster: Roster,
         count: int,
         on_step: Callable[[], None],
     ) -> Progress:
         """`count` steps, which reuse the memory of `progress`."""
         if not self.design.is_hosted:
-            progress = self._whole_steps(progress, dials, data, groups, count)
+            progress = self._whole_steps(progress, dials, data, roster, count)
             progress.tally.block_until_ready()
             for _ in range(count):
                 on_step()
             return progress
-        ahead = self._drawing(dials, progress.state.step, groups)
+        ahead = self._drawing(dials, progress.state.step, roster)
         for left in reversed(range(count)):
             drawn, rounds, next_step = ahead
             # Drawn a step early, so that its rows are read while the device is still at work.
-            ahead = left and self._drawing(dials, next_step, groups)
+            ahead = left and self._drawing(dials, next_step, roster)
             sums = self._hosted_sums(progress.state.params, drawn, int(rounds), dials, data)
             progress = self._advancing(sums, progress, (drawn, dials))
             on_step()
@@ -203,9 +206,9 @@ class Engine:
         mesh = self.design.mesh
         return round_number * mesh.size + jax.lax.axis_index(AXIS) if mesh else round_number
 
-    def _draw(self, dials: Dials, step: jax.Array, groups: Any) -> tuple[Drawn, Any, jax.Array]:
+    def _draw(self, dials: Dials, step: jax.Array, roster: Roster) -> tuple[Drawn, Any, jax.Array]:
         design = self.design
-        drawn = self._each(mechanism.draw, design.num_examples, groups)(dials, step)
+        drawn = self._each(mechanism.draw, design.num_examples, roster)(dials, step)
         in_a_round = design.chunk_size * (design.mesh.size if design.mesh else 1)
         return drawn, -(-drawn.marks.size.max() // in_a_round), step + 1
 
@@ -230,8 +233,10 @@ class Engine:
         stepped = self._update(sums, before.state, *run)
         return self._each(_recorded, self.design.averaging)(before, *stepped)
 
-    def _sums(self, state: TrainState, dials: Dials, data: Any, groups: Any) -> tuple[Sums, Drawn]:
-        drawn, rounds, _ = self._draw(dials, state.step, groups)
+    def _sums(
+        self, state: TrainState, dials: Dials, data: Any, roster: Roster
+    ) -> tuple[Sums, Drawn]:
+        drawn, rounds, _ = self._draw(dials, state.step, roster)
         resident, nothing = streaming.split(data)
 
         def add_chunk(number: jax.Array, sums: Sums) -> Sums:
@@ -240,13 +245,15 @@ class Engine:
         zeros = self._zeros(streaming.example(data), state.params)
         return jax.lax.fori_loop(0, rounds, add_chunk, zeros), drawn
 
-    def _step(self, state: TrainState, dials: Dials, data: Any, groups: Any) -> Any:
-        sums, drawn = self._sums(state, dials, data, groups)
+    def _step(self, state: TrainState, dials: Dials, data: Any, roster: Roster) -> Any:
+        sums, drawn = self._sums(state, dials, data, roster)
         return self._update(sums, state, drawn, dials)
 
-    def _steps(self, start: Progress, dials: Dials, data: Any, groups: Any, count: Any) -> Progress:
+    def _steps(
+        self, start: Progress, dials: Dials, data: Any, roster: Roster, count: Any
+    ) -> Progress:
         def step(_: Any, progress: Progress) -> Progress:
-            sums, drawn = self._sums(progress.state, dials, data, groups)
+            sums, drawn = self._sums(progress.state, dials, data, roster)
             return self._advance(sums, progress, drawn, dials)
 
         return jax.lax.fori_loop(0, count, step, start)

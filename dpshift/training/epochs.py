@@ -1,8 +1,7 @@
 """Leads runs of one kind through their epochs on a stack. A finished run frees its seat."""
 
 import collections
-import dataclasses
-import math
+import itertools
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -10,8 +9,10 @@ from typing import Any
 import jax
 import numpy as np
 
+from dpshift.training.checkpoint import Checkpoint, Clock
 from dpshift.training.job import Job, StackedRun
 from dpshift.training.mechanism import OptimizerOf
+from dpshift.training.seated import Seated
 from dpshift.training.stack import Stack
 from dpshift.training.trained import Epoch, Trained
 
@@ -19,26 +20,6 @@ from dpshift.training.trained import Epoch, Trained
 OnStep = Callable[[int, int], None]
 _DROPPED = "some examples had NaN or infinite gradients and were left out; check inputs and loss"
 _BURSTS_A_COMPILATION = 32  # with less work left, a narrower stack is not worth compiling
-
-
-def steps_for(epochs: float, num_examples: int, batch_size: float) -> int:
-    return math.ceil(epochs * num_examples / batch_size)
-
-
-@dataclasses.dataclass
-class _Seated:
-    number: int
-    run: StackedRun
-    done: int = 0
-    history: list[Epoch] = dataclasses.field(default_factory=list)
-    checkpoints: dict[int, dict[str, Any]] = dataclasses.field(default_factory=dict)
-    best_loss: float = math.inf
-    best_epochs: int = 1
-
-    @property
-    def epoch_end(self) -> int:
-        plan = self.run.plan
-        return min(steps_for(len(self.history) + 1, plan.num_examples, plan.batch_size), plan.steps)
 
 
 def width_for(job: Job, optimizer_of: OptimizerOf, runs: Sequence[StackedRun]) -> int:
@@ -50,38 +31,49 @@ def finishing(
     job: Job,
     optimizer_of: OptimizerOf,
     runs: Sequence[StackedRun],
-    stack_size: int | None = None,
+    width: int | None = None,
     on_step: OnStep | None = None,
+    checkpoints: Sequence[Checkpoint | None] = (),
 ) -> Iterator[tuple[int, Trained]]:
-    """Each run's place in `runs` and its model, as it finishes."""
+    """Each run's place in `runs` and its model, as it finishes. `checkpoints` go with `runs`."""
     for run in runs:
         job.check(run.plan)
-    stack, waiting = Stack(job, optimizer_of, runs[0]), collections.deque(enumerate(runs))
+    stack, clock = Stack(job, optimizer_of, runs[0]), Clock()
+    waiting = collections.deque(
+        map(Seated, itertools.count(), runs, checkpoints or [None] * len(runs))
+    )
     if "rbg" in str(jax.random.key_impl(runs[0].key)):
-        stack_size = 1  # under `vmap` these generators read the first key alone
-    stack.open(min(stack_size or stack.width_for(len(runs)), len(runs)))
-    seats: dict[int, _Seated] = {}
+        width = 1  # under `vmap` these generators read the first key alone
+    stack.open(width or stack.width_for(len(runs)))
+    seats: dict[int, Seated] = {}
+
+    def save_if_due() -> None:
+        if checkpoints and clock.is_due():
+            for seat, seated in seats.items():
+                seated.save(stack, seat)
+            clock.saved()
+
     while seats or waiting:
         for seat in range(stack.width):
             if seat not in seats and waiting:
-                seats[seat] = _Seated(*waiting.popleft())
-                stack.seat(seat, seats[seat].run)
-        steps_left = max(seated.run.plan.steps - seated.done for seated in seats.values())
-        if 2 * len(seats) <= stack.width and steps_left > _BURSTS_A_COMPILATION * stack.burst:
-            stack.keep_only(list(seats))
-            seats = dict(enumerate(seats.values()))
-        _train_an_epoch(stack, seats, on_step)
-        _close_the_epoch(job, stack, seats)
+                seats[seat] = waiting.popleft()
+                seats[seat].take(stack, seat, job)
+        if not any(seated.is_finished(job.patience) for seated in seats.values()):
+            steps_left = max(seated.run.plan.steps - seated.done for seated in seats.values())
+            if 2 * len(seats) <= stack.width and steps_left > _BURSTS_A_COMPILATION * stack.burst:
+                stack.keep_only(list(seats))
+                seats = dict(enumerate(seats.values()))
+            _train_an_epoch(stack, seats, on_step, save_if_due)
+            _close_the_epoch(job, stack, seats)
         for seat, seated in list(seats.items()):
-            stale = len(seated.history) - seated.best_epochs
-            if seated.done == seated.run.plan.steps or stale >= (job.patience or math.inf):
+            if seated.is_finished(job.patience):
                 del seats[seat]
-                variables = stack.variables(seat, best=seated.best_loss < math.inf)
-                record = (seated.run.plan, tuple(seated.history), seated.checkpoints)
-                yield seated.number, Trained(job.network, variables, *record)
+                yield seated.number, seated.leave(stack, seat, job)
 
 
-def _train_an_epoch(stack: Stack, seats: dict[int, _Seated], on_step: OnStep | None) -> None:
+def _train_an_epoch(
+    stack: Stack, seats: dict[int, Seated], on_step: OnStep | None, after_burst: Callable[[], None]
+) -> None:
     ends = {seat: seated.epoch_end for seat, seated in seats.items()}
     until = np.array([ends.get(seat, 0) for seat in range(stack.width)])
 
@@ -96,15 +88,16 @@ def _train_an_epoch(stack: Stack, seats: dict[int, _Seated], on_step: OnStep | N
         count = min(max(ends[seat] - seated.done for seat, seated in seats.items()), stack.burst)
         for seat, seated in seats.items():
             wanted, done = seated.run.checkpoint_steps, seated.done
-            if done in wanted and done not in seated.checkpoints:
-                seated.checkpoints[done] = stack.variables(seat)
+            if done in wanted and done not in seated.kept:
+                seated.kept[done] = stack.variables(seat)
             count = min([count, *(int(s) - done for s in wanted if done < int(s) <= ends[seat])])
         if not count:
             return
         stack.advance(until, count, count_a_step)
+        after_burst()
 
 
-def _close_the_epoch(job: Job, stack: Stack, seats: dict[int, _Seated]) -> None:
+def _close_the_epoch(job: Job, stack: Stack, seats: dict[int, Seated]) -> None:
     tallies = stack.tallies()
     scores: Any = stack.validation_losses().tolist() if job.validation else [None] * stack.width
     is_best = np.zeros(stack.width, bool)

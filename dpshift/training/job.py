@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import os
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
@@ -28,6 +29,7 @@ from dpshift.training.losses import (
 )
 from dpshift.training.mechanism import Objective, OptimizerOf
 from dpshift.training.network import Model, Network
+from dpshift.training.roster import Roster, owners_of
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -44,6 +46,7 @@ class StackedRun:
     _: dataclasses.KW_ONLY
     init_key: jax.Array | None = None
     checkpoint_steps: Collection[int] = ()
+    checkpoint: str | os.PathLike[str] | None = None
 
     def __post_init__(self) -> None:
         keys.check_key(self.key)
@@ -71,6 +74,7 @@ class Job:
         multiplicity: int = 1,
         averaging: float = 0.0,
         groups: Any = None,
+        units: Any = None,
         group_step_size: float = 0.0,
         variables: Mapping[str, Any] | None = None,
         frozen: Callable[[str], bool] | None = None,
@@ -95,23 +99,23 @@ class Job:
         self.averaging = checks.number("averaging", averaging, at_least=0, below=1)
         self.method = checks.one_of("method", method, clipping.METHODS)
         self.mesh, self.loss, self.patience = meshes.mesh_of(devices), loss, patience
-        self.groups = None if groups is None else np.asarray(groups)
+        self.roster = Roster(None if groups is None else np.asarray(groups), owners_of(units))
         self.data = _as_arrays("data", data)
         self.validation = validation and _as_arrays("validation", validation)
-        self._model, self._group_step_size = model, float(group_step_size)
+        self._model, self.group_step_size = model, float(group_step_size)
         self._blank = jnp.zeros_like(self.data[0][:1])
         self.network, initial = networks.split(jax.random.key(0), model, self._blank)
-        self._given = None if variables is None else dict(variables)
+        self.given = None if variables is None else dict(variables)
         shapes = functools.partial(jax.tree.map, jnp.shape)
-        if variables is not None and shapes(self._given) != shapes(initial):
+        if variables is not None and shapes(self.given) != shapes(initial):
             raise DpshiftError("variables must be shaped like the result of model.init")
         if loss is cross_entropy:
             _check_labels(self.network, initial, self.data, self.validation)
 
         params = initial.get("params", {})
         flags = jax.tree.unflatten(jax.tree.structure(params), Frozen.resolve(frozen, params).flags)
-        self._fixed = dict.fromkeys(initial, True) | {"params": flags}
-        self._example_loss: Callable[..., jax.Array] = ExampleLoss(
+        self.fixed = dict.fromkeys(initial, True) | {"params": flags}
+        self.example_loss = ExampleLoss(
             self.network,
             loss,
             augment,
@@ -119,17 +123,21 @@ class Job:
             checks.one_of("precision", precision, PRECISIONS),
         )
         if group_step_size:
-            self._example_loss = group_dro.WeightedLoss(self._example_loss)
-            self._fixed |= {group_dro.WEIGHTS: False}
+            self.fixed |= {group_dro.WEIGHTS: False}
 
     @functools.cached_property
-    def rows(self) -> tuple[Any, ...]:
+    def rows(self) -> Any:
         """What the loss gets one row of."""
-        return (*self.data, jnp.asarray(self.groups)) if self._group_step_size else self.data
+        groups = [jnp.asarray(self.roster.groups)] if self.group_step_size else []
+        return self.roster.with_shares((*self.data, *groups))
+
+    def batch_rows(self, plan: Plan) -> float:
+        """The expected number of rows in a batch, which may be of persons."""
+        return plan.batch_size * (len(self.data[1]) / plan.num_examples)
 
     def check(self, plan: Plan) -> None:
-        plan.check_rows(len(self.data[1]))
-        plan.thresholds(numbers := self.groups)
+        self.roster.check(plan, len(self.data[1]))
+        numbers = self.roster.groups
         if numbers is not None and not np.isin(numbers, range(len(plan.group_sizes))).all():
             raise DpshiftError(
                 f"groups run from {numbers.min()} to {numbers.max()}, but the plan has "
@@ -140,17 +148,19 @@ class Job:
         """The key of a run's steps, and the variables that they start from."""
         default_init_key, key = jax.random.split(run.key)
         init_key = default_init_key if run.init_key is None else run.init_key
-        start = self._given or networks.split(init_key, self._model, self._blank)[1]
-        if self._group_step_size:
+        start = self.given or networks.split(init_key, self._model, self._blank)[1]
+        if self.group_step_size:
             start = start | {group_dro.WEIGHTS: jnp.zeros(len(run.plan.group_sizes))}
         return key, start
 
     def objective(self, plan: Plan, start: dict[str, Any]) -> Objective:
-        frozen = Frozen.resolve(self._fixed, start)
-        return Objective.of(plan, self._example_loss, frozen, False, True, self.method)
+        frozen = Frozen.resolve(self.fixed, start)
+        loss: Callable[..., jax.Array] = self.example_loss
+        loss = group_dro.WeightedLoss(loss) if self.group_step_size else loss
+        return Objective.of(plan, loss, frozen, False, True, self.method)
 
     def optimizer(self, of: OptimizerOf) -> OptimizerOf:
-        step_size = self._group_step_size
+        step_size = self.group_step_size
         return group_dro.WithWeightUpdates(of, step_size) if step_size else of
 
 

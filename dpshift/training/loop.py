@@ -1,17 +1,21 @@
 """Training one run, or many together. ERM is the plan with no clipping and no noise."""
 
 import collections
+import contextlib
+import os
 from collections.abc import Callable, Collection, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 import optax
 
-from dpshift import checks
+from dpshift import checks, outputs
 from dpshift.checks import DpshiftError
 from dpshift.privacy.plan import Plan
-from dpshift.training import epochs, mechanism
+from dpshift.training import epochs, identity, mechanism
+from dpshift.training.checkpoint import Checkpoint
 from dpshift.training.job import Job, StackedRun
 from dpshift.training.losses import Augment, Loss, cross_entropy
 from dpshift.training.network import Model
@@ -30,6 +34,7 @@ def train(
     multiplicity: int = 1,
     averaging: float = 0.0,
     groups: Any = None,
+    units: Any = None,
     group_step_size: float = 0.0,
     variables: Mapping[str, Any] | None = None,
     frozen: Callable[[str], bool] | None = None,
@@ -40,6 +45,7 @@ def train(
     precision: str = "float32",
     devices: Sequence[jax.Device] | None = None,
     checkpoint_steps: Collection[int] = (),
+    checkpoint: str | os.PathLike[str] | None = None,
     on_step: Callable[[int], None] | None = None,
 ) -> Trained:
     """Trains a Flax model (linen or NNX) by the plan.
@@ -55,6 +61,7 @@ def train(
       multiplicity: the augmented views of an example whose mean gradient is clipped as one.
       averaging: the decay of a moving average of the parameters, which is then the result.
       groups: each row's number among the plan's `group_sizes`.
+      units: the id of each row's person, for a plan with a `unit`.
       group_step_size: above 0 this is GroupDRO, whose weights move to the worst group that fast.
       variables: where to start, such as pretrained linen variables; by default a fresh `init`.
       frozen: whether a parameter stays fixed, from its path, such as "Dense_0/kernel".
@@ -65,10 +72,13 @@ def train(
       precision: "bfloat16" runs the model in it; parameters, norms, sums and noise stay float32.
       devices: split each batch over these. Over several processes, the first one's keys count.
       checkpoint_steps: the numbers of steps after which to keep the model, in `checkpoints`.
+      checkpoint: a file that the run is saved to, and goes on from. Keep it as secret as the data.
       on_step: called with the number of steps done, for a progress display.
     """
     mechanism.check_optimizer(optimizer)
-    run = StackedRun(key, plan, init_key=init_key, checkpoint_steps=checkpoint_steps)
+    run = StackedRun(
+        key, plan, init_key=init_key, checkpoint_steps=checkpoint_steps, checkpoint=checkpoint
+    )
     job = Job(
         model,
         data,
@@ -77,6 +87,7 @@ def train(
         multiplicity=multiplicity,
         averaging=averaging,
         groups=groups,
+        units=units,
         group_step_size=group_step_size,
         variables=variables,
         frozen=frozen,
@@ -87,7 +98,7 @@ def train(
         devices=devices,
     )
     report = (lambda _, done: on_step(done)) if on_step else None
-    return next(epochs.finishing(job, mechanism.Constant(optimizer), [run], 1, report))[1]
+    return _trained(job, mechanism.Constant(optimizer), [run], 1, report)[0]
 
 
 def train_stacked(
@@ -128,21 +139,57 @@ def train_stacked(
     if stack_size is not None:
         stack_size = checks.integer("stack_size", stack_size, at_least=1)
     optimizer_of = _checked_optimizer(optimizer, runs)
-    job, kinds = Job(model, data, **options), collections.defaultdict(list)
+    return _trained(Job(model, data, **options), optimizer_of, runs, stack_size, on_step)
+
+
+def _trained(
+    job: Job,
+    optimizer_of: mechanism.OptimizerOf,
+    runs: Sequence[StackedRun],
+    stack_size: int | None,
+    on_step: epochs.OnStep | None,
+) -> list[Trained]:
+    kinds, found = collections.defaultdict(list), {}
     for number, run in enumerate(runs):
         job.check(run.plan)
         kinds[run.kind].append(number)
-    found: dict[int, Trained] = {}
-    for numbers in kinds.values():
+    with contextlib.ExitStack() as locks:
+        checkpoints = _checkpoints(job, optimizer_of, runs, locks)
+        for numbers in kinds.values():
 
-        def report(place: int, done: int, numbers: list[int] = numbers) -> None:
-            if on_step:
-                on_step(numbers[place], done)
+            def report(place: int, done: int, numbers: list[int] = numbers) -> None:
+                if on_step:
+                    on_step(numbers[place], done)
 
-        alike = [runs[number] for number in numbers]
-        for place, trained in epochs.finishing(job, optimizer_of, alike, stack_size, report):
-            found[numbers[place]] = trained
+            alike, own = [runs[n] for n in numbers], [checkpoints[n] for n in numbers]
+            width = stack_size and min(stack_size, len(alike))
+            for place, trained in epochs.finishing(job, optimizer_of, alike, width, report, own):
+                found[numbers[place]] = trained
     return [found[number] for number in range(len(runs))]
+
+
+def _checkpoints(
+    job: Job,
+    optimizer_of: mechanism.OptimizerOf,
+    runs: Sequence[StackedRun],
+    locks: contextlib.ExitStack,
+) -> list[Checkpoint | None]:
+    """Each is locked, and known to fit its run, before any run spends a step."""
+    named = {n: Path(r.checkpoint).expanduser() for n, r in enumerate(runs) if r.checkpoint}
+    if len({path.resolve() for path in named.values()}) < len(named):
+        raise DpshiftError("two runs have the same checkpoint; give each a file of its own")
+    is_writer = not (job.mesh and job.mesh.is_multi_process and jax.process_index())
+    shared, found = identity.of_job(job) if named else {}, {}
+    for number, path in named.items():
+        if path.is_dir():
+            raise DpshiftError(f"checkpoint {path} is a folder; name a file, such as run.npz")
+        if is_writer:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            locks.enter_context(outputs.locked(path))
+        own = identity.of_run(job, optimizer_of, runs[number])
+        found[number] = Checkpoint(path, shared | own, is_final=True, is_writer=is_writer)
+        found[number].load(job.mesh)
+    return [found.get(number) for number in range(len(runs))]
 
 
 def _checked_optimizer(optimizer: Any, runs: Sequence[StackedRun]) -> mechanism.OptimizerOf:

@@ -17,6 +17,7 @@ from dpshift.privacy.onepass.norms import widen
 from dpshift.privacy.plan import Plan
 from dpshift.training import streaming
 from dpshift.training.frozen import Frozen
+from dpshift.training.roster import Roster, Shared
 
 # From a run's settings, by name, to its optimiser.
 OptimizerOf = Callable[..., optax.GradientTransformation]
@@ -36,7 +37,7 @@ class StepInfo(NamedTuple):
     Attributes:
       loss: the mean over the drawn examples; 0 for an empty draw.
       aux: the mean of the loss's aux output likewise; None without `has_aux`.
-      batch_size: how many examples were drawn.
+      batch_size: how many rows were drawn.
       dropped: how many of them contributed zero because their gradient was not finite.
     """
 
@@ -77,6 +78,7 @@ class Objective:
     def loss(self, params: Any, example: Any, key: jax.Array) -> tuple[jax.Array, Any]:
         """The loss and its aux output, whichever form `loss_fn` has."""
         checked = clipping.checked_loss(self.loss_fn, self.has_aux)
+        example = example.example if isinstance(example, Shared) else example
         return checked(params, example, key) if self.has_key else checked(params, example)
 
 
@@ -102,10 +104,17 @@ class Dials(NamedTuple):
     def of(
         cls, key: jax.Array, plan: Plan, frozen: Frozen, groups: Any, /, **settings: Any
     ) -> Self:
-        named = (plan.batch_size, plan.noise_multiplier, plan.clip_norm, frozen.flags)
-        stream = np.uint32(zlib.crc32(repr((*named, *plan.group_sizes)).encode()))
+        named: tuple[Any, ...] = (
+            plan.batch_size,
+            plan.noise_multiplier,
+            plan.clip_norm,
+            frozen.flags,
+        )
+        named += (*plan.group_sizes, *filter(None, [plan.unit]))
+        stream = np.uint32(zlib.crc32(repr(named).encode()))
         numbers = (plan.clip_norm, plan.noise_stddev, plan.batch_size, plan.steps)
-        return cls(key, stream, plan.thresholds(groups), *numbers, settings)
+        thresholds = plan.thresholds(groups, None if groups is None else len(groups))
+        return cls(key, stream, thresholds, *numbers, settings)
 
 
 class Drawn(NamedTuple):
@@ -140,10 +149,10 @@ def start(frozen: Frozen, optimizer: optax.GradientTransformation, params: Any) 
     return TrainState(params, opt_state, jnp.zeros((), jnp.int32))
 
 
-def draw(num_examples: int, groups: Any, dials: Dials, step: jax.Array) -> Drawn:
+def draw(num_examples: int, roster: Roster, dials: Dials, step: jax.Array) -> Drawn:
     key = jax.random.fold_in(jax.random.fold_in(dials.key, dials.stream), step)
     sampling_key, loss_key, noise_key = jax.random.split(key, 3)
-    marks = sampling.mark_rows(sampling_key, num_examples, dials.thresholds, groups)
+    marks = sampling.mark_rows(sampling_key, num_examples, dials.thresholds, *roster)
     return Drawn(marks._replace(ends=marks.ends * (step < dials.until)), loss_key, noise_key)
 
 
@@ -177,15 +186,20 @@ def add_chunk(
     row_keys = jax.vmap(jax.random.fold_in, (None, 0))(drawn.loss_key, rows)
     trainable = objective.frozen.trainable(params)
 
+    def share_of(rows: Any, whole: Any) -> Any:
+        """Each of a person's k rows has 1/k of the loss and of the clip norm, in any chunk."""
+        return whole * rows.share if isinstance(rows, Shared) else whole
+
     def loss(trainable: Any, keyed_example: Any) -> tuple[jax.Array, Any]:
-        return objective.loss(objective.frozen.merged(trainable, params), *keyed_example)
+        outputs = objective.loss(objective.frozen.merged(trainable, params), *keyed_example)
+        return share_of(keyed_example[0], outputs[0]), outputs
 
     def masked_sum(x: jax.Array) -> jax.Array:
         return jnp.where(mask.reshape(-1, *[1] * (x.ndim - 1)), widen(x), 0).sum(axis=0)
 
     def summed_loss(trainable: Any) -> tuple[jax.Array, Any]:
-        outputs = jax.vmap(loss, (None, 0))(trainable, (batch, row_keys))
-        return masked_sum(outputs[0]), outputs
+        losses, outputs = jax.vmap(loss, (None, 0))(trainable, (batch, row_keys))
+        return masked_sum(losses), outputs
 
     if objective.method is None:
         grads, outputs = jax.grad(summed_loss, has_aux=True)(trainable)
@@ -195,12 +209,12 @@ def add_chunk(
             loss,
             trainable,
             (batch, row_keys),
-            clip_norm=dials.clip_norm,
+            clip_norm=share_of(batch, jnp.asarray(dials.clip_norm)),
             mask=mask,
             method=objective.method,
             has_aux=True,
         )
-        outputs, dropped = (info.losses, info.aux), jnp.sum(mask & (info.weights == 0))
+        outputs, dropped = info.aux, jnp.sum(mask & (info.weights == 0))
     # A chunk of padding alone repeats a row that was not drawn, and zero times NaN is NaN.
     grads = grads if objective.method else jax.tree.map(lambda g: jnp.where(mask[0], g, 0), grads)
     addends = Sums(grads, jax.tree.map(masked_sum, outputs), dropped)

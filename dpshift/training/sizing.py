@@ -1,4 +1,4 @@
-"""How many examples a chunk holds, and how many runs a stack. Both follow from public numbers."""
+"""How many examples a chunk holds, and how many runs a stack. Neither changes a guarantee."""
 
 import math
 from collections.abc import Sequence

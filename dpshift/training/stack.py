@@ -27,6 +27,7 @@ class Stack:
         self._shapes = jax.eval_shape(lambda: job.begin(like)[1])
         self._objective = job.objective(like.plan, self._shapes)
         self._cost = engine.footprint(self._objective, self._shapes, job.rows)
+        self._batch_rows = job.batch_rows(like.plan)
         self._progress: Any = None
         self._dials: Any = None
         self._best: Any = None
@@ -34,11 +35,11 @@ class Stack:
 
     def width_for(self, runs: int) -> int:
         count = self._job.mesh.size if self._job.mesh else 1
-        return sizing.stack_width(self._cost, self._plan.batch_size, runs, devices=count)
+        return sizing.stack_width(self._cost, self._batch_rows, runs, devices=count)
 
     @property
     def burst(self) -> int:
-        return sizing.burst_steps(self._cost, self._plan.batch_size, self.width)
+        return sizing.burst_steps(self._cost, self._batch_rows, self.width)
 
     def open(self, width: int) -> None:
         """Sets the number of seats, which is part of the compiled program."""
@@ -55,26 +56,39 @@ class Stack:
     def seat(self, seat: int, run: StackedRun) -> None:
         job, frozen = self._job, self._objective.frozen
         key, start = job.begin(run)
-        dials = Dials.of(key, run.plan, frozen, job.groups, **run.settings)
+        dials = Dials.of(key, run.plan, frozen, job.roster.groups, **run.settings)
         layout = f"{run.plan} {self.width} {self._engine.design.layout}"
         devices.check_same(job.mesh, "their plans or chunks", layout)
         start, dials = devices.agreed(job.mesh, (start, dials))
         one = _begun(frozen, self._optimizer_of, bool(job.averaging), start, dials)
+        self._progress, self._dials = self._put((self._progress, self._dials), seat, one)
+
+    def _put(self, stacked: Any, seat: int, one: Any) -> Any:
         if self.width == 1:
-            self._progress, self._dials = one
-        elif self._progress is None:
-            self._progress, self._dials = _repeated(one, self.width)
-        else:
-            self._progress, self._dials = _seated((self._progress, self._dials), seat, one)
+            return one
+        is_first = not jax.tree.leaves(stacked)
+        return _repeated(one, self.width) if is_first else _seated(stacked, seat, one)
+
+    def _own(self, stacked: Any, seat: int) -> Any:
+        return _taken(stacked, seat) if self.width > 1 else stacked
+
+    def progress(self, seat: int) -> Progress:
+        return self._own(self._progress, seat)
+
+    def restore(self, seat: int, progress: Progress, best: dict[str, Any] | None) -> None:
+        """Puts a seated run back to where it was."""
+        self._progress = self._put(self._progress, seat, progress)
+        if best is not None:
+            self._best = self._put(self._best, seat, best)
 
     @functools.cached_property
     def _data(self) -> tuple[Any, Any]:
         job = self._job
-        groups = None if job.groups is None else jnp.asarray(job.groups)
+        roster = jax.tree.map(jnp.asarray, job.roster)
         if job.mesh and job.mesh.is_multi_process:
-            arrays = jax.tree.leaves((job.data, groups))
+            arrays = jax.tree.leaves((job.data, roster))
             devices.check_same(job.mesh, "their data", *map(streaming.sample, arrays))
-        return engine.placed(job.mesh, (job.rows, groups))
+        return engine.placed(job.mesh, (job.rows, roster))
 
     def advance(self, until: np.ndarray, count: int, on_step: Callable[[], None]) -> None:
         """`count` steps, in which a seat stands still once it has reached its `until`."""
@@ -107,8 +121,11 @@ class Stack:
             self._best = now if is_whole else _chosen(is_best, now, self._best)
 
     def variables(self, seat: int, *, best: bool = False) -> dict[str, Any]:
-        stacked = self._best if best else _variables(self._progress)
-        return _taken(stacked, seat) if self.width > 1 else stacked
+        return self._own(self._best if best else _variables(self._progress), seat)
+
+    def has_diverged(self, seat: int) -> bool:
+        leaves = jax.tree.leaves(self.variables(seat)["params"])
+        return not all(np.isfinite(np.asarray(leaf, np.float64)).all() for leaf in leaves)
 
     def _by_seat(self, numbers: np.ndarray) -> np.ndarray:
         return numbers.astype(np.int32).reshape(-1 if self.width > 1 else ())

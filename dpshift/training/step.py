@@ -17,6 +17,7 @@ from dpshift.training import devices as meshes
 from dpshift.training import engine, mechanism, streaming
 from dpshift.training.frozen import Frozen
 from dpshift.training.mechanism import Dials, Objective, StepInfo, TrainState
+from dpshift.training.roster import Roster, owners_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,26 +73,29 @@ class PrivateStep:
         return engine.placed(mesh, data)
 
     def __call__(
-        self, key: jax.Array, state: TrainState, data: Any, *, groups: Any = None
+        self, key: jax.Array, state: TrainState, data: Any, *, groups: Any = None, units: Any = None
     ) -> tuple[TrainState, StepInfo]:
         """Takes the next step. One secret key serves a whole run, and must serve no other.
 
         A step beyond the plan is refused. Under `jit`, where nothing can be raised, it returns the
         state unchanged. A plan with `group_sizes` needs `groups`, each row's number among them.
+        One with a `unit` needs `units`, the id of each row's person.
         """
         keys.check_key(key)
         plan = self.plan
-        plan.check_rows(clipping.count_rows(data, "data"))
+        roster = Roster(groups, owners_of(units, plan.num_examples))
+        roster.check(plan, clipping.count_rows(data, "data"))
+        data = roster.with_shares(data)
         data = self.place(data) if self.devices else jax.tree.map(streaming.placed, data)
         runner = self._engine(state.params, data)
         if mesh := runner.design.mesh:
             meshes.check_same(mesh, "their plans or chunks", repr(plan), runner.design.layout)
-            key, state, groups = meshes.spread(mesh, meshes.agreed(mesh, (key, state, groups)))
-        dials = self._dials(key, runner, groups)
+            key, state, roster = meshes.spread(mesh, meshes.agreed(mesh, (key, state, roster)))
+        dials = self._dials(key, runner, roster.groups)
         taken = self._steps_taken(state)
         if taken is not None and taken >= plan.steps and not _is_tracing():
             raise DpshiftError(f"the plan's {plan.steps} steps are spent; more would cost privacy")
-        state, info = runner.step(state, dials, data, groups, donate=self.donate)
+        state, info = runner.step(state, dials, data, roster, donate=self.donate)
         if taken is not None and not isinstance(state.step, jax.core.Tracer):
             self._memory["counter"] = (state.step, taken + 1)
         return state, info

@@ -26,13 +26,18 @@ class Epoch(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Trained:
-    """A trained model. The guarantee covers `variables` and `checkpoints`, and not `history`."""
+    """A trained model. The guarantee covers `variables` and `checkpoints`, and not `history`.
+
+    `diverged` says that the last step left NaN or infinity in the parameters. After early stopping
+    `variables` may still be finite.
+    """
 
     network: Network
     variables: dict[str, Any]
     plan: Plan
     history: tuple[Epoch, ...]
     checkpoints: dict[int, dict[str, Any]] = dataclasses.field(default_factory=dict)
+    diverged: bool = False
 
     def at(self, step: int) -> Self:
         """The model after one of `train`'s `checkpoint_steps`."""

@@ -15,6 +15,7 @@ import dpshift
 from dpshift.training import mechanism
 from dpshift.training.frozen import Frozen
 from dpshift.training.network import as_inputs
+from dpshift.training.roster import Roster
 from workload import CLIP_NORM, LEARNING_RATE, MOMENTUM, ROWS, SIGMA, Workload
 
 PLAIN = "JAX, not private"
@@ -64,7 +65,7 @@ class Dpshift:
         dials = mechanism.Dials.of(
             _KEY, self._noiseless, Frozen.resolve(False, self._state.params), None
         )
-        draw = mechanism.draw(ROWS, None, dials, self._state.step).marks.as_draw(ROWS)
+        draw = mechanism.draw(ROWS, Roster(), dials, self._state.step).marks.as_draw(ROWS)
         return np.asarray(draw.indices[: draw.size])
 
     def first_gradient(self, rows: np.ndarray) -> Any:

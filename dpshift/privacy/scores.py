@@ -1,0 +1,52 @@
+"""Private scores of a model on validation units. Each function is mu-GDP."""
+
+import jax
+import numpy as np
+
+from dpshift.privacy import noise
+from dpshift.privacy.units import Units
+
+# Finer near zero, since the scale of a model's log-odds is not known.
+_EDGES = 0.1 * np.sinh(np.linspace(-5.5, 5.5, 47))
+_SEEN = 3  # deviations of noise, below which a cell may well be empty
+
+
+def _noisy_counts(
+    key: jax.Array, bins: np.ndarray, amounts: np.ndarray, size: int, units: Units, mu: float
+) -> np.ndarray:
+    """Each row's `amounts` add up to 1, and a person's rows share the weight of one."""
+    weighted = amounts * units.counted(1)[:, None]
+    return noise.release(key, np.bincount(bins.ravel(), weighted.ravel(), size), mu)
+
+
+def noisy_mean(
+    key: jax.Array,
+    merits: np.ndarray,
+    units: Units,
+    mu: float,
+    cells: np.ndarray | None = None,
+    num_cells: int = 1,
+) -> np.ndarray:
+    """The mean of each row's merit, from 0 to 1, where one that is undefined counts as 0.
+
+    With `cells`, each row's number below the public `num_cells`, there is a mean for each cell. It
+    is NaN where noise hides the cell.
+    """
+    merits = np.clip(np.nan_to_num(np.asarray(merits, float)), 0, 1)
+    places = np.zeros(len(merits), int) if cells is None else np.clip(cells, 0, num_cells - 1)
+    bins, amounts = 2 * places[:, None] + [0, 1], np.stack([merits, 1 - merits], axis=1)
+    good, bad = _noisy_counts(key, bins, amounts, 2 * num_cells, units, mu).reshape(-1, 2).T
+    if cells is None:
+        return 0.5 + (good - bad)[0] / (2 * units.count)
+    total = good + bad
+    return good / np.where(total > _SEEN * np.sqrt(2) / mu, total, np.nan)
+
+
+def noisy_auc(key: jax.Array, scores: np.ndarray, y: np.ndarray, units: Units, mu: float) -> float:
+    """From histograms of the log-odds of classes 0 and 1. Rows of one bin count as ties."""
+    size = len(_EDGES) + 1
+    bins = np.searchsorted(_EDGES, np.nan_to_num(scores)) + size * (np.asarray(y) == 1)
+    counts = _noisy_counts(key, bins, np.ones((len(bins), 1)), 2 * size, units, mu)
+    negative, positive = np.where(counts > 1 / mu, counts, 0).reshape(2, size)
+    pairs = negative.sum() * positive.sum()
+    return float(positive @ (np.cumsum(negative) - negative / 2) / pairs) if pairs else 0.5

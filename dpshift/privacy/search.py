@@ -1,0 +1,132 @@
+"""A search among plans whose guarantee covers every trial and the choice of the winner.
+
+Each trial trains on the training units and gets a noisy score on other, validation units. No unit
+is in both, so each part may spend the whole budget.
+"""
+
+import collections
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Self
+
+import numpy as np
+from scipy import optimize
+
+from dpshift import checks
+from dpshift.checks import DpshiftError
+from dpshift.privacy import accounting, composition, gaussian
+from dpshift.privacy.accounting import Bound
+from dpshift.privacy.composition import Steps
+from dpshift.privacy.guarantee import Guarantee
+from dpshift.privacy.plan import Plan
+
+COMPOSITION, RANDOM_STOPPING = "composition", "random stopping"
+_PRECISION = 2e-3  # of a calibrated noise scale
+
+
+@dataclasses.dataclass(frozen=True)
+class Search:
+    """One plan for each candidate. It takes the `way` with the lower epsilon.
+
+    By composition every candidate runs once. By random stopping (Papernot and Steinke, 2022) each
+    trial draws a candidate, and is the last with probability 1 / candidates; then the winner alone
+    may be released, and the number of trials must stay secret.
+    """
+
+    plans: tuple[Plan, ...]
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "plans", tuple(self.plans))
+        if len({(plan.num_examples, plan.delta, plan.unit) for plan in self.plans}) != 1:
+            raise DpshiftError("a search needs one or more plans, alike in rows, delta and unit")
+
+    @classmethod
+    def for_epsilon(cls, epsilon: float, plans: Sequence[Plan]) -> Self:
+        """Those plans, with the least noise under which the whole search meets `epsilon`."""
+        target, search = checks.number("epsilon", epsilon, above=0), cls(tuple(plans))
+        delta, count = search.plans[0].delta, len(search.plans)
+        sigmas = [_sigma(target, delta, p.sampling_rate, count * p.steps) for p in search.plans]
+
+        def scaled(log_scale: float) -> Self:
+            pairs = zip(search.plans, np.exp(log_scale) * np.array(sigmas), strict=True)
+            return cls(tuple(dataclasses.replace(p, noise_multiplier=s) for p, s in pairs))
+
+        def by_stopping(log_scale: float) -> float:
+            return composition.best_of_random(scaled(log_scale)._steps, delta).epsilon
+
+        log_scale = _last_within(by_stopping, target, -1) if by_stopping(0) < target else 0.0
+        # Plans that differ in batch size compose to nearly, but not exactly, the target.
+        while (search := scaled(log_scale)).guarantee.epsilon > target:
+            log_scale += max(math.log(search.guarantee.epsilon / target) / 2, _PRECISION)
+        return search
+
+    @property
+    def _steps(self) -> tuple[Steps, ...]:
+        return tuple(Steps(p.noise_multiplier, p.sampling_rate, p.steps) for p in self.plans)
+
+    @functools.cached_property
+    def _bound(self) -> tuple[Bound, str]:
+        return _tighter(self._steps, self.plans[0].delta)
+
+    @property
+    def way(self) -> str:
+        return self._bound[1]
+
+    @property
+    def guarantee(self) -> Guarantee:
+        """Of the winner, its settings and its noisy score, for training and validation units."""
+        (epsilon, accountant), plan = self._bound[0], self.plans[0]
+        name = f"{accountant}, by {self.way}" if len(self.plans) > 1 else accountant
+        return Guarantee(epsilon, plan.delta, name, plan.protected)
+
+    @functools.cached_property
+    def score_mu(self) -> float:
+        """The Gaussian-DP budget of each trial's score."""
+        delta, count = self.plans[0].delta, len(self.plans)
+        epsilon = min(self.guarantee.epsilon, 1e4)
+        composed = gaussian.gaussian_mu(max(epsilon, 1e-12), delta) / math.sqrt(count)
+        if self.way == COMPOSITION:
+            return composed
+
+        # Composition does not hold here: there may be more trials than candidates.
+        def by_stopping(log_mu: float) -> float:
+            score = Steps(math.exp(-log_mu), 1.0, 1)
+            return composition.best_of_random((score,) * count, delta).epsilon
+
+        start = math.log(composed)
+        while by_stopping(start) > epsilon:
+            start -= 1
+        return math.exp(start + _last_within(lambda up: by_stopping(start + up), epsilon, 1))
+
+    def trials(self, rng: np.random.Generator) -> list[int]:
+        """The candidate of each trial. Draw them once: a second draw favours short searches."""
+        count = len(self.plans)
+        if self.way == COMPOSITION:
+            return list(range(count))
+        return rng.integers(count, size=rng.geometric(1 / count)).tolist()
+
+
+@functools.lru_cache(maxsize=256)
+def _sigma(epsilon: float, delta: float, rate: float, steps: int) -> float:
+    return accounting.calibrate_noise(epsilon=epsilon, delta=delta, sampling_rate=rate, steps=steps)
+
+
+@functools.lru_cache(maxsize=256)
+def _tighter(steps: tuple[Steps, ...], delta: float) -> tuple[Bound, str]:
+    composed = composition.of_all(collections.Counter(steps), delta)
+    stopped = composition.best_of_random(steps, delta)
+    is_stopped = len(steps) > 1 and stopped.epsilon < composed.epsilon
+    return (stopped, RANDOM_STOPPING) if is_stopped else (composed, COMPOSITION)
+
+
+def _last_within(epsilon_at: Callable[[float], float], target: float, direction: int) -> float:
+    """How far from 0, where the target is met, one can go in `direction` and still meet it."""
+    far = float(direction)
+    while epsilon_at(far) <= target:
+        far *= 2
+    found = optimize.brentq(lambda x: epsilon_at(x) - target, 0, far, xtol=_PRECISION / 2)
+    while epsilon_at(found) > target:
+        found -= direction * _PRECISION / 2
+    return found

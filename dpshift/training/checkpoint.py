@@ -1,0 +1,84 @@
+"""A run's state on disk, so that it goes on after a crash with its spent steps counted.
+
+No key is stored. Under the same key a run repeats exactly; under a new one its remaining steps
+draw new batches and noise. Steps that a crash lost were never released, and so cost nothing.
+"""
+
+import dataclasses
+import math
+import os
+from pathlib import Path
+from time import monotonic
+from typing import Any
+
+import numpy as np
+from jax.sharding import Mesh
+
+from dpshift import archive, checks
+from dpshift.checks import DpshiftError
+from dpshift.training import devices
+
+KIND, FORMAT_VERSION = "dpshift checkpoint", 1
+_SECONDS = "DPSHIFT_CHECKPOINT_SECONDS"
+_SAVE_RATIO = 20  # saving takes at most one part in this many of the time
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Checkpoint:
+    """Where a run is kept.
+
+    Attributes:
+      identity: by name, what may not change between attempts. Lists hold measured numbers.
+      is_final: whether the finished run is saved too, so that it is never trained twice.
+      is_writer: false in the processes that train along with the first.
+    """
+
+    path: Path
+    identity: dict[str, Any] = dataclasses.field(default_factory=dict)
+    is_final: bool = False
+    is_writer: bool = True
+
+    def save(self, record: dict[str, Any], tree: Any) -> None:
+        if self.is_writer:
+            header = {"identity": self.identity, **record}
+            archive.save(self.path, KIND, FORMAT_VERSION, header, tree, is_secret=True)
+
+    def load(self, mesh: Mesh | None) -> archive.Archive | None:
+        """None if the run has not begun."""
+        content = self.path.read_bytes() if self.is_writer and self.path.exists() else b""
+        if not (content := devices.agreed_bytes(mesh, content)):
+            return None
+        stored = archive.load(self.path, KIND, FORMAT_VERSION, content)
+        for name, was in stored.header["identity"].items():
+            if not _is_same(was, self.identity.get(name)):
+                raise DpshiftError(
+                    f"{self.path} holds a run that differs in {name}; go on with the same "
+                    "arguments, or name another checkpoint for a new run, which spends a new budget"
+                )
+        return stored
+
+
+def _is_same(was: Any, now: Any) -> bool:
+    if not (isinstance(was, list) and isinstance(now, list) and len(was) == len(now)):
+        return bool(was == now)
+    return np.allclose(was, now, rtol=1e-4, atol=0, equal_nan=True)
+
+
+class Clock:
+    """Says when it is time to save."""
+
+    def __init__(self) -> None:
+        given = checks.parse_number(os.environ.get(_SECONDS) or 60)
+        self._seconds = checks.number(_SECONDS, given, at_least=0, allow_inf=True)
+        self._started, self._next = math.nan, monotonic() + self._seconds
+
+    def is_due(self) -> bool:
+        self._started = monotonic()
+        return self._started >= self._next
+
+    def saved(self) -> None:
+        """Follows an `is_due` that was true."""
+        now = monotonic()
+        self._next = now + (
+            self._seconds and max(self._seconds, _SAVE_RATIO * (now - self._started))
+        )

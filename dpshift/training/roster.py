@@ -1,0 +1,73 @@
+"""Whose each training row is, and of which group: what the sampler needs beside the plan."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+
+from dpshift.checks import DpshiftError
+from dpshift.privacy.plan import Plan
+
+
+class Roster(NamedTuple):
+    """Each row's group and person, numbered from 0. Either may be None."""
+
+    groups: Any = None
+    owners: Any = None
+
+    def check(self, plan: Plan, rows: int) -> None:
+        if (self.owners is None) != (plan.unit is None):
+            raise DpshiftError(
+                "units and the plan's unit go together; give both, with the number of persons as "
+                "num_examples, or neither"
+            )
+        if self.owners is None:
+            plan.check_rows(rows)
+        elif len(self.owners) != rows:
+            raise DpshiftError(
+                f"units has {len(self.owners)} ids; give one for each of {rows} rows"
+            )
+        elif isinstance(self.owners, np.ndarray) and self.owners.max() + 1 != plan.num_examples:
+            raise DpshiftError(
+                f"the plan is for {plan.num_examples} persons but units names "
+                f"{self.owners.max() + 1}; set num_examples to the number of persons"
+            )
+        plan.check_groups(self.groups, rows)
+
+    def with_shares(self, data: Any) -> Any:
+        """`data` as a step reads it."""
+        if self.owners is None:
+            return data
+        return Shared(data, _shares(self.owners))
+
+
+class Shared(NamedTuple):
+    """Rows with their `share` of a person, whose gradient is the mean of their rows'."""
+
+    example: Any
+    share: Any
+
+
+@jax.jit
+def _shares(owners: jax.Array) -> jax.Array:
+    return 1 / jnp.bincount(owners, length=len(owners))[owners].astype(jnp.float32)
+
+
+def owners_of(units: Any, persons: int = 1) -> Any:
+    """Any ids as numbers from 0. Under `jit` nothing can be refused, so extra `persons` merge."""
+    if units is None:
+        return None
+    if np.ndim(units) != 1 or len(units) == 0:
+        raise DpshiftError("units must be a list with the id of each row's person")
+    if isinstance(units, jax.core.Tracer):
+        numbers = jnp.unique(units, size=len(units), return_inverse=True)[1]  # type: ignore[arg-type]
+        return jnp.minimum(numbers, persons - 1)
+    ids = np.asarray(units, object if isinstance(units, list | tuple) else None)
+    if pd.isna(ids).any():
+        raise DpshiftError("units has a missing id; give every row its person's")
+    # One person must not pass for two by being 7 in one row and "7" in another.
+    if ids.dtype == object and len({isinstance(name, str) for name in ids}) > 1:
+        raise DpshiftError("units mixes text and numbers; convert all the ids to one type")
+    return pd.factorize(ids, sort=True)[0].astype(np.int32)
