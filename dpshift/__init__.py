@@ -8,6 +8,7 @@ from dpshift.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from dpshift import models as models
+    from dpshift.audit import run_audit as run_audit
     from dpshift.data import load_dataset as load_dataset
     from dpshift.data.dataset import Dataset as Dataset
     from dpshift.data.dataset import ShiftedSet as ShiftedSet
@@ -26,6 +27,8 @@ if TYPE_CHECKING:
     from dpshift.privacy.plan import Plan as Plan
     from dpshift.privacy.stability import total_variation as total_variation
     from dpshift.privacy.stability import tv_stability as tv_stability
+    from dpshift.release import load_model as load_model
+    from dpshift.release import release_model as release_model
     from dpshift.report.page import write_report as write_report
     from dpshift.report.shift.verdict import verdicts as verdicts
     from dpshift.shifts.corruptions import corrupt as corrupt
@@ -60,11 +63,14 @@ _MODULES = {
     "jl_project": "margin.projection",
     "label_shift_correction": "training.label_shift",
     "load_dataset": "data",
+    "load_model": "release",
     "load_results": "studies.merge",
     "margin_grid": "margin.search",
     "margin_search": "margin.search",
     "pretrained_features": "features",
+    "release_model": "release",
     "retrain_last_layer": "training.last_layer",
+    "run_audit": "audit",
     "run_study": "studies.pipeline",
     "secret_key": "privacy.keys",
     "total_variation": "privacy.stability",

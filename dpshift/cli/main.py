@@ -17,7 +17,8 @@ from dpshift.version import __version__
 # A command's module is imported only when it runs, so that help and errors come at once.
 COMMANDS = {
     "fit": ("fit", "train a private classifier on a CSV or TSV file"),
-    "predict": ("predict", "classify the rows of a file with a model from `fit`"),
+    "train": ("train", "train a DP-SGD model to release, on a table, arrays or images"),
+    "predict": ("predict", "classify the rows of a file with a model from `fit` or `train`"),
     "demo": ("demo", "run all four studies on the built-in digits"),
     "covariate": (
         "study",
@@ -32,6 +33,7 @@ COMMANDS = {
     "datasets": ("datasets", "list the datasets, and download those that are openly hosted"),
     "report": ("report", "rebuild or merge reports from stored results"),
     "epsilon": ("epsilon", "say what privacy a DP-SGD run has, or what noise a target needs"),
+    "audit": ("audit", "attack dpshift's own mechanisms, and set the result beside their epsilon"),
 }
 
 
