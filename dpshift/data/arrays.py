@@ -1,6 +1,7 @@
 """NumPy files, read in blocks and without pickles."""
 
 import contextlib
+import io
 import math
 import zipfile
 from collections.abc import Iterator
@@ -10,8 +11,11 @@ from typing import IO, NamedTuple
 import numpy as np
 from numpy.lib import format as npy
 
+from dpshift import limits
 from dpshift.checks import DpshiftError
 from dpshift.data import files, lazy
+
+_LONGEST_HEADER = 10_000  # NumPy's own limit, which it applies only after reading
 
 
 class Header(NamedTuple):
@@ -22,12 +26,18 @@ class Header(NamedTuple):
 
 def _header(file: IO[bytes], source: object) -> Header:
     is_first = npy.read_magic(file) == (1, 0)
-    header = Header(*(npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0)(file))
+    length = file.read(2 if is_first else 4)
+    text = io.BytesIO(length + file.read(min(int.from_bytes(length, "little"), _LONGEST_HEADER)))
+    header = Header(*(npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0)(text))
+    if min(header.shape, default=0) < 0:
+        raise ValueError(f"an array of shape {header.shape}")
     if header.dtype.hasobject:
         raise DpshiftError(
             f"{source} holds Python objects, which could run code when read; save it as numbers, "
             "or as text with .astype(str)"
         )
+    limits.ROWS.check(source, math.prod(header.shape[:1]))
+    limits.ROW_VALUES.check(source, math.prod(header.shape[1:]), "has rows of")
     return header
 
 
@@ -69,18 +79,31 @@ class Archive:
 
     def read(self, name: str) -> np.ndarray:
         with self._opened(name) as (file, (shape, is_fortran, dtype)):
-            return np.frombuffer(file.read(), dtype).reshape(
-                shape, order="F" if is_fortran else "C"
-            )
+            size = math.prod(shape) * dtype.itemsize
+            limits.FILE_BYTES.check(f"{self.path}: {name}", size)
+            raw = file.read(size)
+            _check_end(file)
+            return np.frombuffer(raw, dtype).reshape(shape, order="F" if is_fortran else "C")
 
     def blocks(self, name: str) -> Iterator[np.ndarray]:
         with self._opened(name) as (file, (shape, is_fortran, dtype)):
             if is_fortran:  # its rows are spread over the whole file
                 yield from lazy.blocks(self.read(name))
                 return
-            size = lazy.block_rows(shape[1:], dtype) * math.prod(shape[1:]) * dtype.itemsize
-            while raw := file.read(size):
-                yield np.frombuffer(raw, dtype).reshape(-1, *shape[1:])
+            step, row_bytes = (
+                lazy.block_rows(shape[1:], dtype),
+                math.prod(shape[1:]) * dtype.itemsize,
+            )
+            for start in range(0, shape[0], step):
+                rows = min(step, shape[0] - start)
+                yield np.frombuffer(file.read(rows * row_bytes), dtype).reshape(rows, *shape[1:])
+            _check_end(file)
+
+
+def _check_end(file: IO[bytes]) -> None:
+    """Reaching the end of a zip's member also checks its CRC."""
+    if file.read(1):
+        raise ValueError("an array goes on past its shape")
 
 
 def as_inputs(block: np.ndarray) -> np.ndarray:

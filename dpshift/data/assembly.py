@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dpshift import limits
 from dpshift.checks import DpshiftError
 from dpshift.data.categories import Categories, listing
 from dpshift.data.dataset import NO_GROUP, Dataset, Split, natural_sets
@@ -19,7 +20,6 @@ ROLES = {
     **dict.fromkeys(("val", "valid", "validation", "dev"), VALIDATION),
     **dict.fromkeys(("test", "testing"), TEST),
 }
-_MOST_GROUPS, _MOST_DOMAINS = 200, 100
 
 
 class Target(NamedTuple):
@@ -107,10 +107,7 @@ def assemble(
     sizes = "{:,} training, {:,} validation and {:,} test rows".format(*map(len, splits))
     notes = [division, f"The data has {sizes}.", preparation, left_out]
     if not class_names:
-        seen = y[splits[TRAIN]]
-        if seen.std() == 0:
-            raise DpshiftError(f"{source}: every training row has the same target; name another")
-        y = (y - seen.mean()) / seen.std()
+        y = _standardised(source, y, splits[TRAIN])
         notes.append("The target is standardised by the training rows' mean and deviation.")
     rows = Split(x, y, groups, roster.units.codes if roster.units else None)
     return Dataset(
@@ -124,6 +121,20 @@ def assemble(
         about=" ".join(filter(None, notes)),
         source=str(source),
     )
+
+
+def _standardised(source: object, y: np.ndarray, train: np.ndarray) -> np.ndarray:
+    y = y.astype(np.float32) if y.dtype.itemsize == 2 and y.dtype.kind == "f" else y
+    with np.errstate(over="ignore", invalid="ignore"):
+        mean, deviation = y[train].mean(), y[train].std()
+    if deviation == 0:
+        raise DpshiftError(f"{source}: every training row has the same target; name another")
+    if not np.isfinite(deviation):  # dividing by it would make every target zero
+        raise DpshiftError(
+            f"{source}: a target of {np.abs(y[train]).max():.3g} is too large to standardise; "
+            "remove such rows, or scale the targets down"
+        )
+    return (y - mean) / deviation
 
 
 def chosen(
@@ -202,8 +213,7 @@ def _domains(
         home_names = [domains.names[code] for code in np.unique(domains.codes[is_home])]
     if not options.test_domains:
         others = np.unique(domains.codes[~is_home])
-        if len(others) > _MOST_DOMAINS:
-            raise DpshiftError(f"it has {len(others):,} other domains; list data.test_domains")
+        limits.DOMAINS.check("it", len(others))
         names = [domains.names[code] for code in others]
         away = np.where(is_home, -1, np.searchsorted(others, domains.codes))
     sets = {name: away == number for number, name in enumerate(names)}
@@ -225,9 +235,10 @@ def _groups(
         codes = np.stack([column.codes for column in grouping.values()], axis=1)
         found, index, counts = np.unique(codes, axis=0, return_inverse=True, return_counts=True)
         is_kept = counts >= least
-        if not 2 <= is_kept.sum() <= _MOST_GROUPS:
+        limits.GROUPS.check("+".join(grouping), int(is_kept.sum()), "makes")
+        if is_kept.sum() < 2:
             raise DpshiftError(
-                f"{'+'.join(grouping)} makes {is_kept.sum():,} groups, not 2 to {_MOST_GROUPS}; "
+                f"{'+'.join(grouping)} makes {is_kept.sum():,} groups, not 2 or more; "
                 "change data.groups or data.min_group_rows"
             )
         labels = [

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from dpshift import limits
 from dpshift.checks import DpshiftError
 from dpshift.data import files
 from dpshift.data.dataset import Dataset, Split
@@ -56,7 +57,12 @@ def _batch_files(folder: Path | None) -> list[Path]:
 def _read_batches(folder: Path | None) -> dict[str, bytes]:
     """The six batches in order, keyed by where each was found."""
     paths = find(folder)
-    return {str(p): p.read_bytes() for p in paths} if paths[1:] else _read_archive(paths[0])
+    return {str(p): _read_batch(p) for p in paths} if paths[1:] else _read_archive(paths[0])
+
+
+def _read_batch(path: Path) -> bytes:
+    limits.FILE_BYTES.check_file(path)
+    return path.read_bytes()
 
 
 def _read_archive(path: Path) -> dict[str, bytes]:
@@ -64,6 +70,7 @@ def _read_archive(path: Path) -> dict[str, bytes]:
     try:
         with tarfile.open(path) as archive:
             for member in archive:
+                limits.FILE_BYTES.check(f"{path}:{member.name}", member.size)
                 batch = PurePosixPath(member.name).name.removesuffix(".bin")
                 if batch in _BATCHES and member.isfile() and (file := archive.extractfile(member)):
                     found[batch] = (f"{path}:{member.name}", file.read())

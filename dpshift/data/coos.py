@@ -1,12 +1,14 @@
 """COOS-7: two-channel images of mouse cells, with four test sets."""
 
 import contextlib
+import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from dpshift import limits
 from dpshift.checks import DpshiftError
 from dpshift.data import cache, files, lazy
 from dpshift.data.dataset import Dataset, Split, natural_sets
@@ -51,6 +53,8 @@ def _opened(path: Path) -> Iterator[tuple[Any, Any]]:
         found = file[name] if is_here else None
         if not isinstance(found, h5py.Dataset) or found.is_virtual or found.external:
             raise files.damaged(path, f"it has no array {name!r} of its own")
+        limits.ROWS.check(f"{path}: {name}", math.prod(found.shape[:1]))
+        limits.ROW_VALUES.check(f"{path}: {name}", math.prod(found.shape[1:]), "has rows of")
         return found
 
     with files.decoding(path), h5py.File(path, "r") as file:
@@ -59,6 +63,7 @@ def _opened(path: Path) -> Iterator[tuple[Any, Any]]:
 
 def _read(path: Path) -> Split:
     with _opened(path) as (data, labels):
+        limits.FILE_BYTES.check(f"{path}: labels", labels.nbytes)
         y, shape, dtype = np.asarray(labels).ravel(), data.shape, data.dtype
     if len(shape) != 4 or shape[:2] != (len(y), 2) or not len(y) or dtype.kind not in "uif":
         raise files.damaged(path, f"{dtype} data of shape {shape}, for {len(y):,} labels")

@@ -1,5 +1,6 @@
 """CSV and TSV files as people save them. No row has a say in how another is read."""
 
+import collections
 import dataclasses
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
@@ -7,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dpshift import checks
+from dpshift import checks, limits
 from dpshift.checks import DpshiftError
 from dpshift.data import records
 from dpshift.data.cells import DECIMALS, fold
@@ -92,6 +93,7 @@ def read_table(
     A file in which no line has any of those names is taken to have the `usual` one's columns.
     """
     lines = read_lines(path, dialect.encoding or "cp1252")
+    _check_size(path, lines, dialect)
     wanted = [fold(name) for name in wanted]
     try:
         given = dialect.columns
@@ -125,6 +127,14 @@ def read_table(
     numbers = np.array([number for number, _ in rows])
     skipped = [n for n in blank if n < numbers[-1] or lines[n - 1].strip()]
     return Table(path, dataclasses.replace(dialect, delimiter=delimiter), columns, numbers, skipped)
+
+
+def _check_size(path: Path, lines: Sequence[str], dialect: Dialect) -> None:
+    """By counting delimiters, before any line is split."""
+    for delimiter in dialect.delimiter or _DELIMITERS:
+        widths = [line.count(delimiter) + 1 for line in lines[:_MOST_TITLE_LINES]]
+        limits.COLUMNS.check(path, max(widths))
+        limits.CELLS.check(path, min(widths[-10:]) * len(lines), "has about")
 
 
 def _reader(names: Sequence[str], delimiter: str, dialect: Dialect) -> RowReader:
@@ -165,7 +175,8 @@ def _find_header(
 
 
 def _check_names(names: Sequence[str], wanted: Sequence[str], source: str) -> None:
-    if missing := [name for name in dict.fromkeys(wanted) if name not in names]:
+    counts = collections.Counter(names)
+    if missing := [name for name in dict.fromkeys(wanted) if name not in counts]:
         found = ", ".join(name[:30] for name in names[:15]) + (", ..." if names[15:] else "")
         fix = "correct the name or add the column"
         if source != "--columns" and set(wanted).isdisjoint(names):
@@ -173,7 +184,7 @@ def _check_names(names: Sequence[str], wanted: Sequence[str], source: str) -> No
         raise DpshiftError(
             f"{source} has no column {', '.join(map(repr, missing))} (it has: {found}); {fix}"
         )
-    if repeated := [name for name in names if name and names.count(name) > 1]:
+    if repeated := [name for name in names if name and counts[name] > 1]:
         raise DpshiftError(f"{source} names two columns {repeated[0]!r}; rename one")
 
 

@@ -7,10 +7,12 @@ import tarfile
 import tempfile
 import urllib.request
 import zipfile
+import zlib
 from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
+from dpshift import limits
 from dpshift.checks import DpshiftError
 from dpshift.data.status import LOGGER, Status
 
@@ -61,8 +63,12 @@ def _receive(url: str, path: Path) -> None:
     LOGGER.info("downloading %s", url)
     try:
         with urllib.request.urlopen(url, timeout=60) as response, path.open("wb") as file:
-            status = Status(path.name, int(response.headers.get("Content-Length") or 0))
+            length = response.headers.get("Content-Length", "")
+            announced = int(length) if length.isdecimal() else 0
+            limits.DOWNLOAD_BYTES.check(url, announced)
+            status = Status(path.name, announced)
             while block := response.read(2**20):
+                limits.DOWNLOAD_BYTES.check(url, file.tell() + len(block), "has at least")
                 file.write(block)
                 status.show(file.tell())
     except (OSError, http.client.HTTPException) as error:
@@ -77,8 +83,11 @@ def _unzip(download: Download, path: Path) -> None:
         with zipfile.ZipFile(path) as archive:
             members = {PurePosixPath(member).name: member for member in archive.namelist()}
             for name in download.checksums:
-                (path.parent / name).write_bytes(archive.read(members[name]))
-    except (zipfile.BadZipFile, KeyError) as error:
+                member = archive.getinfo(members[name])
+                limits.DOWNLOAD_BYTES.check(f"{download.url}: {name}", member.file_size)
+                with archive.open(member) as packed, (path.parent / name).open("wb") as file:
+                    shutil.copyfileobj(packed, file)
+    except (zipfile.BadZipFile, KeyError, EOFError, zlib.error) as error:
         raise DpshiftError(
             f"{download.url} is not the expected archive ({error}); try again, or fetch it by hand"
         ) from error

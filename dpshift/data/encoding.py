@@ -8,6 +8,7 @@ from collections.abc import Collection, Sequence
 import numpy as np
 from scipy import sparse
 
+from dpshift import limits
 from dpshift.checks import DpshiftError
 from dpshift.data.categories import likeness
 from dpshift.data.cells import MISSING, fold
@@ -31,8 +32,9 @@ def encode(
     vocabulary: int,
 ) -> tuple[Inputs, str]:
     """Every row's inputs, and a note that says what became of each column."""
-    undeclared = [name for name in names if name not in (*text, *categorical)]
-    text = [*text, *(name for name in undeclared if _is_prose(frame.cells(name)[train]))]
+    declared, width = {*text, *categorical}, 0
+    undeclared = [name for name in names if name not in declared]
+    text = {*text, *(name for name in undeclared if _is_prose(frame.cells(name)[train]))}
     numbers = frame.numbers([name for name in undeclared if name not in text])
     blocks: list[sparse.csr_matrix] = []
     kinds: dict[str, list[str]] = {}
@@ -45,7 +47,9 @@ def encode(
             kind, block = "Categories", _one_hot(frame.categories(name, _category).codes, train)
         kinds.setdefault(kind if block.shape[1] else "Too varied to use", []).append(name)
         blocks.append(block)
-    if not sum(block.shape[1] for block in blocks):
+        width += block.shape[1]
+        limits.INPUTS.check(frame.tables[0].path, width, "makes at least")
+    if not width:
         raise DpshiftError(
             f"{frame.tables[0].path} has no column to learn from; add one, take one out of "
             "data.drop, or name a column of image files in data.images"

@@ -7,7 +7,12 @@ import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
+from dpshift import limits
 from dpshift.checks import DpshiftError
+
+_BLOCK_BYTES = 2**20
+# Past this much, a packed file's whole size is projected from how well it has packed so far.
+_SAMPLE_BYTES = 64 * 2**20
 
 
 def first_file(candidates: Iterable[Path]) -> Path | None:
@@ -49,9 +54,25 @@ def decoding(path: Path) -> Iterator[None]:
 
 
 def read_bytes(path: Path) -> bytes:
-    """Unpacks gzip by content, since browsers may unpack a download and keep its name."""
-    raw = path.read_bytes()
-    try:
-        return gzip.decompress(raw) if raw.startswith(b"\x1f\x8b") else raw
-    except (OSError, EOFError, zlib.error) as error:
-        raise damaged(path, error) from error
+    return b"".join(read_blocks(path))
+
+
+def read_blocks(path: Path) -> Iterator[bytes]:
+    """All of a file that is to be held in memory.
+
+    Unpacks gzip by content, since browsers may unpack a download and keep its name.
+    """
+    stored, size = path.stat().st_size, 0  # a pipe has no size
+    limits.FILE_BYTES.check(path, stored)
+    with path.open("rb") as raw:
+        is_packed = raw.peek(2).startswith(b"\x1f\x8b")
+        file = gzip.GzipFile(fileobj=raw) if is_packed else raw
+        try:
+            while block := file.read(_BLOCK_BYTES):
+                size += len(block)
+                limits.FILE_BYTES.check(path, size, "holds at least")
+                if is_packed and stored and size > _SAMPLE_BYTES:
+                    limits.FILE_BYTES.check(path, size * stored // raw.tell(), "unpacks to about")
+                yield block
+        except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+            raise damaged(path, error) from error

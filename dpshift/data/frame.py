@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from dpshift.checks import DpshiftError
-from dpshift.data import files
+from dpshift.data import files, parquet
 from dpshift.data.categories import Categories, likeness, listing
 from dpshift.data.cells import fold
 from dpshift.data.columns import parse_columns
@@ -135,11 +135,8 @@ def _read(path: Path, wanted: Collection[str], dialect: Dialect) -> Table:
 
 
 def _read_parquet(path: Path) -> TypedTable:
-    from pyarrow import parquet  # slow to import
-
     with files.decoding(path):
-        table = parquet.read_table(path) if path.is_dir() else parquet.ParquetFile(path).read()
-    return _from_arrow(path, table)
+        return _from_arrow(path, parquet.read(path))
 
 
 def from_pandas(table: Any) -> Frame:

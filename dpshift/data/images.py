@@ -4,6 +4,9 @@ import contextlib
 import functools
 import io
 import itertools
+import re
+import threading
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -12,6 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image, ImageOps
 
+from dpshift import limits
 from dpshift.checks import DpshiftError
 from dpshift.data import cache
 from dpshift.data.lazy import LazyRows
@@ -34,6 +38,7 @@ _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
 _GREY_MODES = ("1", "L", "LA", "I", "I;16", "I;16B", "I;16L", "F")
 _USUAL_SIDE, _LARGEST_KEPT = 224, 256
 _BATCH = 64
+_PILLOW_SETTINGS = threading.RLock()
 
 # A file, or its name and its bytes.
 Encoded = Path | tuple[str, bytes]
@@ -46,14 +51,30 @@ class Layout(NamedTuple):
 
 
 @contextlib.contextmanager
+def _our_pixel_limit() -> Iterator[None]:
+    """Pillow's own is one for the whole process, and warns of a phone's photographs."""
+    with _PILLOW_SETTINGS, warnings.catch_warnings():
+        warnings.simplefilter("ignore", Image.DecompressionBombWarning)
+        usual, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, limits.IMAGE_PIXELS.most
+        try:
+            yield
+        finally:
+            Image.MAX_IMAGE_PIXELS = usual
+
+
+@contextlib.contextmanager
 def opened(file: Encoded) -> Iterator[Image.Image]:
     name, content = (file, file) if isinstance(file, Path) else (file[0], io.BytesIO(file[1]))
     try:
         with Image.open(content, formats=_FORMATS) as image:
+            limits.IMAGE_PIXELS.check(name, image.width * image.height)
             yield image
     except DpshiftError:
         raise
     except Exception as error:  # decoders raise many kinds
+        # At twice the limit Pillow refuses first, and only its message has the size.
+        if size := re.match(r"Image size \((\d+) pixels\)", str(error)):
+            limits.IMAGE_PIXELS.check(name, int(size[1]))
         problem = (
             "its format is unknown" if isinstance(error, Image.UnidentifiedImageError) else error
         )
@@ -66,10 +87,11 @@ def opened(file: Encoded) -> Iterator[Image.Image]:
 def common_layout(files: Iterable[Encoded], side: int) -> Layout:
     """Small images of one size keep it, unless a `side` is given. Others become squares."""
     sizes, is_grey = set(), True
-    for file in files:
-        with opened(file) as image:
-            sizes.add(image.size)
-            is_grey &= image.mode in _GREY_MODES
+    with _our_pixel_limit():
+        for file in files:
+            with opened(file) as image:
+                sizes.add(image.size)
+                is_grey &= image.mode in _GREY_MODES
     if not side and len(sizes) == 1 and max(size := sizes.pop()) <= _LARGEST_KEPT:
         return Layout(*size, is_grey)
     return Layout(side or _USUAL_SIDE, side or _USUAL_SIDE, is_grey)
@@ -103,7 +125,9 @@ def decoded(
     remaining = iter(files)
     with ThreadPoolExecutor(4) as pool:
         while batch := list(itertools.islice(remaining, _BATCH)):
-            yield np.stack(list(pool.map(pixels, batch)))
+            with _our_pixel_limit():
+                block = np.stack(list(pool.map(pixels, batch)))
+            yield block
 
 
 def read_images(source: object, paths: Sequence[Path], side: int) -> tuple[LazyRows, str]:

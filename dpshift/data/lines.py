@@ -2,10 +2,12 @@
 
 import codecs
 import re
+from collections.abc import Iterator
 from pathlib import Path
 
+from dpshift import limits
 from dpshift.checks import DpshiftError
-from dpshift.data.files import read_bytes
+from dpshift.data.files import read_blocks
 
 _OTHER_FORMATS = {
     b"PK\x03\x04": "an Excel workbook or a zip archive",
@@ -36,7 +38,7 @@ def read_lines(path: Path, legacy_encoding: str) -> list[str]:
     """Lines are UTF-8 where they can be, so that one stray byte changes only its own line."""
     if not path.exists() or path.is_dir():
         raise DpshiftError(f"there is no file {path}; give the path of a CSV or TSV file")
-    raw = read_bytes(path)
+    raw = b"".join(_checked_blocks(path))
     for start, kind in _OTHER_FORMATS.items():
         if raw.startswith(start):
             raise DpshiftError(f"{path} is {kind}; save the table as CSV")
@@ -47,6 +49,18 @@ def read_lines(path: Path, legacy_encoding: str) -> list[str]:
     if not any(map(str.strip, lines)):
         raise DpshiftError(f"{path} is empty; export the table again")
     return lines
+
+
+def _checked_blocks(path: Path) -> Iterator[bytes]:
+    """Stops at a line without end, or at too many lines, before the rest is read."""
+    feeds = returns = unended = 0
+    for block in read_blocks(path):
+        feeds, returns = feeds + block.count(b"\n"), returns + block.count(b"\r")
+        limits.ROWS.check(path, max(feeds, returns) - 1, "has at least")
+        last_end = max(block.rfind(b"\n"), block.rfind(b"\r"))
+        unended = unended + len(block) if last_end < 0 else len(block) - last_end - 1
+        limits.LINE_BYTES.check(path, unended, "has a line of at least")
+        yield block
 
 
 def _decode(line: bytes, legacy_encoding: str) -> str:

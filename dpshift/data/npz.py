@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from dpshift.checks import DpshiftError
-from dpshift.data import assembly, cache, images
+from dpshift.data import assembly, cache, files, images
 from dpshift.data.arrays import Archive, as_inputs
 from dpshift.data.assembly import ROLES, TRAIN, Roster, Target
 from dpshift.data.categories import Categories, listing
@@ -30,12 +30,15 @@ def load(path: Path, options: Options) -> Dataset:
     def values(*names: str) -> np.ndarray:
         found = [_find(archive, role, part, names) for role, part in parts.items()]
         used.update(found)
-        return np.concatenate([_column(archive, *pair) for pair in zip(found, sizes, strict=True)])
+        pieces = [_column(archive, *pair) for pair in zip(found, sizes, strict=True)]
+        with files.decoding(path):  # the splits' types may have nothing in common
+            return np.concatenate(pieces)
 
     def column(*names: str) -> Categories:
-        cells = values(*names).astype(str)
+        with files.decoding(path):
+            cells = _as_text(values(*names))
         return Categories(
-            cells, lambda row: f"{path}: row {row} has {str(cells[row])!r} in {names[0]}", str
+            cells, lambda row: f"{path}: row {row} has {cells[row]!r} in {names[0]}", str
         )
 
     def optional(chosen: str, usual: str) -> str:
@@ -138,4 +141,12 @@ def _column(archive: Archive, name: str, size: int) -> np.ndarray:
             f"{archive.path}: {name} has shape {values.shape}; save one value for each of the "
             f"{size:,} rows, with .argmax(1) if it is one-hot"
         )
+    if values.dtype.kind == "V":
+        raise DpshiftError(f"{archive.path}: {name} holds records; save one of their fields")
     return values.ravel()
+
+
+def _as_text(values: np.ndarray) -> np.ndarray:
+    if values.dtype.kind == "S":  # as HDF5 gives; escapes keep different bytes apart
+        values = np.char.decode(values, "utf-8", "backslashreplace")
+    return values.astype(str).astype(object)

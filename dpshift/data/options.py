@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from dpshift import checks
+from dpshift import checks, limits
 from dpshift.data.delimited import Dialect
 
 
@@ -55,7 +55,8 @@ class Options:
         checks.integer("data.seed", self.seed, at_least=0)
         checks.number("validation_fraction", self.validation_fraction, at_least=0, below=1)
         checks.number("data.test_fraction", self.test_fraction, above=0, below=1)
-        checks.integer("data.image_size", self.image_size, at_least=0, at_most=2048)
+        side = checks.integer("data.image_size", self.image_size, at_least=0)
+        limits.IMAGE_SIDE.check("data.image_size", side, "is")
         checks.integer("data.min_group_rows", self.min_group_rows, at_least=0)
         checks.integer("data.vocabulary", self.vocabulary, at_least=1)
         checks.one_of("data.task", self.task, ("classification", "regression"))

@@ -3,12 +3,15 @@
 import csv
 import gzip
 import io
+import itertools
 import operator
 import zlib
 from collections.abc import Iterator
 from datetime import datetime
 from pathlib import Path
+from typing import IO
 
+from dpshift import limits
 from dpshift.checks import DpshiftError
 from dpshift.data import files, records
 from dpshift.data.cells import fold
@@ -16,6 +19,7 @@ from dpshift.data.lines import wide_encoding
 from dpshift.data.status import Status
 
 _DELIMITERS = ",;\t|"
+_BLOCK = 2**16
 
 
 class StreamedCsv:
@@ -23,6 +27,7 @@ class StreamedCsv:
 
     def __init__(self, path: Path, *wanted: str) -> None:
         self.path, self._wanted, self.line = path, wanted, 0
+        self._unended = 0  # characters that have been read since a row last ended
 
     def error(self, problem: str) -> DpshiftError:
         return DpshiftError(f"{self.path}: line {self.line} {problem}; get the original file again")
@@ -39,7 +44,8 @@ class StreamedCsv:
             try:
                 unpacked = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
                 encoding = wide_encoding(unpacked.peek(4)) or "utf-8-sig"
-                with io.TextIOWrapper(unpacked, encoding, "replace", "") as lines:
+                with io.TextIOWrapper(unpacked, encoding, "replace", "") as text:
+                    lines = itertools.chain.from_iterable(self._blocks(text))
                     for count, cells in enumerate(self._rows(lines)):
                         if count % 4096 == 0:
                             status.show(raw.tell())
@@ -47,9 +53,20 @@ class StreamedCsv:
             except (EOFError, zlib.error, gzip.BadGzipFile, csv.Error) as error:
                 raise files.damaged(self.path, f"after line {self.line}: {error}") from error
 
+    def _blocks(self, text: IO[str]) -> Iterator[io.StringIO]:
+        """Whole lines, up to one without end or a quoted cell without end."""
+        most = limits.LINE_BYTES.most
+        while block := text.read(_BLOCK):
+            rest = text.readline(most + 1)
+            where = f"{self.path}: the row after line {self.line}"
+            limits.LINE_BYTES.check(where, max(len(rest), self._unended), "has at least")
+            self._unended += len(block) + len(rest)
+            yield io.StringIO(block + rest, "")
+
     def _rows(self, lines: Iterator[str]) -> Iterator[tuple[str, ...]]:
         first = next(lines, "")
         delimiter = max(_DELIMITERS, key=first.count)
+        limits.COLUMNS.check(self.path, first.count(delimiter) + 1)
         header = [fold(name) for name in records.split(first.rstrip("\r\n"), delimiter)]
         if missing := [name for name in self._wanted if name not in header]:
             raise DpshiftError(
@@ -59,7 +76,7 @@ class StreamedCsv:
         chosen = operator.itemgetter(*map(header.index, self._wanted))
         rows = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=True)
         for cells in rows:
-            self.line = rows.line_num + 1
+            self.line, self._unended = rows.line_num + 1, 0
             if any(map(str.strip, cells)):
                 if len(cells) != len(header):
                     raise self.error(f"has {len(cells)} cells for {len(header)} columns")

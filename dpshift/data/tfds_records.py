@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from dpshift import limits
 from dpshift.checks import DpshiftError
 from dpshift.data import files
 from dpshift.data.categories import listing
@@ -105,6 +106,7 @@ class Prepared:
 
         for path in (self.folder / "features.json", self.folder / _INFO):
             with files.decoding(path):
+                limits.CONFIG_BYTES.check_file(path)
                 json.loads(path.read_bytes(), object_hook=check)
 
     def shards(self, split: str) -> list[Path]:
@@ -146,6 +148,7 @@ def _raw_records(path: Path) -> Iterator[bytes]:
                 length = struct.unpack("<QI", header)[0] + 4
                 if file.tell() + length > size:
                     raise EOFError("it ends within a record")
+                limits.FILE_BYTES.check(path, length, "has a record of")
                 yield file.read(length)[:-4]
     else:
         raise DpshiftError(

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from dpshift import checks
+from dpshift import checks, limits
 from dpshift.checks import DpshiftError
 from dpshift.data import cache, lazy
 from dpshift.data.lazy import Inputs, LazyRows
@@ -34,7 +34,8 @@ def pretrained_features(
 
 class Extractor:
     def __init__(self, model: str, size: int) -> None:
-        self._size = checks.integer("features.size", size, at_least=32, at_most=1024)
+        self._size = checks.integer("features.size", size, at_least=32)
+        limits.IMAGE_SIDE.check("features.size", self._size, "is")
         self._weights = weights.load(model)
         self._layers = jax.device_put(self._weights.layers)
         self._path = cache.folder("features") / f"{self.digest}-{size}.sqlite"

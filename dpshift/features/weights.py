@@ -6,6 +6,7 @@ import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from dpshift import limits
 from dpshift.checks import DpshiftError
 from dpshift.data import files
 from dpshift.features import resnet
@@ -25,6 +26,7 @@ class Weights(NamedTuple):
 
 def load(model: str) -> Weights:
     path = _file(model, "config.json")
+    limits.CONFIG_BYTES.check_file(path)
     try:
         config = json.loads(path.read_bytes())
         if config.get("architecture") not in _ARCHITECTURES:
@@ -33,6 +35,7 @@ def load(model: str) -> Weights:
     except (json.JSONDecodeError, UnicodeError, KeyError, TypeError, AttributeError) as error:
         raise files.damaged(path, repr(error)) from error
     path, safetensors = _file(model, "model.safetensors"), _extra("safetensors")
+    limits.FILE_BYTES.check_file(path)
     raw = path.read_bytes()
     try:
         layers = resnet.folded(_extra("safetensors.numpy").load(raw))

@@ -65,6 +65,7 @@ def _least_bound(sigma: float, rate: float, steps: int, delta: float) -> Bound:
     return min(bound, Bound(float(distribution.get_epsilon_for_delta(delta)), "PLD"))
 
 
+@functools.lru_cache(maxsize=1024)
 def _quick_bound(sigma: float, rate: float, steps: int, delta: float) -> Bound:
     if steps == 0 or rate == 0:
         return Bound(0.0, "none")

@@ -3,19 +3,22 @@
 import functools
 import math
 
-from dp_accounting import NeighboringRelation
-from dp_accounting.pld import privacy_loss_distribution
+import numpy as np
+from dp_accounting.pld import pld_pmf
+from dp_accounting.pld.privacy_loss_distribution import PrivacyLossDistribution
+from dp_accounting.pld.privacy_loss_mechanism import AdjacencyType, GaussianPrivacyLoss
 
 RELATIONS = {
-    "add/remove": NeighboringRelation.ADD_OR_REMOVE_ONE,
-    "replace-one": NeighboringRelation.REPLACE_ONE,
+    "add/remove": (AdjacencyType.REMOVE, AdjacencyType.ADD),
+    "replace-one": (AdjacencyType.REPLACE,),
 }
 _USUAL_INTERVAL = 1e-4
 _COARSEST_INTERVAL = 0.05
 _MAX_STEP_POINTS = 100_000
 _MAX_COMPOSED_POINTS = 1_000_000
-# dp-accounting raises a grid's size to this power in exact integers, which takes seconds by here.
+# Each step's round-off adds to the probability mass, and beyond this it swamps the result.
 _MAX_STEPS = 10**6
+_SMALLEST_SIGMA, _LARGEST_SIGMA, _SMALLEST_RATE = 0.04, 1e6, 1e-12
 
 
 def _grid_interval(sigma: float, rate: float, steps: int, relation: str) -> float:
@@ -36,17 +39,52 @@ def _grid_interval(sigma: float, rate: float, steps: int, relation: str) -> floa
 @functools.lru_cache(maxsize=2)
 def composed(
     sigma: float, rate: float, steps: int, relation: str
-) -> privacy_loss_distribution.PrivacyLossDistribution | None:
+) -> PrivacyLossDistribution | None:
     """A pessimistic PLD of Poisson-sampled Gaussian steps; None where none is affordable."""
-    if steps > _MAX_STEPS or not 0.04 <= sigma <= 1e6 or rate < 1e-12:
+    if steps > _MAX_STEPS or sigma < _SMALLEST_SIGMA:
         return None
+    # Less noise and a higher rate only overstate the loss, and keep it within float64's reach.
+    sigma, rate = min(sigma, _LARGEST_SIGMA), max(rate, _SMALLEST_RATE)
     interval = _grid_interval(sigma, rate, steps, relation)
     if interval > _COARSEST_INTERVAL:
         return None
-    one_step = privacy_loss_distribution.from_gaussian_mechanism(
-        sigma,
-        sampling_prob=rate,
-        value_discretization_interval=interval,
-        neighboring_relation=RELATIONS[relation],
+    pmfs = [
+        _one_step(GaussianPrivacyLoss(sigma, sampling_prob=rate, adjacency_type=side), interval)
+        for side in RELATIONS[relation]
+    ]
+    if steps >= 10:  # a sparse one would first raise its size to this power in exact integers
+        pmfs = [pmf.to_dense_pmf() for pmf in pmfs]
+    return PrivacyLossDistribution(*pmfs).self_compose(steps)
+
+
+def _one_step(loss: GaussianPrivacyLoss, interval: float) -> pld_pmf.PLDPmf:
+    """What dp-accounting's `from_gaussian_mechanism` makes for one side of a relation."""
+    bounds = loss.connect_dots_bounds()
+    low = math.floor(bounds.epsilon_lower / interval)
+    high = math.ceil(bounds.epsilon_upper / interval)
+    epsilons = np.arange(low, high + 1) * interval
+    is_replacing = loss.adjacency_type == AdjacencyType.REPLACE
+    deltas = loss.get_delta_for_epsilon(epsilons) if is_replacing else _deltas(loss, epsilons)
+    return pld_pmf.create_pmf_pessimistic_connect_dots_fixed_gap(interval, low, high, deltas)
+
+
+def _deltas(loss: GaussianPrivacyLoss, epsilons: np.ndarray) -> np.ndarray:
+    """`loss.get_delta_for_epsilon`, whose loop over the grid is too slow to calibrate with.
+
+    The arithmetic is the same, in the same order, so that the results are too.
+    """
+    rate, is_removing = loss.sampling_prob, loss.adjacency_type == AdjacencyType.REMOVE
+    # Adding a row has the losses of removing it, negated. None of those is below log(1 - rate).
+    removal = epsilons if is_removing else -epsilons
+    is_reached = removal > math.log1p(-rate)
+    scaled = removal[is_reached] + np.log(1 / rate)
+    with np.errstate(divide="ignore"):
+        unsampled = scaled + np.log1p(-np.exp(np.minimum(np.log(1 / rate - 1) - scaled, 0)))
+    unsampled[removal[is_reached] == 0] = np.log(1 / rate + (1 - 1 / rate))
+    variance = loss.standard_deviation**2
+    cuts = -0.5 - unsampled * variance if is_removing else 1 + (-0.5 + unsampled * variance)
+    deltas = -np.expm1(np.minimum(epsilons, 0))
+    deltas[is_reached] = loss.mu_upper_cdf(cuts) - np.exp(
+        epsilons[is_reached] + loss.mu_lower_log_cdf(cuts)
     )
-    return one_step.self_compose(steps)
+    return deltas.clip(0, 1)

@@ -9,6 +9,8 @@ import numpy as np
 import pytest
 import tensorflow_datasets as tfds
 from array_record.python.array_record_module import ArrayRecordReader
+from hypothesis import given
+from hypothesis import strategies as st
 from PIL import Image
 
 from dpshift import DpshiftError, load_dataset, run_study
@@ -94,14 +96,57 @@ def test_a_study_runs_on_a_tfds_name(built):
     assert natural[["shift", "value"]].to_numpy().tolist() == [["y", 1]]
 
 
-def test_tfrecord_shards_read_like_array_records(built, folder):
+def framed(records):
+    return b"".join(struct.pack("<QI", len(r), 0) + r + bytes(4) for r in records)
+
+
+def convert_to_tfrecord(folder):
     for shard in folder.glob("*.array_record*"):
         records = ArrayRecordReader(str(shard)).read_all()
-        framed = b"".join(struct.pack("<QI", len(r), 0) + r + bytes(4) for r in records)
-        shard.with_name(shard.name.replace("array_record", "tfrecord")).write_bytes(framed)
+        shard.with_name(shard.name.replace("array_record", "tfrecord")).write_bytes(framed(records))
         shard.unlink()
     info = folder / "dataset_info.json"
     info.write_text(info.read_text().replace("array_record", "tfrecord"))
+
+
+@pytest.fixture(scope="module")
+def small_files(tmp_path_factory):
+    """Every file that describes or holds three small datasets."""
+    root = tmp_path_factory.mktemp("small")
+    for name, feature, value in [
+        ("images", F.Image(shape=(5, 6, 3)), picture(0)),
+        ("tensors", F.Tensor(shape=(2,), dtype=np.float32), np.ones(2, np.float32)),
+        ("scalars", np.float32, 0.5),
+    ]:
+        rows = [{"input": value, "label": i % 3} for i in range(21)]
+        folder = build(root, name, {"input": feature, "label": LABEL}, {"train": rows})
+        if name != "scalars":  # the other format has checksums, which catch most damage
+            convert_to_tfrecord(folder)
+    return sorted(root.glob("*/1.0.0/*.*"))
+
+
+@given(data=st.data())
+def test_damaged_files_are_read_or_refused(small_files, damaged, read_or_refused, data):
+    path = data.draw(st.sampled_from(small_files))
+    whole = path.read_bytes()
+    path.write_bytes(data.draw(damaged(whole)))
+    try:
+        with read_or_refused():
+            dataset = load_dataset(f"tfds:{path.parents[1].name}", path.parents[2])
+            assert np.isfinite(dataset.train.x).all()
+    finally:
+        path.write_bytes(whole)
+
+
+@given(st.lists(st.binary()))
+def test_records_are_read_back(tmp_path_factory, records):
+    path = tmp_path_factory.getbasetemp() / "any.tfrecord"
+    path.write_bytes(framed(records))
+    assert list(tfds_records._raw_records(path)) == records
+
+
+def test_tfrecord_shards_read_like_array_records(built, folder):
+    convert_to_tfrecord(folder)
     root = folder.parents[1]
     assert (
         load_dataset("tfds:pictures", root).fingerprint()
