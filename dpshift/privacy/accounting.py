@@ -71,6 +71,7 @@ def suits_pld(quick_epsilon: float, steps: int, delta: float) -> bool:
     return is_resolved and 0 < quick_epsilon < _LARGEST_PLD_EPSILON
 
 
+@functools.lru_cache(maxsize=1024)
 def _quick_bound(sigma: float, rate: float, steps: int, delta: float) -> Bound:
     if steps == 0 or rate == 0:
         return Bound(0.0, "none")
