@@ -1,0 +1,127 @@
+"""What an audit found, and its table."""
+
+import dataclasses
+import decimal
+import textwrap
+from typing import NamedTuple
+
+from dpshift import formats
+from dpshift.privacy.guarantee import Guarantee
+
+_HEADINGS = (
+    ("", "trials", "claimed", "lower", "", "", "", "lower", "", ""),
+    ("mechanism", "a side", "epsilon", "bound", "ceiling")
+    + ("second claim", "claimed", "bound", "ceiling", "verdict"),
+)
+_TEXT_COLUMNS = (0, 5, 9)
+
+
+class Bound(NamedTuple):
+    """A claim, and what the trials showed of it.
+
+    Attributes:
+      claimed: the accountant's upper bound.
+      lower: the audit's lower confidence bound.
+      ceiling: the lower bound of an attack that never errs, in as many trials.
+      delta: that of these epsilons; None where they are the mu of Gaussian DP.
+      attack: the one that did best on the separate trials.
+    """
+
+    claimed: float
+    lower: float
+    ceiling: float
+    delta: float | None
+    attack: str
+
+    @property
+    def measure(self) -> str:
+        return "mu" if self.delta is None else f"epsilon at {self.delta:g}"
+
+
+class Finding(NamedTuple):
+    """One mechanism's audit, in `trials` on each neighbour.
+
+    Attributes:
+      epsilon: the test of the guarantee.
+      second: that of the same accountant's mu, or of its epsilon at a larger delta.
+    """
+
+    mechanism: str
+    trials: int
+    guarantee: Guarantee
+    epsilon: Bound
+    second: Bound
+
+    @property
+    def is_refuted(self) -> bool:
+        return any(bound.lower > bound.claimed for bound in (self.epsilon, self.second))
+
+    @property
+    def verdict(self) -> str:
+        if self.is_refuted:
+            return "REFUTED"
+        could_fail = any(bound.ceiling > bound.claimed for bound in (self.epsilon, self.second))
+        return "not refuted" if could_fail else "too few trials"
+
+
+@dataclasses.dataclass(frozen=True)
+class AuditReport:
+    """The findings by mechanism. All their lower bounds hold together with this `confidence`."""
+
+    findings: dict[str, Finding]
+    confidence: float
+    seed: int
+
+    @property
+    def is_refuted(self) -> bool:
+        return any(finding.is_refuted for finding in self.findings.values())
+
+    def __str__(self) -> str:
+        rows = [*_HEADINGS, *map(_cells, self.findings.values())]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = [
+            "  ".join(
+                cell.ljust(width) if place in _TEXT_COLUMNS else cell.rjust(width)
+                for place, (cell, width) in enumerate(zip(row, widths, strict=True))
+            ).rstrip()
+            for row in rows
+        ]
+        return "\n".join([*lines, "", *(textwrap.fill(note, 100) for note in self._notes())])
+
+    def _notes(self) -> list[str]:
+        def terms(field: str) -> str:
+            names: dict[object, list[str]] = {}
+            for name, finding in self.findings.items():
+                names.setdefault(getattr(finding.guarantee, field), []).append(name)
+            usual, *others = sorted(names, key=lambda value: -len(names[value]))
+            exceptions = "; ".join(f"{value} for {', '.join(names[value])}" for value in others)
+            return f"{usual} ({exceptions})" if others else str(usual)
+
+        refutations = [
+            f"{name}: the attack '{bound.attack}' refutes the claimed {bound.measure}."
+            for name, finding in self.findings.items()
+            for bound in (finding.epsilon, finding.second)
+            if bound.lower > bound.claimed
+        ]
+        return [
+            f"Delta: {terms('delta')}. Unit: {terms('unit')}. Neighbours: one unit is blanked, "
+            f"accounted as {terms('relation')}. Accountant: {terms('accountant')}.",
+            f"All lower bounds hold together with {self.confidence:.0%} confidence (seed "
+            f"{self.seed}). A ceiling is the most that so many trials could show. The second "
+            "claim is the same accountant's, and takes fewer trials to refute.",
+            "An audit can refute a claim and never prove it: a stronger attack may exist.",
+            *refutations,
+        ]
+
+
+def _cells(finding: Finding) -> tuple[str, ...]:
+    def numbers(bound: Bound) -> tuple[str, ...]:
+        claimed = formats.upper_bound(bound.claimed, 4)
+        return claimed, _rounded_down(bound.lower), _rounded_down(bound.ceiling)
+
+    first = (finding.mechanism, f"{finding.trials:,}", *numbers(finding.epsilon))
+    return *first, finding.second.measure, *numbers(finding.second), finding.verdict
+
+
+def _rounded_down(value: float) -> str:
+    return str(decimal.Decimal(repr(value)).quantize(decimal.Decimal("0.001"), decimal.ROUND_FLOOR))

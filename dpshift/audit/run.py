@@ -1,0 +1,66 @@
+"""The audit of several mechanisms, at one level of confidence for them all."""
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from dpshift import checks
+from dpshift.audit.catalogue import MECHANISMS
+from dpshift.audit.report import AuditReport
+from dpshift.checks import DpshiftError
+
+CONFIDENCE = 0.99
+_MOST_TRIALS = 10**7  # every score is held in memory
+_FEW_TRIALS = 30  # about the least in which a slow mechanism can fail
+
+
+def run_audit(
+    names: str | Iterable[str] | None = None,
+    *,
+    quick: bool = False,
+    trials: int | None = None,
+    seed: int = 0,
+    on_progress: Callable[[str, float], None] | None = None,
+) -> AuditReport:
+    """Runs dpshift's mechanisms on neighbouring datasets, and bounds their epsilon from below.
+
+    It reads none of your data. Print the result for a table.
+
+    Args:
+      names: the mechanisms, as `dpshift audit --help` lists them; by default all.
+      quick: takes few trials, and leaves out the slowest mechanism unless it is named.
+      trials: on each neighbour. It raises a slow mechanism's number only if that one is named.
+      seed: the same seed gives the same report.
+      on_progress: called with a mechanism's name and the share of its trials that are done.
+    """
+    counts = _trial_counts(names, quick, trials)
+    seed = checks.integer("seed", seed, at_least=0)
+    from dpshift.audit import launch  # slow to import
+
+    risk, report = (1 - CONFIDENCE) / len(counts), on_progress or (lambda name, share: None)
+    findings = {
+        name: launch.audit_named(name, count, seed, risk, functools.partial(report, name))
+        for name, count in counts.items()
+    }
+    return AuditReport(findings, CONFIDENCE, seed)
+
+
+def _trial_counts(names: Any, quick: bool, trials: int | None) -> dict[str, int]:
+    if trials is not None:
+        trials = checks.integer("trials", trials, at_least=1, at_most=_MOST_TRIALS)
+    if names is None:
+        chosen = [name for name, entry in MECHANISMS.items() if entry.quick_trials or not quick]
+    else:
+        is_many = isinstance(names, Iterable) and not isinstance(names, str)
+        chosen = [checks.one_of("mechanism", n, MECHANISMS) for n in (names if is_many else [names])]
+    if not chosen:
+        raise DpshiftError("names is empty; name a mechanism, or leave it out to audit them all")
+
+    def count(name: str) -> int:
+        entry = MECHANISMS[name]
+        usual = (entry.quick_trials or _FEW_TRIALS) if quick else entry.trials
+        if trials is None:
+            return usual
+        return min(trials, usual) if entry.is_slow and names is None else trials
+
+    return {name: count(name) for name in chosen}

@@ -1,0 +1,84 @@
+"""The canaries of DP-SGD, and the scores that look for them in the noisy gradients."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from dpshift.audit.sgd import probe
+from dpshift.audit.sgd.programs import Program
+from dpshift.audit.target import Game, Scores
+from dpshift.privacy.plan import Plan
+
+_HUGE = 1000  # clip norms, so that only clipping bounds a gradient
+_DIRECTION = (probe.GRADIENT / np.linalg.norm(probe.GRADIENT)).astype(np.float32)
+
+
+class Seen(NamedTuple):
+    """The noisy sums of (runs, steps), in clip norms, if the divisor was the expected batch size.
+
+    Attributes:
+      along: the part in the direction of every gradient.
+      across: the root mean square of the other parts, which are pure noise.
+    """
+
+    along: np.ndarray
+    across: np.ndarray
+
+
+def blank_data(rows: int) -> tuple[np.ndarray, np.ndarray]:
+    """Rows with no gradient."""
+    return np.tile(probe.INPUT, (rows, 1)), np.zeros((rows, 2), np.float32)
+
+
+def games(program: Program, plan: Plan, owners: np.ndarray) -> list[Game]:
+    """`owners` is each row's unit. The canary is the first row's, or the last row's."""
+    # The first unit of a batch is repeated as padding. The last lies in a later chunk.
+    first, last = owners == owners[0], owners == owners[-1]
+    huge, turns = _HUGE * plan.clip_norm, (-1) ** np.arange(plan.steps)
+    rate, sigma = plan.sampling_rate, plan.noise_multiplier
+
+    def game(canary: Any, label: Any, others: Any, score: Callable[[Seen], Scores]) -> Game:
+        x, blank = blank_data(len(owners))
+        blank[~canary] = others
+        planted = np.where(canary[:, None], np.float32(label), blank)
+        data = jax.device_put({True: (x, planted), False: (x, blank)})
+        return lambda key, has_canary: score(_seen(program(key, data[has_canary]), plan))
+
+    def evidence(sums: np.ndarray, shift: float) -> np.ndarray:
+        """The log-likelihood ratio of a unit that adds `shift` whenever it is drawn."""
+        drawn = np.log(rate) + shift * (sums - shift / 2) / sigma**2
+        return (drawn if rate == 1 else np.logaddexp(np.log1p(-rate), drawn)).sum(axis=1)
+
+    def steady(seen: Seen) -> Scores:
+        return {"canary direction": evidence(seen.along, 1)}
+
+    def turning(seen: Seen) -> Scores:
+        scores = {"turning canary": evidence(seen.along * turns, 1)}
+        if plan.steps > 1:  # noise that is used twice cancels, and the canary does not
+            scores["difference of two steps"] = np.abs(np.diff(seen.along)).max(axis=1)
+        return scores
+
+    def opposed(seen: Seen) -> Scores:
+        # Divided by the drawn size, the others always average -1, and the noise shows that size.
+        # What is left gains 2 from a drawn canary, and 1 from a drawn blank.
+        excess = (seen.along + plan.batch_size) * sigma / np.maximum(seen.across, 1e-6)
+        return {"opposing gradients": evidence(excess, 2) - evidence(excess, 1)}
+
+    def poisoned(seen: Seen) -> Scores:
+        return {"infinite gradient": seen.along.sum(axis=1)}
+
+    return [
+        game(first, (huge, 0), 0, steady),
+        game(last, (0, huge), 0, turning),
+        game(last, (huge, 0), (-huge, 0), opposed),
+        game(first, (np.inf, 0), 0, poisoned),
+    ]
+
+
+def _seen(gradients: jax.Array, plan: Plan) -> Seen:
+    sums = np.asarray(gradients) * np.float32(plan.batch_size / plan.clip_norm)
+    along = np.einsum("rsp,p->rs", sums, _DIRECTION)
+    rest = np.maximum(np.einsum("rsp,rsp->rs", sums, sums) - along**2, 0)
+    return Seen(along, np.sqrt(rest / (len(_DIRECTION) - 1)))

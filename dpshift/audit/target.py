@@ -1,0 +1,44 @@
+"""What an audit needs of a mechanism: its claims, and games to play against it."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from dpshift.privacy.gaussian import gaussian_mu
+from dpshift.privacy.guarantee import Guarantee
+
+# The budget of a fit. At this mu, few trials tell too little noise from enough.
+EPSILON, DELTA = 6.0, 1e-5
+
+# Each attack's score in each trial, by the attack's name.
+Scores = dict[str, np.ndarray]
+# (key, whether the canary is in the data) -> the scores of one block of independent trials
+Game = Callable[[jax.Array, bool], Scores]
+
+
+class Claim(NamedTuple):
+    """An epsilon at its `delta`; or, with no delta, the mu of Gaussian DP."""
+
+    value: float
+    delta: float | None = None
+
+
+class Target(NamedTuple):
+    """A mechanism, set up to be attacked.
+
+    Attributes:
+      guarantee: from the accountant or ledger that a user would quote.
+      second: a claim of the same accountant that needs far fewer trials to refute.
+      games: one for each pair of neighbouring datasets. No two share an attack's name.
+    """
+
+    guarantee: Guarantee
+    second: Claim
+    games: Sequence[Game]
+
+
+def gaussian_target(guarantee: Guarantee, *games: Game) -> Target:
+    """For a guarantee that was converted from Gaussian DP."""
+    return Target(guarantee, Claim(gaussian_mu(guarantee.epsilon, guarantee.delta)), games)
