@@ -31,8 +31,9 @@ MECHANISMS = {
     "sharded": Entry("sgd.targets.sharded", "with each batch split over two devices", *_SGD),
     "bfloat16": Entry("sgd.targets.bfloat16", "with the model in half precision", *_SGD),
     "dp-is-sgd": Entry("sgd.targets.balanced", "with small groups drawn more often", *_SGD),
-    "margin": Entry("margin.default", "the classifier's default method", 300, 30),
+    "persons": Entry("sgd.targets.persons", "with all rows of one person as the unit", *_SGD),
+    "margin": Entry("margin.default", "the classifier's default method", 300, 25),
     "margin-paper": Entry("margin.paper", "the poster's method", 2000, 50),
-    "featurizer": Entry("tables.featurizer", "the private quantiles of a table", 2000, 100),
+    "featurizer": Entry("tables.featurizer", "the private quantiles of a table", 2000, 200),
     "table": Entry("tables.whole_fit", "all of `dpshift fit`: quantiles and classifier", 200),
 }

@@ -12,7 +12,7 @@ from dpshift.margin.fit import fit_linear
 from dpshift.margin.model import LinearModel
 from dpshift.margin.search import MarginFit
 from dpshift.privacy.gaussian import gaussian_mu
-from dpshift.privacy.guarantee import Guarantee
+from dpshift.privacy.guarantee import Guarantee, unit_name
 from dpshift.privacy.ledger import Ledger
 from dpshift.privacy.units import Units
 
@@ -49,7 +49,7 @@ def default() -> Target:
         return fit_linear(key, x[:rows], y[:rows], classes=2, mu=mu, units=units(_ROWS))
 
     game = transcript.game(lambda key, has_canary: numbers_of(fit(key, has_canary)))
-    return gaussian_target(_guarantee(fit(jax.random.key(0), True), "one row"), game)
+    return gaussian_target(_guarantee(fit(jax.random.key(0), True), unit_name(None)), game)
 
 
 def paper() -> Target:
@@ -73,7 +73,7 @@ def paper() -> Target:
         return play
 
     return gaussian_target(
-        _guarantee(fit(jax.random.key(0), True, 0), "one person"),
+        _guarantee(fit(jax.random.key(0), True, 0), unit_name("person")),
         # Alone, the canary meets a grid of one margin, whose descent is always published.
         game("canary direction", 0, lambda search: float(search.weights[0])),
         # Outvoted, it is an error at every margin.

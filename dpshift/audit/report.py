@@ -8,10 +8,10 @@ from typing import NamedTuple
 from dpshift import formats
 from dpshift.privacy.guarantee import Guarantee
 
+_BOUND = (("lower", "bound"), ("", "ceiling"))
 _HEADINGS = (
-    ("", "trials", "claimed", "lower", "", "", "", "lower", "", ""),
-    ("mechanism", "a side", "epsilon", "bound", "ceiling")
-    + ("second claim", "claimed", "bound", "ceiling", "verdict"),
+    *(("", "mechanism"), ("trials", "a side"), ("claimed", "epsilon"), *_BOUND),
+    *(("", "second claim"), ("", "claimed"), *_BOUND, ("", "verdict")),
 )
 _TEXT_COLUMNS = (0, 5, 9)
 
@@ -77,7 +77,7 @@ class AuditReport:
         return any(finding.is_refuted for finding in self.findings.values())
 
     def __str__(self) -> str:
-        rows = [*_HEADINGS, *map(_cells, self.findings.values())]
+        rows = [*zip(*_HEADINGS, strict=True), *map(_cells, self.findings.values())]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = [
             "  ".join(

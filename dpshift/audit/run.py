@@ -11,7 +11,7 @@ from dpshift.checks import DpshiftError
 
 CONFIDENCE = 0.99
 _MOST_TRIALS = 10**7  # every score is held in memory
-_FEW_TRIALS = 30  # about the least in which a slow mechanism can fail
+_FEW_TRIALS = 25  # about the least in which a slow mechanism can fail
 
 
 def run_audit(
@@ -52,7 +52,9 @@ def _trial_counts(names: Any, quick: bool, trials: int | None) -> dict[str, int]
         chosen = [name for name, entry in MECHANISMS.items() if entry.quick_trials or not quick]
     else:
         is_many = isinstance(names, Iterable) and not isinstance(names, str)
-        chosen = [checks.one_of("mechanism", n, MECHANISMS) for n in (names if is_many else [names])]
+        chosen = [
+            checks.one_of("mechanism", n, MECHANISMS) for n in (names if is_many else [names])
+        ]
     if not chosen:
         raise DpshiftError("names is empty; name a mechanism, or leave it out to audit them all")
 

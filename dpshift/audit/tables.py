@@ -15,6 +15,7 @@ from dpshift.audit.margin import numbers_of
 from dpshift.audit.target import DELTA, EPSILON, Target, gaussian_target
 from dpshift.data.delimited import Dialect
 from dpshift.privacy.gaussian import gaussian_mu
+from dpshift.privacy.guarantee import unit_name
 from dpshift.privacy.ledger import Charge, Ledger
 from dpshift.privacy.units import Units
 from dpshift.tabular import quantiles
@@ -36,7 +37,7 @@ def _columns(persons: np.ndarray) -> list[np.ndarray]:
 
 def featurizer() -> Target:
     charge = Charge("quantiles", gaussian_mu(EPSILON, DELTA))
-    ledger = Ledger.of([charge], epsilon=EPSILON, delta=DELTA, unit="one person")
+    ledger = Ledger.of([charge], epsilon=EPSILON, delta=DELTA, unit=unit_name("person"))
 
     def fit(key: jax.Array, has_canary: bool) -> np.ndarray:
         persons = _persons(has_canary)

@@ -9,8 +9,8 @@ import numpy as np
 from dpshift.privacy.gaussian import gaussian_mu
 from dpshift.privacy.guarantee import Guarantee
 
-# The budget of a fit. At this mu, few trials tell too little noise from enough.
-EPSILON, DELTA = 6.0, 1e-5
+# The budget of a fit. Its mu is near 1, which takes the fewest trials to refute.
+EPSILON, DELTA = 4.0, 1e-5
 
 # Each attack's score in each trial, by the attack's name.
 Scores = dict[str, np.ndarray]

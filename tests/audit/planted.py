@@ -19,7 +19,7 @@ from dpshift.margin.default.rows import Rows
 from dpshift.privacy import clipping, noise
 from dpshift.privacy.plan import Plan
 from dpshift.privacy.units import Units
-from dpshift.training import mechanism
+from dpshift.training import mechanism, roster
 
 
 def half_the_noise(patch):
@@ -38,9 +38,9 @@ def reused_key(patch):
     """Only the noise's: the batches stay fresh."""
     real = mechanism.draw
 
-    def draw(count, groups, dials, step):
-        first = real(count, groups, dials, jnp.zeros_like(step))
-        return real(count, groups, dials, step)._replace(noise_key=first.noise_key)
+    def draw(count, rows, dials, step):
+        first = real(count, rows, dials, jnp.zeros_like(step))
+        return real(count, rows, dials, step)._replace(noise_key=first.noise_key)
 
     patch.setattr(mechanism, "draw", draw)
 
@@ -57,6 +57,11 @@ def drawn_divisor(patch):
 
 def overall_rate_accounted(patch):
     patch.setattr(Plan, "sampling_rate", property(lambda p: p.batch_size / p.num_examples))
+
+
+def whole_share_for_each_row(patch):
+    """A person's gradient is the sum of their rows' clipped gradients."""
+    patch.setattr(roster, "_shares", lambda owners: jnp.ones(len(owners)))
 
 
 def half_the_release_noise(patch):
@@ -95,6 +100,7 @@ def bugs_for(name):
     return {
         "gaussian": sgd[:2],
         "dp-is-sgd": [*sgd, overall_rate_accounted],
+        "persons": [*sgd, whole_share_for_each_row],
         "margin": [half_the_release_noise, unclipped_rows, reused_release_key],
         "margin-paper": [half_the_search_noise, unbounded_person],
         "featurizer": [half_the_release_noise, unbounded_person, reused_release_key],

@@ -32,6 +32,11 @@ def blank_data(rows: int) -> tuple[np.ndarray, np.ndarray]:
     return np.tile(probe.INPUT, (rows, 1)), np.zeros((rows, 2), np.float32)
 
 
+def kept_rows(is_canary: np.ndarray) -> np.ndarray:
+    """A blanked person keeps one row, with no gradient: how many they had is private too."""
+    return ~is_canary | (is_canary.cumsum() == 1)
+
+
 def games(program: Program, plan: Plan, owners: np.ndarray) -> list[Game]:
     """`owners` is each row's unit. The canary is the first row's, or the last row's."""
     # The first unit of a batch is repeated as padding. The last lies in a later chunk.
@@ -43,7 +48,8 @@ def games(program: Program, plan: Plan, owners: np.ndarray) -> list[Game]:
         x, blank = blank_data(len(owners))
         blank[~canary] = others
         planted = np.where(canary[:, None], np.float32(label), blank)
-        data = jax.device_put({True: (x, planted), False: (x, blank)})
+        kept = kept_rows(canary)
+        data = jax.device_put({True: (x, planted), False: (x[kept], blank[kept])})
         return lambda key, has_canary: score(_seen(program(key, data[has_canary]), plan))
 
     def evidence(sums: np.ndarray, shift: float) -> np.ndarray:

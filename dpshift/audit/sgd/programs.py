@@ -11,6 +11,7 @@ from dpshift.audit.sgd import probe
 from dpshift.privacy.plan import Plan
 from dpshift.training import engine, mechanism
 from dpshift.training.frozen import Frozen
+from dpshift.training.roster import Roster
 from dpshift.training.step import PrivateStep
 
 _BLOCK = 1024
@@ -36,7 +37,7 @@ def private_step(
 
 
 def stack(plan: Plan, like: Any, *, chunk_size: int, is_hosted: bool) -> Program:
-    """The program of `train_stacked`, for data shaped `like` this, with all seats filled at once."""
+    """The program of `train_stacked`, for data `like` this, with all its seats filled at once."""
     params, recorder = probe.parameters(), probe.recorder(plan.steps)
     frozen = Frozen.resolve(False, params)
     loss = probe.example_loss("float32")
@@ -57,6 +58,6 @@ def stack(plan: Plan, like: Any, *, chunk_size: int, is_hosted: bool) -> Program
         return jax.vmap(one)(jax.random.split(key, _BLOCK))
 
     def run(key: jax.Array, data: Any) -> Any:
-        return runner.steps(*seated(key), data, None, plan.steps, lambda: None).state.opt_state
+        return runner.steps(*seated(key), data, Roster(), plan.steps, lambda: None).state.opt_state
 
     return run

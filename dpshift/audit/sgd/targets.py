@@ -13,7 +13,7 @@ from dpshift.privacy.plan import Plan
 # Several steps, or a key could not be reused. A rate below 1, or the drawn size would be the
 # expected one. A clip norm above 1, or noise that ignored it would be enough.
 PLAN = Plan(num_examples=96, batch_size=8, steps=4, noise_multiplier=1.0, clip_norm=3.0)
-_CHUNK = 4
+_CHUNK, _CANARY_ROWS = 4, 12
 _LARGE_DELTA = 0.01
 
 
@@ -56,6 +56,17 @@ def balanced() -> Target:
     plan = dataclasses.replace(PLAN, num_examples=small + large, group_sizes=(large, small))
     groups = np.repeat([1, 0, 1], [small // 2, large, small // 2])
     return _sampled(plan, programs.private_step(plan, rows={"groups": groups}))
+
+
+def persons() -> Target:
+    """The canary's rows are spread through the table, and fill three chunks or more."""
+    plan, others = dataclasses.replace(PLAN, unit="person"), np.arange(1, PLAN.num_examples)
+    owners = np.insert(others, np.linspace(0, len(others), _CANARY_ROWS).astype(int), 0)
+    by_rows = {
+        len(ids): programs.private_step(plan, chunk_size=_CHUNK, rows={"units": ids})
+        for ids in (owners, owners[attacks.kept_rows(owners == 0)])
+    }
+    return _sampled(plan, lambda key, data: by_rows[len(data[0])](key, data), owners)
 
 
 def _sampled(plan: Plan, program: Program, owners: np.ndarray | None = None) -> Target:
