@@ -10,7 +10,7 @@ from sklearn import metrics
 from dpshift.data.columns import Column
 from dpshift.data.delimited import Dialect
 from dpshift.tabular.fit import TrainingSet
-from dpshift.tabular.model import TableModel, read_like
+from dpshift.tabular.model import read_like
 
 
 class Figures(NamedTuple):
@@ -35,13 +35,11 @@ class HeldOut:
         table = read_like(path, [target.column, *featurizer.names], given, training.dialect)
         return cls(featurizer.parse(table), target.class_numbers(table))
 
-    def of_model(self, model: TableModel) -> Figures:
-        return figures(self.labels, *model.predict(self.columns))
 
-    def of_majority(self, classes: int) -> Figures:
-        """For always naming this table's commonest class."""
-        predicted = np.full_like(self.labels, np.bincount(self.labels).argmax())
-        return figures(self.labels, predicted, np.eye(classes)[predicted])
+def majority_figures(labels: np.ndarray, classes: int) -> Figures:
+    """For always naming the commonest class among `labels`."""
+    predicted = np.full_like(labels, np.bincount(labels).argmax())
+    return figures(labels, predicted, np.eye(classes)[predicted])
 
 
 def figures(labels: np.ndarray, predicted: np.ndarray, probabilities: np.ndarray) -> Figures:

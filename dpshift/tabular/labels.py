@@ -1,7 +1,8 @@
 """The columns that are not features: each row's class, and whose row it is."""
 
 import dataclasses
-from collections.abc import Container
+import functools
+from collections.abc import Callable, Container
 
 import numpy as np
 
@@ -10,6 +11,9 @@ from dpshift.data.cells import MISSING, fold, identity
 from dpshift.data.columns import distinct
 from dpshift.data.delimited import Table
 from dpshift.privacy.units import Units
+
+# From a row's number to the start of an error message that points at its cell.
+Place = Callable[[int], str]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,15 +51,17 @@ class Target:
         return (others[0] if len(others) == 1 else f"not {positive}", positive)
 
     def class_numbers(self, table: Table) -> np.ndarray:
+        return self.numbers_of(*_cells(table, self.column))
+
+    def numbers_of(self, cells: np.ndarray, place: Place) -> np.ndarray:
         known = {identity(name): number for number, name in enumerate(self.classes)}
         if self.positive is not None:
             known = {key: int(key == identity(self.positive)) for key in known}
-        column = fold(self.column)
-        codes, labels = distinct(table.columns[column])
+        codes, labels = distinct(cells)
         numbers = np.array([known.get(_as_class(label, known), -1) for label in labels])[codes]
         if (numbers < 0).any():
             raise DpshiftError(
-                f"{table.place(int(numbers.argmin()), column)}, which is not among --classes "
+                f"{place(int(numbers.argmin()))}, which is not among --classes "
                 f"{','.join(self.classes)}; correct or remove the row, or add the class"
             )
         return numbers
@@ -67,12 +73,17 @@ def _as_class(label: str, known: Container[str]) -> str:
     return key if key in known else identity(key.removesuffix("."))
 
 
+def _cells(table: Table, column: str) -> tuple[np.ndarray, Place]:
+    return table.columns[fold(column)], functools.partial(table.place, column=fold(column))
+
+
 def read_units(table: Table, column: str | None) -> Units:
+    return Units(len(table.line_numbers)) if column is None else persons_of(*_cells(table, column))
+
+
+def persons_of(cells: np.ndarray, place: Place) -> Units:
     """Refuses doubtful ids: splitting one person or merging two would break the guarantee."""
-    if column is None:
-        return Units(len(table.line_numbers))
-    column = fold(column)
-    codes, written = distinct(table.columns[column])
+    codes, written = distinct(cells)
     ids = [cell.strip() for cell in written]
     spellings: dict[str, str] = {}
     for code, person in enumerate(ids):
@@ -86,5 +97,5 @@ def read_units(table: Table, column: str | None) -> Units:
             )
         else:
             continue
-        raise DpshiftError(f"{table.place(int((codes == code).argmax()), column)}, {problem}")
+        raise DpshiftError(f"{place(int((codes == code).argmax()))}, {problem}")
     return Units.of_persons(np.array(ids, dtype=object)[codes])

@@ -89,8 +89,8 @@ def _damaged(path: Path, problem: object) -> DpshiftError:
     return DpshiftError(f"{path} is a damaged model file ({problem}); copy it again")
 
 
-def _from_record(record: dict[str, Any]) -> TableModel:
-    target = Target(**record["target"] | {"classes": _texts(record["target"], "classes")})
+def reading_from(record: dict[str, Any]) -> tuple[Dialect, Featurizer]:
+    """How a stored model reads tables. A damaged record raises one of Python's own errors."""
     layout = record["dialect"]
     dialect = Dialect(**layout | {"columns": layout["columns"] and _texts(layout, "columns")})
     names, kinds = _texts(record, "columns"), _texts(record, "kinds")
@@ -100,7 +100,12 @@ def _from_record(record: dict[str, Any]) -> TableModel:
     if (knots[:, 1:] < knots[:, :-1]).any():
         raise ValueError("its knots are out of order")
     buckets = checks.integer("buckets", record["buckets"], at_least=1)
-    featurizer = Featurizer(names, kinds, knots, buckets)
+    return dialect, Featurizer(names, kinds, knots, buckets)
+
+
+def _from_record(record: dict[str, Any]) -> TableModel:
+    target = Target(**record["target"] | {"classes": _texts(record["target"], "classes")})
+    dialect, featurizer = reading_from(record)
     scores = 1 if len(target.outcomes) == 2 else len(target.outcomes)
     charges = tuple(Charge(**charge) for charge in record["ledger"])
     linear = LinearModel(

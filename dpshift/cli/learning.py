@@ -1,0 +1,135 @@
+"""What `fit` and `train` share: their common flags, the checks of paths, and the test figures."""
+
+import tempfile
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from absl import flags
+
+from dpshift import checks
+from dpshift.checks import DpshiftError
+from dpshift.cli import arguments, table_flags
+
+if TYPE_CHECKING:
+    import numpy as np
+
+    from dpshift.privacy.units import Units
+    from dpshift.tabular.fit import Roles
+
+# Each flag's name, kind, default and help.
+Flags = tuple[tuple[str, Any, Any, str], ...]
+TEXT, LIST, NUMBER = flags.DEFINE_string, flags.DEFINE_multi_string, flags.DEFINE_float
+_FLAGS: Flags = (
+    ("label", TEXT, None, "the column to predict"),
+    ("classes", LIST, None, "every label that can occur; of two, the second is positive"),
+    ("epsilon", NUMBER, None, "the privacy budget: smaller is more private, and 1 is usual"),
+    ("out", TEXT, None, "the model file to write"),
+    ("delta", NUMBER, 1e-5, "well below 1 / rows, or 1 / persons (default 1e-5)"),
+    ("unit", TEXT, None, "the column of person ids, to protect all of a person's rows together"),
+    ("positive", TEXT, None, "the class to detect, against all the others"),
+    ("test", TEXT, None, "a held-out file to report accuracy, balanced accuracy and AUC on"),
+    ("drop", LIST, None, "columns to leave out, such as ids"),
+    ("text", LIST, None, "columns to read only as words"),
+    ("categorical", LIST, None, "columns whose every cell is one category, numbers too"),
+    ("bounds", LIST, None, "publicly known ranges, as in age=0:100,year=1990:2030"),
+)
+
+
+class Request(NamedTuple):
+    values: flags.FlagValues
+    train: Path
+    test: Path | None
+    out: Path
+
+
+def parse(
+    command: str, argv: Sequence[str], usage: str, own: Flags, *, needs_label: bool = True
+) -> Request | None:
+    """None if help was asked for, which is then printed."""
+    values = flags.FlagValues()
+    for name, define, default, about in (*_FLAGS, *own):
+        define(name, default, about, flag_values=values)
+    table_flags.define(values)
+    if arguments.wants_help(argv):
+        print(arguments.help_text(usage, values))
+        return None
+    paths = arguments.parse(command, values, argv, positional=1)
+    if not paths:
+        raise DpshiftError(f"name the training file: dpshift {usage.splitlines()[0]}")
+    arguments.require(values, *["label"] * needs_label, "classes", "epsilon", "out")
+    checks.number("--epsilon", values.epsilon, above=0, at_most=1e4)
+    checks.number("--delta", values.delta, above=0, below=1)
+    test = None if values.test is None else Path(values.test).expanduser()
+    return Request(values, Path(paths[0]).expanduser(), test, Path(values.out).expanduser())
+
+
+def check_paths(request: Request, *, example: str) -> None:
+    _, train, test, out = request
+
+    def same(first: Path, second: Path | None) -> bool:
+        return second is not None and first.exists() and second.exists() and first.samefile(second)
+
+    if same(out, train) or same(out, test):
+        raise DpshiftError(f"--out {out} would overwrite an input; choose another name")
+    if same(train, test):
+        raise DpshiftError("--test names the training file; give it rows that were held out")
+    if out.exists() and not out.is_file():
+        raise DpshiftError(f"--out {out} is a folder or a device; name a file, such as {example}")
+    try:
+        tempfile.TemporaryFile(dir=out.parent).close()
+    except OSError as error:
+        raise DpshiftError(
+            f"cannot write --out {out} ({error.strerror}); create its folder or choose another"
+        ) from error
+
+
+def roles(values: flags.FlagValues) -> "Roles":
+    from dpshift.tabular.fit import Roles
+    from dpshift.tabular.labels import Target
+
+    return Roles(
+        Target(values.label, arguments.listed(values, "classes"), values.positive),
+        unit=values.unit,
+        text=arguments.listed(values, "text"),
+        categorical=arguments.listed(values, "categorical"),
+        drop=arguments.listed(values, "drop"),
+        bounds=[_bounds(item) for item in arguments.listed(values, "bounds")],
+    )
+
+
+def _bounds(item: str) -> tuple[str, float, float]:
+    name, _, span = item.rpartition("=")
+    low, colon, high = map(checks.parse_number, span.partition(":"))
+    if not (name and colon):
+        raise DpshiftError(f"--bounds takes COLUMN=LOW:HIGH, as in age=0:100, not {item!r}")
+    low = checks.number(f"the lower bound of {name}", low, at_least=-1e300)
+    return name, low, checks.number(f"the upper bound of {name}", high, above=low, at_most=1e300)
+
+
+def warn_of_budget(values: flags.FlagValues, units: "Units") -> None:
+    from dpshift.margin.fit import cautions
+
+    for caution in cautions(values.epsilon, values.delta, units):
+        warnings.warn(caution, stacklevel=1)
+
+
+def task(outcomes: Sequence[str]) -> str:
+    return f"{outcomes[1]} against {outcomes[0]}" if len(outcomes) == 2 else ", ".join(outcomes)
+
+
+def print_test(labels: "np.ndarray", predicted: "np.ndarray", probabilities: "np.ndarray") -> None:
+    from dpshift.tabular import evaluation
+
+    rows = {
+        "this model": evaluation.figures(labels, predicted, probabilities),
+        "majority class": evaluation.majority_figures(labels, probabilities.shape[1]),
+    }
+    print(f"\nOn {len(labels):,} test rows (exact figures, not covered by the guarantee):")
+    print(f"  {'':14}{'accuracy':>10}{'balanced accuracy':>19}{'AUC':>8}")
+    for name, figures in rows.items():
+        accuracy, balanced, auc = ("n/a" if x is None else f"{x:.4f}" for x in figures)
+        print(f"  {name:14}{accuracy:>10}{balanced:>19}{auc:>8}")
+    if rows["this model"].auc is None:
+        print("  n/a: the test file has no row of some class.")
