@@ -5,8 +5,9 @@ import io
 import re
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from absl import flags
 
@@ -14,9 +15,19 @@ from dpshift.checks import DpshiftError
 from dpshift.cli import arguments, table_flags
 from dpshift.outputs import as_text_cell
 
+if TYPE_CHECKING:
+    import numpy as np
+
+    from dpshift.data.columns import Column
+    from dpshift.data.delimited import Dialect
+    from dpshift.tabular.features import Featurizer
+
+# Each one's name and cells.
+_Columns = Sequence[tuple[str, Iterable[str]]]
 _USAGE = """predict MODEL NEW.csv [flags]
 
-Writes CSV to standard output: for each row, `prediction` and the probability of each class."""
+Writes CSV to standard output: for each row, `prediction` and the probability of each class.
+A model that `dpshift train` made from arrays or images takes an .npz file, an image or a folder."""
 
 
 def run(command: str, argv: Sequence[str]) -> None:
@@ -34,40 +45,97 @@ def run(command: str, argv: Sequence[str]) -> None:
     if len(paths) < 2:
         raise DpshiftError("name the model and the table: dpshift predict MODEL NEW.csv")
 
-    from dpshift.data.cells import fold
+    dialect, kept = table_flags.dialect(values), arguments.listed(values, "keep")
+    if _is_zip(paths[0]):
+        _predict_released(paths[0], paths[1], dialect, kept)
+        return
+
     from dpshift.tabular import model_file
+
+    model = model_file.load(paths[0])
+    columns, copied = _read_table(paths[1], model.featurizer, dialect, model.dialect, kept)
+    _write(model.target.outcomes, *model.predict(columns), copied)
+
+
+def _is_zip(path: Path) -> bool:
+    """As a model from `train` is. Asking its own module would import Flax for every model."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(2) == b"PK"
+
+
+def _predict_released(path: Path, new: Path, dialect: "Dialect", kept: Sequence[str]) -> None:
+    from dpshift.release import array_files, image_files
+    from dpshift.release.model import classified, load_model
+
+    model = load_model(path)
+    files: _Columns = []
+    if table := model.intake.table:
+        columns, copied = _read_table(new, table.featurizer, dialect, table.dialect, kept)
+        x = table.rows(columns)
+    elif image_files.are_at(new):
+        if kept:
+            raise DpshiftError("images have no column to --keep; the output names each one's file")
+        images = image_files.listed(new)
+        x, copied = image_files.pixels(images, model.intake.layout), []
+        files = [("file", list(map(str, images)))]
+    else:
+        x = model.intake.rows(new)
+        copied = [(name, array_files.cells(new, name, len(x))[0]) for name in kept]
+    predicted, probabilities = classified(model, x)
+    _write(list(map(str, model.classes or ())), predicted, probabilities, copied, files)
+
+
+def _read_table(
+    path: Path, featurizer: "Featurizer", given: "Dialect", training: "Dialect", kept: Sequence[str]
+) -> tuple[list["Column"], _Columns]:
+    """The model's columns, and the kept ones."""
+    from dpshift.data.cells import fold
     from dpshift.tabular.model import read_like
 
-    dialect = table_flags.dialect(values)
-    model = model_file.load(paths[0])
-    kept = arguments.listed(values, "keep")
-    table = read_like(paths[1], [*model.featurizer.names, *kept], dialect, model.dialect)
+    table = read_like(path, [*featurizer.names, *kept], given, training)
     if table.skipped:
         warnings.warn(
             f"{table.path}: blank lines get no prediction ({len(table.skipped):,}, the first at "
             f"line {table.skipped[0]}); match rows by an id with --keep, not by position",
             stacklevel=1,
         )
-    columns = model.featurizer.parse(table)
-    if len(odd := model.featurizer.doubtful_rows(columns)):
+    columns = featurizer.parse(table)
+    if len(odd := featurizer.doubtful_rows(columns)):
         warnings.warn(
             f"{table.path}: line {table.line_numbers[odd[0]]} has only missing cells, or words in "
             f"place of numbers (rows like it: {len(odd):,}); remove it if it is not data",
             stacklevel=1,
         )
-    predicted, probabilities = model.predict(columns)
+    return columns, [(name, table.columns[fold(name)]) for name in kept]
 
+
+def _write(
+    outcomes: Sequence[str],
+    predicted: "np.ndarray",
+    probabilities: "np.ndarray",
+    before: _Columns,
+    after: _Columns = (),
+) -> None:
     # This is data: a class name must not lose letters to the console's encoding.
     if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.isatty():
         sys.stdout.reconfigure(encoding="utf-8")
-    outcomes = model.target.outcomes
-    cells, copied = list(map(_cell, outcomes)), [table.columns[fold(name)] for name in kept]
+
+    def as_text(columns: _Columns) -> list[tuple[str, Iterable[str]]]:
+        return [(_cell(name), map(_cell, cells)) for name, cells in columns]
+
+    cells = list(map(_cell, outcomes))
+    chances = zip(outcomes, probabilities.T.tolist(), strict=True)
+    columns = [
+        *as_text(before),
+        ("prediction", (cells[outcome] for outcome in predicted.tolist())),
+        *((f"probability_{name}", map("{:.6f}".format, column)) for name, column in chances),
+        *as_text(after),
+    ]
     writer = csv.writer(sys.stdout, lineterminator="\n")
-    writer.writerow(
-        [*map(_cell, kept), "prediction", *(f"probability_{name}" for name in outcomes)]
-    )
-    for outcome, row, *own in zip(predicted.tolist(), probabilities.tolist(), *copied, strict=True):
-        writer.writerow([*map(_cell, own), cells[outcome], *(f"{chance:.6f}" for chance in row)])
+    writer.writerow(name for name, _ in columns)
+    writer.writerows(zip(*(column for _, column in columns), strict=True))
     sys.stdout.flush()
 
 

@@ -1,0 +1,187 @@
+"""`dpshift train`: a DP-SGD model to release, from a table, arrays or images."""
+
+import dataclasses
+import sys
+import textwrap
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from absl import flags
+
+from dpshift import checks, outputs
+from dpshift.checks import DpshiftError
+from dpshift.cli import arguments, compile_cache, learning, progress, table_flags
+from dpshift.cli.learning import LIST, NUMBER, TEXT, Request
+
+if TYPE_CHECKING:
+    from dpshift.data.images import Layout
+    from dpshift.release.model import ReleasedModel
+    from dpshift.release.sources import Source
+    from dpshift.tabular.labels import Target
+
+_USAGE = """train DATA --classes A,B --epsilon E --out MODEL [flags]
+
+DATA is a CSV or TSV table with --label; an .npz file with x, y and perhaps unit; or a folder of
+CLASS/IMAGE, or with --unit of CLASS/PERSON/IMAGE. Several learning rates, clip norms or batch sizes
+start a search, which --epsilon covers. After an interruption, the same command goes on."""
+_FLAGS: learning.Flags = (
+    ("model", TEXT, None, "logistic, grey_cnn, cifar_cnn or resnet18 (default: by the inputs)"),
+    ("epochs", NUMBER, None, "how often a unit is drawn, on average (default 20)"),
+    ("learning_rate", LIST, None, "one or more (default: the highest that the noise allows)"),
+    ("clip_norm", LIST, None, "one or more (default 1, or for a table by its number of columns)"),
+    ("batch_size", LIST, None, "one or more (default: a 25th of the units, from 256 to 4,096)"),
+    ("score", TEXT, "auto", "what a search maximises: auc (default for two classes) or accuracy"),
+    ("threshold", NUMBER, None, "the probability from which the positive class is predicted"),
+    ("buckets", flags.DEFINE_integer, None, "hashed features of a table (default 2,048)"),
+    ("image_size", TEXT, None, "what images are scaled and cut to: 64, or 64x48 (default 32)"),
+    ("colour", TEXT, None, "rgb (the default) or grey: what images are converted to"),
+)
+_TUNABLE = ("learning_rate", "clip_norm", "batch_size")
+_TABLE_FLAGS = ("drop", "text", "categorical", "bounds", "buckets")
+_IMAGE_FLAGS = ("image_size", "colour")
+
+
+def run(command: str, argv: Sequence[str]) -> None:
+    if not (request := learning.parse(command, argv, _USAGE, _FLAGS, needs_label=False)):
+        return
+    values, train, _, out = request
+    settings = _settings(values)
+    if not train.exists():
+        raise DpshiftError(f"there is no file or folder {train}; check its name")
+    learning.check_paths(request, example="model.npz")
+    if train.resolve() in out.resolve().parents:
+        raise DpshiftError(f"--out {out} is within the training images; choose another folder")
+
+    from dpshift.release import journal
+    from dpshift.release.model import classified
+
+    compile_cache.enable()
+    checkpoint = out.with_name(f"{out.name}.checkpoint")
+    with outputs.locked(out):
+        _check_unused(out, checkpoint)
+        target = _target(values)
+        source = _source(request, target)
+        learning.warn_of_budget(values, source.rows.units)
+        released = _trained(values, source, target, settings, checkpoint)
+        released.save(out)
+        journal.remove(checkpoint)
+
+    name, task = released.architecture["name"], learning.task(target.outcomes)
+    print(f"Trained {name} ({task}) on {source.rows.units}.\n")
+    for line in released.statement.splitlines():
+        print(line if "epsilon = " in line else textwrap.fill(line, 100, subsequent_indent="  "))
+    if source.test:
+        learning.print_test(source.test[1], *classified(released, source.test[0]))
+    print(f"\nModel: {out.resolve()}")
+
+
+def _settings(values: flags.FlagValues) -> dict[str, Any]:
+    """The arguments of `release_model` that were typed."""
+    settings: dict[str, Any] = {
+        name: [checks.number(f"--{name}", checks.parse_number(item), above=0) for item in items]
+        for name in _TUNABLE
+        if (items := arguments.listed(values, name))
+    }
+    if values.epochs is not None:
+        settings["epochs"] = checks.number("--epochs", values.epochs, above=0)
+    return settings
+
+
+def _check_unused(out: Path, checkpoint: Path) -> None:
+    from dpshift.release.model import is_model
+
+    if is_model(out):
+        left = f" (and remove {checkpoint}, which is private)" if checkpoint.exists() else ""
+        raise DpshiftError(
+            f"--out {out} holds a finished model, and training again would spend a new budget; "
+            f"use that model{left}, or choose another --out"
+        )
+    if out.exists() and out.stat().st_size:
+        raise DpshiftError(f"--out {out} exists; remove it or choose another name")
+
+
+def _target(values: flags.FlagValues) -> "Target":
+    from dpshift.tabular.labels import Target
+
+    target = Target("the label", arguments.listed(values, "classes"), values.positive)
+    if values.threshold is not None:
+        checks.number("--threshold", values.threshold, above=0, below=1)
+        if len(target.outcomes) > 2:
+            raise DpshiftError("--threshold needs two classes, or --positive")
+    return target
+
+
+def _source(request: Request, target: "Target") -> "Source":
+    from dpshift.release import array_files, sources
+
+    values, train, test, _ = request
+
+    def refuse(kind: str, *names: str) -> None:
+        for name in names:
+            if values[name].present:
+                raise DpshiftError(f"--{name} does not apply to {kind}; leave it out")
+
+    if values.unit is not None and not values.unit.strip():
+        raise DpshiftError("--unit is blank; name the person ids, or leave it out")
+    of_tables = (*_TABLE_FLAGS, *table_flags.given(values))
+    if train.is_dir():
+        refuse("a folder of images", "label", *of_tables)
+        if test and not test.is_dir():
+            raise DpshiftError(f"--test {test} is no folder; lay the test images out like {train}")
+        return sources.of_images(train, test, target, values.unit, _layout(values))
+    if array_files.are_at(train):
+        refuse("an .npz file", *of_tables, *_IMAGE_FLAGS)
+        label = values.label or array_files.LABELS
+        return sources.of_arrays(train, test, target, label, values.unit)
+    refuse("a table", *_IMAGE_FLAGS)
+    arguments.require(values, "label")
+    buckets = sources.BUCKETS if values.buckets is None else values.buckets
+    checks.integer("--buckets", buckets, at_least=1, at_most=2**18)
+    roles, dialect = learning.roles(values), table_flags.dialect(values)
+    return sources.of_table(train, test, roles, dialect, buckets)
+
+
+def _layout(values: flags.FlagValues) -> "Layout":
+    from dpshift.data.images import Layout
+
+    width, _, height = (values.image_size or "32").partition("x")
+    sides = [
+        checks.integer("--image_size", checks.parse_number(side), at_least=1, at_most=1024)
+        for side in (width, height or width)
+    ]
+    colour = checks.one_of("--colour", values.colour or "rgb", ("rgb", "grey"))
+    return Layout(sides[0], sides[1], colour == "grey")
+
+
+def _trained(
+    values: flags.FlagValues,
+    source: "Source",
+    target: "Target",
+    settings: dict[str, Any],
+    checkpoint: Path,
+) -> "ReleasedModel":
+    from dpshift.models import MODELS
+    from dpshift.release import release_model, scoring
+
+    build = MODELS[checks.one_of("--model", values.model or source.model, MODELS)]
+    # The progress of a search tells how many trials it took, so it must not reach a log.
+    is_silent = not sys.stderr.isatty() and any(len(settings.get(n, ())) > 1 for n in _TUNABLE)
+    if checkpoint.exists():
+        print(f"Going on from {checkpoint}.", file=sys.stderr)
+    with progress.showing("training") as show:
+        released = release_model(
+            build(len(target.outcomes)),
+            (source.rows.x, source.rows.y),
+            epsilon=values.epsilon,
+            delta=values.delta,
+            units=source.rows.units.index,
+            unit=source.unit,
+            score=checks.one_of("--score", values.score, scoring.SCORES),
+            checkpoint=checkpoint,
+            on_progress=None if is_silent else lambda share: show("DP-SGD", share),
+            **{"clip_norm": source.clip_norm} | settings,
+        )
+    return dataclasses.replace(
+        released, intake=source.intake, classes=target.outcomes, threshold=values.threshold
+    )

@@ -1,0 +1,127 @@
+"""What a release spent, and the statement that says so."""
+
+import dataclasses
+import re
+from typing import Any, Self
+
+from dpshift.privacy.guarantee import Guarantee
+from dpshift.privacy.plan import Plan
+from dpshift.privacy.search import Search
+from dpshift.release.candidates import Candidate
+
+# Accountants of two versions round and discretise differently, by far less than this.
+_TOLERANCE = 1.02
+_STATED_EPSILON = re.compile(r"epsilon = ([\d.,e+-]+)")
+_TERMS = (
+    "Neighbours: one unit is blanked and contributes nothing. Replacing one costs more.",
+    "Public: the number of units, the inputs' shape and column names, the classes, the model with "
+    "its starting values, and every setting. None of them may have been chosen from these rows.",
+    "Not covered: other runs on the same people, anything done to the rows beforehand, "
+    "checkpoints, running time, warnings, errors, test figures, and the rows given to predict.",
+    "Generator: batches and noise come from JAX's Threefry, under a 64-bit key from the operating "
+    "system that is stored nowhere. It is not cryptographic: whoever can break it, or try 2^64 "
+    "keys, can remove the noise.",
+    "Arithmetic: the noise and the sums are floating-point, and the noise stops at 9.1 standard "
+    "deviations. The analysis assumes real numbers, so attacks on the low bits are not ruled out.",
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Selection:
+    """How a search chose. Of its trials, only the winner's noisy score is here.
+
+    Attributes:
+      held_out: the number of units that scored the trials.
+      mu: the Gaussian-DP budget of each score.
+    """
+
+    held_out: int
+    mu: float
+    score: str
+    noisy_score: float
+
+
+@dataclasses.dataclass(frozen=True)
+class Account:
+    """`guarantee` covers everything. `run_guarantee` is the winner's, had it been the only run."""
+
+    candidates: tuple[Candidate, ...]
+    winner: int
+    selection: Selection | None
+    guarantee: Guarantee
+    run_guarantee: Guarantee
+
+    @classmethod
+    def of(cls, candidates: list[Candidate], winner: int, selection: Selection | None) -> Self:
+        run = candidates[winner].plan.guarantee()
+        plans = tuple(candidate.plan for candidate in candidates)
+        whole = run if len(plans) == 1 else Search(plans).guarantee
+        return cls(tuple(candidates), winner, selection, whole, run)
+
+    @property
+    def lines(self) -> list[str]:
+        plan, rate = self.candidates[self.winner]
+        units = "persons" if plan.unit else "rows"
+        run = (
+            f"Plan: DP-SGD on {plan.num_examples:,} {units}, for {plan.steps:,} steps on Poisson "
+            f"batches of expected size {plan.batch_size:g}, with clip norm {plan.clip_norm:.4g}"
+            f"{f', learning rate {rate:g}' if rate else ''} and noise multiplier "
+            f"{plan.noise_multiplier:.4g}."
+        )
+        if not (chosen := self.selection):
+            return [f"Guarantee: {self.guarantee}", run, *_TERMS]
+        return [
+            f"Whole search: {self.guarantee}",
+            f"This run: {self.run_guarantee}",
+            "Quote the whole search. This run's figure would hold only if nothing else had been "
+            "tried.",
+            run,
+            f"Search: {len(self.candidates)} candidates, scored on {chosen.held_out:,} further "
+            f"{units} with Gaussian noise (mu {chosen.mu:.4g} a score). The winner's noisy "
+            f"{chosen.score} is {chosen.noisy_score:.3f}.",
+            *_TERMS,
+        ]
+
+    def as_record(self) -> dict[str, Any]:
+        return {
+            "statement": self.lines,
+            "guarantee": dataclasses.asdict(self.guarantee),
+            "run_guarantee": dataclasses.asdict(self.run_guarantee),
+            "candidates": [
+                {"plan": dataclasses.asdict(plan), "learning_rate": rate}
+                for plan, rate in self.candidates
+            ],
+            "winner": self.winner,
+            "selection": self.selection and dataclasses.asdict(self.selection),
+        }
+
+    @classmethod
+    def from_record(cls, record: dict[str, Any]) -> Self:
+        """Accounts for the stored plans again, and refuses a record that claims more than they give."""
+        candidates = [
+            Candidate(Plan(**c["plan"]), c["learning_rate"]) for c in record["candidates"]
+        ]
+        selection = record["selection"] and Selection(**record["selection"])
+        if (selection is None) != (len(candidates) == 1):
+            raise ValueError("its selection does not match its candidates")
+        found = cls.of(candidates, record["winner"], selection)
+        printed = _STATED_EPSILON.findall("\n".join(record["statement"]))
+        _check_epsilon(float(printed[0].replace(",", "")), found.guarantee)
+        return dataclasses.replace(
+            found,
+            guarantee=_confirmed(Guarantee(**record["guarantee"]), found.guarantee),
+            run_guarantee=_confirmed(Guarantee(**record["run_guarantee"]), found.run_guarantee),
+        )
+
+
+def _check_epsilon(stated: float, found: Guarantee) -> None:
+    if not stated * _TOLERANCE >= found.epsilon:
+        raise ValueError(f"it states epsilon {stated:.4g}, but its plan gives {found.epsilon:.4g}")
+
+
+def _confirmed(stated: Guarantee, found: Guarantee) -> Guarantee:
+    """The weaker of the two, so that the tolerance cannot lower what is quoted."""
+    if (stated.delta, stated.unit, stated.relation) != (found.delta, found.unit, found.relation):
+        raise ValueError("its guarantee and its plan differ in delta, unit or relation")
+    _check_epsilon(stated.epsilon, found)
+    return stated if stated.epsilon >= found.epsilon else found

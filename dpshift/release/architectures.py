@@ -1,0 +1,35 @@
+"""A model by name, so that a file can rebuild a shipped one without holding any code."""
+
+import dataclasses
+from typing import Any
+
+import flax.linen as nn
+
+from dpshift import checks, models
+from dpshift.training.network import Model
+
+# Files hold these names, and the names of each model's fields and parameters.
+_SHIPPED: dict[str, type[nn.Module]] = {
+    "LogisticRegression": models.LogisticRegression,
+    "CifarCNN": models.CifarCNN,
+    "GreyCNN": models.GreyCNN,
+    "ResNet18": models.ResNet18,
+    "Transformer": models.Transformer,
+}
+
+
+def described(model: Model) -> dict[str, Any]:
+    """`arguments` is None for the user's own model, whose fields could hold anything."""
+    kind: Any = type(model)
+    if _SHIPPED.get(kind.__name__) is not kind:
+        return {"name": kind.__name__, "arguments": None}
+    names = [f.name for f in dataclasses.fields(kind) if f.name not in ("parent", "name")]
+    return {"name": kind.__name__, "arguments": {n: int(getattr(model, n)) for n in names}}
+
+
+def rebuilt(description: dict[str, Any]) -> Model | None:
+    if description["arguments"] is None:
+        return None
+    kind = _SHIPPED[checks.one_of("model", description["name"], _SHIPPED)]
+    sizes = description["arguments"].items()
+    return kind(**{name: checks.integer(name, size, at_least=1) for name, size in sizes})

@@ -1,0 +1,112 @@
+"""The settings of a run, or of each candidate in a search. They follow from public numbers."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import optax
+
+from dpshift import checks
+from dpshift.checks import DpshiftError
+from dpshift.privacy.plan import Plan
+from dpshift.privacy.search import Search
+from dpshift.training.epochs import steps_for
+
+_MOMENTUM = 0.9
+_BATCHES_AN_EPOCH, _SMALLEST_BATCH, _LARGEST_BATCH = 25, 256, 4096
+# The standard deviation of the noise that a whole run leaves on a parameter. Tramer and Boneh's
+# three tuned CNNs have 0.05 to 0.12.
+_DRIFT = 0.1
+_LONGEST_STEP = 0.4  # learning rate times clip norm; with little noise, longer steps overshoot
+_MOST_CANDIDATES = 100
+
+Optimizer = Callable[[float], optax.GradientTransformation] | optax.GradientTransformation
+
+
+class Candidate(NamedTuple):
+    """`learning_rate` is None where the user's optimiser came with its own."""
+
+    plan: Plan
+    learning_rate: float | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Grid:
+    """The values to try of each setting. None stands for the default."""
+
+    learning_rates: tuple[float | None, ...]
+    clip_norms: tuple[float, ...]
+    batch_sizes: tuple[float | None, ...]
+    optimizer: Optimizer | None
+
+    @classmethod
+    def checked(cls, learning_rate: Any, clip_norm: Any, batch_size: Any, optimizer: Any) -> "Grid":
+        if hasattr(optimizer, "update"):
+            if learning_rate is not None:
+                raise DpshiftError(
+                    "this optimizer has its learning rate already; pass a function such as "
+                    "optax.adam, or leave learning_rate out"
+                )
+        elif optimizer is not None and not (callable(optimizer) and learning_rate is not None):
+            raise DpshiftError(
+                "optimizer must be like optax.adam(0.01), or like optax.adam with a learning_rate"
+            )
+        grid = cls(
+            (None,) if learning_rate is None else _values("learning_rate", learning_rate),
+            _values("clip_norm", clip_norm),
+            (None,) if batch_size is None else _values("batch_size", batch_size),
+            optimizer,
+        )
+        if len(grid) > _MOST_CANDIDATES:
+            raise DpshiftError(f"that is {len(grid)} candidates; try at most {_MOST_CANDIDATES}")
+        return grid
+
+    def __len__(self) -> int:
+        return len(self.learning_rates) * len(self.clip_norms) * len(self.batch_sizes)
+
+    def calibrated(
+        self, epsilon: float, delta: float, epochs: float, count: int, unit: str | None
+    ) -> list[Candidate]:
+        """For `count` training units, with the least noise under which all meet `epsilon`."""
+        usual = np.clip(count // _BATCHES_AN_EPOCH, _SMALLEST_BATCH, _LARGEST_BATCH)
+        sizes = [size or min(int(usual), count) for size in self.batch_sizes]
+        points = list(itertools.product(self.learning_rates, self.clip_norms, sizes))
+        plans = [
+            Plan(
+                num_examples=count,
+                batch_size=size,
+                steps=steps_for(epochs, count, size),
+                noise_multiplier=1.0,
+                clip_norm=clip_norm,
+                delta=delta,
+                unit=unit,
+            )
+            for _, clip_norm, size in points
+        ]
+        return [
+            Candidate(plan, rate if rate or self.optimizer else _usual_rate(plan))
+            for plan, (rate, _, _) in zip(
+                Search.for_epsilon(epsilon, plans).plans, points, strict=True
+            )
+        ]
+
+
+def _values(name: str, given: Any) -> tuple[float, ...]:
+    is_list = isinstance(given, list | tuple | range) or getattr(given, "ndim", 0) == 1
+    values = [checks.number(name, value, above=0) for value in (given if is_list else [given])]
+    if not values:
+        raise DpshiftError(f"{name} is an empty list; give it one value or more")
+    return tuple(dict.fromkeys(values))
+
+
+def momentum_sgd(learning_rate: Any) -> optax.GradientTransformation:
+    return optax.sgd(learning_rate, momentum=_MOMENTUM)
+
+
+def _usual_rate(plan: Plan) -> float:
+    """For `momentum_sgd`: the longest steps whose noise adds up to `_DRIFT`."""
+    drift_at_one = plan.noise_stddev * math.sqrt(plan.steps) / (plan.batch_size * (1 - _MOMENTUM))
+    return float(f"{min(_DRIFT / drift_at_one, _LONGEST_STEP / plan.clip_norm):.3g}")

@@ -1,0 +1,107 @@
+"""What a released model takes as input. All of it is public."""
+
+import dataclasses
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import jax
+import numpy as np
+
+from dpshift import checks
+from dpshift.checks import DpshiftError
+from dpshift.data.columns import Column
+from dpshift.data.delimited import Dialect
+from dpshift.data.images import Layout
+from dpshift.data.lazy import Inputs
+from dpshift.release import array_files, image_files, rows
+from dpshift.tabular import model_file
+from dpshift.tabular.features import Featurizer
+from dpshift.tabular.model import read_like
+
+
+class TableReading(NamedTuple):
+    dialect: Dialect
+    featurizer: Featurizer
+
+    def rows(self, columns: Sequence[Column]) -> Inputs:
+        return rows.as_inputs(self.featurizer.transform(columns))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Intake:
+    """The shape and type of one row, and for a model of a table, how cells become such rows."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    table: TableReading | None = None
+
+    @classmethod
+    def of(cls, x: Inputs) -> Self:
+        return cls(x.shape[1:], jax.dtypes.canonicalize_dtype(x.dtype))
+
+    @property
+    def blank(self) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((1, *self.shape), self.dtype)
+
+    @property
+    def layout(self) -> Layout:
+        if self.dtype != np.uint8 or len(self.shape) != 3 or self.shape[2] not in (1, 3):
+            raise DpshiftError(
+                f"the model takes {self.dtype} rows of shape {self.shape}, not image files; save "
+                "them as x in an .npz file"
+            )
+        return Layout(self.shape[1], self.shape[0], self.shape[2] == 1)
+
+    def rows(self, x: Any) -> Inputs:
+        """From arrays, or from the path of a table, an .npz file, an image or a folder of them."""
+        if isinstance(x, str | os.PathLike):
+            x = self._read(Path(x).expanduser())
+        elif self.table and np.shape(x)[1:] != self.shape:
+            raise DpshiftError("this model reads tables; give it the path of a CSV or TSV file")
+        x = rows.as_inputs(x)
+        # Grey images come with and without an axis for their one channel.
+        if (*x.shape[1:], 1) == self.shape or x.shape[1:] == (*self.shape, 1):
+            x = np.asarray(x).reshape(len(x), *self.shape)
+        if x.shape[1:] != self.shape:
+            raise DpshiftError(
+                f"the model takes rows of shape {self.shape}, not {x.shape[1:]}; give it a batch "
+                "of rows like those that it was trained on"
+            )
+        if (x.dtype == np.uint8) != (self.dtype == np.uint8):
+            raise DpshiftError(
+                f"the model was trained on {self.dtype} inputs and these are {x.dtype}; convert "
+                "them, since uint8 alone is read as pixels and divided by 255"
+            )
+        return x
+
+    def _read(self, path: Path) -> Inputs:
+        if self.table:
+            dialect, featurizer = self.table
+            table = read_like(path, featurizer.names, Dialect(), dialect)
+            return self.table.rows(featurizer.parse(table))
+        if image_files.are_at(path):
+            return image_files.pixels(image_files.listed(path), self.layout)
+        return array_files.inputs(path, self.dtype)
+
+    def as_record(self) -> dict[str, Any]:
+        table = None
+        if self.table:
+            dialect, featurizer = self.table
+            table = {
+                "dialect": dataclasses.asdict(dialect),
+                "columns": featurizer.names,
+                "kinds": featurizer.kinds,
+                "buckets": featurizer.buckets,
+                "knots": featurizer.knots.tolist(),
+            }
+        return {"shape": self.shape, "dtype": self.dtype.name, "table": table}
+
+    @classmethod
+    def from_record(cls, record: dict[str, Any]) -> Self:
+        shape = tuple(checks.integer("shape", size, at_least=1) for size in record["shape"])
+        table = record["table"] and TableReading(*model_file.reading_from(record["table"]))
+        if table and shape != (table.featurizer.size,):
+            raise ValueError("its columns do not match its inputs")
+        return cls(shape, np.dtype(record["dtype"]), table)

@@ -1,0 +1,167 @@
+"""A released model and its file, which hold public input and what the guarantee covers."""
+
+import dataclasses
+import os
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from scipy import special
+
+from dpshift import archive, checks
+from dpshift.checks import DpshiftError
+from dpshift.privacy.guarantee import Guarantee
+from dpshift.release import architectures, rows, scoring
+from dpshift.release.account import Account
+from dpshift.release.intake import Intake
+from dpshift.tabular import model_file
+from dpshift.training import network as networks
+from dpshift.training.network import Model, Network
+from dpshift.training.trained import batched_outputs
+
+FORMAT, FORMAT_VERSION = "dpshift released model", 1
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class ReleasedModel:
+    """A model with its privacy statement, and with no diagnostic of the run that made it.
+
+    Attributes:
+      classes: the label of each output; None for a model with the user's own loss and no classes.
+      threshold: the probability from which the second of two classes is predicted, if not 0.5.
+      weights: None where a file of the user's own model was opened without that model.
+    """
+
+    account: Account
+    architecture: dict[str, Any]
+    intake: Intake
+    classes: tuple[rows.Label, ...] | None
+    weights: tuple[Network, dict[str, Any]] | None
+    threshold: float | None = None
+
+    def __repr__(self) -> str:
+        return f"<released {self.architecture['name']}: {self.guarantee}>"
+
+    @property
+    def guarantee(self) -> Guarantee:
+        """The one to quote. After tuning it is the whole search's."""
+        return self.account.guarantee
+
+    @property
+    def run_guarantee(self) -> Guarantee:
+        """After tuning, what the winner would have had as the only run."""
+        return self.account.run_guarantee
+
+    @property
+    def statement(self) -> str:
+        return "\n".join(self.account.lines)
+
+    @property
+    def variables(self) -> dict[str, Any]:
+        return self._weights()[1]
+
+    def outputs(self, x: Any) -> np.ndarray:
+        """For a batch of rows or the path of a file of them. A classifier's are logits."""
+        return batched_outputs(*self._weights(), self.intake.rows(x))
+
+    def predict(self, x: Any) -> np.ndarray:
+        """Each row's class."""
+        numbers, _ = classified(self, x)
+        return np.array(self.classes)[numbers]
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the file whole. It replaces an earlier released model, and no other file."""
+        path = Path(path).expanduser()
+        if path.exists() and not (path.is_file() and (is_model(path) or not path.stat().st_size)):
+            raise DpshiftError(f"{path} exists and is not a released model; choose another name")
+        if not path.parent.is_dir():
+            raise DpshiftError(f"there is no folder {path.parent}; create it or choose another")
+        header = self.account.as_record() | {
+            "model": self.architecture,
+            "classes": self.classes,
+            "threshold": self.threshold,
+            "inputs": self.intake.as_record(),
+        }
+        archive.save(path, FORMAT, FORMAT_VERSION, header, self.variables)
+
+    def _weights(self) -> tuple[Network, dict[str, Any]]:
+        if self.weights is None:
+            raise DpshiftError(
+                f"the file holds the weights of a {self.architecture['name']} and not its code; "
+                "in Python, pass that model as dpshift.load_model(path, model=...)"
+            )
+        return self.weights
+
+
+def classified(model: ReleasedModel, x: Any) -> tuple[np.ndarray, np.ndarray]:
+    """Each row's class number, and the probability of each class."""
+    if model.classes is None:
+        raise DpshiftError("this model has its own loss and no classes; in Python, use its outputs")
+    probabilities = special.softmax(scoring.as_logits(model.outputs(x)), axis=1)
+    if model.threshold is None:
+        return probabilities.argmax(axis=1), probabilities
+    return (probabilities[:, 1] >= model.threshold).astype(int), probabilities
+
+
+def is_model(path: Path) -> bool:
+    return path.is_file() and archive.holds(path, FORMAT)
+
+
+def load_model(path: str | os.PathLike[str], *, model: Model | None = None) -> ReleasedModel:
+    """Opens a file from `release_model` or `dpshift train`. It runs no code from the file.
+
+    Args:
+      path: the file.
+      model: your own Flax model, built as it was for training. Shipped models need none, and
+        neither do `statement` and `guarantee`.
+    """
+    path = Path(path).expanduser()
+    if path.is_file() and not is_model(path) and model_file.is_model(path):
+        raise DpshiftError(f"{path} is from `dpshift fit`; use it with `dpshift predict`")
+    stored = archive.load(path, FORMAT, FORMAT_VERSION)
+    try:
+        released = _without_weights(stored.header)
+        shipped = architectures.rebuilt(released.architecture)
+    except KeyError as error:
+        raise _damaged(path, f"it has no field {error}") from error
+    except (ValueError, TypeError, AttributeError, IndexError, OverflowError) as error:
+        raise _damaged(path, error) from error
+    if (model := shipped if model is None else model) is None:
+        return released
+    network, template, output = traced(model, released.intake)
+    variables = stored.like(template)
+    if released.classes and classes_of(output) != len(released.classes):
+        raise _damaged(path, "its classes do not match the model's outputs")
+    return dataclasses.replace(released, weights=(network, variables))
+
+
+def traced(model: Model, intake: Intake) -> tuple[Network, Any, jax.ShapeDtypeStruct]:
+    """A model's structure, the shapes of its variables, and the shape of one row's output."""
+    found = []
+
+    def run(x: jax.Array) -> tuple[Any, jax.Array]:
+        network, variables = networks.split(jax.random.key(0), model, x)
+        found.append(network)
+        return variables, network.apply(variables, networks.as_inputs(x))[0]
+
+    shapes = jax.eval_shape(run, intake.blank)
+    return found[0], *shapes
+
+
+def classes_of(output: jax.ShapeDtypeStruct) -> int:
+    """How many classes an output of this shape tells apart."""
+    return max(output.size, 2)
+
+
+def _without_weights(header: dict[str, Any]) -> ReleasedModel:
+    classes = None if header["classes"] is None else rows.declared(header["classes"])
+    if (threshold := header["threshold"]) is not None:
+        checks.number("threshold", threshold, above=0, below=1)
+    architecture = {name: header["model"][name] for name in ("name", "arguments")}
+    account, intake = Account.from_record(header), Intake.from_record(header["inputs"])
+    return ReleasedModel(account, architecture, intake, classes, None, threshold)
+
+
+def _damaged(path: Path, problem: object) -> DpshiftError:
+    return DpshiftError(f"{path} is a damaged {FORMAT} ({problem}); restore a copy")

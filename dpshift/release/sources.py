@@ -1,0 +1,95 @@
+"""The files of `dpshift train` as labelled rows. No row has a say in how another is read."""
+
+import dataclasses
+import math
+import warnings
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from dpshift.data.delimited import Dialect
+from dpshift.data.images import Layout
+from dpshift.data.lazy import Inputs
+from dpshift.privacy.units import Units
+from dpshift.release import array_files, image_files
+from dpshift.release.intake import Intake, TableReading
+from dpshift.release.rows import Rows
+from dpshift.tabular.evaluation import HeldOut
+from dpshift.tabular.fit import Roles, TrainingSet
+from dpshift.tabular.labels import Target, persons_of
+
+BUCKETS = 2048
+
+
+class Source(NamedTuple):
+    """`unit` is what a person is called, if rows have them."""
+
+    rows: Rows
+    unit: str | None
+    intake: Intake
+    test: tuple[Inputs, np.ndarray] | None
+
+    @property
+    def clip_norm(self) -> float:
+        """For a table, about the longest gradient: clipping more would understate a rare risk."""
+        table = self.intake.table
+        return round(math.sqrt(2 * len(table.featurizer.names)), 2) if table else 1.0
+
+    @property
+    def model(self) -> str:
+        shape = self.intake.shape
+        if self.intake.dtype != np.uint8 or len(shape) != 3 or min(shape[:2]) < 16:
+            return "logistic"
+        return "grey_cnn" if shape[2] == 1 else "cifar_cnn"
+
+
+def of_table(path: Path, test: Path | None, roles: Roles, dialect: Dialect, buckets: int) -> Source:
+    """Its knots are the public bounds alone, so reading costs no budget."""
+    data = TrainingSet.read(path, roles, dialect)
+    held_out = None if test is None else HeldOut.read(test, data, dialect)
+    reading = TableReading(data.dialect, dataclasses.replace(data.featurizer, buckets=buckets))
+    x = reading.rows(data.columns)
+    return Source(
+        Rows(x, data.labels, data.units),
+        roles.unit,
+        Intake(x.shape[1:], x.dtype, reading),
+        held_out and (reading.rows(held_out.columns), held_out.labels),
+    )
+
+
+def of_arrays(
+    path: Path, test: Path | None, target: Target, label: str, unit: str | None
+) -> Source:
+    def labelled(path: Path) -> tuple[Inputs, np.ndarray]:
+        x = array_files.inputs(path)
+        return x, target.numbers_of(*array_files.cells(path, label, len(x)))
+
+    names, (x, y) = array_files.opened(path).names, labelled(path)
+    ids = array_files.UNITS if unit is None and array_files.UNITS in names else unit
+    units = Units(len(y)) if ids is None else persons_of(*array_files.cells(path, ids, len(y)))
+    if ids is None and (unused := sorted(set(names) - {array_files.INPUTS, label})):
+        warnings.warn(
+            f"{path}: {', '.join(unused)} is not used; if it holds person ids, name it with --unit",
+            stacklevel=2,
+        )
+    intake, held_out = Intake.of(x), None if test is None else labelled(test)
+    person = "person" if ids == array_files.UNITS else ids
+    return Source(
+        Rows(x, y, units), person, intake, held_out and (intake.rows(held_out[0]), held_out[1])
+    )
+
+
+def of_images(
+    root: Path, test: Path | None, target: Target, unit: str | None, layout: Layout
+) -> Source:
+    def labelled(root: Path, paths: list[Path]) -> tuple[Inputs, np.ndarray]:
+        y = target.numbers_of(*image_files.cells(root, paths, 0))
+        return image_files.pixels(paths, layout), y
+
+    paths = image_files.listed(root)
+    image_files.check_levels(root, paths, has_persons=unit is not None)
+    units = Units(len(paths)) if unit is None else persons_of(*image_files.cells(root, paths, 1))
+    held_out = None if test is None else labelled(test, image_files.listed(test))
+    x, y = labelled(root, paths)
+    return Source(Rows(x, y, units), unit, Intake.of(x), held_out)
