@@ -97,7 +97,7 @@ class Account:
 
     @classmethod
     def from_record(cls, record: dict[str, Any]) -> Self:
-        """Accounts for the stored plans again, and refuses a record that claims more than they give."""
+        """Accounts for the stored plans again, and refuses a record that claims more."""
         candidates = [
             Candidate(Plan(**c["plan"]), c["learning_rate"]) for c in record["candidates"]
         ]

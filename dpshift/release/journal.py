@@ -1,4 +1,4 @@
-"""How far a release has come, and the folder in which that outlives a crash. All of it is secret."""
+"""How far a release has come, and the folder that keeps it through a crash. It is secret."""
 
 import contextlib
 import dataclasses
@@ -86,13 +86,13 @@ def kept(folder: Path | None, fresh: Journal) -> Iterator[Journal]:
 
 
 def remove(folder: Path) -> None:
-    """Once its model is saved, or if it holds no run."""
+    """For a folder that `kept` has accepted, once its model is saved."""
     shutil.rmtree(folder)
 
 
 def _make(folder: Path) -> None:
     if folder.exists() and not (folder / _RECORD).exists():
-        is_empty = folder.is_dir() and all(n.startswith(".") for n in os.listdir(folder))
+        is_empty = folder.is_dir() and all(n.endswith((".lock", ".tmp")) for n in os.listdir(folder))
         if not is_empty:
             raise DpshiftError(f"{folder} exists and is not a checkpoint; move it or name another")
     try:

@@ -1,0 +1,259 @@
+import dataclasses
+import os
+import stat
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+
+import dpshift
+from dpshift import DpshiftError
+from dpshift.privacy import keys, scores
+from dpshift.privacy.search import RANDOM_STOPPING, Search
+from dpshift.release import training
+
+PERSONS = np.arange(200) // 2
+MANY_RATES = [0.1 * number for number in range(1, 21)]
+
+
+class Crash(BaseException):
+    pass
+
+
+def kernel(released):
+    return np.asarray(released.variables["params"]["Dense_0"]["kernel"])
+
+
+@pytest.fixture
+def runs(monkeypatch):
+    """The run, the rows and the persons of each call of the trainer."""
+    seen, train = [], training.train_stacked
+
+    def recording(runs, model, data, **options):
+        seen.append((runs[0], data[0], options["units"]))
+        return train(runs, model, data, **options)
+
+    monkeypatch.setattr(training, "train_stacked", recording)
+    return seen
+
+
+def test_it_learns_within_the_epsilon_of_the_plan_that_ran(release, data, runs):
+    released = release()
+    assert (released.predict(data[0]) == data[1]).mean() > 0.85
+    ((run, _, _),) = runs
+    spent = dpshift.epsilon(
+        noise_multiplier=run.plan.noise_multiplier, sampling_rate=1, steps=10, delta=1e-5
+    )
+    assert 7.9 < spent == released.guarantee.epsilon <= 8
+    assert released.run_guarantee == released.guarantee
+    for words in ("one row", "add/remove", "Threefry", "not cryptographic", "floating-point"):
+        assert words in released.statement
+
+
+def test_the_key_is_new_each_time_and_is_stored_nowhere(release, runs, tmp_path):
+    first, second = release(checkpoint=tmp_path / "state"), release()
+    assert not np.array_equal(kernel(first), kernel(second))
+    first.save(tmp_path / "model.npz")
+    stored = b"".join(path.read_bytes() for path in tmp_path.rglob("*.npz"))
+    for key in (runs[0][0].key, *jax.random.split(runs[0][0].key)):
+        assert np.asarray(jax.random.key_data(key)).tobytes() not in stored
+    assert runs[0][0].init_key == runs[1][0].init_key
+
+
+def test_neighbours_give_files_that_differ_only_in_weights(
+    release, data, members, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(keys, "secret_key", lambda: jax.random.key(1))
+    # Only the first person has the class "yes". In the neighbour they have one other row.
+    x, y = data[0], np.where(PERSONS == 0, "yes", "no")
+    other = (np.vstack([np.full((1, 4), 1e30, np.float32), x[2:]]), y[1:].copy())
+    other[1][0] = "no"
+    release((x, y), units=PERSONS, unit="patient").save(tmp_path / "a")
+    release(other, units=PERSONS[1:], unit="patient").save(tmp_path / "b")
+    (header, weights), (other_header, other_weights) = map(members, [tmp_path / n for n in "ab"])
+    assert header == other_header
+    assert header["guarantee"]["unit"] == "all rows of one patient"
+    assert header["candidates"][0]["plan"]["num_examples"] == 100
+    assert set(weights) == {"params/Dense_0/bias.npy", "params/Dense_0/kernel.npy"}
+    assert {n: len(w) for n, w in weights.items()} == {n: len(w) for n, w in other_weights.items()}
+    assert weights != other_weights
+
+
+def test_a_search_scores_on_other_persons_and_releases_the_winner(release, data, runs, monkeypatch):
+    scored, auc = [], scores.noisy_auc
+
+    def recording(key, log_odds, y, units, mu):
+        scored.append((auc(key, log_odds, y, units, mu), log_odds, units.count, mu))
+        return scored[-1][0]
+
+    monkeypatch.setattr(scores, "noisy_auc", recording)
+    released = release(units=PERSONS, learning_rate=[0.01, 0.3])
+    search = Search(tuple(run.plan for run, _, _ in runs))
+    assert released.guarantee == search.guarantee
+    assert released.run_guarantee.epsilon < 7.9 < released.guarantee.epsilon <= 8
+    assert [row[2:] for row in scored] == [(15, search.score_mu)] * 2
+    assert runs[0][0].key != runs[1][0].key
+
+    is_trained_on = np.isin(data[0][:, 0], runs[0][1][:, 0])
+    assert set(np.bincount(PERSONS, is_trained_on)) == {0, 2}
+    assert is_trained_on.sum() == 170
+    best, log_odds, _, _ = max(scored, key=lambda row: row[0])
+    held_out = np.diff(released.outputs(data[0][~is_trained_on]))[:, 0]
+    np.testing.assert_allclose(held_out, log_odds, atol=1e-5)
+    assert f"noisy auc is {best:.3f}" in released.statement
+    assert released.statement.startswith(f"Whole search: {search.guarantee}\nThis run: epsilon")
+
+
+def test_a_crashed_search_keeps_its_draws_and_tells_no_trial_count(
+    release, runs, members, tmp_path, monkeypatch
+):
+    draws = iter([[4, 9, 4], [1], [2]])
+    monkeypatch.setattr(Search, "trials", lambda self, rng: next(draws))
+    options = {"units": PERSONS, "learning_rate": MANY_RATES, "epsilon": 1.0}
+    options["checkpoint"] = folder = tmp_path / "state"
+    shares = []
+
+    def crash_in_the_second_trial(share):
+        shares.append(share)
+        if len(shares) > 10:
+            raise Crash
+
+    with pytest.raises(Crash):
+        release(**options, on_progress=crash_in_the_second_trial)
+    assert shares[9:] == [1.0, 0.1]
+    assert os.name != "posix" or stat.S_IMODE(folder.stat().st_mode) == 0o700
+    released = release(**options, on_progress=shares.append)
+    assert len(shares) == 11 + 20
+    rates = [run.settings["learning_rate"] for run, _, _ in runs]
+    assert rates == [MANY_RATES[number] for number in (4, 9, 4, 9, 4)]
+    assert all(np.array_equal(x, runs[0][1]) for _, x, _ in runs)
+    assert RANDOM_STOPPING in released.guarantee.accountant
+
+    again = release(**options, on_progress=shares.append)
+    assert len(shares) == 31
+    assert np.array_equal(kernel(again), kernel(released))
+    assert again.statement == released.statement
+    released.save(tmp_path / "model")
+    assert set(members(tmp_path / "model")[0]["selection"]) == {
+        *("held_out", "mu", "score", "noisy_score")
+    }
+    assert "trial" not in str(members(tmp_path / "model")[0])
+
+
+def test_a_checkpoint_serves_only_its_own_run(release, data, tmp_path):
+    folder = tmp_path / "state"
+    with pytest.raises(DpshiftError, match="averaging"):
+        release(checkpoint=folder, averaging=2, epochs=3)
+
+    def second_writer(share):
+        with pytest.raises(DpshiftError, match="another process"):
+            release(checkpoint=folder)
+
+    release(checkpoint=folder, on_progress=second_writer)
+    for change, name in (
+        ({"epsilon": 4}, "epsilon"),
+        ({"learning_rate": 0.2}, "learning rate"),
+        ({"data": (data[0][::-1], data[1])}, "data"),
+        ({"averaging": 0.5}, "averaging"),
+    ):
+        with pytest.raises(DpshiftError, match=f"differs in.* {name}"):
+            release(checkpoint=folder, **change)
+    (folder / "trial-0.npz").unlink()
+    with pytest.raises(DpshiftError, match="lost a trained model"):
+        release(checkpoint=folder)
+    with pytest.raises(DpshiftError, match="not a checkpoint"):
+        release(checkpoint=tmp_path)
+
+
+def test_a_model_that_diverged_is_not_released_and_wins_no_search(release):
+    with pytest.raises(DpshiftError, match="diverged"):
+        release(learning_rate=1e38, clip_norm=1e6)
+    released = release(units=PERSONS, learning_rate=[1e38, 1e-7], clip_norm=1e6, score="accuracy")
+    assert "learning rate 1e-07" in released.statement
+
+
+class Mine(nnx.Module):
+    def __init__(self, seed, width=3):
+        rngs = nnx.Rngs(seed)
+        self.body, self.head = nnx.Linear(4, width, rngs=rngs), nnx.Linear(width, 1, rngs=rngs)
+        self.dropout = nnx.Dropout(0.1, rngs=rngs)
+
+    def __call__(self, x):
+        return self.head(self.dropout(self.body(x)))[:, 0]
+
+
+def test_one_s_own_model_loss_optimiser_and_score(data, tmp_path):
+    x, model = data[0], Mine(0)
+    released = dpshift.release_model(
+        model,
+        (x, x[:, 0]),
+        epsilon=8,
+        epochs=3,
+        loss=lambda output, y: (output - y) ** 2,
+        optimizer=optax.sgd(0.1),
+        clip_norm=[0.5, 1],
+        score=lambda output, y: jnp.exp(-jnp.abs(output - y)),
+        frozen=lambda path: path.startswith("body"),
+    )
+    params = released.variables["params"]
+    assert np.array_equal(params["body"]["kernel"][...], model.body.kernel[...])
+    assert not np.array_equal(params["head"]["kernel"][...], model.head.kernel[...])
+    released.save(path := tmp_path / "mine.npz")
+    assert np.array_equal(dpshift.load_model(path, model=Mine(1)).outputs(x), released.outputs(x))
+    assert dpshift.load_model(path).statement == released.statement
+    with pytest.raises(DpshiftError, match="weights of a Mine and not its code"):
+        dpshift.load_model(path).outputs(x)
+    with pytest.raises(DpshiftError, match="another model"):
+        dpshift.load_model(path, model=Mine(0, width=5))
+    with pytest.raises(DpshiftError, match="use its outputs"):
+        released.predict(x)
+
+
+def with_cell(array, value):
+    changed = array.astype(type(value) if isinstance(value, float) else object)
+    changed[7] = value
+    return changed
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda x, y: {"epsilon": 0}, "epsilon must be"),
+        (lambda x, y: {"delta": 1}, "delta must be"),
+        (lambda x, y: {"data": x}, "must be a pair"),
+        (lambda x, y: {"data": (x, y[1:])}, "each with a label"),
+        (lambda x, y: {"data": (with_cell(x, np.nan), y)}, "NaN"),
+        (lambda x, y: {"data": (x.astype(str), y)}, "give numbers"),
+        (lambda x, y: {"data": (x, with_cell(y, "maybe"))}, "row 7 has the label 'maybe'"),
+        (lambda x, y: {"data": (x, np.arange(200)), "classes": None}, "from 0 to 1"),
+        (lambda x, y: {"classes": None}, "declare named labels"),
+        (lambda x, y: {"classes": "no,yes"}, "classes must list"),
+        (lambda x, y: {"classes": ["no", "yes", "maybe"]}, "2 outputs for 3 classes"),
+        (lambda x, y: {"model": nn.Dense}, "must be a Flax"),
+        (lambda x, y: {"units": PERSONS[1:]}, "199 ids"),
+        (lambda x, y: {"unit": "patient"}, "as units"),
+        (lambda x, y: {"batch_size": 201}, "smaller batch"),
+        (lambda x, y: {"learning_rate": []}, "empty list"),
+        (lambda x, y: {"clip_norm": np.inf}, "clip_norm must be"),
+        (lambda x, y: {"optimizer": optax.adam}, "with a learning_rate"),
+        (lambda x, y: {"optimizer": optax.adam(1), "learning_rate": 1}, "rate already"),
+        (lambda x, y: {"clip_norm": [1, 2], "score": "f1"}, "unknown score"),
+        (lambda x, y: {"clip_norm": [1, 2], "score": lambda o, y: o}, "one number"),
+        (lambda x, y: {"clip_norm": [1, 2], "data": (x[:3], y[:3])}, "too few to tune"),
+    ],
+)
+def test_bad_input_is_refused_before_any_step(release, data, runs, change, message):
+    with pytest.raises(DpshiftError, match=message):
+        release(**change(*data))
+    assert not runs
+
+
+def test_a_threshold_moves_the_class(release, data):
+    released = release()
+    log_odds = np.diff(released.outputs(data[0]))[:, 0]
+    flagged = dataclasses.replace(released, threshold=0.2).predict(data[0]) == "yes"
+    assert np.array_equal(flagged, log_odds >= np.log(0.2 / 0.8))
