@@ -11,9 +11,8 @@ import optax
 
 from dpshift import checks
 from dpshift.checks import DpshiftError
-from dpshift.privacy.plan import Plan
+from dpshift.privacy.plan import Plan, steps_for
 from dpshift.privacy.search import Search
-from dpshift.privacy.plan import steps_for
 
 _MOMENTUM = 0.9
 _BATCHES_AN_EPOCH, _SMALLEST_BATCH, _LARGEST_BATCH = 25, 256, 4096

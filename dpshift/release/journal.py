@@ -92,7 +92,9 @@ def remove(folder: Path) -> None:
 
 def _make(folder: Path) -> None:
     if folder.exists() and not (folder / _RECORD).exists():
-        is_empty = folder.is_dir() and all(n.endswith((".lock", ".tmp")) for n in os.listdir(folder))
+        is_empty = folder.is_dir() and all(
+            n.endswith((".lock", ".tmp")) for n in os.listdir(folder)
+        )
         if not is_empty:
             raise DpshiftError(f"{folder} exists and is not a checkpoint; move it or name another")
     try:
