@@ -29,7 +29,7 @@ def run(command: str, argv: Sequence[str]) -> None:
     arguments.parse(command, values, argv)
     arguments.require(values, "out")
 
-    from dpshift.studies import journal, pipeline
+    from dpshift.studies import execution, journal, pipeline
 
     compile_cache.enable()
     folder = Path(values.out).expanduser()
@@ -42,5 +42,5 @@ def run(command: str, argv: Sequence[str]) -> None:
     for number, (name, study) in enumerate(studies.items(), start=1):
         print(f"[{number}/{len(studies)}] {name}: {len(study.runs)} runs", file=sys.stderr)
         with progress.showing(name) as on_progress:
-            pipeline.execute(study, on_progress)
+            execution.execute(study, on_progress)
     report.publish([folder])

@@ -6,9 +6,10 @@ import re
 import jax
 
 from dpshift.cli.report import aligned
+from dpshift.privacy.guarantee import unit_name
 from dpshift.report.parts import epsilon_text
 from dpshift.studies import timing
-from dpshift.studies.pipeline import Prepared
+from dpshift.studies.execution import Prepared
 from dpshift.studies.shift_run import ShiftRun
 
 
@@ -17,15 +18,16 @@ def show(study: Prepared, stack_size: int | None) -> None:
     print(f"{config['study']} on {study.record['data']['name']}: {len(runs):,} runs", flush=True)
     networks = [run.source for run in runs if isinstance(run.source, ShiftRun)]
     if plans := collections.Counter(map(_plan_row, networks)):
-        header = ("Training set", "Method", "Batch", "Steps", "Sigma", "Epsilon", "Runs")
+        searched = ["Whole search"] * (config["tuning"] == "private")
+        header = ("Training set", "Method", "Batch", "Steps", "Sigma", "Epsilon", *searched, "Runs")
         print(*aligned([header, *((*row, str(count)) for row, count in plans.items())]), sep="\n")
     others = (re.sub(r", seed \d+$", "", run.label) for run in runs if run.source is None)
     for label, count in collections.Counter(others).items():
         print(f"  {label}: {count} {'run' if count == 1 else 'runs'}")
-    print(
-        f"Each epsilon is for one run, at delta {config['delta']:g} (one row, add/remove).",
-        flush=True,
-    )
+    person = config["data"]["unit"] or "person" if "persons" in study.record["data"] else None
+    named = (run.plan.protected for run in networks if run.plan.noise_multiplier)
+    unit = " or ".join(sorted(set(named))) or unit_name(person)
+    print(f"Epsilon is for one run, at delta {config['delta']:g} ({unit}, add/remove).", flush=True)
     print(f"Estimated time on this machine: {_duration(timing.seconds(runs, stack_size))}.")
     if (devices := jax.device_count()) > 1:
         print(f"That is on one of its {devices} devices.")
@@ -40,7 +42,9 @@ def _plan_row(run: ShiftRun) -> tuple[str, ...]:
     epsilon = epsilon_text(guarantee.epsilon)
     epsilon += "" if guarantee.accountant == "none" else f" by {guarantee.accountant}"
     sizes = (f"{plan.batch_size:g}", f"{plan.steps:,}", f"{plan.noise_multiplier:.4g}")
-    return run.scenario.name, run.name, *sizes, epsilon
+    trial, searched = run.point.trial, run.config.tuning == "private"
+    whole = trial and f"{epsilon_text(trial.search.guarantee.epsilon)} by {trial.search.way}"
+    return run.scenario.name, run.name, *sizes, epsilon, *[whole or ""] * searched
 
 
 def _duration(seconds: float) -> str:

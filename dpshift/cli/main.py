@@ -1,5 +1,6 @@
 """The `dpshift` command, which the scripts in `experiments/` call too."""
 
+import errno
 import importlib
 import os
 import sys
@@ -70,9 +71,11 @@ def run(arguments: Sequence[str]) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except OSError as error:
-        return _fail(f"{error.filename or 'a file'}: {error.strerror or error}", 1)
+        is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+        fix = "; free some space, and run the same command again" if is_full else ""
+        return _fail(f"{error.filename or 'a file'}: {error.strerror or error}{fix}", 1)
     except KeyboardInterrupt:
-        if command in ("fit", "predict", "epsilon", "datasets"):
+        if command not in COMMANDS or COMMANDS[command][0] not in ("study", "demo"):
             return _fail("interrupted", 130)
         return _fail(
             "interrupted; `dpshift report` shows the finished runs, and the same command goes on",

@@ -32,7 +32,7 @@ _COLUMN_FLAGS = {
     "label": "of your own table, the column to predict",
     "classes": "its values, in order (default: all that occur)",
     "groups": "the columns to score by",
-    "unit": "the column that says whose row it is",
+    "unit": "the column that says whose row it is; epsilon is then for all of a person's rows",
     "domain": "the column that shifts",
     "train_domains": "its values to train on",
 }
@@ -55,7 +55,7 @@ def run(command: str, argv: Sequence[str]) -> None:
     if not values.dry_run:
         arguments.require(values, "out")
 
-    from dpshift.studies import config, pipeline
+    from dpshift.studies import config, execution, folder, pipeline
     from dpshift.studies.schedule import Layout
 
     layout = Layout(values.split, checks.parse_number(values.stack_size))
@@ -75,15 +75,15 @@ def run(command: str, argv: Sequence[str]) -> None:
 
         study = pipeline.prepare(settings, None)
         if values.out:
-            pipeline.check_folder(Path(values.out).expanduser(), study.record)
+            folder.check(Path(values.out).expanduser(), study.record)
         dry_run.show(study, layout.stack_size)
         return
     study = pipeline.prepare(settings, values.out)
-    finished = f", of which {len(study.finished)} have finished" if study.finished else ""
+    finished = f", of which {n} have finished" if (n := execution.finished_runs(study)) else ""
     name = study.record["data"]["name"]
     print(f"{command} on {name}: {len(study.runs)} runs{finished}", file=sys.stderr)
     with progress.showing(command) as on_progress:
-        results = pipeline.execute(study, on_progress, layout, cluster.leave)
+        results = execution.execute(study, on_progress, layout, cluster.leave)
     if not results.is_complete and layout.split == "runs":
         print(
             "This worker has done its share, and the last to finish writes the report. If one was "

@@ -18,20 +18,20 @@ class Steps(NamedTuple):
 
     sigma: float
     rate: float
-    count: int
+    steps: int
 
 
 def of_all(runs: Mapping[Steps, int], delta: float) -> Bound:
     """Of releasing every run, each as many times as `runs` says."""
     totals: collections.Counter[tuple[float, float]] = collections.Counter()
     for run, times in runs.items():
-        totals[run.sigma, run.rate] += run.count * times
+        totals[run.sigma, run.rate] += run.steps * times
     parts = [Steps(*kind, count) for kind, count in totals.items()]
     if len(parts) == 1:
         return accounting.epsilon_bound(*parts[0], delta)
     if any(part.sigma == 0 for part in parts):
         return Bound(math.inf, "none")
-    mu = math.hypot(*(math.sqrt(part.count) / part.sigma for part in parts))
+    mu = math.hypot(*(math.sqrt(part.steps) / part.sigma for part in parts))
     full_batch = Bound(gaussian.gaussian_epsilon(mu, delta), "Gaussian DP")
     bound = min(full_batch, _from_divergences(sum(map(_divergences, parts)), delta))
     if not accounting.suits_pld(bound.epsilon, sum(totals.values()), delta):

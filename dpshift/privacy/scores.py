@@ -44,9 +44,24 @@ def noisy_mean(
 
 def noisy_auc(key: jax.Array, scores: np.ndarray, y: np.ndarray, units: Units, mu: float) -> float:
     """From histograms of the log-odds of classes 0 and 1. Rows of one bin count as ties."""
-    size = len(_EDGES) + 1
-    bins = np.searchsorted(_EDGES, np.nan_to_num(scores)) + size * (np.asarray(y) == 1)
-    counts = _noisy_counts(key, bins, np.ones((len(bins), 1)), 2 * size, units, mu)
-    negative, positive = np.where(counts > 1 / mu, counts, 0).reshape(2, size)
-    pairs = negative.sum() * positive.sum()
-    return float(positive @ (np.cumsum(negative) - negative / 2) / pairs) if pairs else 0.5
+    return float(np.nan_to_num(noisy_aucs(key, scores, y, units, mu, 0, 1)[0], nan=0.5))
+
+
+def noisy_aucs(
+    key: jax.Array,
+    scores: np.ndarray,
+    y: np.ndarray,
+    units: Units,
+    mu: float,
+    cells: np.ndarray | int,
+    num_cells: int,
+) -> np.ndarray:
+    """The same in each cell, as in `noisy_mean`. It is NaN where noise hides a class."""
+    size, places = len(_EDGES) + 1, 2 * np.clip(cells, 0, num_cells - 1) + (np.asarray(y) == 1)
+    bins = np.searchsorted(_EDGES, np.nan_to_num(scores)) + size * places
+    counts = _noisy_counts(key, bins, np.ones((len(bins), 1)), 2 * size * num_cells, units, mu)
+    kept = np.where(counts > 1 / mu, counts, 0).reshape(num_cells, 2, size)
+    negative, positive = kept[:, 0], kept[:, 1]
+    pairs = negative.sum(axis=1) * positive.sum(axis=1)
+    above = np.sum(positive * (np.cumsum(negative, axis=1) - negative / 2), axis=1)
+    return above / np.where(pairs > 0, pairs, np.nan)

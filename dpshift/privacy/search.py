@@ -9,7 +9,6 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Self
 
 import numpy as np
 from scipy import optimize
@@ -43,13 +42,13 @@ class Search:
             raise DpshiftError("a search needs one or more plans, alike in rows, delta and unit")
 
     @classmethod
-    def for_epsilon(cls, epsilon: float, plans: Sequence[Plan]) -> Self:
+    def for_epsilon(cls, epsilon: float, plans: Sequence[Plan]) -> "Search":
         """Those plans, with the least noise under which the whole search meets `epsilon`."""
         target, search = checks.number("epsilon", epsilon, above=0), cls(tuple(plans))
         delta, count = search.plans[0].delta, len(search.plans)
         sigmas = [_sigma(target, delta, p.sampling_rate, count * p.steps) for p in search.plans]
 
-        def scaled(log_scale: float) -> Self:
+        def scaled(log_scale: float) -> "Search":
             pairs = zip(search.plans, np.exp(log_scale) * np.array(sigmas), strict=True)
             return cls(tuple(dataclasses.replace(p, noise_multiplier=s) for p, s in pairs))
 

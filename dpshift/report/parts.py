@@ -13,6 +13,15 @@ _NOT_COVERED = (
     "These runs are seeded, so epsilon is that of the same run with a secret key. It does not "
     "cover validation rows, tuning, the preparation of inputs and labels, or these scores."
 )
+_NOT_COVERED_BY_A_SEARCH = (
+    "These runs are seeded, so epsilon is that of the same search with a secret key. It does not "
+    "cover the other methods and levels, the preparation of inputs and labels, or these scores."
+)
+_WHOLE_SEARCH = (
+    "Quote the whole search: it covers one seed's trials, their noisy scores on the validation "
+    "rows, and the choice of the winner. This run's epsilon and TV would hold only if nothing else "
+    "had been tried."
+)
 _WEAK = f"Weak: an epsilon of {formats.WEAK_EPSILON} or more promises almost no privacy."
 
 
@@ -44,16 +53,26 @@ def terms(table: pd.DataFrame, subject: str, with_tv: bool = True) -> tuple[str,
     private = table[table.epsilon < math.inf]
     if private.empty:
         return ()
+    searched = private[private.search_epsilon.notna()]
     first, accountants = private.iloc[0], ", ".join(sorted(private.accountant.unique()))
+    opening = f"Epsilon is for one {subject},"
+    if len(searched):
+        opening = "Each epsilon is"
+        accountants += f"; of a search: {' or '.join(sorted(searched.search_accountant.unique()))}"
     terms = (
-        f"Epsilon is for one {subject}, at delta = {first.delta:g} (unit: {first.unit}; "
+        f"{opening} at delta = {first.delta:g} (unit: {' or '.join(private.unit.unique())}; "
         f"neighbours: {first.relation}; accountant: {accountants})."
     )
     terms += " TV is replace-one total variation." if with_tv else ""
-    is_weak = private.epsilon.max() >= formats.WEAK_EPSILON
-    return (terms, _NOT_COVERED, _WEAK) if is_weak else (terms, _NOT_COVERED)
+    limits = (_WHOLE_SEARCH, _NOT_COVERED_BY_A_SEARCH) if len(searched) else (_NOT_COVERED,)
+    return terms, *limits, *[_WEAK] * bool(quoted_epsilon(private) >= formats.WEAK_EPSILON)
+
+
+def quoted_epsilon(runs: pd.DataFrame) -> float:
+    """The largest of any of them; that of the whole search where one was private."""
+    return runs.search_epsilon.fillna(runs.epsilon).max()
 
 
 def privacy_cells(runs: pd.DataFrame) -> tuple[str, str]:
-    """The largest epsilon and TV of any of them."""
-    return epsilon_text(runs.epsilon.max()), formats.upper_bound(runs.tv_replace_one.max(), 3)
+    """Their `quoted_epsilon`, and the largest TV of any one."""
+    return epsilon_text(quoted_epsilon(runs)), formats.upper_bound(runs.tv_replace_one.max(), 3)

@@ -1,8 +1,10 @@
 """What a report says about one study, as plain text and tables. It holds no markup."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from dpshift.privacy.guarantee import ROW
 from dpshift.report import margin, shift
 from dpshift.report.figures import Plot
 from dpshift.report.parts import Table, terms
@@ -61,11 +63,19 @@ def _warnings(results: Results) -> list[str]:
             "Some cells read n/a: their rows had one class, or predictions were constant or "
             "diverged."
         )
+    if diverged := int((results.table.metric == "diverged").sum()):
+        warnings.append(
+            f"{diverged} of {record['runs_done']} runs diverged; results.csv marks each with the "
+            "metric `diverged`."
+        )
     if len(record["config"]["seeds"]) == 1:
         warnings.append("One seed: the spread between runs is unknown.")
-    if record["config"]["delta"] * record["data"]["train_examples"] >= 1:
-        warnings.append("Delta is 1/n or more, which allows a whole row to be published.")
-    if (most := record["data"].get("rows_per_person", 1)) > 1:
+    data = record["data"]
+    if record["config"]["delta"] * min(data["train_examples"], data.get("persons", math.inf)) >= 1:
+        unit = "person" if "persons" in data else "row"
+        warnings.append(f"Delta is 1/n or more, which allows a whole {unit} to be published.")
+    is_by_row = ((table.unit == ROW) & (table.epsilon < math.inf)).any()
+    if is_by_row and (most := data.get("rows_per_person", 1)) > 1:
         warnings.append(f"Epsilon is for one row, and one person has up to {most} training rows.")
     if "merged" in record and record.get("own_parts"):
         warnings.append("Parts given from Python were matched across folders by name alone.")

@@ -4,6 +4,7 @@ import numpy as np
 
 from dpshift.checks import DpshiftError
 from dpshift.data.dataset import NO_GROUP, Dataset, Split
+from dpshift.privacy.units import Units
 
 
 def cells(dataset: Dataset, split: Split) -> np.ndarray:
@@ -16,8 +17,12 @@ def cells(dataset: Dataset, split: Split) -> np.ndarray:
     return np.unique(np.where(numbers == NO_GROUP, largest, numbers), return_inverse=True)[1]
 
 
-def sizes(dataset: Dataset) -> tuple[int, ...]:
-    return tuple(np.bincount(cells(dataset, dataset.train)).tolist())
+def sizes(dataset: Dataset, persons: Units | None = None) -> tuple[float, ...]:
+    """In rows, or in `persons`, each of whom counts in a group by the share of their rows."""
+    numbers = cells(dataset, dataset.train)
+    if persons is None:
+        return tuple(np.bincount(numbers).tolist())
+    return tuple(np.bincount(numbers, persons.counted(1)).round(6).clip(1).tolist())
 
 
 def evened(rng: np.random.Generator, dataset: Dataset, split: Split) -> Split:

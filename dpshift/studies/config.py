@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 from ml_collections import ConfigDict
 
-from dpshift import checks
+from dpshift import checks, limits
 from dpshift.checks import DpshiftError
 from dpshift.data.options import Texts
 from dpshift.studies.defaults import default_config
 from dpshift.studies.methods import LEVELS, METHODS, SETTINGS, Numbers
+from dpshift.studies.persons import PROTECTED
 from dpshift.studies.registry import STUDIES
 
 _GRIDS = {f"{method}.{name}" for method in METHODS for name in SETTINGS}
@@ -57,6 +58,7 @@ def resolve(settings: Mapping[str, Any] | ConfigDict) -> ConfigDict:
         default = Numbers() if name in _LEVELS else defaults[name]
         config.update_from_flattened_dict({name: like(default, name, value)})
     checks.number("delta", config.delta, above=0, below=1)
+    checks.one_of("protect", config.protect, PROTECTED)
     for seed in config.seeds:
         checks.integer("seeds", seed, at_least=0, at_most=2**32 - 1)
     for name in ("train_examples", "test_examples"):
@@ -97,6 +99,8 @@ def _sequence_like(default: tuple[Any, ...], name: str, value: Any) -> tuple[Any
     elif not isinstance(value, list | tuple | range | np.ndarray):
         value = [value]
     is_text = isinstance(default, Texts)
+    if not is_text:  # the names of columns have a limit of their own
+        limits.check_list(name, len(value))
     sample = "" if is_text else 0.0 if isinstance(default, Numbers) else next(iter(default), 0)
     items = tuple(_like(sample, name, item) for item in value)
     if default and not items and not is_text:

@@ -15,6 +15,7 @@ from dpshift.studies.registry import STUDIES
 _COMMON = {
     "seeds": (0, 1, 2),
     "delta": 1e-5,
+    "protect": "person",
     "features": {"model": "", "size": features.DEFAULT_SIZE},
 }
 _TRAINING = {
@@ -24,6 +25,7 @@ _TRAINING = {
     "metrics": TEXTS,
     "verdict_metric": "",
     "selection": "validation",
+    "tuning": "free",
     "train": {
         "epochs": 30.0,
         "patience": 10,

@@ -12,19 +12,30 @@ from ml_collections import ConfigDict
 from dpshift import checks
 from dpshift.checks import DpshiftError
 from dpshift.privacy.plan import Plan, steps_for
+from dpshift.privacy.search import Search
 from dpshift.studies.methods import LEVELS, METHODS, SETTINGS
+from dpshift.studies.persons import Protected
 
 _plan_for_epsilon = functools.lru_cache(maxsize=1024)(Plan.for_epsilon)
 
 
+class Trial(NamedTuple):
+    number: int
+    search: Search
+
+
 class Point(NamedTuple):
-    """`twin` is the plan that the method is named after. Noise alone has no such guarantee."""
+    """`twin` is the plan that the method is named after. Noise alone has no such guarantee.
+
+    Under private tuning it is a `trial` of a search.
+    """
 
     method: str
     twin: Plan
     learning_rate: float
     weight_decay: float
     target_epsilon: float | None
+    trial: Trial | None = None
 
     @property
     def plan(self) -> Plan:
@@ -49,8 +60,23 @@ class Point(NamedTuple):
         return dict(zip(SETTINGS, map(float, values), strict=True))
 
 
-def points(config: ConfigDict, method: str, n: int, group_sizes: tuple[int, ...]) -> list[Point]:
-    """`group_sizes` is empty unless the method is balanced."""
+def size(config: ConfigDict, method: str) -> int:
+    """At least the number of its points, without making them."""
+    lengths = (max(len(_given(config, method, name)[1]), 1) for name in SETTINGS)
+    return len(_levels(config, method)) * math.prod(lengths)
+
+
+def points(
+    config: ConfigDict,
+    method: str,
+    rows: int,
+    group_sizes: tuple[float, ...],
+    persons: Protected | None = None,
+) -> list[Point]:
+    """`group_sizes` is empty unless the method is balanced. Batches are of `persons`, if given."""
+    n = persons.units.count if persons else rows
+    # No unit joins a batch twice, so the smallest group limits a balanced one.
+    most = min(int(len(group_sizes) * min(group_sizes)), n) if group_sizes else n
 
     def positive(name: str, absent: float = math.nan) -> list[float]:
         source, values = _given(config, method, name)
@@ -60,7 +86,7 @@ def points(config: ConfigDict, method: str, n: int, group_sizes: tuple[int, ...]
     for (sigma, epsilon), clip_norm, batch_size in itertools.product(
         _levels(config, method),
         positive("clip_norm", math.inf),
-        _batch_sizes(config, method, n, group_sizes),
+        _batch_sizes(config, method, rows, most),
     ):
         shape: dict[str, Any] = {
             "num_examples": n,
@@ -69,6 +95,7 @@ def points(config: ConfigDict, method: str, n: int, group_sizes: tuple[int, ...]
             "clip_norm": clip_norm,
             "delta": config.delta,
             "group_sizes": group_sizes,
+            "unit": persons and persons.person,
         }
         plan = (
             _plan_for_epsilon(epsilon, **shape)
@@ -118,14 +145,12 @@ def _levels(config: ConfigDict, method: str) -> list[tuple[float, float | None]]
     raise DpshiftError(f"{method}.{LEVELS[0]} is empty; give some, or {method}.{LEVELS[1]}")
 
 
-def _batch_sizes(config: ConfigDict, method: str, n: int, groups: tuple[int, ...]) -> list[int]:
+def _batch_sizes(config: ConfigDict, method: str, rows: int, most: int) -> list[int]:
     source, values = _given(config, method, "batch_size")
     sizes = [checks.integer(f"{source}.batch_size", size, at_least=1) for size in values]
-    if max(sizes) > n:
+    if max(sizes) > rows:
         raise DpshiftError(
-            f"{source}.batch_size is {max(sizes)} but there are {n} training examples; set "
+            f"{source}.batch_size is {max(sizes)} but there are {rows} training examples; set "
             "erm.batch_size and sl.batch_size to that or less"
         )
-    # No row joins a batch twice, so the smallest group limits a balanced one.
-    most = len(groups) * min(groups) if groups else n
     return list(dict.fromkeys(min(size, most) for size in sizes))

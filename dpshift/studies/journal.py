@@ -1,4 +1,4 @@
-"""The finished runs of a study that is under way, a file each, so that no crash can lose one."""
+"""The runs of a study that is under way, a file each, so that no crash can lose one."""
 
 import gzip
 import hashlib
@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from dpshift.checks import DpshiftError
 from dpshift.outputs import write_bytes
 from dpshift.studies import store
 from dpshift.studies.config import flatten
@@ -16,6 +17,10 @@ from dpshift.studies.metrics import Row
 from dpshift.studies.runs import Run
 
 FOLDER = "finished-runs"
+PERSONS = "who is protected"
+# They join an identity only where they have an effect, so that older journals keep their names.
+OPTIONAL = ("tuning", PERSONS)
+_ROWS, _CHECKPOINT = ".json.gz", ".npz"
 
 
 def record_path(folder: Path) -> Path:
@@ -24,7 +29,11 @@ def record_path(folder: Path) -> Path:
 
 def identity(record: dict[str, Any]) -> dict[str, Any]:
     """What two attempts at one study have in common."""
-    return flatten(record["config"]) | {"data.dir": None, "the data": record["data"]["fingerprint"]}
+    data, found = record["data"], flatten(record["config"])
+    found |= {"data.dir": None, "the data": data["fingerprint"]}
+    found |= {PERSONS: data["persons_fingerprint"]} if "persons" in data else {}
+    found.pop("protect", None)
+    return {name: value for name, value in found.items() if (name, value) != ("tuning", "free")}
 
 
 def _short(value: Any) -> str:
@@ -35,17 +44,33 @@ def digest(record: dict[str, Any]) -> str:
     return _short([identity(record), record["own_parts"]])
 
 
-def _path(folder: Path, study: str, number: int, run: Run) -> Path:
+def _path(folder: Path, study: str, number: int, run: Run, suffix: str = _ROWS) -> Path:
     """Neither another study, nor a release that orders its runs otherwise, will find this file."""
-    return folder / FOLDER / f"{study}-{number}-{_short([run.label, run.settings])}.json.gz"
+    return folder / FOLDER / f"{study}-{number}-{_short([run.label, run.settings])}{suffix}"
+
+
+def begin(folder: Path, record: dict[str, Any]) -> None:
+    if not holds_work(folder):
+        (folder / FOLDER).mkdir(exist_ok=True)
+        store.save_record(record_path(folder), record | {"runs_done": 0}, 0)
+
+
+def holds_work(folder: Path) -> bool:
+    """A study that failed before it saved anything has no claim to its folder."""
+    saved = (path for end in (_ROWS, _CHECKPOINT) for path in (folder / FOLDER).glob(f"*{end}"))
+    return record_path(folder).is_file() and any(saved)
+
+
+def checkpoint_path(folder: Path, record: dict[str, Any], number: int, run: Run) -> Path:
+    return _path(folder, digest(record), number, run, _CHECKPOINT)
 
 
 def add(folder: Path, record: dict[str, Any], number: int, run: Run, rows: list[Row]) -> None:
     if not record_path(folder).exists():
-        (folder / FOLDER).mkdir(exist_ok=True)
-        store.save_record(record_path(folder), record | {"runs_done": 0}, 0)
+        begin(folder, record)
     text = json.dumps(rows, default=lambda number: number.item())
     write_bytes(_path(folder, digest(record), number, run), gzip.compress(text.encode(), 1))
+    checkpoint_path(folder, record, number, run).unlink(missing_ok=True)
 
 
 def _rows(path: Path) -> list[Row] | None:
@@ -73,18 +98,20 @@ def remove(folder: Path) -> None:
 
 
 def holds_a_study(folder: Path) -> bool:
-    return (folder / store.CONFIG).is_file() or record_path(folder).is_file()
+    return (folder / store.CONFIG).is_file() or holds_work(folder)
 
 
 def load(folder: Path) -> store.Results:
     """A folder's whole results if it has them, and otherwise all the runs that have finished."""
     stored = folder / store.CONFIG
-    if not record_path(folder).is_file() or (
+    if not holds_work(folder) or (
         stored.is_file() and store.is_complete(store.read_record(stored))
     ):
         return store.load(folder)
     record = store.read_record(record_path(folder))
-    paths = (folder / FOLDER).glob(f"{digest(record)}-*.json.gz")
+    paths = (folder / FOLDER).glob(f"{digest(record)}-*{_ROWS}")
     found = {int(path.name.split("-")[1]): _rows(path) for path in paths}
     kept = {number: rows for number, rows in found.items() if rows is not None}
+    if not kept:
+        raise DpshiftError(f"no run in {folder} has finished yet; let its study go on")
     return results(record, kept)

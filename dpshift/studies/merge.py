@@ -16,8 +16,8 @@ from dpshift.studies.store import Results
 
 Folder = str | os.PathLike[str]
 _LISTS = ("seeds", "methods", "corrections")
-_FREE = (*_LISTS, "data.dir", "selection", "verdict_metric")
-_RUN = ["scenario", "method", "seed", "noise_multiplier", "target_epsilon", *SETTINGS]
+_FREE = (*_LISTS, "data.dir", "selection", "verdict_metric", "protect")
+_RUN = ["scenario", "method", "seed", "noise_multiplier", "target_epsilon", "trial", *SETTINGS]
 _MEASUREMENT = [*_RUN, "step", "split", "shift", "severity", "group", "metric"]
 
 
@@ -76,7 +76,8 @@ def difference(first: Results, second: Results) -> str:
 def _identity(results: Results) -> dict[str, Any]:
     record, config = results.record, results.record["config"]
     used = (*config.get("methods", ()), *config.get("corrections", ()))
-    can_choose = (results.table.split == "validation").any()
+    # A private search's epsilon is for its own grid alone.
+    can_choose = (results.table.split == "validation").any() and results.tuning == "free"
 
     def matters(name: str) -> bool:
         section, _, setting = name.partition(".")
@@ -89,13 +90,15 @@ def _identity(results: Results) -> dict[str, Any]:
     return {
         "study": results.study,
         "the data": record["data"]["fingerprint"],
+        journal.PERSONS: record["data"].get("persons_fingerprint"),
+        "tuning": results.tuning,
         "train.precision": "float32",  # unless the folder is new enough to say
         **{name: value for name, value in flatten(config).items() if matters(name)},
         "the stored metrics": set(results.table.metric.unique()) & set(METRICS),
         "the verdict's metric": results.verdict_metric,
         "selection": results.selection,
         "parts given from Python": record.get("own_parts"),
-        "the format's version": record["format_version"],
+        "the format's version": min(record["format_version"], 3),  # later ones only add columns
     }
 
 

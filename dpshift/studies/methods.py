@@ -40,6 +40,11 @@ class Method(NamedTuple):
     options: Callable[[ConfigDict, Dataset], dict[str, Any]] = lambda *_: {}
 
     @property
+    def is_by_person(self) -> bool:
+        """Whether it draws persons where a study protects them, as DP-SGD and its parts do."""
+        return self.is_clipped or "clip_norm" in self.parents
+
+    @property
     def section(self) -> dict[str, Any]:
         return dict.fromkeys(self.parents, Numbers()) | self.own
 

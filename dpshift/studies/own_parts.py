@@ -32,7 +32,7 @@ def digest(own: OwnParts, runs: Sequence[Run]) -> str:
         frozen = objective.frozen
         state, params = mechanism.start(frozen, optimizer, start), frozen.trainable(start)
         grads = jax.grad(lambda p: objective.loss(frozen.merged(p, start), example, key)[0])(params)
-        outputs = job.network.apply(start, as_inputs(example[0][None]))
+        outputs = job.network.apply(start, as_inputs(jax.tree.leaves(example)[0][None]))
         return optimizer.update(grads, state.opt_state, params), outputs
 
     lowered = jax.jit(program).lower(streaming.example(job.rows), jax.random.key(0))

@@ -1,49 +1,30 @@
-"""The one path of every study: load, plan, run, store."""
+"""The one path of every study: load its data, plan its runs, and check its folder."""
 
 import dataclasses
 import json
 import os
-import tempfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from time import monotonic
-from typing import Any, NamedTuple
+from typing import Any
 
-import jax
-import numpy as np
 import optax
 from ml_collections import ConfigDict
 
 from dpshift.checks import DpshiftError
 from dpshift.data.dataset import Dataset
 from dpshift.studies import config as configs
-from dpshift.studies import inputs, journal, own_parts, schedule, store, team
-from dpshift.studies.metrics import Row
+from dpshift.studies import folder as folders
+from dpshift.studies import inputs, own_parts, persons, store
+from dpshift.studies.execution import OnProgress, Prepared, execute
 from dpshift.studies.registry import STUDIES
-from dpshift.studies.runs import OwnParts, PlannedStudy, Run
+from dpshift.studies.runs import OwnParts, PlannedStudy
 from dpshift.studies.scenario import Shift
 from dpshift.studies.schedule import Layout
 from dpshift.training.losses import Augment, Loss
 from dpshift.training.network import Model
 
-# (the current run's label, the share of the study that is done)
-OnProgress = Callable[[str, float], None]
-_SAVE_RATIO = 20  # saving takes at most one part in this many of the time
 # Values that a config may hold beside its settings.
 _PARTS = ("dataset", *(field.name for field in dataclasses.fields(OwnParts)))
-
-
-class Prepared(NamedTuple):
-    """A study that has passed every check. `replaces_whole` if it will replace finished results.
-
-    `finished` holds the rows of the runs that an earlier attempt left in the folder.
-    """
-
-    runs: list[Run]
-    record: dict[str, Any]
-    folder: Path | None
-    replaces_whole: bool
-    finished: dict[int, list[Row]]
 
 
 def run_study(
@@ -65,8 +46,8 @@ def run_study(
     Args:
       config: from `default_config`, or only `study` and the settings that differ. It may also
         hold any of the values below, under their names.
-      out: the folder for `results.csv` and `config.json`, which are saved as runs finish. An
-        unfinished study there goes on from its finished runs.
+      out: the folder for `results.csv` and `config.json`, which are saved as runs finish. The
+        same study there goes on where it stopped.
       dataset: your own, in place of `config.data.name`.
       model: your own Flax model, or a function from the number of classes to one.
       shift: your own function from a dataset and the config to a list of `Scenario`.
@@ -114,19 +95,11 @@ def prepare(
     }
     record = json.loads(json.dumps(record))
     if out is None:
-        return Prepared(planned.runs, record, None, False, {})
+        return Prepared(planned.runs, record, None)
     folder = Path(out).expanduser()
-    replaces_whole = check_folder(folder, record)
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        raise DpshiftError(
-            f"cannot write to the folder {folder} ({error.strerror}); choose another"
-        ) from error
-    return Prepared(
-        planned.runs, record, folder, replaces_whole, journal.finished(folder, record, planned.runs)
-    )
+    folders.check(folder, record)
+    folders.make(folder)
+    return Prepared(planned.runs, record, folder)
 
 
 def _plan(
@@ -143,104 +116,4 @@ def _plan(
     fingerprint = "+".join(fold.fingerprint() for fold in folds)
     facts: dict[str, Any] = {"name": folds[0].name, "fingerprint": fingerprint}
     facts |= {"is_from_python": True} if dataset else {}
-    if (units := folds[0].train.units) is not None:
-        facts["rows_per_person"] = int(np.unique(units, return_counts=True)[1].max())
-    return planned, facts
-
-
-def execute(
-    study: Prepared,
-    on_progress: OnProgress | None = None,
-    layout: Layout | None = None,
-    meet: Callable[[], None] = team.wait_for_all,
-) -> store.Results:
-    """Makes the runs that are not finished, or this process's share of them.
-
-    Of several workers, the last to finish stores the results; the others' are partial. They
-    `meet` once before any of them writes a run.
-    """
-    runs, record, layout = study.runs, study.record, layout or Layout()
-    rows = dict(study.finished)
-    mine, folder, is_shared = _own_part(study, layout.split, meet)
-    shares, total, work_done = dict.fromkeys(mine, 0.0), sum(runs[n].work for n in mine), 0.0
-    next_save, names = 0.0, (record["config"]["study"], record["data"]["name"], record["model"])
-    shared = dict(zip(("study", "dataset", "model"), names, strict=True))
-
-    def report(number: int, share: float) -> None:
-        nonlocal work_done
-        work_done += (share - shares[number]) * runs[number].work
-        shares[number] = share
-        if on_progress:
-            on_progress(runs[number].label, work_done / total)
-
-    def save() -> store.Results:
-        results = journal.results(record, rows)
-        # A worker's part could land on top of the whole that another has just stored.
-        if folder and (results.is_complete or (rows and not (is_shared or study.replaces_whole))):
-            store.save(folder, results)
-            if results.is_complete:
-                journal.remove(folder)
-        return results
-
-    def keep(number: int, measured: list[Row]) -> None:
-        nonlocal next_save
-        rows[number] = [shared | row for row in measured]
-        if folder:
-            journal.add(folder, record, number, runs[number], rows[number])
-        # Every save writes the whole table, which a large grid's runs would wait for.
-        if len(rows) < len(runs) and not is_shared and (start := monotonic()) >= next_save:
-            save()
-            next_save = start + _SAVE_RATIO * (monotonic() - start)
-        report(number, 1)
-
-    try:
-        schedule.execute(runs, mine, layout, report, keep)
-        if layout.split == "runs":
-            team.wait_for_all()
-            rows |= journal.finished(folder, record, runs) if is_shared and folder else {}
-            team.wait_for_all()
-    finally:
-        results = save()
-    return results
-
-
-def _own_part(
-    study: Prepared, split: str | None, meet: Callable[[], None]
-) -> tuple[list[int], Path | None, bool]:
-    """This process's runs, the folder that it writes to, and whether others write there too."""
-    digest, me = journal.digest(study.record), jax.process_index()
-    is_left = [number not in study.finished for number in range(len(study.runs))]
-    if split == "batch":
-        left = np.flatnonzero(team.in_lockstep(digest, is_left)).tolist()
-        return left, study.folder if me == 0 else None, False
-    members = team.sharing(study.folder, digest, meet) if split else [me]
-    shares = schedule.deal(study.runs, np.flatnonzero(is_left).tolist(), len(members))
-    return shares[members.index(me)], study.folder, len(members) > 1
-
-
-def check_folder(folder: Path, record: dict[str, Any]) -> bool:
-    """Refuses a folder with another study's results, and says whether it holds this one's whole."""
-    paths = [
-        path for path in (folder / store.CONFIG, journal.record_path(folder)) if path.is_file()
-    ]
-    if not paths and (folder / store.RESULTS).is_file():
-        raise DpshiftError(f"{folder} holds someone else's {store.RESULTS}; choose another folder")
-    records = [store.read_record(path) for path in paths]
-    for stored in records:
-        old, new = journal.identity(stored), journal.identity(record)
-        # A setting that is newer than the folder was at its default.
-        defaults = configs.defaults_under(new).to_json()
-        old = configs.flatten(json.loads(defaults)) | old
-        if changed := [name for name in ("study", *new) if old.get(name) != new[name]]:
-            raise DpshiftError(
-                f"{folder} holds results that differ in {changed[0]}; choose another folder, or "
-                "delete that one"
-            )
-        is_same = record["own_digest"] and stored.get("own_digest") == record["own_digest"]
-        can_go_on = is_same and not store.is_complete(stored)
-        if (stored.get("own_parts") or record["own_parts"]) and not can_go_on:
-            raise DpshiftError(
-                f"{folder} holds results already, and parts given from Python cannot be compared "
-                "with theirs, or differ; choose another folder, or delete that one"
-            )
-    return any(map(store.is_complete, records))
+    return planned, facts | persons.facts(config, folds[0].train)

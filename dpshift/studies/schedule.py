@@ -7,14 +7,16 @@ import math
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent import futures
+from typing import NamedTuple
 
 import jax
 
 from dpshift import checks
-from dpshift.studies import shift_run
 from dpshift.studies.metrics import Row
 from dpshift.studies.runs import Run
 from dpshift.studies.shift_run import ShiftRun
+from dpshift.training import epochs
+from dpshift.training.checkpoint import Checkpoint
 from dpshift.training.lanes import in_this_context
 
 SPLITS = ("runs", "batch")
@@ -22,6 +24,7 @@ SPLITS = ("runs", "batch")
 OnShare = Callable[[int, float], None]
 OnRows = Callable[[int, list[Row]], None]
 _BLOCKS_A_WORKER = 3
+_REPORTS = 200  # of one run's progress in training
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,14 +76,28 @@ class _StoppedError(Exception):
     pass
 
 
-def execute(
-    runs: Sequence[Run], numbers: Sequence[int], layout: Layout, on_share: OnShare, on_rows: OnRows
-) -> None:
-    """Makes those runs on this process's devices. The callbacks never run at the same time."""
+class Work(NamedTuple):
+    """What a process is to do, by places in `runs`.
+
+    Attributes:
+      numbers: the runs to make.
+      checkpoint: where a run is kept while it trains.
+      is_all_left: whether all other runs have finished. Stacks are then as wide as if those were
+        still to come, since the width decides the rounding.
+    """
+
+    runs: Sequence[Run]
+    numbers: Sequence[int]
+    checkpoint: Callable[[int], Checkpoint]
+    is_all_left: bool
+
+
+def execute(work: Work, layout: Layout, on_share: OnShare, on_rows: OnRows) -> None:
+    """Makes the runs on this process's devices. The callbacks never run at the same time."""
     devices = jax.local_devices()
     if layout.split == "batch" or len(devices) == 1:
         spread = jax.devices() if layout.split == "batch" and jax.device_count() > 1 else None
-        for number, rows in _in_turn(runs, numbers, layout.stack_size, spread, on_share):
+        for number, rows in _in_turn(work, layout.stack_size, spread, on_share):
             on_rows(number, rows)
         return
     lock, has_stopped = threading.Lock(), threading.Event()
@@ -92,39 +109,64 @@ def execute(
             on_share(number, share)
 
     @in_this_context
-    def work(device: jax.Device, share: list[int]) -> None:
+    def on_device(device: jax.Device, share: list[int]) -> None:
+        part = work._replace(numbers=share, is_all_left=False)
         with jax.default_device(device):
-            for number, rows in _in_turn(runs, share, layout.stack_size, None, report):
+            for number, rows in _in_turn(part, layout.stack_size, None, report):
                 with lock:
                     on_rows(number, rows)
 
     with futures.ThreadPoolExecutor(len(devices)) as pool:
-        shares = deal(runs, numbers, len(devices))
+        shares = deal(work.runs, work.numbers, len(devices))
         try:
             pairs = zip(devices, shares, strict=True)
-            for worker in futures.as_completed([pool.submit(work, *pair) for pair in pairs]):
+            for worker in futures.as_completed([pool.submit(on_device, *pair) for pair in pairs]):
                 worker.result()
         finally:
             has_stopped.set()
 
 
 def _in_turn(
-    runs: Sequence[Run],
-    numbers: Sequence[int],
+    work: Work, stack_size: int | None, devices: Sequence[jax.Device] | None, on_share: OnShare
+) -> Iterator[tuple[int, list[Row]]]:
+    """Runs that gain nothing from a stack keep their order, in which whole seeds finish first."""
+    kinds = by_kind(work.runs, range(len(work.runs)) if work.is_all_left else work.numbers)
+    alike, left = {number: kind for kind in kinds for number in kind}, set(work.numbers)
+    for first in work.numbers:
+        if first not in left:
+            continue
+        on_share(first, 0)
+        if execute_alone := work.runs[first].execute:
+            yield first, execute_alone(functools.partial(on_share, first))
+            continue
+        kind = work._replace(numbers=[number for number in alike[first] if number in left])
+        for number, rows in _stacked(kind, len(alike[first]), stack_size, devices, on_share):
+            left.remove(number)
+            yield number, rows
+
+
+def _stacked(
+    work: Work,
+    of_this_kind: int,
     stack_size: int | None,
     devices: Sequence[jax.Device] | None,
     on_share: OnShare,
 ) -> Iterator[tuple[int, list[Row]]]:
-    """Runs that gain nothing from a stack keep their order, in which whole seeds finish first."""
-    alike, left = {number: kind for kind in by_kind(runs, numbers) for number in kind}, set(numbers)
-    for first in numbers:
-        if first not in left:
-            continue
-        on_share(first, 0)
-        if execute_alone := runs[first].execute:
-            yield first, execute_alone(functools.partial(on_share, first))
-            continue
-        sources = {number: runs[number].source for number in alike[first] if number in left}
-        for number, rows in shift_run.execute(sources, stack_size, devices, on_share):
-            left.remove(number)
-            yield number, rows
+    """The rows of runs of one kind, as they finish; or of the first, if a stack holds one."""
+    first: ShiftRun = work.runs[work.numbers[0]].source
+    job = first.job(devices)
+    width = stack_size or epochs.width_for(job, first.optimizer, [first.stacked] * of_this_kind)
+    width = min(width, of_this_kind)
+    numbers = work.numbers if width > 1 else work.numbers[:1]
+    runs: list[ShiftRun] = [work.runs[number].source for number in numbers]
+    parts = [run.training_work / run.work / run.plan.steps for run in runs]
+    every = max(first.plan.steps // _REPORTS, 1)
+
+    def on_step(place: int, done: int) -> None:
+        if done % every == 0:
+            on_share(numbers[place], parts[place] * done)
+
+    stacked, kept = [run.stacked for run in runs], list(map(work.checkpoint, numbers))
+    for place, trained in epochs.finishing(job, first.optimizer, stacked, width, on_step, kept):
+        number = numbers[place]
+        yield number, runs[place].measure(trained, functools.partial(on_share, number))

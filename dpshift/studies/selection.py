@@ -3,13 +3,22 @@
 import numpy as np
 import pandas as pd
 
-from dpshift.studies import metrics
+from dpshift.checks import DpshiftError
+from dpshift.studies import metrics, noisy_score
 from dpshift.studies.methods import SETTINGS
 
 WAYS = ("validation", "oracle")
 CONTEST = ["scenario", "trained_by", "target_epsilon", "sigma"]
 _TEST_SET = ["shift", "severity"]
 _STRENGTH = ["clip_norm", "batch_size"]
+
+
+def check(way: str, tuning: str) -> None:
+    if (way, tuning) == ("oracle", "private"):
+        raise DpshiftError(
+            "oracle selection reads test rows, which private tuning's epsilon does not cover; "
+            "use selection=validation"
+        )
 
 
 def with_keys(table: pd.DataFrame) -> pd.DataFrame:
@@ -30,6 +39,7 @@ def selected(table: pd.DataFrame, metric: str, way: str = "validation") -> pd.Da
     "validation" reads no test score. "oracle" chooses anew on each test set, by that set's own
     score, and keeps the training and validation rows of every winner.
     """
+    table = _without_lost_trials(table)
     keyed, point = with_keys(table), CONTEST + SETTINGS
     own = keyed[keyed.method == keyed.trained_by]
     scores = own[own.split == "validation"]
@@ -37,11 +47,21 @@ def selected(table: pd.DataFrame, metric: str, way: str = "validation") -> pd.Da
     own = own[~_keys(own, point).isin(unlike)] if unlike else own
     if way == "validation":
         beaten = _points(scores) - _winners(own[own.split == "validation"], metric, CONTEST)
-        return table[~_keys(keyed, point).isin(beaten)] if beaten else table
+        return table[~_keys(keyed, point).isin(beaten) | table.trial.notna()] if beaten else table
     winners = _winners(own[own.split == "test"], metric, _TEST_SET + CONTEST)
     won_here = _keys(keyed.fillna({"severity": -1}), _TEST_SET + point).isin(winners)
     won_somewhere = _keys(keyed, point).isin({winner[len(_TEST_SET) :] for winner in winners})
     return table[np.where(table.split == "test", won_here, won_somewhere)]
+
+
+def _without_lost_trials(table: pd.DataFrame) -> pd.DataFrame:
+    """Each seed's private search keeps its best noisy score, and reads nothing else."""
+    if not (is_score := table.metric == noisy_score.METRIC).any():
+        return table
+    keyed, search = with_keys(table).fillna({"trial": -1}), [*CONTEST, "seed"]
+    ranked = keyed[is_score].sort_values(["value", "trial"], ascending=[False, True])
+    lost = ranked[ranked.duplicated(search)]
+    return table[~_keys(keyed, [*search, "trial"]).isin(_keys(lost, [*search, "trial"]))]
 
 
 def _keys(rows: pd.DataFrame, columns: list[str]) -> pd.MultiIndex:

@@ -14,8 +14,7 @@ from dpshift.data.lazy import Inputs
 from dpshift.margin.fit import fit_linear
 from dpshift.models import LogisticRegression
 from dpshift.privacy.gaussian import gaussian_mu
-from dpshift.privacy.units import Units
-from dpshift.studies import corrections, shift_scores
+from dpshift.studies import corrections, persons, shift_scores
 from dpshift.studies.margin import learners
 from dpshift.studies.methods import MARGIN
 from dpshift.studies.metrics import Row
@@ -62,13 +61,14 @@ def _execute(
     on_share: Callable[[float], None],
 ) -> list[Row]:
     train = scenario.dataset.train
+    units, person = persons.protected(config, train)
     model = fit_linear(
         key_for(seed, scenario.name, MARGIN, epsilon),
         _flat(train.x),
         train.y,
         classes=len(scenario.dataset.class_names),
         mu=mu,
-        units=Units(len(train)),
+        units=units,
     )
     rows: list[Row] = [{"split": "train", "metric": "margin", "value": model.margin}]
 
@@ -79,7 +79,7 @@ def _execute(
     variants = corrections.corrected(key_for(seed), config, scenario.dataset, outputs)
     rows += shift_scores.score(MARGIN, [Scored(outputs), *variants], scenario, config, on_share)
     run = {"method": MARGIN, "seed": seed, "scenario": scenario.name, "target_epsilon": epsilon}
-    run |= learners.guarantee("default", epsilon, config)
+    run |= learners.guarantee("default", epsilon, config, person)
     return [run | row for row in rows]
 
 

@@ -8,10 +8,21 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from ml_collections import ConfigDict
 
-from dpshift import checks
+from dpshift import checks, limits
 from dpshift.checks import DpshiftError
 from dpshift.data.dataset import Dataset
-from dpshift.studies import balance, corrections, grid, metrics, optimizers, selection, shift_margin
+from dpshift.studies import (
+    balance,
+    corrections,
+    grid,
+    metrics,
+    noisy_score,
+    optimizers,
+    persons,
+    selection,
+    shift_margin,
+    tuning,
+)
 from dpshift.studies.inputs import Featuriser
 from dpshift.studies.methods import MARGIN, METHODS, TITLES
 from dpshift.studies.runs import OwnParts, PlannedStudy, Run
@@ -29,14 +40,17 @@ def plan_shift_study(
     scenarios = [s for fold in folds for s in _scenarios(own.shift or shift, fold, config)]
     if len({scenario.name for scenario in scenarios}) < len(scenarios):
         raise DpshiftError("a shift must give each scenario its own name")
+    limits.check_runs(len(scenarios) * len(config.seeds) * _grid_size(config))
     first = scenarios[0].dataset
     metric = metrics.chosen_metrics(config.metrics, first, config.verdict_metric)[0]
-    verdict_metric, featuriser = (
-        _verdict_metric(config, scenarios[0], metric),
-        Featuriser.of(config),
-    )
+    verdict_metric = _verdict_metric(config, scenarios[0], metric)
+    featuriser = Featuriser.of(config)
     optimizer = functools.cache(functools.partial(optimizers.build, config, own.optimizer))
-    runs = [run for s in scenarios for run in _runs(featuriser.scenario(s), config, own, optimizer)]
+    runs = [
+        run
+        for scenario in scenarios
+        for run in _runs(featuriser.scenario(scenario), config, own, optimizer, verdict_metric)
+    ]
     return PlannedStudy(
         runs,
         own.given().get("model", config.model) + (" on features" if featuriser.extractor else ""),
@@ -48,33 +62,50 @@ def plan_shift_study(
     )
 
 
+def _grid_size(config: ConfigDict) -> int:
+    return sum(
+        len(config[MARGIN].epsilons) if name == MARGIN else grid.size(config, name)
+        for name in config.methods
+    )
+
+
 def _runs(
     scenario: Scenario,
     config: ConfigDict,
     own: OwnParts,
     optimizer: Callable[[float], optimizers.Optimizer],
+    verdict_metric: str,
 ) -> list[Run]:
-    dataset, points = scenario.dataset, []
-    model, params = checked_model(config, own, dataset)
-    corrections.check(config, dataset, params)
+    model, params = checked_model(config, own, scenario.dataset)
+    corrections.check(config, scenario.dataset, params)
+    points, is_private = _points(config, scenario.dataset), config.tuning == "private"
+    if is_private and scenario.dataset.validation:
+        noisy_score.check(config, scenario, verdict_metric)
+    runs, slow = [], grid.slow_erm(points) if config.train.checkpoints else []
+    for seed in config.seeds:
+        for point in (*(tuning.trials(points, seed) if is_private else points), *slow):
+            parts = (scenario, model, optimizer(point.learning_rate), point, seed)
+            run = ShiftRun(config, own, *parts, point in slow, verdict_metric)
+            runs.append(Run(run.label, run.work, None, run, tuple(point.settings.values())))
+        if MARGIN in config.methods:
+            runs += shift_margin.plan_runs(scenario, model, config, seed)
+    return runs
+
+
+def _points(config: ConfigDict, dataset: Dataset) -> list[grid.Point]:
+    points, protected = [], persons.protected(config, dataset.train)
     for name in filter(METHODS.__contains__, config.methods):
-        sizes = balance.sizes(dataset) if METHODS[name].is_balanced else ()
-        points += grid.points(config, name, len(dataset.train), sizes)
+        drawn = protected if protected.person and METHODS[name].is_by_person else None
+        units = drawn.units if drawn else None
+        sizes = balance.sizes(dataset, units) if METHODS[name].is_balanced else ()
+        points += grid.points(config, name, len(dataset.train), sizes, drawn)
     rivals = collections.Counter((point.method, point.level) for point in points)
     if max(rivals.values(), default=1) > 1 and dataset.validation is None:
         raise DpshiftError(
             "choosing among settings needs validation rows; raise train.validation_fraction, "
             "or give each setting of a method one value"
         )
-    runs, slow = [], grid.slow_erm(points) if config.train.checkpoints else []
-    for seed in config.seeds:
-        for point in (*points, *slow):
-            update = optimizer(point.learning_rate)
-            run = ShiftRun(config, own, scenario, model, update, point, seed, point in slow)
-            runs.append(Run(run.label, run.work, None, run, tuple(point.settings.values())))
-        if MARGIN in config.methods:
-            runs += shift_margin.plan_runs(scenario, model, config, seed)
-    return runs
+    return points
 
 
 def _verdict_metric(config: ConfigDict, scenario: Scenario, first: str) -> str:
@@ -101,6 +132,7 @@ def _check_training(config: ConfigDict) -> None:
             raise DpshiftError(f"{method} follows training; move it from methods to corrections")
         checks.one_of("method", method, TITLES)
     checks.one_of("selection", config.selection, selection.WAYS)
+    selection.check(config.selection, checks.one_of("tuning", config.tuning, tuning.TUNINGS))
     if config.train.checkpoints:
         checks.integer("train.checkpoints", config.train.checkpoints, at_least=2, at_most=1000)
     for severity in config.shift.severities:

@@ -1,8 +1,9 @@
-"""The runs of a shift study: train a model by one plan, alone or in a stack, and score it."""
+"""One run of a shift study: what it trains, and the rows that it measures."""
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -11,7 +12,8 @@ from ml_collections import ConfigDict
 
 from dpshift.checks import DpshiftError
 from dpshift.privacy.plan import Plan
-from dpshift.studies import balance, corrections, optimizers, shift_scores
+from dpshift.privacy.search import Search
+from dpshift.studies import balance, corrections, noisy_score, optimizers, shift_scores
 from dpshift.studies.grid import Point
 from dpshift.studies.methods import METHODS, name_at
 from dpshift.studies.metrics import Row
@@ -19,12 +21,10 @@ from dpshift.studies.runs import OwnParts
 from dpshift.studies.scenario import Scenario
 from dpshift.studies.seeding import key_for, rng_for
 from dpshift.studies.shift_scores import Scored
-from dpshift.training import epochs, losses
+from dpshift.training import losses
 from dpshift.training.job import Job, StackedRun
 from dpshift.training.network import Model
 from dpshift.training.trained import Trained
-
-_REPORTS = 200  # of one run's progress in training
 
 
 @functools.lru_cache(maxsize=256)
@@ -37,7 +37,10 @@ def _privacy_columns(plan: Plan) -> Row:
 
 @dataclasses.dataclass(frozen=True)
 class ShiftRun:
-    """With `is_slow` it is an ERM run that only adds checkpoints, and competes with no other."""
+    """With `is_slow` it is an ERM run that only adds checkpoints, and competes with no other.
+
+    A trial of a private search is scored by `verdict_metric`.
+    """
 
     config: ConfigDict
     own: OwnParts
@@ -47,6 +50,7 @@ class ShiftRun:
     point: Point
     seed: int
     is_slow: bool = False
+    verdict_metric: str = "accuracy"
 
     @property
     def plan(self) -> Plan:
@@ -82,12 +86,18 @@ class ShiftRun:
         return sorted({0, *steps.round().astype(int).tolist()})
 
     @property
+    def patience(self) -> int | None:
+        """Early stopping would read the validation rows outside a private search's budget."""
+        return None if self.point.trial else self.config.train.patience or None
+
+    @property
     def models_scored(self) -> int:
         return 1 + len(self.checkpoint_steps) + ("last_layer" in self.config.corrections)
 
     @property
     def training_work(self) -> float:
-        return self.plan.steps * self.plan.batch_size * self.options.get("multiplicity", 1)
+        rows = self.plan.batch_size * (len(self.scenario.dataset.train) / self.plan.num_examples)
+        return self.plan.steps * rows * self.options.get("multiplicity", 1)
 
     @property
     def work(self) -> float:
@@ -100,8 +110,10 @@ class ShiftRun:
             Scored(trained.at(step).outputs, variant, step=step) for step in trained.checkpoints
         ]
         rows: list[Row] = [{"split": "train", "metric": "steps", "value": trained.history[-1].step}]
+        rows += [{"split": "train", "metric": "diverged", "value": 1}] * trained.diverged
         if self.is_slow:
-            rows[0] |= {"method": f"erm+{variant}", "step": trained.history[-1].step}
+            last = {"method": f"erm+{variant}", "step": trained.history[-1].step}
+            rows = [row | last for row in rows]
         else:
             key, outputs = self._key("correction"), trained.outputs
             corrected = corrections.corrected(key, self.config, dataset, outputs, trained)
@@ -120,13 +132,29 @@ class ShiftRun:
             "noise_multiplier": self.point.twin.noise_multiplier,
             "target_epsilon": self.point.target_epsilon,
         }
+        if trial := self.point.trial:
+            whole = trial.search.guarantee
+            run |= {"trial": trial.number, "search_epsilon": whole.epsilon}
+            run |= {"search_accountant": whole.accountant}
+            rows += (
+                [self._noisy_score(trained, trial.search)] if len(trial.search.plans) > 1 else []
+            )
         return [run | self.point.settings | _privacy_columns(self.plan) | row for row in rows]
+
+    def _noisy_score(self, trained: Trained, search: Search) -> Row:
+        value, held = math.nan, self.scenario.dataset.validation
+        assert held
+        if not trained.diverged:
+            what = (self.config, self.scenario, self.verdict_metric, trained.outputs(held.x))
+            value = noisy_score.measure(self._key("score"), *what, search.score_mu)
+        return {"split": "validation", "metric": noisy_score.METRIC, "value": value}
 
     def _key(self, *purpose: str) -> jax.Array:
         """Runs of one seed start alike, but share neither batches nor noise."""
         settings = filter(None, (*self.point.settings.values(), self.point.target_epsilon))
         run = (self.seed, self.scenario.name, self.point.method, self.point.twin.noise_multiplier)
-        return key_for(*run, *settings, *purpose)
+        trial = [f"trial {self.point.trial.number}"] if self.point.trial else []
+        return key_for(*run, *settings, *trial, *purpose)
 
     @functools.cached_property
     def stacked(self) -> StackedRun:
@@ -141,13 +169,12 @@ class ShiftRun:
     @property
     def kind(self) -> tuple[Any, ...]:
         """Runs of one kind have the same `job`, and can share a stack."""
-        has_own_validation = self.plan.group_sizes and self.config.train.patience
+        has_own_validation = self.plan.group_sizes and self.patience
         seed = self.seed if has_own_validation else None
         return self.scenario, self.point.method, self.optimizer, seed, self.stacked.kind
 
     def job(self, devices: Sequence[jax.Device] | None = None) -> Job:
-        dataset, groups = self.scenario.dataset, None
-        patience = self.config.train.patience or None
+        dataset, groups, patience = self.scenario.dataset, None, self.patience
         validation = dataset.validation if patience else None
         if self.plan.group_sizes:
             groups, rng = balance.cells(dataset, dataset.train), rng_for(self.seed, "evened")
@@ -159,33 +186,10 @@ class ShiftRun:
             (dataset.train.x, dataset.train.y),
             loss=self.own.loss or usual_loss,
             groups=groups,
+            units=dataset.train.units if self.plan.unit else None,
             validation=(validation.x, validation.y) if validation else None,
             patience=patience,
             precision=self.config.train.precision,
             devices=devices,
             **self.options,
         )
-
-
-def execute(
-    runs: Mapping[int, ShiftRun],
-    stack_size: int | None,
-    devices: Sequence[jax.Device] | None,
-    on_share: Callable[[int, float], None],
-) -> Iterator[tuple[int, list[Row]]]:
-    """The rows of these runs of one kind, as they finish; or of the first, if a stack holds one."""
-    first = next(iter(runs.values()))
-    job, stacked = first.job(devices), [run.stacked for run in runs.values()]
-    width = min(stack_size or epochs.width_for(job, first.optimizer, stacked), len(runs))
-    numbers = list(runs)
-    parts = [run.training_work / run.work / run.plan.steps for run in runs.values()]
-    every = max(first.plan.steps // _REPORTS, 1)
-
-    def on_step(place: int, done: int) -> None:
-        if done % every == 0:
-            on_share(numbers[place], parts[place] * done)
-
-    stacked = stacked if width > 1 else stacked[:1]
-    for place, trained in epochs.finishing(job, first.optimizer, stacked, width, on_step):
-        number = numbers[place]
-        yield number, runs[number].measure(trained, functools.partial(on_share, number))

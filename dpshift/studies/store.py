@@ -22,7 +22,7 @@ from dpshift.studies import metrics, selection
 from dpshift.studies.methods import MARGIN
 from dpshift.version import __version__
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 RESULTS, CONFIG = "results.csv", "config.json"
 COLUMNS = {
     **dict.fromkeys(("study", "dataset", "model", "scenario", "method"), "str"),
@@ -39,11 +39,14 @@ COLUMNS = {
     **dict.fromkeys(("learning_rate", "batch_size", "clip_norm"), "float64"),
     "origin": "str",
     **dict.fromkeys(("weight_decay", "target_epsilon"), "float64"),
-    "step": "Int64",
+    **dict.fromkeys(("step", "trial"), "Int64"),
+    "search_epsilon": "float64",
+    "search_accountant": "str",
 }
 _SINCE_VERSION = {
     **dict.fromkeys(("learning_rate", "batch_size", "clip_norm", "origin"), 2),
     **dict.fromkeys(("weight_decay", "target_epsilon", "step"), 3),
+    **dict.fromkeys(("trial", "search_epsilon", "search_accountant"), 4),
 }
 _TEXT = [name for name, kind in COLUMNS.items() if kind == "str"]
 _RECORD_FIELDS = ("config", "data", "model", "about", "runs_done", "runs_planned", "environment")
@@ -76,6 +79,10 @@ class Results:
     def selection(self) -> str:
         return self.record["config"].get("selection", "validation")
 
+    @property
+    def tuning(self) -> str:
+        return self.record["config"].get("tuning", "free")
+
     @functools.cached_property
     def validated(self) -> pd.DataFrame:
         """The rows of each method's best settings on the validation rows."""
@@ -100,6 +107,7 @@ class Results:
             }
         if way is not None:
             chosen = {"selection": checks.one_of("selection", way, selection.WAYS)}
+            selection.check(way, self.tuning)
             record = record | {"config": record["config"] | chosen}
         return Results(self.table, record)
 

@@ -1,5 +1,6 @@
 """Which processes work on the same study, and what falls to this one."""
 
+import contextlib
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -28,18 +29,21 @@ def sharing(folder: Path | None, study: str, meet: Callable[[], None]) -> list[i
         meet()
         return [jax.process_index()]
     job = " ".join(os.environ.get(name, "") for name in ("SLURM_JOB_ID", "SLURM_STEP_ID"))
-    cards = [folder / journal.FOLDER / f"worker-{n}" for n in range(jax.process_count())]
+    cards = [folder / journal.FOLDER / f"worker-{n}.card" for n in range(jax.process_count())]
     cards[0].parent.mkdir(exist_ok=True)
     write_text(cards[jax.process_index()], f"{job}\n{study}")
     meet()
-    found = {n: card.read_text().split("\n") for n, card in enumerate(cards) if card.is_file()}
+    found = {}
+    for number, card in enumerate(cards):
+        with contextlib.suppress(FileNotFoundError):  # or gone, if nothing was left to do
+            found[number] = card.read_text().split("\n")
     team = [number for number, (its_job, _) in found.items() if its_job == job]
     if any(found[number][1] != study for number in team):
         raise DpshiftError(
             f"the workers that write to {folder} differ in their settings or data; give them the "
             "same, or each a folder of its own"
         )
-    return team or [jax.process_index()]
+    return sorted({*team, jax.process_index()})
 
 
 def in_lockstep(study: str, is_left: Sequence[bool]) -> np.ndarray:

@@ -55,7 +55,7 @@ def seconds(runs: Sequence[Run], stack_size: int | None = None) -> float:
         for run in networks:
             dataset, tested = run.scenario.dataset, shift_scores.scored_rows(run.scenario)
             held = len(dataset.validation or ())
-            watched = held * run.config.train.epochs * bool(run.config.train.patience)
+            watched = held * run.config.train.epochs * bool(run.patience)
             total += a_pass * (watched + run.models_scored * (held + tested))
         total += a_read * sum(map(shift_scores.scored_rows, {run.scenario for run in networks}))
     return total

@@ -31,12 +31,14 @@ class Checkpoint:
       identity: by name, what may not change between attempts. Lists hold measured numbers.
       is_final: whether the finished run is saved too, so that it is never trained twice.
       is_writer: false in the processes that train along with the first.
+      is_expendable: whether the run may start again if the file is damaged, as a seeded one may.
     """
 
     path: Path
     identity: dict[str, Any] = dataclasses.field(default_factory=dict)
     is_final: bool = False
     is_writer: bool = True
+    is_expendable: bool = False
 
     def save(self, record: dict[str, Any], tree: Any) -> None:
         if self.is_writer:
@@ -48,7 +50,12 @@ class Checkpoint:
         content = self.path.read_bytes() if self.is_writer and self.path.exists() else b""
         if not (content := devices.agreed_bytes(mesh, content)):
             return None
-        stored = archive.load(self.path, KIND, FORMAT_VERSION, content)
+        try:
+            stored = archive.load(self.path, KIND, FORMAT_VERSION, content)
+        except DpshiftError:
+            if self.is_expendable:
+                return None
+            raise
         for name, was in stored.header["identity"].items():
             if not _is_same(was, self.identity.get(name)):
                 raise DpshiftError(

@@ -104,7 +104,7 @@ def _close_the_epoch(job: Job, stack: Stack, seats: dict[int, Seated]) -> None:
     for seat, seated in seats.items():
         (loss, drawn, dropped), score = tallies[seat], scores[seat]
         if dropped:
-            warnings.warn(_DROPPED, stacklevel=4)
+            warnings.warn(_DROPPED, stacklevel=5)
         seated.history.append(Epoch(seated.done, float(loss / max(drawn, 1)), score))
         if job.patience and score < seated.best_loss:
             is_best[seat], seated.best_loss, seated.best_epochs = True, score, len(seated.history)

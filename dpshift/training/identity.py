@@ -39,7 +39,7 @@ def of_run(job: Job, optimizer_of: OptimizerOf, run: StackedRun) -> dict[str, An
     params = jax.tree.map(_pattern, variables["params"])
     loss = dataclasses.replace(job.example_loss, precision="float32")
 
-    def updates(params: Any) -> list[jax.Array]:
+    def updates(params: Any) -> list[Any]:
         optimizer = optimizer_of(**run.settings)
         state, sizes = optimizer.init(params), []
         for step in range(_PROBED_STEPS):

@@ -62,7 +62,7 @@ def owners_of(units: Any, persons: int = 1) -> Any:
     if np.ndim(units) != 1 or len(units) == 0:
         raise DpshiftError("units must be a list with the id of each row's person")
     if isinstance(units, jax.core.Tracer):
-        numbers = jnp.unique(units, size=len(units), return_inverse=True)[1]  # type: ignore[arg-type]
+        numbers = jnp.unique(units, size=len(units), return_inverse=True)[1]
         return jnp.minimum(numbers, persons - 1)
     ids = np.asarray(units, object if isinstance(units, list | tuple) else None)
     if pd.isna(ids).any():

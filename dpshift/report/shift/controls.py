@@ -21,6 +21,8 @@ _TV = (
     "The bound is on the gap's expectation over training sets, so a measured gap may pass it by "
     "the sampling error of its rows. It says nothing of a shifted gap, and a bound of 1 nothing."
 )
+_TV_BY_PERSON = "It holds for scores that weigh each person alike, and these weigh each row alike."
+_TV_ALONE = "It is that of the chosen run, had nothing else been tried."
 
 
 def verdict_table(study: Study, verdicts: Sequence[Verdict]) -> Table:
@@ -93,4 +95,6 @@ def stability_table(study: Study) -> Table:
             rows.append((study.labels[method], *[scenario] * several, *cells, bound))
     header = ("Method", *["Training set"] * several, "Train", "In distribution", "Gap", "TV bound")
     caption = "The in-distribution gap in accuracy, beside its replace-one TV bound"
-    return Table(caption, header, rows, (_TV,))
+    is_by_person = "persons" in study.results.record["data"]
+    notes = [_TV, *[_TV_BY_PERSON] * is_by_person, *[_TV_ALONE] * (study.results.tuning != "free")]
+    return Table(caption, header, rows, tuple(notes))

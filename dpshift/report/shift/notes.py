@@ -12,7 +12,16 @@ _GAIN = (
     "ERM is ordinary training and SL is DP-SGD. Gain is a method's {0} minus ERM's. "
     "Delta_G also rises when it merely fits worse, so it does not show robustness."
 )
-_TUNED = "Each method's settings were chosen by validation {0}; epsilon does not cover that search."
+_TUNED = {
+    "free": "Each method's settings were chosen by validation {0}; epsilon does not cover that "
+    "search.",
+    "private": "Private methods chose their settings for each seed by a noisy validation {0}, and "
+    "did not stop early. The others chose by its plain mean over the seeds.",
+}
+_BY_PERSON = (
+    "Private methods weigh each person alike, while ERM and the scores weigh each row alike, and "
+    "one person has up to {rows_per_person} training rows. Part of a Gain may come from that."
+)
 _ORACLE = (
     "Oracle selection: settings were chosen on each test set by its own score, which flatters "
     "larger grids. The verdicts, effective robustness and the TV table use validation rows' choice."
@@ -53,7 +62,9 @@ def under_summary(study: Study) -> tuple[str, ...]:
     used = {part for method in study.methods for part in method.name.split("+")}
     notes += [note for part, note in (_BY_PART | _NOT_COVERED).items() if part in used]
     if is_tuned(results) and results.selection == "validation":
-        notes.append(_TUNED.format(metrics.label_of(results.verdict_metric)))
+        notes.append(_TUNED[results.tuning].format(metrics.label_of(results.verdict_metric)))
+    if "persons" in (data := results.record["data"]) and data["rows_per_person"] > 1:
+        notes.append(_BY_PERSON.format(**data))
     notes += terms(study.table, "private run")
     if study.runs(ERM).tv_replace_one.max() <= 0.999:
         notes.append("ERM's TV is below 1 only because so short a run may never draw a given row.")

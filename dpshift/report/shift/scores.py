@@ -5,11 +5,13 @@ import math
 import pandas as pd
 
 from dpshift.report.estimates import Cell, Estimate
-from dpshift.report.parts import Table, epsilon_text
+from dpshift.report.parts import Table, epsilon_text, quoted_epsilon
 from dpshift.report.shift import gaps
 from dpshift.report.shift.study import ERM, Method, Study, by_method
 from dpshift.studies import metrics
 from dpshift.studies.methods import SETTINGS
+
+_RUN, _SEARCH = "Epsilon, this run", "Epsilon, whole search"
 
 
 def summary(study: Study, notes: tuple[str, ...]) -> Table:
@@ -29,9 +31,7 @@ def summary(study: Study, notes: tuple[str, ...]) -> Table:
         ).text()
 
     for method in study.methods:
-        row = dict(
-            zip(("Method", "Epsilon", "TV"), (method.title, *study.privacy(method)), strict=True)
-        )
+        row = {"Method": method.title} | _privacy(study, method)
         row |= {"Seeds": str(seeds[method])} if len(set(seeds.values())) > 1 else {}
         row["No shift" if severities else "All rows"] = level(method, study.metric, [0])
         row |= {"Shifted": level(method, study.metric, severities)} if severities else {}
@@ -48,6 +48,14 @@ def summary(study: Study, notes: tuple[str, ...]) -> Table:
         subject = "shifted and worst group are" if study.has_groups else "shifted is"
         caption += f"; {subject} {'averaged over' if len(severities) > 1 else 'for'} {kind}{names}"
     return Table(caption, tuple(rows[0]), [tuple(row.values()) for row in rows], notes)
+
+
+def _privacy(study: Study, method: Method) -> dict[str, str]:
+    epsilon, tv = study.privacy(method)
+    if study.results.tuning != "private":
+        return {"Epsilon": epsilon, "TV": tv}
+    run = epsilon_text(study.runs(method).epsilon.max()) + study.scope(method)
+    return {_SEARCH: epsilon, _RUN: run, "TV, this run": tv}
 
 
 def group_table(study: Study) -> Table:
@@ -96,11 +104,18 @@ def settings_table(study: Study) -> Table:
     for method in (method for method in study.methods if not method.variant):
         tried = grid[method].drop_duplicates(["scenario", *SETTINGS]).scenario.value_counts()
         for scenario, runs in study.runs(method).groupby("scenario", sort=False):
-            settings = runs[[*SETTINGS, "noise_multiplier"]].iloc[0]
-            cells = [f"{value:g}" if 0 < value < math.inf else "none" for value in settings]
+            cells = [_values(runs[name]) for name in (*SETTINGS, "noise_multiplier")]
             scores = runs.value[(runs.split == "validation") & (runs.metric == score)]
-            outcome = (Estimate.of(scores).text(), epsilon_text(runs.epsilon.max()))
+            epsilon, whole = runs.epsilon.max(), epsilon_text(quoted_epsilon(runs))
+            if runs.trial.isna().all() and epsilon < math.inf:
+                whole = "not covered" if tried[scenario] > 1 else "no search"
+            outcome = (Estimate.of(scores).text(), epsilon_text(epsilon), whole)
             rows.append((study.labels[method], scenario, *cells, str(tried[scenario]), *outcome))
     header = ("Method", "Training set", "Learning rate", "Batch size", "Clip norm", "Weight decay")
-    more = ("Sigma", "Tried", f"Validation {metrics.label_of(score)}", "Epsilon")
+    more = ("Sigma", "Tried", f"Validation {metrics.label_of(score)}", _RUN, _SEARCH)
     return Table("Settings chosen on validation rows", header + more, rows, is_detail=True)
+
+
+def _values(setting: pd.Series) -> str:
+    """A private search chooses anew for each seed."""
+    return " or ".join(f"{v:g}" if 0 < v < math.inf else "none" for v in sorted(setting.unique()))

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import pandas as pd
 
 from dpshift.report.estimates import Cell, Estimate, Interval
-from dpshift.report.parts import privacy_cells
+from dpshift.report.parts import privacy_cells, quoted_epsilon
 from dpshift.report.shift import gaps
 from dpshift.studies import corrections, metrics, selection
 from dpshift.studies.methods import MARGIN, METHODS, TITLES, name_at
@@ -140,8 +140,10 @@ class Study:
 
     def privacy(self, method: Method) -> tuple[str, str]:
         epsilon, tv = privacy_cells(self.runs(method))
-        is_partly_covered = method.variant and self.is_private(method)
-        return epsilon + (" for training rows only" if is_partly_covered else ""), tv
+        return epsilon + self.scope(method), tv
+
+    def scope(self, method: Method) -> str:
+        return " for training rows only" if method.variant and self.is_private(method) else ""
 
     def is_private(self, method: Method) -> bool:
         return math.isfinite(self.runs(method).epsilon.max())
@@ -152,11 +154,13 @@ class Study:
 
     def _label(self, method: Method) -> str:
         if self.is_private(method):
-            text = "{}: epsilon {}, TV {}".format(method.title, *self.privacy(method))
+            is_search = self.runs(method).trial.notna().any()
+            form = "{}: epsilon {} (whole search)" if is_search else "{}: epsilon {}, TV {}"
+            text = form.format(method.title, *self.privacy(method))
         else:
             text = method.title + ("" if method == ERM else " (not private)")
         runs = self.runs(method)
-        return Cell(text, text, sigma=runs.noise_multiplier.max(), epsilon=runs.epsilon.max())
+        return Cell(text, text, sigma=runs.noise_multiplier.max(), epsilon=quoted_epsilon(runs))
 
     @functools.cached_property
     def gaps(self) -> dict[Method, pd.DataFrame]:

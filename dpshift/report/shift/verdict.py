@@ -103,6 +103,7 @@ def verdicts(results: Results, *, verdict_metric: str | None = None) -> pd.DataF
             "method": row.method.name,
             "noise_multiplier": study.runs(row.method).noise_multiplier.max(),
             "epsilon": study.runs(row.method).epsilon.max(),
+            "search_epsilon": study.runs(row.method).search_epsilon.max(),
             "target_epsilon": study.runs(row.method).target_epsilon.max(),
             "not_covered": notes.not_covered(row.method),
             "severity": row.severity,

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from ml_collections import ConfigDict
 
-from dpshift import checks
+from dpshift import checks, limits
 from dpshift.checks import DpshiftError
 from dpshift.data.dataset import Dataset
 from dpshift.studies.inputs import Featuriser
@@ -54,6 +54,7 @@ def _checked(config: ConfigDict, own: OwnParts) -> str:
             f"the {experiment} experiment does not read margin.classes; leave it out"
         )
     checks.integer("margin.max_steps", settings.max_steps, at_least=1, at_most=10**6)
+    limits.check_runs(len(config.seeds) * len(settings.epsilons))
     for epsilon in settings.epsilons:
         learners.budget("paper", epsilon, config)
     return experiment

@@ -8,6 +8,7 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from dpshift.data.dataset import Dataset, Split
+from dpshift.studies import persons
 from dpshift.studies.margin import learners, tasks
 from dpshift.studies.margin.learners import Fitted
 from dpshift.studies.metrics import Row
@@ -27,6 +28,7 @@ _STORED_AS = {"paper": "adaptive_margin"}
 def plan(dataset: Dataset, config: ConfigDict) -> PlannedStudy:
     task = tasks.two_classes(dataset, config.margin.classes, "margin.classes")
     train, test = (Split(tasks.features(split.x), split.y) for split in (task.train, task.test))
+    units, person = persons.protected(config, task.train)
 
     def measured(run: Row, fitted: Fitted) -> list[Row]:
         chosen = [{"split": "train", "metric": m, "value": v} for m, v in fitted.chosen.items()]
@@ -53,8 +55,10 @@ def plan(dataset: Dataset, config: ConfigDict) -> PlannedStudy:
         def one(method: str) -> list[Row]:
             key = key_for(seed, "margin", method, epsilon)
             run = {"method": _STORED_AS.get(method, method), "seed": seed}
-            run |= learners.guarantee(method, epsilon, config)
-            return measured(run, learners.fit(key, method, train.x, train.y, epsilon, config))
+            run |= learners.guarantee(method, epsilon, config, person)
+            return measured(
+                run, learners.fit(key, method, train.x, train.y, epsilon, config, units)
+            )
 
         # A small fit, and its compilation, keep only one core busy.
         with ThreadPoolExecutor() as pool:

@@ -10,7 +10,7 @@ from ml_collections import ConfigDict
 from dpshift.margin.fit import fit_linear
 from dpshift.margin.search import search_at, search_mu
 from dpshift.privacy.gaussian import gaussian_mu, gaussian_total_variation
-from dpshift.privacy.guarantee import Guarantee
+from dpshift.privacy.guarantee import Guarantee, unit_name
 from dpshift.privacy.units import Units
 from dpshift.studies.metrics import Row
 
@@ -37,22 +37,31 @@ def budget(method: str, epsilon: float, config: ConfigDict) -> float:
     return gaussian_mu(epsilon, config.delta)
 
 
-def guarantee(method: str, epsilon: float, config: ConfigDict) -> Row:
+def guarantee(method: str, epsilon: float, config: ConfigDict, person: str | None = None) -> Row:
     mu = budget(method, epsilon, config)
-    return dataclasses.asdict(Guarantee(epsilon, config.delta, "Gaussian DP")) | {
+    return dataclasses.asdict(
+        Guarantee(epsilon, config.delta, "Gaussian DP", unit_name(person))
+    ) | {
         "tv_add_remove": gaussian_total_variation(mu),
         "tv_replace_one": gaussian_total_variation(2 * mu),
     }
 
 
 def fit(
-    key: jax.Array, method: str, x: Any, y: np.ndarray, epsilon: float, config: ConfigDict
+    key: jax.Array,
+    method: str,
+    x: Any,
+    y: np.ndarray,
+    epsilon: float,
+    config: ConfigDict,
+    units: Units | None = None,
 ) -> Fitted:
-    mu = budget(method, epsilon, config)
+    mu, units = budget(method, epsilon, config), units or Units(len(y))
     if method == "paper":
-        found = search_at(key, x, y, mu=mu, max_steps=config.margin.max_steps)
+        weights, most = None if units.index is None else units.counted(1), config.margin.max_steps
+        found = search_at(key, x, y, mu=mu, row_weights=weights, max_steps=most, count=units.count)
         chosen = {"margin": float(found.margin), "projection_dim": int(found.dim)}
         return Fitted(np.asarray(found.weights), 0.0, chosen)
-    model = fit_linear(key, x, y, classes=2, mu=mu, units=Units(len(y)))
+    model = fit_linear(key, x, y, classes=2, mu=mu, units=units)
     intercept = float(model.intercept[0] - model.cut[0])
     return Fitted(model.weights[:, 0], intercept, {"margin": float(model.margin)})

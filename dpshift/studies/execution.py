@@ -1,0 +1,165 @@
+"""Makes a prepared study's runs, and keeps each in its folder as it trains and when it ends."""
+
+import contextlib
+from collections.abc import Callable
+from pathlib import Path
+from time import monotonic
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from dpshift.studies import folder as folders
+from dpshift.studies import journal, schedule, store, team
+from dpshift.studies.metrics import Row
+from dpshift.studies.runs import Run
+from dpshift.studies.schedule import Layout
+from dpshift.training.checkpoint import Checkpoint
+
+# (the current run's label, the share of the study that is done)
+OnProgress = Callable[[str, float], None]
+_SAVE_RATIO = 20  # saving takes at most one part in this many of the time
+
+
+class Prepared(NamedTuple):
+    """A study that has passed every check."""
+
+    runs: list[Run]
+    record: dict[str, Any]
+    folder: Path | None
+
+
+class _Found(NamedTuple):
+    """What a folder holds of a study. `results` are whole, and need not be made again."""
+
+    rows: dict[int, list[Row]]
+    is_whole: bool = False
+    results: store.Results | None = None
+
+    @classmethod
+    def of(cls, study: Prepared) -> "_Found":
+        if not (folder := study.folder):
+            return cls({})
+        is_whole = folders.check(folder, study.record)
+        results = folders.finished_results(folder, study.record) if is_whole else None
+        return cls(journal.finished(folder, study.record, study.runs), is_whole, results)
+
+
+def finished_runs(study: Prepared) -> int:
+    """How many its folder holds. One that holds another study is refused."""
+    found = _Found.of(study)
+    return len(study.runs if found.results else found.rows)
+
+
+def execute(
+    study: Prepared,
+    on_progress: OnProgress | None = None,
+    layout: Layout | None = None,
+    meet: Callable[[], None] = team.wait_for_all,
+) -> store.Results:
+    """Makes the runs that are not finished, or this process's share of them.
+
+    Of several workers, the last to finish stores the results; the others' are partial. They
+    `meet` once before any of them writes a run.
+    """
+    runs, record, layout, me = study.runs, study.record, layout or Layout(), jax.process_index()
+    folder = None if layout.split == "batch" and me else study.folder
+    with folders.writing(folder, me) if folder else contextlib.nullcontext():
+        # Another process may have written here since the study was prepared.
+        found = _Found.of(study)
+        is_left = [not found.results and number not in found.rows for number in range(len(runs))]
+        mine, members = _own_part(study, is_left, layout.split, meet)
+        if folder:
+            folders.refuse_strangers(folder, members)
+            journal.begin(folder, record)
+        if found.results and on_progress:
+            on_progress("finished before", 1.0)
+        return _make(_Keeper(study, folder, found, len(members) > 1), mine, layout, on_progress)
+
+
+def _own_part(
+    study: Prepared, is_left: list[bool], split: str | None, meet: Callable[[], None]
+) -> tuple[list[int], list[int]]:
+    """This process's runs, and the processes that write to its folder."""
+    digest, me = journal.digest(study.record), jax.process_index()
+    if split == "batch":
+        return np.flatnonzero(team.in_lockstep(digest, is_left)).tolist(), [me]
+    members = team.sharing(study.folder, digest, meet) if split else [me]
+    shares = schedule.deal(study.runs, np.flatnonzero(is_left).tolist(), len(members))
+    return shares[members.index(me)], members
+
+
+class _Keeper:
+    """Holds finished runs' `rows`, and writes them to `folder` if this process has one.
+
+    Partial results never replace whole ones, whether an earlier attempt's or another worker's.
+    """
+
+    def __init__(
+        self, study: Prepared, folder: Path | None, found: _Found, is_shared: bool
+    ) -> None:
+        self.study, self.rows, self.is_shared = study, found.rows, is_shared
+        self._folder, self._stored = folder, found.results
+        self._saves_parts, self._next_save = not (is_shared or found.is_whole), 0.0
+
+    def checkpoint(self, number: int) -> Checkpoint:
+        runs, record, folder = self.study
+        path = journal.checkpoint_path(folder or Path(), record, number, runs[number])
+        return Checkpoint(path, is_writer=bool(self._folder), is_expendable=True)
+
+    def keep(self, number: int, measured: list[Row]) -> None:
+        runs, record, _ = self.study
+        names = (record["config"]["study"], record["data"]["name"], record["model"])
+        shared = dict(zip(("study", "dataset", "model"), names, strict=True))
+        self.rows[number] = [shared | row for row in measured]
+        if not self._folder:
+            return
+        journal.add(self._folder, record, number, runs[number], self.rows[number])
+        # Every save writes the whole table, which a large grid's runs would wait for.
+        is_due = (start := monotonic()) >= self._next_save
+        if is_due and self._saves_parts and len(self.rows) < len(runs):
+            self.save()
+            self._next_save = start + _SAVE_RATIO * (monotonic() - start)
+
+    def gather(self) -> None:
+        """Adds the runs of other workers."""
+        if self.is_shared and self._folder:
+            self.rows |= journal.finished(self._folder, self.study.record, self.study.runs)
+
+    def save(self) -> store.Results:
+        results = self._stored or journal.results(self.study.record, self.rows)
+        is_wanted = results.is_complete or (self.rows and self._saves_parts)
+        if self._folder and is_wanted and not self._stored:
+            store.save(self._folder, results)
+        if self._folder and results.is_complete:
+            journal.remove(self._folder)
+        return results
+
+
+def _make(
+    keeper: _Keeper, mine: list[int], layout: Layout, on_progress: OnProgress | None
+) -> store.Results:
+    runs = keeper.study.runs
+    shares, total, work_done = dict.fromkeys(mine, 0.0), sum(runs[n].work for n in mine), 0.0
+
+    def report(number: int, share: float) -> None:
+        nonlocal work_done
+        work_done += (share - shares[number]) * runs[number].work
+        shares[number] = share
+        if on_progress:
+            on_progress(runs[number].label, work_done / total)
+
+    def keep(number: int, measured: list[Row]) -> None:
+        keeper.keep(number, measured)
+        report(number, 1)
+
+    work = schedule.Work(runs, mine, keeper.checkpoint, is_all_left=not keeper.is_shared)
+    try:
+        schedule.execute(work, layout, report, keep)
+        if layout.split == "runs":
+            team.wait_for_all()
+            keeper.gather()
+            team.wait_for_all()
+    finally:
+        results = keeper.save()
+    return results
