@@ -12,6 +12,8 @@ from dp_accounting import rdp
 from dpshift.privacy import accounting, gaussian, pld
 from dpshift.privacy.accounting import Bound
 
+_FEWEST_EXPECTED_TRIALS = 10
+
 
 class Steps(NamedTuple):
     """All that the accountant knows of a run."""
@@ -42,15 +44,20 @@ def of_all(runs: Mapping[Steps, int], delta: float) -> Bound:
     return min(bound, Bound(float(distribution.get_epsilon_for_delta(delta)), "PLD"))
 
 
+def expected_trials(candidates: int) -> int:
+    """With a lower mean, a search would often end after a trial or two, on a poor candidate."""
+    return max(candidates, _FEWEST_EXPECTED_TRIALS)
+
+
 def best_of_random(candidates: Sequence[Steps], delta: float) -> Bound:
-    """Of the best of a geometric number of runs, with as many expected as there are candidates.
+    """Of the best of a geometric number of runs, with `expected_trials` as its mean.
 
     This is Theorem 2 of Papernot and Steinke (2022) at shape 1. dp-accounting has it for one event
     alone, and a run of a random candidate is bounded by the largest divergence at each order.
     """
     if any(run.sigma == 0 for run in candidates):
         return Bound(math.inf, "none")
-    orders, log_mean = accounting.ORDERS, math.log(len(candidates))
+    orders, log_mean = accounting.ORDERS, math.log(expected_trials(len(candidates)))
     one = np.max([_divergences(run) for run in set(candidates)], axis=0)
     choosing = 2 * np.min((1 - 1 / orders) * one + log_mean / orders)
     best = one + choosing + log_mean / (orders - 1)

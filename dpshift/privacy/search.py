@@ -30,8 +30,8 @@ class Search:
     """One plan for each candidate. It takes the `way` with the lower epsilon.
 
     By composition every candidate runs once. By random stopping (Papernot and Steinke, 2022) each
-    trial draws a candidate, and is the last with probability 1 / candidates; then the winner alone
-    may be released, and the number of trials must stay secret.
+    trial draws a candidate, and is the last with probability 1 / `expected_trials`; then the winner
+    alone may be released, and the number of trials must stay secret.
     """
 
     plans: tuple[Plan, ...]
@@ -104,7 +104,8 @@ class Search:
         count = len(self.plans)
         if self.way == COMPOSITION:
             return list(range(count))
-        return rng.integers(count, size=rng.geometric(1 / count)).tolist()
+        trials = rng.geometric(1 / composition.expected_trials(count))
+        return rng.integers(count, size=trials).tolist()
 
 
 @functools.lru_cache(maxsize=256)

@@ -33,7 +33,7 @@ def test_random_stopping_agrees_with_dp_accounting():
 
 def test_a_random_candidate_costs_what_the_least_private_one_does():
     mixed = composition.best_of_random([Steps(9, 1, 1), Steps(3, 1, 1), Steps(9, 1, 2)], 1e-5)
-    worst = repeated_and_selected(dp_accounting.GaussianDpEvent(3), 3)
+    worst = repeated_and_selected(dp_accounting.GaussianDpEvent(3), 10)
     assert mixed.epsilon == pytest.approx(worst)
 
 
@@ -56,7 +56,9 @@ def test_few_candidates_are_composed_and_many_stopped_at_random():
 
 
 def test_the_number_of_trials_has_the_distribution_that_is_accounted():
-    rng, search = np.random.default_rng(0), Search((FULL,) * 12)
+    rng, search = np.random.default_rng(0), Search((dataclasses.replace(FULL, steps=400),) * 8)
+    assert np.mean([len(search.trials(rng)) for _ in range(5000)]) == pytest.approx(10, abs=0.4)
+    search = Search((FULL,) * 12)
     draws = [search.trials(rng) for _ in range(5000)]
     counts = np.array([len(draw) for draw in draws])
     for count in (1, 2, 12):

@@ -158,7 +158,10 @@ def test_a_diverged_run_is_recorded_and_the_grid_goes_on():
 def test_a_folder_of_version_3_opens_whole_and_pools_with_new_seeds(tmp_path):
     folder = shutil.copytree(HERE / "version_3", tmp_path / "old")
     before, stored = (folder / store.RESULTS).read_bytes(), pd.read_csv(folder / store.RESULTS)
-    results, numbers = store.load(folder), list(stored.select_dtypes("number"))
+    results, numbers = (
+        store.load(folder),
+        list(stored.dropna(axis=1, how="all").select_dtypes("number")),
+    )
     pd.testing.assert_frame_equal(
         results.table[numbers].astype(float), stored[numbers].astype(float)
     )

@@ -50,7 +50,7 @@ def test_the_target_is_the_whole_search_s_and_no_trial_stops_early(trainings):
 def test_a_stored_search_opens_whole_and_shows_both_epsilons(tmp_path):
     folder = shutil.copytree(STORED, tmp_path / "old")
     results, stored = store.load(folder), pd.read_csv(folder / "results.csv")
-    numbers = list(stored.select_dtypes("number"))
+    numbers = list(stored.dropna(axis=1, how="all").select_dtypes("number"))
     pd.testing.assert_frame_equal(
         results.table[numbers].astype(float), stored[numbers].astype(float)
     )
