@@ -26,7 +26,7 @@ def repeated_and_selected(event, mean):
 
 def test_random_stopping_agrees_with_dp_accounting():
     step = dp_accounting.PoissonSampledDpEvent(CIFAR.rate, dp_accounting.GaussianDpEvent(1.54))
-    expected = repeated_and_selected(dp_accounting.SelfComposedDpEvent(step, CIFAR.count), 10)
+    expected = repeated_and_selected(dp_accounting.SelfComposedDpEvent(step, CIFAR.steps), 10)
     assert expected == pytest.approx(5.057, abs=1e-3)
     assert composition.best_of_random([CIFAR] * 10, 1e-5).epsilon == pytest.approx(expected)
 

@@ -56,10 +56,10 @@ def test_a_stored_search_opens_whole_and_shows_both_epsilons(tmp_path):
     )
     section = sections.describe(results)
     row = dict(zip(section.summary.header, section.summary.rows[1], strict=True))
-    assert (row["Epsilon, whole search"], row["Epsilon, this run"]) == ("8", "4.18")
-    assert "epsilon 8)" in section.findings[0]
+    assert (row["Epsilon, whole search"], row["Epsilon, this run"]) == ("7.997", "4.184")
+    assert "epsilon 7.997)" in section.findings[0]
     page = dpshift.write_report(folder).read_text(encoding="utf-8")
-    assert "epsilon 8 (whole search)" in page
+    assert "epsilon 7.997 (whole search)" in page
     with pytest.raises(DpshiftError, match="oracle selection reads test rows"):
         dpshift.write_report(folder, selection="oracle")
 
