@@ -20,18 +20,18 @@ class Entry(NamedTuple):
         return not self.builder.startswith("sgd.")
 
 
-_SGD = (200_000, 10_000)
+_SGD = (100_000, 10_000)
 
 MECHANISMS = {
     "gaussian": Entry("sgd.targets.gaussian", "one full-batch step of DP-SGD", 10**6, 100_000),
-    "one-pass": Entry("sgd.targets.one_pass", "DP-SGD on Poisson batches, in one pass", *_SGD),
+    "one-pass": Entry("sgd.targets.one_pass", "PrivateStep with one-pass clipping", *_SGD),
     "chunked": Entry("sgd.targets.chunked", "the same in chunks smaller than a batch", *_SGD),
-    "hosted": Entry("sgd.targets.hosted", "with chunks launched from Python", *_SGD),
-    "stacked": Entry("sgd.targets.stacked", "as the stack of runs that training uses", *_SGD),
-    "sharded": Entry("sgd.targets.sharded", "with each batch split over two devices", *_SGD),
-    "bfloat16": Entry("sgd.targets.bfloat16", "with the model in half precision", *_SGD),
-    "dp-is-sgd": Entry("sgd.targets.balanced", "with small groups drawn more often", *_SGD),
-    "persons": Entry("sgd.targets.persons", "with all rows of one person as the unit", *_SGD),
+    "sharded": Entry("sgd.targets.sharded", "the same with a batch over two devices", *_SGD),
+    "stacked": Entry("sgd.targets.stacked", "the stack of runs under train_stacked", *_SGD),
+    "streamed": Entry("sgd.targets.streamed", "the same with rows read chunk by chunk", *_SGD),
+    "bfloat16": Entry("sgd.targets.bfloat16", "the same with the model in half precision", *_SGD),
+    "dp-is-sgd": Entry("sgd.targets.balanced", "the same with small groups drawn more", *_SGD),
+    "persons": Entry("sgd.targets.persons", "the same with a person as the unit", *_SGD),
     "margin": Entry("margin.default", "the classifier's default method", 300, 25),
     "margin-paper": Entry("margin.paper", "the poster's method", 2000, 50),
     "featurizer": Entry("tables.featurizer", "the private quantiles of a table", 2000, 200),

@@ -33,17 +33,26 @@ class Rule(NamedTuple):
 
 def best_rule(canary: Scores, blank: Scores, risk: float, delta: float | None) -> Rule:
     """The rule with the highest bound on these trials; of equals, the first attack's."""
+    # Far in a tail, the best of many counts is mostly luck; a stricter risk discounts it. Where
+    # that leaves nothing, a faint signal may still show in the more numerous scored trials.
+    for doubt in (risk**2, risk, risk**0.5):
+        merit, rule = _best_at(canary, blank, doubt, delta)
+        if merit > 0:
+            break
+    return rule
+
+
+def _best_at(canary: Scores, blank: Scores, risk: float, delta: float | None) -> tuple[float, Rule]:
     found = []
     for attack, sign in itertools.product(canary, (1, -1)):
         sides = [np.sort(sign * _tamed(side[attack])) for side in (canary, blank)]
         thresholds, trials = _thresholds(sides), len(sides[0])
         counts = [trials - np.searchsorted(side, thresholds, "right") for side in sides]
         for points_to_canary, (often, seldom) in ((True, counts), (False, counts[::-1])):
-            # Far in a tail, the best of many counts is mostly luck; a stricter risk discounts it.
-            merits = bounds.lower_bound(often, seldom, trials, risk**2, delta)
+            merits = bounds.lower_bound(often, seldom, trials, risk, delta)
             rule = Rule(attack, sign, float(thresholds[merits.argmax()]), points_to_canary)
             found.append((merits.max(), rule))
-    return max(found, key=lambda pair: pair[0])[1]
+    return max(found, key=lambda pair: pair[0])
 
 
 def _tamed(scores: np.ndarray) -> np.ndarray:

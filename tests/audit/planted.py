@@ -1,5 +1,7 @@
 """Bugs to plant in the real mechanisms. Each patches the product through a `MonkeyPatch`.
 
+`is_on` lets a test switch a bug on and off in a program that is compiled once.
+
 As a script it audits each mechanism that it is given, or all, under each bug that applies:
 
     JAX_NUM_CPU_DEVICES=2 python tests/audit/planted.py [--quick] [NAME ...]
@@ -20,39 +22,67 @@ from dpshift.privacy import clipping, noise
 from dpshift.privacy.plan import Plan
 from dpshift.privacy.units import Units
 from dpshift.training import mechanism, roster
+from dpshift.training.engine import Engine
 
 
-def half_the_noise(patch):
+def always():
+    return True
+
+
+def half_the_noise(patch, is_on=always):
     real = noise.add_noise
-    patch.setattr(noise, "add_noise", lambda key, tree, stddev: real(key, tree, stddev / 2))
+
+    def add_noise(key, tree, stddev):
+        return real(key, tree, jnp.where(is_on(), stddev / 2, stddev))
+
+    patch.setattr(noise, "add_noise", add_noise)
 
 
-def no_clipping(patch):
+def no_clipping(patch, is_on=always):
     real = clipping.clipped_grad_sum
-    patch.setattr(
-        clipping, "clipped_grad_sum", lambda *a, **k: real(*a, **k | {"clip_norm": np.inf})
-    )
+
+    def grad_sum(*arguments, clip_norm, **options):
+        return real(*arguments, clip_norm=jnp.where(is_on(), np.inf, clip_norm), **options)
+
+    patch.setattr(clipping, "clipped_grad_sum", grad_sum)
 
 
-def reused_key(patch):
+def reused_key(patch, is_on=always):
     """Only the noise's: the batches stay fresh."""
-    real = mechanism.draw
-
-    def draw(count, rows, dials, step):
-        first = real(count, rows, dials, jnp.zeros_like(step))
-        return real(count, rows, dials, step)._replace(noise_key=first.noise_key)
-
-    patch.setattr(mechanism, "draw", draw)
-
-
-def drawn_divisor(patch):
     real = mechanism.update
 
     def update(objective, optimizer_of, state, sums, drawn, dials):
-        dials = dials._replace(batch_size=jnp.maximum(drawn.marks.size, 1))
-        return real(objective, optimizer_of, state, sums, drawn, dials)
+        key = jnp.where(is_on(), dials.key, drawn.noise_key)
+        return real(objective, optimizer_of, state, sums, drawn._replace(noise_key=key), dials)
 
     patch.setattr(mechanism, "update", update)
+
+
+def drawn_divisor(patch, is_on=always):
+    real = mechanism.update
+
+    def update(objective, optimizer_of, state, sums, drawn, dials):
+        divisor = jnp.where(is_on(), jnp.maximum(drawn.marks.size, 1), dials.batch_size)
+        return real(objective, optimizer_of, state, sums, drawn, dials._replace(batch_size=divisor))
+
+    patch.setattr(mechanism, "update", update)
+
+
+STEP_BUGS = (half_the_noise, no_clipping, reused_key, drawn_divisor)
+
+
+def padding_counted(patch):
+    real = mechanism.chunk_rows
+
+    def chunk_rows(size, number, drawn):
+        rows, mask = real(size, number, drawn)
+        return rows, mask | mask[0]
+
+    patch.setattr(mechanism, "chunk_rows", chunk_rows)
+
+
+def same_chunk_on_each_device(patch):
+    patch.setattr(Engine, "_chunk_number", lambda engine, round_number: 2 * round_number)
 
 
 def overall_rate_accounted(patch):
@@ -96,16 +126,17 @@ def unbounded_person(patch):
 
 
 def bugs_for(name):
-    sgd = [half_the_noise, no_clipping, reused_key, drawn_divisor]
     return {
-        "gaussian": sgd[:2],
-        "dp-is-sgd": [*sgd, overall_rate_accounted],
-        "persons": [*sgd, whole_share_for_each_row],
+        "gaussian": STEP_BUGS[:2],
+        "chunked": [*STEP_BUGS, padding_counted],
+        "sharded": [*STEP_BUGS, same_chunk_on_each_device],
+        "dp-is-sgd": [*STEP_BUGS, overall_rate_accounted],
+        "persons": [*STEP_BUGS, whole_share_for_each_row],
         "margin": [half_the_release_noise, unclipped_rows, reused_release_key],
         "margin-paper": [half_the_search_noise, unbounded_person],
         "featurizer": [half_the_release_noise, unbounded_person, reused_release_key],
         "table": [half_the_release_noise, unbounded_person],
-    }.get(name, sgd)
+    }.get(name, STEP_BUGS)
 
 
 if __name__ == "__main__":

@@ -1,9 +1,12 @@
+import jax
+import numpy as np
 import pytest
 
 import dpshift
-from dpshift.audit import launch
+from dpshift.audit import launch, tables
 from dpshift.audit.catalogue import MECHANISMS
 from dpshift.audit.report import AuditReport, Bound, Finding
+from dpshift.audit.target import gaussian_target
 from dpshift.cli import main
 from dpshift.privacy.guarantee import Guarantee
 
@@ -47,8 +50,13 @@ def test_a_refuted_claim_is_named_and_sets_the_exit_status(plant, capsys):
     assert "featurizer: the attack 'likelihood ratio' refutes" in capsys.readouterr().out
 
 
-def test_the_seed_decides_the_report():
-    first, again, other = (dpshift.run_audit("featurizer", trials=40, seed=s) for s in (1, 1, 2))
+def test_the_seed_decides_the_report(monkeypatch):
+    def game(key, has_canary):
+        rng = np.random.default_rng(np.asarray(jax.random.key_data(key)))
+        return {"shift": rng.normal(has_canary, 1, 500)}
+
+    monkeypatch.setattr(tables, "featurizer", lambda: gaussian_target(FINDING.guarantee, game))
+    first, again, other = (dpshift.run_audit("featurizer", trials=500, seed=s) for s in (1, 1, 2))
     assert first == again
     assert first.findings != other.findings
 

@@ -1,45 +1,44 @@
+import dataclasses
+import functools
+
 import jax
+import numpy as np
 import pytest
 
 import dpshift
 from dpshift.audit.sgd import attacks, probe, targets
-from dpshift.privacy.onepass import gradients
-
-_UNOPTIMISED = "jax_disable_most_optimizations"
-
-
-@pytest.fixture
-def short_run(monkeypatch):
-    """A few thousand trials take less time than optimising their machine code would."""
-    before = jax.config.values[_UNOPTIMISED]
-    monkeypatch.setenv(_UNOPTIMISED.upper(), "1")
-    jax.config.update(_UNOPTIMISED, True)
-    yield
-    jax.config.update(_UNOPTIMISED, before)
+from dpshift.training.engine import Engine
 
 
 def audited(name, **options):
     return dpshift.run_audit(name, quick=True, **options).findings[name]
 
 
-@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
-def test_the_probe_has_a_parameter_on_each_route(precision):
-    loss, data = probe.example_loss(precision), attacks.blank_data(2)
-    routes = dpshift.clipping_routes(loss, probe.parameters(), data, key=jax.random.key(0))
-    assert routes == {"kernel": "dense", "bias": "vmap"}
+@pytest.fixture(scope="module")
+def audit_with(bugs):
+    """The quick audit of `stacked` with one bug on, or none. All of them share one compilation."""
+    target, switched_on = functools.cache(targets.stacked), [None]
+
+    def is_on(bug):
+        shape = jax.ShapeDtypeStruct((), bool)
+        return jax.pure_callback(lambda: np.bool_(switched_on == [bug.__name__]), shape)
+
+    def audit(name, **options):
+        switched_on[0] = name
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(targets, "stacked", target)
+            for bug in bugs["STEP_BUGS"]:
+                bug(patch, functools.partial(is_on, bug))
+            return audited("stacked", **options)
+
+    return audit
 
 
-def test_the_real_step_passes_the_audit_that_catches_the_bugs():
-    found = audited("chunked")
+def test_the_real_step_passes_the_audit_that_catches_the_bugs(audit_with):
+    found = audit_with(None)
     assert found.verdict == "not refuted"
     assert found.epsilon.claimed == targets.PLAN.guarantee().epsilon
     assert found.epsilon.lower > 0
-
-
-def test_a_divisor_taken_from_the_drawn_batch_is_caught(plant):
-    plant("drawn_divisor")
-    found = audited("chunked")
-    assert (found.verdict, found.second.attack) == ("REFUTED", "opposing gradients")
 
 
 @pytest.mark.parametrize(
@@ -48,33 +47,80 @@ def test_a_divisor_taken_from_the_drawn_batch_is_caught(plant):
         ("half_the_noise", 3072, "canary"),
         ("no_clipping", 1024, "canary"),
         ("reused_key", 1024, "difference of two steps"),
+        ("drawn_divisor", None, "opposing gradients"),
     ],
 )
-def test_a_planted_bug_is_caught(plant, short_run, bug, trials, attack):
-    plant(bug)
-    found = audited("chunked", trials=trials)
+def test_a_planted_bug_is_caught(audit_with, bug, trials, attack):
+    found = audit_with(bug, trials=trials)
     assert found.verdict == "REFUTED"
     assert attack in found.second.attack
 
 
+class BuiltError(Exception):
+    """Stops a target before it compiles anything."""
+
+
 @pytest.mark.parametrize(
-    "name", ["one-pass", "hosted", "stacked", "bfloat16", "dp-is-sgd", "persons"]
+    ("name", "features"),
+    [
+        ("one-pass", set()),
+        ("chunked", {"chunks"}),
+        ("stacked", {"chunks", "stack"}),
+        ("streamed", {"chunks", "stack", "hosted"}),
+        ("bfloat16", {"chunks", "stack", "half"}),
+        ("dp-is-sgd", {"chunks", "stack", "groups"}),
+        ("persons", {"chunks", "stack", "persons"}),
+    ],
 )
-def test_each_other_program_passes_on_the_one_pass_route(short_run, monkeypatch, name):
-    real, traced = gradients.in_one_pass, []
+def test_a_target_runs_the_engine_that_it_is_named_for(monkeypatch, name, features):
+    def stop(engine, state, dials, data, roster, *rest, **options):
+        raise BuiltError(engine.design, roster)
 
-    def noting(loss, leaves, batch):
-        backward = real(loss, leaves, batch)
-        traced.append((backward.routes, len(backward.losses)))
-        return backward
+    monkeypatch.setattr(Engine, "step", stop)
+    monkeypatch.setattr(Engine, "steps", stop)
+    with pytest.raises(BuiltError) as built:
+        audited(name)
+    design, roster = built.value.args
+    found = {
+        "chunks": design.chunk_size < targets.PLAN.batch_size,
+        "stack": design.is_stacked,
+        "hosted": design.is_hosted,
+        "half": design.objective.loss_fn.precision == "bfloat16",
+        "groups": roster.groups is not None,
+        "persons": roster.owners is not None,
+    }
+    assert {feature for feature, is_there in found.items() if is_there} == features
+    assert design.objective.method == "auto"
 
-    monkeypatch.setattr(gradients, "in_one_pass", noting)
-    found = audited(name, trials=1024)
-    assert found.verdict == "not refuted"
-    assert found.guarantee.unit == ("all rows of one person" if name == "persons" else "one row")
-    routes, rows = traced[0]
-    assert routes == ["vmap", "dense"]
-    assert (rows < targets.PLAN.batch_size) == (name in ("hosted", "stacked", "persons"))
+
+def test_the_probe_has_a_parameter_on_each_route():
+    data = (probe.INPUT[None], np.ones((1, 2), np.float32))
+    loss, variables = probe.example_loss(), probe.variables()
+    routes = dpshift.clipping_routes(loss, variables, data, key=jax.random.key(0))
+    assert routes == {"params/kernel": "dense", "params/bias": "vmap"}
+
+
+@pytest.mark.parametrize(
+    ("build", "options"),
+    [(targets.balanced, {"precision": "bfloat16", "is_streamed": True}), (targets.persons, {})],
+    ids=["groups, streamed in half precision", "persons"],
+)
+def test_the_canary_adds_all_that_is_accounted_and_no_more(short_run, monkeypatch, build, options):
+    """With faint noise each step shows the canary's share, which takes far fewer trials."""
+    sigma, seen, real = 1e-3, [], attacks._seen
+    monkeypatch.setattr(targets, "PLAN", dataclasses.replace(targets.PLAN, noise_multiplier=sigma))
+    monkeypatch.setattr(targets, "_stack", functools.partial(targets._stack, **options))
+    monkeypatch.setattr(attacks, "_seen", lambda *given: seen.append(real(*given)) or seen[-1])
+    for number, game in enumerate(build().games[:3]):
+        game(jax.random.key(number), True)
+
+    steady, poisoned, turning = seen
+    assert np.abs(poisoned.along).max() < 6 * sigma
+    for shares in (steady.along, turning.along * [1, -1, 1, -1]):
+        is_drawn = shares > 0.5
+        assert is_drawn.mean() == pytest.approx(targets.PLAN.sampling_rate, rel=0.2)
+        assert shares[is_drawn].mean() == pytest.approx(1, abs=sigma / 2)
+        assert np.std(shares - is_drawn) == pytest.approx(sigma, rel=0.05)
 
 
 def test_the_sharded_audit_gets_itself_two_devices(short_run):

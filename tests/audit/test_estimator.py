@@ -59,6 +59,13 @@ def test_trying_many_attacks_and_thresholds_raises_no_false_alarms():
     assert np.median(found) > 0.4
 
 
+def test_a_signal_too_faint_for_the_strictest_choice_still_gets_a_threshold():
+    blank = stats.norm.ppf((np.arange(3000) + 0.5) / 3000)
+    sides = {"shift": blank + 0.15}, {"shift": blank}
+    often, seldom = rules.best_rule(*sides, 0.005, 1e-5).counts(*sides)
+    assert bounds.lower_bound(3 * often, 3 * seldom, 9000, 0.005, 1e-5) > 0.05
+
+
 def test_no_trial_is_used_twice():
     keys, game = [], gaussian(1.0, 4)
 

@@ -4,8 +4,11 @@ import jax
 import numpy as np
 import pytest
 
-from dpshift.audit import transcript
+from dpshift.audit import transcript, trials
+from dpshift.audit.target import gaussian_target
 from dpshift.privacy import noise
+from dpshift.privacy.gaussian import gaussian_epsilon
+from dpshift.privacy.guarantee import Guarantee
 
 KEY = jax.random.key(0)
 
@@ -40,6 +43,13 @@ def test_a_leak_beside_the_noisy_values_gives_the_neighbour_away(leaky):
     scores = [transcript.game(leaky)(KEY, has)["likelihood ratio"][0] for has in (True, False)]
     assert scores == [np.inf, -np.inf]
     assert noise.release is real
+
+
+def test_half_the_noise_of_a_release_is_caught(plant):
+    plant("half_the_release_noise")
+    game = transcript.game(lambda key, has: noise.release(key, np.array([1.0 * has]), 1.0))
+    target = gaussian_target(Guarantee(gaussian_epsilon(1.0, 1e-5), 1e-5, "Gaussian DP"), game)
+    assert trials.audit(KEY, "release", target, 150, 0.01, lambda share: None).is_refuted
 
 
 def test_another_thread_s_fit_gets_its_own_noise():

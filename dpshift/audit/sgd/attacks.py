@@ -27,16 +27,6 @@ class Seen(NamedTuple):
     across: np.ndarray
 
 
-def blank_data(rows: int) -> tuple[np.ndarray, np.ndarray]:
-    """Rows with no gradient."""
-    return np.tile(probe.INPUT, (rows, 1)), np.zeros((rows, 2), np.float32)
-
-
-def kept_rows(is_canary: np.ndarray) -> np.ndarray:
-    """A blanked person keeps one row, with no gradient: how many they had is private too."""
-    return ~is_canary | (is_canary.cumsum() == 1)
-
-
 def games(program: Program, plan: Plan, owners: np.ndarray) -> list[Game]:
     """`owners` is each row's unit. The canary is the first row's, or the last row's."""
     # The first unit of a batch is repeated as padding. The last lies in a later chunk.
@@ -45,12 +35,16 @@ def games(program: Program, plan: Plan, owners: np.ndarray) -> list[Game]:
     rate, sigma = plan.sampling_rate, plan.noise_multiplier
 
     def game(canary: Any, label: Any, others: Any, score: Callable[[Seen], Scores]) -> Game:
-        x, blank = blank_data(len(owners))
-        blank[~canary] = others
+        x = np.tile(probe.INPUT, (len(owners), 1))
+        blank = np.where(canary[:, None], np.zeros(2, np.float32), np.float32(others))
         planted = np.where(canary[:, None], np.float32(label), blank)
-        kept = kept_rows(canary)
-        data = jax.device_put({True: (x, planted), False: (x[kept], blank[kept])})
-        return lambda key, has_canary: score(_seen(program(key, data[has_canary]), plan))
+        # A blanked person keeps one row, with no gradient: how many they had is private too.
+        kept = ~canary | (canary.cumsum() == 1)
+        runs = {
+            True: program((x, planted), owners),
+            False: program((x[kept], blank[kept]), owners[kept]),
+        }
+        return lambda key, has_canary: score(_seen(runs[has_canary](key), plan))
 
     def evidence(sums: np.ndarray, shift: float) -> np.ndarray:
         """The log-likelihood ratio of a unit that adds `shift` whenever it is drawn."""
@@ -61,10 +55,11 @@ def games(program: Program, plan: Plan, owners: np.ndarray) -> list[Game]:
         return {"canary direction": evidence(seen.along, 1)}
 
     def turning(seen: Seen) -> Scores:
-        scores = {"turning canary": evidence(seen.along * turns, 1)}
-        if plan.steps > 1:  # noise that is used twice cancels, and the canary does not
-            scores["difference of two steps"] = np.abs(np.diff(seen.along)).max(axis=1)
-        return scores
+        return {
+            "turning canary": evidence(seen.along * turns, 1),
+            # Noise that is used twice cancels, and the canary does not.
+            "difference of two steps": np.abs(np.diff(seen.along)).max(axis=1),
+        }
 
     def opposed(seen: Seen) -> Scores:
         # Divided by the drawn size, the others always average -1, and the noise shows that size.
@@ -75,12 +70,12 @@ def games(program: Program, plan: Plan, owners: np.ndarray) -> list[Game]:
     def poisoned(seen: Seen) -> Scores:
         return {"infinite gradient": seen.along.sum(axis=1)}
 
-    return [
-        game(first, (huge, 0), 0, steady),
-        game(last, (0, huge), 0, turning),
-        game(last, (huge, 0), (-huge, 0), opposed),
-        game(first, (np.inf, 0), 0, poisoned),
-    ]
+    found = [game(first, (huge, 0), 0, steady), game(first, (np.inf, 0), 0, poisoned)]
+    if plan.steps > 1:
+        found.append(game(last, (0, huge), 0, turning))
+    if rate < 1:
+        found.append(game(last, (huge, 0), (-huge, 0), opposed))
+    return found
 
 
 def _seen(gradients: jax.Array, plan: Plan) -> Seen:

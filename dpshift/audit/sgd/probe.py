@@ -5,13 +5,14 @@ The guarantee holds for any loss and covers the optimiser's state, so an attacke
 
 from typing import Any
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 
+from dpshift.training import network
 from dpshift.training.losses import ExampleLoss
-from dpshift.training.network import Network
 
 _FEATURES = 47
 # Every row's input: of norm 1, in numbers that half precision rounds. The bias gets as much of a
@@ -21,23 +22,28 @@ INPUT /= np.linalg.norm(INPUT)
 GRADIENT = np.append(1, INPUT)  # of a row whose label is (1, 0): the bias's, then the kernel's
 
 
-def parameters() -> dict[str, jax.Array]:
-    return {"bias": jnp.zeros(1, jnp.float32), "kernel": jnp.zeros((_FEATURES, 1), jnp.float32)}
+class Probe(nn.Module):
+    """Under `weighted` at step t, the label (a, b) has a + b (-1)^t times `GRADIENT`."""
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        bias = self.param("bias", nn.initializers.zeros, (1,))
+        output = x @ self.param("kernel", nn.initializers.zeros, (_FEATURES, 1)) + bias
+        turn = 1 - 2 * (jax.lax.stop_gradient(bias) % 2)
+        return jnp.concatenate([output, turn * output], axis=1)
 
 
-def example_loss(precision: str) -> ExampleLoss:
-    """At step t, the label (a, b) has a + b (-1)^t times `GRADIENT`."""
-    return ExampleLoss(Network(_outputs), _weighted, None, precision=precision)
-
-
-def _outputs(params: Any, x: jax.Array, key: jax.Array | None) -> jax.Array:
-    output = x @ params["kernel"] + params["bias"]
-    turn = 1 - 2 * (jax.lax.stop_gradient(params["bias"]) % 2)
-    return jnp.concatenate([output, turn * output], axis=1)
-
-
-def _weighted(outputs: jax.Array, label: jax.Array) -> jax.Array:
+def weighted(outputs: jax.Array, label: jax.Array) -> jax.Array:
     return jnp.sum(outputs * label)
+
+
+def variables() -> dict[str, Any]:
+    shapes = {"bias": (1,), "kernel": (_FEATURES, 1)}
+    return {"params": {name: jnp.zeros(shape, jnp.float32) for name, shape in shapes.items()}}
+
+
+def example_loss() -> ExampleLoss:
+    return ExampleLoss(network.split(jax.random.key(0), Probe(), INPUT[None])[0], weighted, None)
 
 
 def recorder(steps: int) -> optax.GradientTransformation:
@@ -50,8 +56,8 @@ def recorder(steps: int) -> optax.GradientTransformation:
         return jnp.zeros((steps, len(GRADIENT)), jnp.float32)
 
     def update(grads: Any, seen: Any, params: Any = None) -> tuple[Any, jax.Array]:
-        latest = jnp.concatenate([grads["bias"], grads["kernel"][:, 0]])
-        tick = {"bias": jnp.ones_like(grads["bias"]), "kernel": jnp.zeros_like(grads["kernel"])}
-        return tick, jnp.vstack([seen[1:], latest])
+        bias, kernel = grads["params"]["bias"], grads["params"]["kernel"]
+        tick = {"bias": jnp.ones_like(bias), "kernel": jnp.zeros_like(kernel)}
+        return {"params": tick}, jnp.vstack([seen[1:], jnp.append(bias, kernel)])
 
     return optax.GradientTransformation(init, update)

@@ -1,63 +1,89 @@
-"""The product's DP-SGD programs, each run on a block of keys at once."""
+"""The product's two ways into DP-SGD, each run on a block of keys at once."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 
 from dpshift.audit.sgd import probe
+from dpshift.data.lazy import LazyRows
 from dpshift.privacy.plan import Plan
-from dpshift.training import engine, mechanism
-from dpshift.training.frozen import Frozen
-from dpshift.training.roster import Roster
+from dpshift.training import mechanism
+from dpshift.training.engine import Engine
+from dpshift.training.job import Job, StackedRun
+from dpshift.training.stack import Stack
 from dpshift.training.step import PrivateStep
 
 _BLOCK = 1024
 
-# (key, data) -> the (runs, steps, parameters) noisy gradients of independent runs
-Program = Callable[[jax.Array, Any], jax.Array]
+# key -> the (runs, steps, parameters) noisy gradients of independent runs
+Runs = Callable[[jax.Array], jax.Array]
+# ((inputs, labels), each row's unit) -> the runs on that data
+Program = Callable[[tuple[np.ndarray, np.ndarray], np.ndarray], Runs]
 
 
-def private_step(
-    plan: Plan, *, precision: str = "float32", rows: dict[str, Any] | None = None, **options: Any
-) -> Program:
-    """`options` go to `PrivateStep`, and `rows` to each of its calls."""
-    loss, recorder = probe.example_loss(precision), probe.recorder(plan.steps)
+def private_step(plan: Plan, **options: Any) -> Program:
+    """A `PrivateStep` with these options, in a compiled loop. Its unit is a row."""
+    loss, recorder = probe.example_loss(), probe.recorder(plan.steps)
     step = PrivateStep(loss, recorder, plan, has_key=True, **options)
 
     def run(key: jax.Array, data: Any) -> Any:
         def advance(_: Any, state: mechanism.TrainState) -> mechanism.TrainState:
-            return step(key, state, data, **rows or {})[0]
+            return step(key, state, data)[0]
 
-        return jax.lax.fori_loop(0, plan.steps, advance, step.init(probe.parameters())).opt_state
-
-    return jax.jit(lambda key, data: jax.vmap(run, (0, None))(jax.random.split(key, _BLOCK), data))
-
-
-def stack(plan: Plan, like: Any, *, chunk_size: int, is_hosted: bool) -> Program:
-    """The program of `train_stacked`, for data `like` this, with all its seats filled at once."""
-    params, recorder = probe.parameters(), probe.recorder(plan.steps)
-    frozen = Frozen.resolve(False, params)
-    loss = probe.example_loss("float32")
-    objective = mechanism.Objective.of(plan, loss, frozen, False, True, "auto")
-    parts = (objective, mechanism.Constant(recorder), plan, params, like)
-    design = engine.build(*parts, chunk_size=chunk_size, width=_BLOCK).design
-    # The probe is too small for its chunks to be launched from Python unless that is asked for.
-    runner = engine.Engine(dataclasses.replace(design, is_hosted=is_hosted))
+        return jax.lax.fori_loop(0, plan.steps, advance, step.init(probe.variables())).opt_state
 
     @jax.jit
-    def seated(key: jax.Array) -> tuple[engine.Progress, mechanism.Dials]:
-        def one(key: jax.Array) -> tuple[engine.Progress, mechanism.Dials]:
-            state = mechanism.start(frozen, recorder, params)
-            dials = mechanism.Dials.of(key, plan, frozen, None)
-            progress = engine.Progress(state, None, jnp.zeros(3, jnp.float32))
-            return progress, jax.tree.map(mechanism.strongly_typed, dials)
+    def runs(data: Any, key: jax.Array) -> jax.Array:
+        return jax.vmap(run, (0, None))(jax.random.split(key, _BLOCK), data)
 
-        return jax.vmap(one)(jax.random.split(key, _BLOCK))
+    return lambda data, owners: functools.partial(runs, jax.device_put(data))
 
-    def run(key: jax.Array, data: Any) -> Any:
-        return runner.steps(*seated(key), data, Roster(), plan.steps, lambda: None).state.opt_state
 
-    return run
+def stack(plan: Plan, *, chunk_size: int, is_streamed: bool = False, **options: Any) -> Program:
+    """The job and the stack that `train` and `train_stacked` make of these options."""
+    optimizer_of = mechanism.Constant(probe.recorder(plan.steps))
+    engine_of = functools.cache(Engine)
+
+    def runs_on(data: tuple[np.ndarray, np.ndarray], owners: np.ndarray) -> Runs:
+        x, y = data
+        lazy = LazyRows(x.__getitem__, np.arange(len(x)), x.shape[1:], x.dtype)
+        job = Job(
+            probe.Probe(),
+            (lazy if is_streamed else x, y),
+            loss=probe.weighted,
+            variables=probe.variables(),
+            units=owners if plan.unit else None,
+            **options,
+        )
+        full = _FullStack(job, optimizer_of, StackedRun(jax.random.key(0), plan))
+        full.open_chunked(engine_of, chunk_size)
+        return full.runs
+
+    return runs_on
+
+
+class _FullStack(Stack):
+    """Fills all its seats at once: one by one would take far longer than their steps."""
+
+    def open_chunked(self, engine_of: Callable[..., Engine], chunk_size: int) -> None:
+        """The probe is so small that a whole batch would fit the chunk that a stack chooses."""
+        self.open(_BLOCK)
+        self._engine = engine_of(dataclasses.replace(self._engine.design, chunk_size=chunk_size))
+
+    def runs(self, key: jax.Array) -> jax.Array:
+        def seated(key: jax.Array) -> Any:
+            self.seat(0, StackedRun(key, self._plan))
+            return self._progress, self._dials
+
+        self._progress, self._dials = jax.vmap(seated)(jax.random.split(key, self.width))
+        steps = self._plan.steps
+        for count in (steps // 2, steps - steps // 2):  # keys must be fresh across calls too
+            self.advance(np.full(self.width, steps), count, lambda: None)
+        return self._progress.state.opt_state
+
+    def _put(self, stacked: Any, seat: int, one: Any) -> Any:
+        return one

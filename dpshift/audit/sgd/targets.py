@@ -1,6 +1,7 @@
 """Each way of running DP-SGD, with its plan and what the accountant claims for that."""
 
 import dataclasses
+import functools
 
 import jax
 import numpy as np
@@ -15,6 +16,7 @@ from dpshift.privacy.plan import Plan
 PLAN = Plan(num_examples=96, batch_size=8, steps=4, noise_multiplier=1.0, clip_norm=3.0)
 _CHUNK, _CANARY_ROWS = 4, 12
 _LARGE_DELTA = 0.01
+_stack = functools.partial(programs.stack, chunk_size=_CHUNK)
 
 
 def gaussian() -> Target:
@@ -31,14 +33,12 @@ def chunked() -> Target:
     return _sampled(PLAN, programs.private_step(PLAN, chunk_size=_CHUNK))
 
 
-def hosted() -> Target:
-    like = attacks.blank_data(PLAN.num_examples)
-    return _sampled(PLAN, programs.stack(PLAN, like, chunk_size=_CHUNK, is_hosted=True))
-
-
 def stacked() -> Target:
-    like = attacks.blank_data(PLAN.num_examples)
-    return _sampled(PLAN, programs.stack(PLAN, like, chunk_size=_CHUNK, is_hosted=False))
+    return _sampled(PLAN, _stack(PLAN))
+
+
+def streamed() -> Target:
+    return _sampled(PLAN, _stack(PLAN, is_streamed=True))
 
 
 def sharded() -> Target:
@@ -47,7 +47,7 @@ def sharded() -> Target:
 
 
 def bfloat16() -> Target:
-    return _sampled(PLAN, programs.private_step(PLAN, precision="bfloat16"))
+    return _sampled(PLAN, _stack(PLAN, precision="bfloat16"))
 
 
 def balanced() -> Target:
@@ -55,18 +55,14 @@ def balanced() -> Target:
     small, large = PLAN.num_examples // 2, 3 * PLAN.num_examples // 2
     plan = dataclasses.replace(PLAN, num_examples=small + large, group_sizes=(large, small))
     groups = np.repeat([1, 0, 1], [small // 2, large, small // 2])
-    return _sampled(plan, programs.private_step(plan, rows={"groups": groups}))
+    return _sampled(plan, _stack(plan, groups=groups))
 
 
 def persons() -> Target:
     """The canary's rows are spread through the table, and fill three chunks or more."""
     plan, others = dataclasses.replace(PLAN, unit="person"), np.arange(1, PLAN.num_examples)
     owners = np.insert(others, np.linspace(0, len(others), _CANARY_ROWS).astype(int), 0)
-    by_rows = {
-        len(ids): programs.private_step(plan, chunk_size=_CHUNK, rows={"units": ids})
-        for ids in (owners, owners[attacks.kept_rows(owners == 0)])
-    }
-    return _sampled(plan, lambda key, data: by_rows[len(data[0])](key, data), owners)
+    return _sampled(plan, _stack(plan), owners)
 
 
 def _sampled(plan: Plan, program: Program, owners: np.ndarray | None = None) -> Target:
