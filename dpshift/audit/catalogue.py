@@ -32,8 +32,8 @@ MECHANISMS = {
     "bfloat16": Entry("sgd.targets.bfloat16", "the same with the model in half precision", *_SGD),
     "dp-is-sgd": Entry("sgd.targets.balanced", "the same with small groups drawn more", *_SGD),
     "persons": Entry("sgd.targets.persons", "the same with a person as the unit", *_SGD),
-    "margin": Entry("margin.default", "the classifier's default method", 300, 25),
+    "margin": Entry("margin.default", "the classifier's default method", 200, 25),
     "margin-paper": Entry("margin.paper", "the poster's method", 2000, 50),
     "featurizer": Entry("tables.featurizer", "the private quantiles of a table", 2000, 200),
-    "table": Entry("tables.whole_fit", "all of `dpshift fit`: quantiles and classifier", 200),
+    "table": Entry("tables.whole_fit", "all of `dpshift fit`: quantiles and classifier", 150),
 }

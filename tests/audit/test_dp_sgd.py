@@ -16,8 +16,8 @@ def audited(name, **options):
 
 @pytest.fixture(scope="module")
 def audit_with(bugs):
-    """The quick audit of `stacked` with one bug on, or none. All of them share one compilation."""
-    target, switched_on = functools.cache(targets.stacked), [None]
+    """The quick audit of `chunked` with one bug on, or none. All of them share one compilation."""
+    target, switched_on = functools.cache(targets.chunked), [None]
 
     def is_on(bug):
         shape = jax.ShapeDtypeStruct((), bool)
@@ -26,10 +26,10 @@ def audit_with(bugs):
     def audit(name, **options):
         switched_on[0] = name
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(targets, "stacked", target)
+            patch.setattr(targets, "chunked", target)
             for bug in bugs["STEP_BUGS"]:
                 bug(patch, functools.partial(is_on, bug))
-            return audited("stacked", **options)
+            return audited("chunked", **options)
 
     return audit
 
@@ -72,7 +72,7 @@ class BuiltError(Exception):
         ("persons", {"chunks", "stack", "persons"}),
     ],
 )
-def test_a_target_runs_the_engine_that_it_is_named_for(monkeypatch, name, features):
+def test_a_target_runs_the_engine_that_it_is_named_for(short_run, monkeypatch, name, features):
     def stop(engine, state, dials, data, roster, *rest, **options):
         raise BuiltError(engine.design, roster)
 
@@ -91,6 +91,8 @@ def test_a_target_runs_the_engine_that_it_is_named_for(monkeypatch, name, featur
     }
     assert {feature for feature, is_there in found.items() if is_there} == features
     assert design.objective.method == "auto"
+    if "groups" in features:  # the canaries must be in the group that is drawn most often
+        assert roster.groups[0] == roster.groups[-1] == np.bincount(roster.groups).argmin()
 
 
 def test_the_probe_has_a_parameter_on_each_route():
@@ -100,18 +102,14 @@ def test_the_probe_has_a_parameter_on_each_route():
     assert routes == {"params/kernel": "dense", "params/bias": "vmap"}
 
 
-@pytest.mark.parametrize(
-    ("build", "options"),
-    [(targets.balanced, {"precision": "bfloat16", "is_streamed": True}), (targets.persons, {})],
-    ids=["groups, streamed in half precision", "persons"],
-)
-def test_the_canary_adds_all_that_is_accounted_and_no_more(short_run, monkeypatch, build, options):
+def test_a_person_adds_all_that_is_accounted_and_no_more(short_run, monkeypatch):
     """With faint noise each step shows the canary's share, which takes far fewer trials."""
     sigma, seen, real = 1e-3, [], attacks._seen
     monkeypatch.setattr(targets, "PLAN", dataclasses.replace(targets.PLAN, noise_multiplier=sigma))
+    options = {"precision": "bfloat16", "is_streamed": True}  # three paths for one compilation
     monkeypatch.setattr(targets, "_stack", functools.partial(targets._stack, **options))
     monkeypatch.setattr(attacks, "_seen", lambda *given: seen.append(real(*given)) or seen[-1])
-    for number, game in enumerate(build().games[:3]):
+    for number, game in enumerate(targets.persons().games[:3]):
         game(jax.random.key(number), True)
 
     steady, poisoned, turning = seen
