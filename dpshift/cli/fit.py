@@ -31,6 +31,7 @@ def run(command: str, argv: Sequence[str]) -> None:
     if values.seed is not None:
         checks.integer("--seed", values.seed, at_least=0)
 
+    from dpshift.margin.fit import cautions
     from dpshift.tabular import evaluation, fit, model_file
 
     learning.check_paths(request, example="model.json")
@@ -44,7 +45,8 @@ def run(command: str, argv: Sequence[str]) -> None:
     held_out = None if test is None else evaluation.HeldOut.read(test, data, dialect)
     if values.seed is not None:
         warnings.warn(f"{model_file.SEED_CAVEAT}; fit without --seed to release", stacklevel=1)
-    learning.warn_of_budget(values, data.units)
+    for caution in cautions(values.epsilon, values.delta, data.units):
+        warnings.warn(caution, stacklevel=1)
 
     model = fit.fit_table(
         data, epsilon=values.epsilon, delta=values.delta, seed=values.seed, options=options

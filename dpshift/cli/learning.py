@@ -1,7 +1,6 @@
 """What `fit` and `train` share: their common flags, the checks of paths, and the test figures."""
 
 import tempfile
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -15,7 +14,6 @@ from dpshift.cli import arguments, table_flags
 if TYPE_CHECKING:
     import numpy as np
 
-    from dpshift.privacy.units import Units
     from dpshift.tabular.fit import Roles
 
 # Each flag's name, kind, default and help.
@@ -106,13 +104,6 @@ def _bounds(item: str) -> tuple[str, float, float]:
         raise DpshiftError(f"--bounds takes COLUMN=LOW:HIGH, as in age=0:100, not {item!r}")
     low = checks.number(f"the lower bound of {name}", low, at_least=-1e300)
     return name, low, checks.number(f"the upper bound of {name}", high, above=low, at_most=1e300)
-
-
-def warn_of_budget(values: flags.FlagValues, units: "Units") -> None:
-    from dpshift.margin.fit import cautions
-
-    for caution in cautions(values.epsilon, values.delta, units):
-        warnings.warn(caution, stacklevel=1)
 
 
 def task(outcomes: Sequence[str]) -> str:

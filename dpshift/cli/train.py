@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from absl import flags
 
-from dpshift import checks, outputs
+from dpshift import checks, limits, outputs
 from dpshift.checks import DpshiftError
 from dpshift.cli import arguments, compile_cache, learning, progress, table_flags
 from dpshift.cli.learning import LIST, NUMBER, TEXT, Request
@@ -62,7 +62,6 @@ def run(command: str, argv: Sequence[str]) -> None:
         _check_unused(out, checkpoint)
         target = _target(values)
         source = _source(request, target)
-        learning.warn_of_budget(values, source.rows.units)
         released = _trained(values, source, target, settings, checkpoint)
         released.save(out)
         journal.remove(checkpoint)
@@ -147,9 +146,10 @@ def _layout(values: flags.FlagValues) -> "Layout":
 
     width, _, height = (values.image_size or "32").partition("x")
     sides = [
-        checks.integer("--image_size", checks.parse_number(side), at_least=1, at_most=1024)
+        checks.integer("--image_size", checks.parse_number(side), at_least=1)
         for side in (width, height or width)
     ]
+    limits.IMAGE_SIDE.check("--image_size", max(sides), "is")
     colour = checks.one_of("--colour", values.colour or "rgb", ("rgb", "grey"))
     return Layout(sides[0], sides[1], colour == "grey")
 
@@ -162,13 +162,14 @@ def _trained(
     checkpoint: Path,
 ) -> "ReleasedModel":
     from dpshift.models import MODELS
-    from dpshift.release import release_model, scoring
+    from dpshift.release import journal, release_model, scoring
 
     build = MODELS[checks.one_of("--model", values.model or source.model, MODELS)]
     # The progress of a search tells how many trials it took, so it must not reach a log.
     is_silent = not sys.stderr.isatty() and any(len(settings.get(n, ())) > 1 for n in _TUNABLE)
-    if checkpoint.exists():
+    if journal.is_at(checkpoint):
         print(f"Going on from {checkpoint}.", file=sys.stderr)
+    settings = {"clip_norm": source.clip_norm, **settings}
     with progress.showing("training") as show:
         released = release_model(
             build(len(target.outcomes)),
@@ -180,7 +181,7 @@ def _trained(
             score=checks.one_of("--score", values.score, scoring.SCORES),
             checkpoint=checkpoint,
             on_progress=None if is_silent else lambda share: show("DP-SGD", share),
-            **{"clip_norm": source.clip_norm} | settings,
+            **settings,
         )
     return dataclasses.replace(
         released, intake=source.intake, classes=target.outcomes, threshold=values.threshold

@@ -4,18 +4,23 @@ import dataclasses
 import re
 from typing import Any, Self
 
+from dpshift import checks
 from dpshift.privacy.guarantee import Guarantee
 from dpshift.privacy.plan import Plan
-from dpshift.privacy.search import Search
-from dpshift.release.candidates import Candidate
+from dpshift.privacy.search import RANDOM_STOPPING, Search
+from dpshift.release.candidates import MOST_CANDIDATES, Candidate
 
 # Accountants of two versions round and discretise differently, by far less than this.
 _TOLERANCE = 1.02
 _STATED_EPSILON = re.compile(r"epsilon = ([\d.,e+-]+)")
+_SECRET_LENGTH = (
+    "Random stopping: the guarantee needs the search's length to stay secret, so publish neither "
+    "its running time nor its progress."
+)
 _TERMS = (
     "Neighbours: one unit is blanked and contributes nothing. Replacing one costs more.",
-    "Public: the number of units, the inputs' shape and column names, the classes, the model with "
-    "its starting values, and every setting. None of them may have been chosen from these rows.",
+    "Public: the number of units, the inputs' shape, type and column names, the classes, the model "
+    "with its starting values, and every setting. None may have been chosen from these rows.",
     "Not covered: other runs on the same people, anything done to the rows beforehand, "
     "checkpoints, running time, warnings, errors, test figures, and the rows given to predict.",
     "Generator: batches and noise come from JAX's Threefry, under a 64-bit key from the operating "
@@ -39,6 +44,11 @@ class Selection:
     mu: float
     score: str
     noisy_score: float
+
+    def __post_init__(self) -> None:
+        checks.integer("held_out", self.held_out, at_least=1)
+        checks.number("mu", self.mu, above=0)
+        checks.number("noisy_score", self.noisy_score)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,6 +89,7 @@ class Account:
             f"Search: {len(self.candidates)} candidates, scored on {chosen.held_out:,} further "
             f"{units} with Gaussian noise (mu {chosen.mu:.4g} a score). The winner's noisy "
             f"{chosen.score} is {chosen.noisy_score:.3f}.",
+            *[_SECRET_LENGTH] * (RANDOM_STOPPING in self.guarantee.accountant),
             *_TERMS,
         ]
 
@@ -98,13 +109,15 @@ class Account:
     @classmethod
     def from_record(cls, record: dict[str, Any]) -> Self:
         """Accounts for the stored plans again, and refuses a record that claims more."""
-        candidates = [
-            Candidate(Plan(**c["plan"]), c["learning_rate"]) for c in record["candidates"]
-        ]
+        count = checks.integer(
+            "candidates", len(record["candidates"]), at_most=MOST_CANDIDATES, at_least=1
+        )
+        winner = checks.integer("winner", record["winner"], at_least=0, at_most=count - 1)
+        candidates = [_candidate(**stored) for stored in record["candidates"]]
         selection = record["selection"] and Selection(**record["selection"])
-        if (selection is None) != (len(candidates) == 1):
+        if (selection is None) != (count == 1):
             raise ValueError("its selection does not match its candidates")
-        found = cls.of(candidates, record["winner"], selection)
+        found = cls.of(candidates, winner, selection)
         printed = _STATED_EPSILON.findall("\n".join(record["statement"]))
         _check_epsilon(float(printed[0].replace(",", "")), found.guarantee)
         return dataclasses.replace(
@@ -112,6 +125,10 @@ class Account:
             guarantee=_confirmed(Guarantee(**record["guarantee"]), found.guarantee),
             run_guarantee=_confirmed(Guarantee(**record["run_guarantee"]), found.run_guarantee),
         )
+
+
+def _candidate(plan: dict[str, Any], learning_rate: float | None) -> Candidate:
+    return Candidate(Plan(**plan), learning_rate and checks.number("learning_rate", learning_rate))
 
 
 def _check_epsilon(stated: float, found: Guarantee) -> None:

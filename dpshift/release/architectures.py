@@ -20,16 +20,18 @@ _SHIPPED: dict[str, type[nn.Module]] = {
 
 def described(model: Model) -> dict[str, Any]:
     """`arguments` is None for the user's own model, whose fields could hold anything."""
-    kind: Any = type(model)
-    if _SHIPPED.get(kind.__name__) is not kind:
-        return {"name": kind.__name__, "arguments": None}
-    names = [f.name for f in dataclasses.fields(kind) if f.name not in ("parent", "name")]
-    return {"name": kind.__name__, "arguments": {n: int(getattr(model, n)) for n in names}}
+    name = type(model).__name__
+    if (kind := _SHIPPED.get(name)) is None or type(model) is not kind:
+        return {"name": name, "arguments": None}
+    fields = [f.name for f in dataclasses.fields(kind) if f.name not in ("parent", "name")]
+    return {"name": name, "arguments": {field: int(getattr(model, field)) for field in fields}}
 
 
-def rebuilt(description: dict[str, Any]) -> Model | None:
+def rebuilt(description: dict[str, Any], arrays: int) -> Model | None:
+    """`arrays` is how many the file holds. More blocks than that could take days to trace."""
     if description["arguments"] is None:
         return None
+    checks.integer("blocks", description["arguments"].get("blocks", 0), at_least=0, at_most=arrays)
     kind = _SHIPPED[checks.one_of("model", description["name"], _SHIPPED)]
     sizes = description["arguments"].items()
     return kind(**{name: checks.integer(name, size, at_least=1) for name, size in sizes})

@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import optax
@@ -20,9 +20,11 @@ _BATCHES_AN_EPOCH, _SMALLEST_BATCH, _LARGEST_BATCH = 25, 256, 4096
 # three tuned CNNs have 0.05 to 0.12.
 _DRIFT = 0.1
 _LONGEST_STEP = 0.4  # learning rate times clip norm; with little noise, longer steps overshoot
-_MOST_CANDIDATES = 100
+MOST_CANDIDATES = 100
 
-Optimizer = Callable[[float], optax.GradientTransformation] | optax.GradientTransformation
+Optimizer: TypeAlias = (
+    Callable[[float], optax.GradientTransformation] | optax.GradientTransformation
+)
 
 
 class Candidate(NamedTuple):
@@ -59,8 +61,8 @@ class Grid:
             (None,) if batch_size is None else _values("batch_size", batch_size),
             optimizer,
         )
-        if len(grid) > _MOST_CANDIDATES:
-            raise DpshiftError(f"that is {len(grid)} candidates; try at most {_MOST_CANDIDATES}")
+        if len(grid) > MOST_CANDIDATES:
+            raise DpshiftError(f"that is {len(grid)} candidates; try at most {MOST_CANDIDATES}")
         return grid
 
     def __len__(self) -> int:

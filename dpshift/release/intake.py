@@ -1,6 +1,7 @@
 """What a released model takes as input. All of it is public."""
 
 import dataclasses
+import math
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any, NamedTuple, Self
 import jax
 import numpy as np
 
-from dpshift import checks
+from dpshift import checks, limits
 from dpshift.checks import DpshiftError
 from dpshift.data.columns import Column
 from dpshift.data.delimited import Dialect
@@ -52,6 +53,7 @@ class Intake:
                 f"the model takes {self.dtype} rows of shape {self.shape}, not image files; save "
                 "them as x in an .npz file"
             )
+        limits.IMAGE_SIDE.check("the model's input", max(self.shape), "is")
         return Layout(self.shape[1], self.shape[0], self.shape[2] == 1)
 
     def rows(self, x: Any) -> Inputs:
@@ -101,7 +103,10 @@ class Intake:
     @classmethod
     def from_record(cls, record: dict[str, Any]) -> Self:
         shape = tuple(checks.integer("shape", size, at_least=1) for size in record["shape"])
+        limits.ROW_VALUES.check("its input", math.prod(shape))
+        if (dtype := np.dtype(record["dtype"])).kind not in "fiubV":
+            raise ValueError(f"its inputs are {dtype}")
         table = record["table"] and TableReading(*model_file.reading_from(record["table"]))
         if table and shape != (table.featurizer.size,):
             raise ValueError("its columns do not match its inputs")
-        return cls(shape, np.dtype(record["dtype"]), table)
+        return cls(shape, dtype, table)

@@ -71,7 +71,7 @@ def kept(folder: Path | None, fresh: Journal) -> Iterator[Journal]:
     _make(folder)
     with outputs.holding(folder / ".lock", folder):
         outputs.remove_drafts(folder)
-        if (folder / _RECORD).exists():
+        if is_at(folder):
             yield _resumed(folder, fresh)
             return
         fresh.folder = folder
@@ -85,13 +85,17 @@ def kept(folder: Path | None, fresh: Journal) -> Iterator[Journal]:
             raise
 
 
+def is_at(folder: Path) -> bool:
+    return (folder / _RECORD).exists()
+
+
 def remove(folder: Path) -> None:
     """For a folder that `kept` has accepted, once its model is saved."""
     shutil.rmtree(folder)
 
 
 def _make(folder: Path) -> None:
-    if folder.exists() and not (folder / _RECORD).exists():
+    if folder.exists() and not is_at(folder):
         is_empty = folder.is_dir() and all(
             n.endswith((".lock", ".tmp")) for n in os.listdir(folder)
         )

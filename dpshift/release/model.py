@@ -1,7 +1,10 @@
 """A released model and its file, which hold public input and what the guarantee covers."""
 
+import contextlib
 import dataclasses
 import os
+import zipfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +12,7 @@ import jax
 import numpy as np
 from scipy import special
 
-from dpshift import archive, checks
+from dpshift import archive, checks, limits
 from dpshift.checks import DpshiftError
 from dpshift.privacy.guarantee import Guarantee
 from dpshift.release import architectures, rows, scoring
@@ -18,7 +21,6 @@ from dpshift.release.intake import Intake
 from dpshift.tabular import model_file
 from dpshift.training import network as networks
 from dpshift.training.network import Model, Network
-from dpshift.training.trained import batched_outputs
 
 FORMAT, FORMAT_VERSION = "dpshift released model", 1
 
@@ -63,7 +65,7 @@ class ReleasedModel:
 
     def outputs(self, x: Any) -> np.ndarray:
         """For a batch of rows or the path of a file of them. A classifier's are logits."""
-        return batched_outputs(*self._weights(), self.intake.rows(x))
+        return scoring.separate_outputs(*self._weights(), self.intake.rows(x))
 
     def predict(self, x: Any) -> np.ndarray:
         """Each row's class."""
@@ -117,19 +119,23 @@ def load_model(path: str | os.PathLike[str], *, model: Model | None = None) -> R
         neither do `statement` and `guarantee`.
     """
     path = Path(path).expanduser()
-    if path.is_file() and not is_model(path) and model_file.is_model(path):
+    if is_model(path):
+        _check_size(path)
+    elif path.is_file() and model_file.is_model(path):
         raise DpshiftError(f"{path} is from `dpshift fit`; use it with `dpshift predict`")
-    stored = archive.load(path, FORMAT, FORMAT_VERSION)
     try:
+        stored = archive.load(path, FORMAT, FORMAT_VERSION)
+    except MemoryError as error:  # NumPy trusts the shape that a member declares
+        raise _damaged(path, "an array is larger than memory") from error
+    with _blaming(path):
         released = _without_weights(stored.header)
-        shipped = architectures.rebuilt(released.architecture)
-    except KeyError as error:
-        raise _damaged(path, f"it has no field {error}") from error
-    except (ValueError, TypeError, AttributeError, IndexError, OverflowError) as error:
-        raise _damaged(path, error) from error
-    if (model := shipped if model is None else model) is None:
-        return released
-    network, template, output = traced(model, released.intake)
+        _check_arrays(stored.arrays)
+        shipped = architectures.rebuilt(released.architecture, len(stored.arrays))
+    # What one's own model raises is no fault of the file.
+    with _blaming(path) if model is None else contextlib.nullcontext():
+        if (model := shipped if model is None else model) is None:
+            return released
+        network, template, output = traced(model, released.intake)
     variables = stored.like(template)
     if released.classes and classes_of(output) != len(released.classes):
         raise _damaged(path, "its classes do not match the model's outputs")
@@ -145,8 +151,8 @@ def traced(model: Model, intake: Intake) -> tuple[Network, Any, jax.ShapeDtypeSt
         found.append(network)
         return variables, network.apply(variables, networks.as_inputs(x))[0]
 
-    shapes = jax.eval_shape(run, intake.blank)
-    return found[0], *shapes
+    variables, output = jax.eval_shape(run, intake.blank)
+    return found[0], variables, output
 
 
 def classes_of(output: jax.ShapeDtypeStruct) -> int:
@@ -154,13 +160,46 @@ def classes_of(output: jax.ShapeDtypeStruct) -> int:
     return max(output.size, 2)
 
 
+def _check_size(path: Path) -> None:
+    """Before anything is unpacked. `archive.load` explains a broken zip."""
+    limits.FILE_BYTES.check_file(path)
+    with (
+        contextlib.suppress(zipfile.BadZipFile, NotImplementedError),
+        zipfile.ZipFile(path) as zipped,
+    ):
+        sizes = [member.file_size for member in zipped.infolist()]
+        limits.FILE_BYTES.check(path, sum(sizes), "unpacks to")
+        limits.CONFIG_BYTES.check(path, sum(sizes[:1]), "has a header of")
+
+
+def _check_arrays(arrays: dict[str, np.ndarray]) -> None:
+    """A run that diverged is never saved, so its parameters are finite."""
+    for name, array in arrays.items():
+        if array.dtype.kind not in "fiubcV" or (
+            name.startswith("params/") and not np.isfinite(array).all()
+        ):
+            raise ValueError(f"{name} is not finite numbers")
+
+
 def _without_weights(header: dict[str, Any]) -> ReleasedModel:
     classes = None if header["classes"] is None else rows.declared(header["classes"])
     if (threshold := header["threshold"]) is not None:
         checks.number("threshold", threshold, above=0, below=1)
+        if len(classes or ()) != 2:
+            raise ValueError("its threshold needs two classes")
     architecture = {name: header["model"][name] for name in ("name", "arguments")}
     account, intake = Account.from_record(header), Intake.from_record(header["inputs"])
     return ReleasedModel(account, architecture, intake, classes, None, threshold)
+
+
+@contextlib.contextmanager
+def _blaming(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except KeyError as error:
+        raise _damaged(path, f"it has no field {error}") from error
+    except (ValueError, TypeError, AttributeError, IndexError, ArithmeticError) as error:
+        raise _damaged(path, error) from error
 
 
 def _damaged(path: Path, problem: object) -> DpshiftError:

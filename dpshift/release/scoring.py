@@ -1,14 +1,20 @@
 """The noisy score by which a search picks its winner. Higher is better."""
 
+import dataclasses
 from collections.abc import Callable
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from dpshift import checks
 from dpshift.checks import DpshiftError
+from dpshift.data.lazy import Inputs
 from dpshift.privacy import keys, scores
 from dpshift.release.rows import Rows
+from dpshift.training.network import Network
+from dpshift.training.trained import batched_outputs
 
 SCORES = ("auto", "accuracy", "auc")
 # A name, or a function from one example's output and label to a merit between 0 and 1.
@@ -40,6 +46,19 @@ def name(score: Score) -> str:
     return "merit" if callable(score) else score
 
 
+@dataclasses.dataclass(frozen=True)
+class _RowByRow:
+    network: Network
+
+    def __call__(self, variables: Any, x: jax.Array, key: jax.Array | None) -> jax.Array:
+        return jax.vmap(lambda row: self.network.apply(variables, row[None])[0])(x)
+
+
+def separate_outputs(network: Network, variables: Any, x: Inputs) -> np.ndarray:
+    """Each row alone, as in training. A model that mixes a batch would let one move many scores."""
+    return batched_outputs(Network(_RowByRow(network)), variables, x)
+
+
 def as_logits(outputs: np.ndarray) -> np.ndarray:
     """One for each class. A single output is the logit of the second of two."""
     logits = np.asarray(outputs, float).reshape(len(outputs), np.prod(outputs.shape[1:], dtype=int))
@@ -50,7 +69,7 @@ def noisy(score: Score, outputs: np.ndarray, rows: Rows, mu: float) -> float:
     key = keys.secret_key()
     if callable(score):
         # Under `vmap` a row's merit cannot depend on any other row.
-        merits = np.asarray(jax.vmap(score)(outputs, rows.y))
+        merits = np.asarray(jax.vmap(score)(jnp.asarray(outputs), jnp.asarray(rows.y)))
     elif score == "auc":
         with np.errstate(invalid="ignore"):
             log_odds = np.diff(as_logits(outputs))[:, 0]

@@ -54,7 +54,7 @@ def of_table(path: Path, test: Path | None, roles: Roles, dialect: Dialect, buck
         Rows(x, data.labels, data.units),
         roles.unit,
         Intake(x.shape[1:], x.dtype, reading),
-        held_out and (reading.rows(held_out.columns), held_out.labels),
+        None if held_out is None else (reading.rows(held_out.columns), held_out.labels),
     )
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ import numpy as np
 
 from dpshift import checks
 from dpshift.checks import DpshiftError
+from dpshift.margin.fit import cautions
 from dpshift.privacy import keys
 from dpshift.privacy.search import COMPOSITION, Search
 from dpshift.release import architectures, journal, scoring
@@ -28,6 +30,7 @@ from dpshift.training.trained import Trained
 
 EPOCHS = 20
 _HELD_OUT_SHARE = 0.15
+_DROPPED_ROWS = "some examples had NaN or infinite gradients"
 
 
 def release_model(
@@ -100,6 +103,8 @@ def release_model(
             raise DpshiftError(f"{rows.units} are too few to tune on; give each setting one value")
     person = None if units is None else unit or "person"
     candidates = grid.calibrated(epsilon, delta, epochs, rows.units.count - held_out, person)
+    for caution in cautions(epsilon, candidates[0].plan.delta, rows.units):
+        warnings.warn(caution, stacklevel=2)
     options = {
         "loss": loss,
         "augment": augment,
@@ -178,7 +183,7 @@ class _Trials:
         for trial in range(record.done, len(record.trials)):
             trained, score = self._run(training, record, trial), None
             if held_out and not trained.diverged:
-                outputs = trained.outputs(held_out.x)
+                outputs = scoring.separate_outputs(trained.network, trained.variables, held_out.x)
                 score = scoring.noisy(self.score, outputs, held_out, self.search.score_mu)
             if record.finish_trial(score):
                 best = trained
@@ -209,5 +214,15 @@ class _Trials:
             init_key=jax.random.key(0),
             checkpoint=record.file_of(trial),
         )
-        options = self.options | {"units": rows.units.index, "on_step": report}
-        return train_stacked([run], self.model, (rows.x, rows.y), optimizer=optimizer, **options)[0]
+        with warnings.catch_warnings():
+            # One row decides whether the trainer gives this warning, and no noise hides that.
+            warnings.filterwarnings("ignore", _DROPPED_ROWS)
+            return train_stacked(
+                [run],
+                self.model,
+                (rows.x, rows.y),
+                optimizer=optimizer,
+                units=rows.units.index,
+                on_step=report,
+                **self.options,
+            )[0]

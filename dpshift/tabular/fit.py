@@ -16,6 +16,7 @@ from dpshift.data.delimited import Dialect, read_table
 from dpshift.margin.fit import fit_linear
 from dpshift.privacy import keys
 from dpshift.privacy.gaussian import gaussian_mu
+from dpshift.privacy.guarantee import unit_name
 from dpshift.privacy.ledger import Charge, Ledger
 from dpshift.privacy.units import Units
 from dpshift.tabular import quantiles
@@ -105,7 +106,7 @@ def fit_table(
         rescale_columns=False,
         **options or {},
     )
-    unit = "one row" if data.roles.unit is None else f"all rows of one {data.roles.unit}"
+    unit = unit_name(data.roles.unit)
     ledger = Ledger.of([*charges, *linear.charges], epsilon=epsilon, delta=delta, unit=unit)
     return TableModel(data.roles.target, data.dialect, featurizer, linear, ledger, seed is not None)
 

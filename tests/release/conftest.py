@@ -1,10 +1,29 @@
+import itertools
 import json
 import zipfile
 
+import jax
 import numpy as np
 import pytest
 
 import dpshift
+from dpshift.privacy import keys
+
+
+@pytest.fixture(scope="module", autouse=True)
+def quick_compilation():
+    """These programs run for milliseconds, so optimising them is most of their cost."""
+    usual = jax.config.values["jax_disable_most_optimizations"]
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", usual)
+
+
+@pytest.fixture
+def known_keys(monkeypatch):
+    """For tests of accuracy, which unlucky noise would fail."""
+    seeds = itertools.count()
+    monkeypatch.setattr(keys, "secret_key", lambda: keys.key_from(next(seeds)))
 
 
 @pytest.fixture(scope="session")

@@ -1,4 +1,5 @@
 import dataclasses
+import functools
 import os
 import stat
 
@@ -13,7 +14,7 @@ from flax import nnx
 import dpshift
 from dpshift import DpshiftError
 from dpshift.privacy import keys, scores
-from dpshift.privacy.search import RANDOM_STOPPING, Search
+from dpshift.privacy.search import COMPOSITION, RANDOM_STOPPING, Search
 from dpshift.release import training
 
 PERSONS = np.arange(200) // 2
@@ -41,7 +42,7 @@ def runs(monkeypatch):
     return seen
 
 
-def test_it_learns_within_the_epsilon_of_the_plan_that_ran(release, data, runs):
+def test_it_learns_within_the_epsilon_of_the_plan_that_ran(release, data, runs, known_keys):
     released = release()
     assert (released.predict(data[0]) == data[1]).mean() > 0.85
     ((run, _, _),) = runs
@@ -64,11 +65,13 @@ def test_the_key_is_new_each_time_and_is_stored_nowhere(release, runs, tmp_path)
     assert runs[0][0].init_key == runs[1][0].init_key
 
 
+@pytest.mark.filterwarnings("error::UserWarning")
 def test_neighbours_give_files_that_differ_only_in_weights(
     release, data, members, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(keys, "secret_key", lambda: jax.random.key(1))
-    # Only the first person has the class "yes". In the neighbour they have one other row.
+    # Only the first person has the class "yes". In the neighbour they have one other row, whose
+    # gradient overflows: a warning of that would give them away.
     x, y = data[0], np.where(PERSONS == 0, "yes", "no")
     other = (np.vstack([np.full((1, 4), 1e30, np.float32), x[2:]]), y[1:].copy())
     other[1][0] = "no"
@@ -91,10 +94,11 @@ def test_a_search_scores_on_other_persons_and_releases_the_winner(release, data,
         return scored[-1][0]
 
     monkeypatch.setattr(scores, "noisy_auc", recording)
-    released = release(units=PERSONS, learning_rate=[0.01, 0.3])
+    released = release(units=PERSONS, learning_rate=[0.01, 0.3], epsilon=1)
+    assert COMPOSITION in released.guarantee.accountant  # so each candidate ran once
     search = Search(tuple(run.plan for run, _, _ in runs))
     assert released.guarantee == search.guarantee
-    assert released.run_guarantee.epsilon < 7.9 < released.guarantee.epsilon <= 8
+    assert released.run_guarantee.epsilon < 0.99 < released.guarantee.epsilon <= 1
     assert [row[2:] for row in scored] == [(15, search.score_mu)] * 2
     assert runs[0][0].key != runs[1][0].key
 
@@ -132,6 +136,7 @@ def test_a_crashed_search_keeps_its_draws_and_tells_no_trial_count(
     assert rates == [MANY_RATES[number] for number in (4, 9, 4, 9, 4)]
     assert all(np.array_equal(x, runs[0][1]) for _, x, _ in runs)
     assert RANDOM_STOPPING in released.guarantee.accountant
+    assert "length to stay secret" in released.statement
 
     again = release(**options, on_progress=shares.append)
     assert len(shares) == 31
@@ -172,7 +177,9 @@ def test_a_checkpoint_serves_only_its_own_run(release, data, tmp_path):
 def test_a_model_that_diverged_is_not_released_and_wins_no_search(release):
     with pytest.raises(DpshiftError, match="diverged"):
         release(learning_rate=1e38, clip_norm=1e6)
-    released = release(units=PERSONS, learning_rate=[1e38, 1e-7], clip_norm=1e6, score="accuracy")
+    released = release(
+        units=PERSONS, learning_rate=[1e38, 1e-7], clip_norm=1e6, score="accuracy", epsilon=1
+    )
     assert "learning rate 1e-07" in released.statement
 
 
@@ -183,16 +190,19 @@ class Mine(nnx.Module):
         self.dropout = nnx.Dropout(0.1, rngs=rngs)
 
     def __call__(self, x):
+        x = 2 * x - x.mean(axis=0)  # no change to a row that is alone
         return self.head(self.dropout(self.body(x)))[:, 0]
 
 
-def test_one_s_own_model_loss_optimiser_and_score(data, tmp_path):
-    x, model = data[0], Mine(0)
+def test_one_s_own_model_loss_optimiser_and_score(data, tmp_path, monkeypatch):
+    x, model, scored = data[0], Mine(0), []
+    monkeypatch.setattr(scores, "noisy_mean", lambda key, merits, *_: scored.append(merits) or 0.5)
     released = dpshift.release_model(
         model,
         (x, x[:, 0]),
         epsilon=8,
         epochs=3,
+        averaging=0,
         loss=lambda output, y: (output - y) ** 2,
         optimizer=optax.sgd(0.1),
         clip_norm=[0.5, 1],
@@ -202,6 +212,13 @@ def test_one_s_own_model_loss_optimiser_and_score(data, tmp_path):
     params = released.variables["params"]
     assert np.array_equal(params["body"]["kernel"][...], model.body.kernel[...])
     assert not np.array_equal(params["head"]["kernel"][...], model.head.kernel[...])
+    # A held-out row must move no merit but its own, though this model mixes a batch.
+    weights = [
+        [np.asarray(params[n][p][...]) for p in ("kernel", "bias")] for n in ("body", "head")
+    ]
+    alone = functools.reduce(lambda h, layer: h @ layer[0] + layer[1], weights, x)[:, 0]
+    assert np.abs(scored[0][:, None] - np.exp(-np.abs(alone - x[:, 0]))).min(axis=1).max() < 1e-6
+    np.testing.assert_allclose(released.outputs(x), alone, atol=1e-5)
     released.save(path := tmp_path / "mine.npz")
     assert np.array_equal(dpshift.load_model(path, model=Mine(1)).outputs(x), released.outputs(x))
     assert dpshift.load_model(path).statement == released.statement
@@ -250,6 +267,11 @@ def test_bad_input_is_refused_before_any_step(release, data, runs, change, messa
     with pytest.raises(DpshiftError, match=message):
         release(**change(*data))
     assert not runs
+
+
+def test_a_weak_budget_gets_a_warning(release):
+    with pytest.warns(UserWarning, match="delta 0.01 is too large for 200 rows"):
+        release(delta=0.01)
 
 
 def test_a_threshold_moves_the_class(release, data):

@@ -18,12 +18,15 @@ MODEL, TABLE = HERE / "version_1.npz", HERE / "version_1.csv"
 
 @pytest.fixture
 def edited(members, tmp_path):
-    def edited(change):
+    def edited(change=len, bias=None):
         header, weights = members(MODEL)
         change(header)
         with zipfile.ZipFile(tmp_path / "edited.npz", "w") as file:
             for name, content in ({"header.json": json.dumps(header)} | weights).items():
-                file.writestr(name, content)
+                if bias and "bias" in name:
+                    file.writestr(name, bias, zipfile.ZIP_DEFLATED)
+                else:
+                    file.writestr(name, content)
         return tmp_path / "edited.npz"
 
     return edited
@@ -63,15 +66,47 @@ def scale_noise(factor):
         (lambda h: h["guarantee"].update(delta=1e-9), "differ in delta"),
         (lambda h: h.update(selection=None), "selection does not match"),
         (lambda h: h.pop("classes"), "no field 'classes'"),
-        (lambda h: h.update(classes=["a", "b", "c"]), "classes do not match"),
+        (lambda h: h.update(classes=["a", "b", "c"], threshold=None), "classes do not match"),
         (lambda h: h["model"].update(name="os.system"), "unknown model"),
         (lambda h: h["inputs"]["table"].update(buckets=5), "columns do not match"),
+        (lambda h: h.update(winner=-1), "winner must be"),
+        (lambda h: h.update(candidates=h["candidates"] * 100), "candidates must be"),
+        (lambda h: h["selection"].update(noisy_score="high"), "noisy_score must be"),
+        (lambda h: h["candidates"][0].update(learning_rate="low"), "learning_rate must be"),
+        (lambda h: h["inputs"].update(dtype="U3"), "its inputs are"),
+        (lambda h: h["inputs"].update(shape=[10**5] * 2), "DPSHIFT_MAX_ROW_VALUES"),
+        (lambda h: h["model"].update(name="CifarCNN"), "damaged.*needs images"),
+        (lambda h: h["model"]["arguments"].update(blocks=10**9), "blocks must be"),
+        (lambda h: h.update(threshold=0.2, classes=None), "threshold needs two"),
         (lambda h: h.update(format_version=2), "upgrade dpshift"),
     ],
 )
 def test_a_file_that_does_not_add_up_is_refused(edited, change, message):
     with pytest.raises(DpshiftError, match=message):
         dpshift.load_model(edited(change))
+
+
+def npy(array):
+    np.save(file := io.BytesIO(), array)
+    return file.getvalue()
+
+
+def test_weights_must_be_finite_numbers_within_the_limits(edited, monkeypatch):
+    monkeypatch.setenv("DPSHIFT_MAX_FILE_BYTES", "50000")
+    claim = {"descr": "<f4", "fortran_order": False, "shape": (10**15,)}
+    np.lib.format.write_array_header_1_0(petabytes := io.BytesIO(), claim)
+    for bias, message in (
+        (npy([np.nan, 0]), "bias is not finite numbers"),
+        (npy(["a", "b"]), "bias is not finite numbers"),
+        (npy(np.zeros(10_000)), "unpacks to .*DPSHIFT_MAX_FILE_BYTES"),
+        (petabytes.getvalue(), "damaged"),
+    ):
+        with pytest.raises(DpshiftError, match=message):
+            dpshift.load_model(edited(bias=bias))
+    for variable in ("DPSHIFT_MAX_CONFIG_BYTES", "DPSHIFT_MAX_FILE_BYTES"):
+        monkeypatch.setenv(variable, "100")
+        with pytest.raises(DpshiftError, match=variable):
+            dpshift.load_model(MODEL)
 
 
 def test_a_slightly_different_accountant_gives_the_weaker_figure(edited, members):
@@ -110,12 +145,12 @@ def test_rows_unlike_the_training_rows_are_refused(release, data):
 
 def test_every_shipped_model_is_rebuilt_and_no_namesake():
     for model in (models.Transformer(3, width=8), *(build(3) for build in models.MODELS.values())):
-        assert architectures.rebuilt(architectures.described(model)) == model
+        assert architectures.rebuilt(architectures.described(model), arrays=9) == model
 
     class GreyCNN(models.GreyCNN):
         pass
 
-    assert architectures.rebuilt(architectures.described(GreyCNN())) is None
+    assert architectures.rebuilt(architectures.described(GreyCNN()), arrays=9) is None
 
 
 def test_many_rows_go_to_a_file_without_a_name(data, monkeypatch, tmp_path):

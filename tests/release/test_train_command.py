@@ -1,6 +1,7 @@
 import contextlib
 import csv
 import io
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +17,7 @@ TABLE = f"train rows.csv --label sick --buckets 64 {REST}"
 
 
 @pytest.fixture(autouse=True)
-def files(data, tmp_path, monkeypatch):
+def files(data, tmp_path, monkeypatch, known_keys):
     monkeypatch.chdir(tmp_path)
     x, y = data
     np.savez("rows.npz", x=x, y=y)
@@ -57,7 +58,7 @@ def test_a_table_by_person_is_interrupted_resumed_and_not_trained_twice(run, dat
     printed = run(command)
     assert shares[5:] == [0.6, 0.6, 0.7, 0.8, 0.9, 1.0]
     assert "on 100 persons" in printed.out
-    assert "200" not in printed.out
+    assert "200" not in printed.out.partition("test rows")[0]  # the number of rows is private
     assert "unit: all rows of one who" in printed.out
     assert not Path("model.checkpoint").exists()
 
@@ -131,6 +132,7 @@ def test_images_take_the_size_and_colours_of_the_flags(run):
         (f"train rows.npz {REST} --drop x", "does not apply to an .npz"),
         (f"train rows.npz {REST} --unit who", "no array 'who'"),
         ("train rows.npz --classes a,no --epsilon 1 --out model", "'yes' in y, which is not"),
+        (f"train rows.npz {REST} --score f1", "unknown --score"),
         (f"train . {REST}", "within the training images"),
     ],
 )
@@ -139,6 +141,21 @@ def test_bad_input_gets_one_line_and_leaves_nothing(run, command, message):
     assert message in printed.err
     assert printed.err.count("\n") == 1
     assert not list(Path().glob("model*"))
+
+
+def test_the_limits_on_input_hold(run, monkeypatch):
+    Path("scans").mkdir()
+    assert "DPSHIFT_MAX_IMAGE_SIDE" in run(f"train scans {REST} --image_size 5000", 2).err
+    monkeypatch.setenv("DPSHIFT_MAX_ROWS", "100")
+    models = [
+        Path(__file__).parents[1] / n for n in ("release/version_1.npz", "tabular/version_1.json")
+    ]
+    for command in (
+        TABLE,
+        f"train rows.npz {REST}",
+        *(f"predict {shutil.copy(m, '.')} rows.csv" for m in models),
+    ):
+        assert "DPSHIFT_MAX_ROWS" in run(command, 2).err
 
 
 def test_a_second_writer_is_refused(run):
