@@ -19,8 +19,6 @@ from dpshift.privacy import gaussian, pld
 _SIGMA_RANGE = (1e-4, 1e6)
 # The PLD works with exp(-epsilon), which underflows not far beyond this.
 _LARGEST_PLD_EPSILON = 600
-# What float64 round-off may take from a step's Renyi divergence, or add to its probability mass.
-_ROUND_OFF = 1e-15
 ORDERS = rdp.RdpAccountant().orders
 
 
@@ -67,7 +65,7 @@ def _least_bound(sigma: float, rate: float, steps: int, delta: float) -> Bound:
 
 
 def suits_pld(quick_epsilon: float, steps: int, delta: float) -> bool:
-    is_resolved = delta >= max(1e-12, 100 * steps * _ROUND_OFF)
+    is_resolved = delta >= max(1e-12, 100 * steps * pld.ROUND_OFF)
     return is_resolved and 0 < quick_epsilon < _LARGEST_PLD_EPSILON
 
 
@@ -91,7 +89,7 @@ def renyi_divergences(sigma: float, rate: float, steps: int) -> np.ndarray:
     with _quiet_about_skipped_orders():
         accountant = rdp.RdpAccountant().compose(step, steps)
     # dp-accounting reads a divergence that rounded below zero as epsilon 0.
-    return accountant.rdp.clip(0) + steps * _ROUND_OFF
+    return accountant.rdp.clip(0) + steps * pld.ROUND_OFF
 
 
 @contextlib.contextmanager

@@ -1,18 +1,26 @@
-"""The privacy-loss distribution (PLD) of DP-SGD, on a grid that fits in time and memory."""
+"""The privacy-loss distribution (PLD) of DP-SGD, on a grid that fits in time and memory.
+
+This is dp-accounting's method, connect-the-dots and then an FFT, without the Python loops that
+make it too slow to calibrate with. tests/privacy/test_pld.py holds the two equal.
+"""
 
 import functools
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
-from dp_accounting.pld import pld_pmf
+from dp_accounting.pld.pld_pmf import DensePLDPmf
 from dp_accounting.pld.privacy_loss_distribution import PrivacyLossDistribution
 from dp_accounting.pld.privacy_loss_mechanism import AdjacencyType, GaussianPrivacyLoss
+from scipy import fft
 
 RELATIONS = {
     "add/remove": (AdjacencyType.REMOVE, AdjacencyType.ADD),
     "replace-one": (AdjacencyType.REPLACE,),
 }
+# What float64 round-off may take from a step's Renyi divergence, or from its probability mass.
+ROUND_OFF = 1e-15
 _USUAL_INTERVAL = 1e-4
 _COARSEST_INTERVAL = 0.05
 _MAX_STEP_POINTS = 100_000
@@ -20,10 +28,20 @@ _MAX_COMPOSED_POINTS = 1_000_000
 # Each step's round-off adds to the probability mass, and beyond this it swamps the result.
 _MAX_STEPS = 10**6
 _SMALLEST_SIGMA, _LARGEST_SIGMA, _SMALLEST_RATE = 0.04, 1e6, 1e-12
+# The mass that may lie beyond a composed grid, and the orders of the Chernoff bounds on it.
+_TAIL, _CHERNOFF_ORDERS = 1e-15, 20
+
+
+class _Step(NamedTuple):
+    """The masses of the losses from `lowest` intervals upwards, and of an infinite loss."""
+
+    lowest: int
+    masses: np.ndarray
+    infinite: float
 
 
 def _grid_interval(sigma: float, rate: float, steps: int, relation: str) -> float:
-    """Sizes the grid as dp-accounting will: ten deviations a step, Chernoff bounds in all."""
+    """Foresees the grid's size: ten deviations a step, Chernoff bounds in all."""
     directions = 2 if relation == "replace-one" else 1
     largest_exponent = (0.5 / sigma + 10) / sigma
     one_step = largest_exponent + math.log(rate + (1 - rate) * math.exp(-largest_exponent))
@@ -57,38 +75,71 @@ def of_several(
     interval = max(_grid_interval(s, q, steps * len(runs), relation) for s, q, steps in runs)
     if interval > _COARSEST_INTERVAL:
         return None
-    distributions = (_of_run(*run, relation, interval) for run in runs)
-    return functools.reduce(lambda total, one: total.compose(one), distributions)
+
+    def of_side(side: AdjacencyType) -> DensePLDPmf:
+        losses = [GaussianPrivacyLoss(s, sampling_prob=q, adjacency_type=side) for s, q, _ in runs]
+        steps = [_one_step(loss, interval) for loss in losses]
+        return _sum_of_losses(steps, [count for _, _, count in runs], interval)
+
+    return PrivacyLossDistribution(*map(of_side, RELATIONS[relation]))
 
 
-def _of_run(
-    sigma: float, rate: float, steps: int, relation: str, interval: float
-) -> PrivacyLossDistribution:
-    pmfs = [
-        _one_step(GaussianPrivacyLoss(sigma, sampling_prob=rate, adjacency_type=side), interval)
-        for side in RELATIONS[relation]
-    ]
-    if steps >= 10:  # a sparse one would first raise its size to this power in exact integers
-        pmfs = [pmf.to_dense_pmf() for pmf in pmfs]
-    return PrivacyLossDistribution(*pmfs).self_compose(steps)
+def _sum_of_losses(steps: Sequence[_Step], counts: Sequence[int], interval: float) -> DensePLDPmf:
+    """The FFT wraps the tails round, which only adds mass; they also count as an infinite loss."""
+    first, last = _all_but_tails(steps, counts)
+    size = fft.next_fast_len(max(last - first + 1, *(len(s.masses) for s in steps)), real=True)
+    lowest, log_finite = first, 0.0
+    moduli, angles = np.ones(size // 2 + 1), np.zeros(size // 2 + 1)
+    for step, count in zip(steps, counts, strict=True):
+        spectrum = fft.rfft(step.masses, size)
+        moduli *= np.abs(spectrum) ** count
+        angles += count * np.angle(spectrum)
+        lowest += count * step.lowest
+        log_finite += count * math.log1p(-step.infinite)
+    masses = np.roll(fft.irfft(moduli * np.exp(1j * angles), size), -first)[: last - first + 1]
+    infinite = _TAIL + sum(counts) * ROUND_OFF - math.expm1(log_finite)
+    return DensePLDPmf(interval, lowest, masses, infinite, pessimistic_estimate=True)
 
 
-def _one_step(loss: GaussianPrivacyLoss, interval: float) -> pld_pmf.PLDPmf:
-    """What dp-accounting's `from_gaussian_mechanism` makes for one side of a relation."""
+def _all_but_tails(steps: Sequence[_Step], counts: Sequence[int]) -> tuple[int, int]:
+    """The first and last places on the sum's grid, counted from its lowest loss."""
+    sizes = np.array([len(step.masses) for step in steps])
+
+    def chernoff_bounds(unit: float) -> np.ndarray:
+        log_moments = np.dot(counts, [_log_moments(step.masses, unit) for step in steps])
+        return (log_moments + math.log(2 / _TAIL)) / (unit * np.arange(1, _CHERNOFF_ORDERS + 1))
+
+    first, last = chernoff_bounds(-1 / sizes.max()).max(), chernoff_bounds(1 / sizes.max()).min()
+    return max(math.floor(first), 0), min(math.ceil(last), int(np.dot(counts, sizes - 1)))
+
+
+def _log_moments(masses: np.ndarray, unit: float) -> list[float]:
+    """log E exp(k * unit * place), for each order k."""
+    growth, terms, moments = np.exp(unit * np.arange(len(masses))), masses.copy(), []
+    for _ in range(_CHERNOFF_ORDERS):
+        terms *= growth
+        moments.append(math.log(terms.sum()))
+    return moments
+
+
+def _one_step(loss: GaussianPrivacyLoss, interval: float) -> _Step:
+    """Connect-the-dots (Doroshenko et al., 2022): exact at each grid point, and above between."""
     bounds = loss.connect_dots_bounds()
     low = math.floor(bounds.epsilon_lower / interval)
-    high = math.ceil(bounds.epsilon_upper / interval)
+    high = max(math.ceil(bounds.epsilon_upper / interval), low + 1)
     epsilons = np.arange(low, high + 1) * interval
     is_usual = loss.adjacency_type != AdjacencyType.REPLACE and loss.sampling_prob < 1
     deltas = _deltas(loss, epsilons) if is_usual else loss.get_delta_for_epsilon(epsilons)
-    return pld_pmf.create_pmf_pessimistic_connect_dots_fixed_gap(interval, low, high, deltas)
+    # Round-off can make delta rise, and then the higher value stands.
+    deltas = np.maximum.accumulate(deltas[::-1])[::-1]
+    changes = np.append(np.diff(deltas), 0)
+    masses = (changes - np.append(0, changes[:-1]) * math.exp(interval)) / math.expm1(interval)
+    masses[0] += 1 - deltas[0]
+    return _Step(low, masses.clip(0), float(deltas[-1]))
 
 
 def _deltas(loss: GaussianPrivacyLoss, epsilons: np.ndarray) -> np.ndarray:
-    """`loss.get_delta_for_epsilon`, whose loop over the grid is too slow to calibrate with.
-
-    The arithmetic is the same, in the same order, so that the results are too.
-    """
+    """`loss.get_delta_for_epsilon` for a rate below 1, over the whole grid at once."""
     rate, is_removing = loss.sampling_prob, loss.adjacency_type == AdjacencyType.REMOVE
     # Adding a row has the losses of removing it, negated. None of those is below log(1 - rate).
     removal = epsilons if is_removing else -epsilons
