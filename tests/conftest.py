@@ -9,8 +9,9 @@ from pathlib import Path
 import jax
 import pytest
 from hypothesis import settings
+from jax._src import compiler
 
-from dpshift.cli import compile_cache, main
+from dpshift.cli import main
 from dpshift.studies import store
 from dpshift.training.stack import Stack
 
@@ -20,6 +21,39 @@ settings.register_profile("quick", derandomize=True, deadline=None, max_examples
 settings.load_profile("quick")
 # An accelerator's TF32 would blur the equivalence tests.
 jax.config.update("jax_default_matmul_precision", "highest")
+
+# Most tests compile for longer than they run. The markers in `pytest_configure` name the others.
+OPTIMISED = {"xla_cpu_parallel_codegen_split_count": 1}
+if jax.__version_info__ < (0, 11):  # later ones have dropped the quicker code generator
+    OPTIMISED["xla_cpu_use_fusion_emitters"] = False
+UNOPTIMISED = OPTIMISED | {"xla_backend_optimization_level": 0}
+
+
+def pytest_configure(config):
+    for marker in (
+        "optimised: runs for longer than it compiles",
+        "default_compiler: checks rounding, so needs the very machine code that users get",
+    ):
+        config.addinivalue_line("markers", marker)
+    if config.getoption("numprocesses", None):  # the workers fill the cores already
+        for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"):
+            os.environ.setdefault(name, "1")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """Sets the compiler's effort for a test and its fixtures. `XLA_FLAGS` is read only once."""
+    chosen = OPTIMISED if item.get_closest_marker("optimised") else UNOPTIMISED
+    usual = compiler.get_compile_options
+
+    def with_chosen(*arguments, env_options_overrides=None, **options):
+        overrides = chosen | (env_options_overrides or {})
+        return usual(*arguments, env_options_overrides=overrides, **options)
+
+    with pytest.MonkeyPatch.context() as patch:
+        if jax.default_backend() == "cpu" and not item.get_closest_marker("default_compiler"):
+            patch.setattr(compiler, "get_compile_options", with_chosen)
+        return (yield)
 
 
 @pytest.fixture(scope="session")
@@ -39,8 +73,17 @@ def own_folders(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         for name in ("DPSHIFT_CACHE", "DPSHIFT_DATA", "TFDS_DATA_DIR"):
             patch.setenv(name, str(tmp_path_factory.mktemp(name.lower())))
-        compile_cache.enable()  # many tests compile the same programs
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def compiled_once(tmp_path_factory):
+    """Many tests compile the same programs, so all workers share one cache."""
+    folder = tmp_path_factory.getbasetemp()
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        folder = folder.parent
+    jax.config.update("jax_compilation_cache_dir", str(folder / "compiled"))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
 @pytest.fixture(scope="session")
@@ -99,9 +142,10 @@ class Processes:
 
     def start(self, *arguments, **variables):
         environment = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
+        flags = " ".join(f"--{name}={value}".lower() for name, value in UNOPTIMISED.items())
         process = subprocess.Popen(
             [sys.executable, *map(str, arguments)],
-            env=environment | {"JAX_PLATFORMS": "cpu"} | variables,
+            env=environment | {"JAX_PLATFORMS": "cpu", "XLA_FLAGS": flags} | variables,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,
