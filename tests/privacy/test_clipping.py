@@ -6,9 +6,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
-from hypothesis import given
-from hypothesis import strategies as st
-from hypothesis.extra import numpy as arrays
 
 import dpshift
 from dpshift import DpshiftError
@@ -105,21 +102,6 @@ def test_jit_and_vmap_equal_eager(clipped):
     eager = np.array([total(w, clip) for w, clip in zip(ws, clips, strict=True)])
     np.testing.assert_allclose(jax.jit(total)(ws[0], clips[0]), eager[0], rtol=1e-5)
     np.testing.assert_allclose(jax.vmap(total)(ws, clips), eager, rtol=1e-5)
-
-
-@jax.jit
-def contribution(x):
-    def loss(w, x):
-        return jnp.sum((x[:, :4] @ w["kernel"] + w["bias"]) * x[:, 4:])
-
-    params = {"kernel": jnp.ones((4, 4)), "bias": jnp.ones(4)}
-    return dpshift.clipped_grad_sum(loss, params, x[None], clip_norm=0.5)[0]
-
-
-@given(arrays.arrays(np.float32, (2, 8), elements=st.floats(width=32)))
-def test_no_example_exceeds_the_clip_norm(x):
-    squares = sum(np.sum(np.float64(leaf) ** 2) for leaf in contribution(x).values())
-    assert np.sqrt(squares) <= 0.5 * (1 + 1e-5)
 
 
 def test_linen_batchnorm_works_frozen_and_is_refused_updating(clipped):

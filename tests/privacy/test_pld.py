@@ -1,0 +1,65 @@
+"""dpshift's quicker privacy-loss distribution, beside dp-accounting's own."""
+
+import functools
+
+import pytest
+from dp_accounting import NeighboringRelation
+from dp_accounting.pld import privacy_loss_distribution as reference
+
+from dpshift.privacy import pld
+
+INTERVAL = 2e-3
+RELATIONS = {
+    "add/remove": NeighboringRelation.ADD_OR_REMOVE_ONE,
+    "replace-one": NeighboringRelation.REPLACE_ONE,
+}
+
+
+def composed_by_reference(runs, relation):
+    each = (
+        reference.from_gaussian_mechanism(
+            sigma,
+            sampling_prob=rate,
+            value_discretization_interval=INTERVAL,
+            neighboring_relation=RELATIONS[relation],
+        ).self_compose(steps)
+        for sigma, rate, steps in runs
+    )
+    return functools.reduce(lambda total, one: total.compose(one), each)
+
+
+@pytest.mark.parametrize("relation", RELATIONS)
+@pytest.mark.parametrize(
+    "runs",
+    [
+        [(1.0, 0.01, 1)],
+        [(0.6, 0.9, 3)],
+        [(1.54, 0.02, 1465)],
+        [(8.0, 0.004, 100_000)],
+        [(1.0, 0.01, 200), (3.0, 0.2, 50), (20.0, 1.0, 4)],
+    ],
+)
+def test_it_equals_dp_accounting_s_on_the_same_grid(monkeypatch, runs, relation):
+    monkeypatch.setattr(pld, "_grid_interval", lambda *run: INTERVAL)
+    ours, theirs = pld.of_several(runs, relation), composed_by_reference(runs, relation)
+    for delta in (1e-2, 1e-5):
+        expected = theirs.get_epsilon_for_delta(delta)
+        assert ours.get_epsilon_for_delta(delta) == pytest.approx(expected, rel=1e-4, abs=1e-9)
+    assert ours.get_delta_for_epsilon(0) == pytest.approx(theirs.get_delta_for_epsilon(0), rel=1e-6)
+
+
+@pytest.mark.parametrize("sigma", [0.04, 0.3, 1, 30, 1e3])
+@pytest.mark.parametrize(("rate", "steps"), [(1e-6, 10**6), (0.01, 10**4), (0.999, 1)])
+def test_a_grid_is_of_bounded_size_or_is_not_made(monkeypatch, sigma, rate, steps):
+    class SizedError(Exception):
+        """Ends the work before the transform."""
+
+    def stop(size, real):
+        raise SizedError(size)
+
+    monkeypatch.setattr(pld.fft, "next_fast_len", stop)
+    try:
+        made = pld.of_several([(sigma, rate, steps)])
+    except SizedError as error:
+        made = error.args[0]
+    assert made is None or made < 2 * pld._MAX_COMPOSED_POINTS
