@@ -1,32 +1,116 @@
+"""The manual's examples run, and its names and links are real."""
+
+import contextlib
 import re
+import shlex
 from pathlib import Path
 
+import numpy as np
+import pandas as pd
 import pytest
 
+import dpshift
+from dpshift import limits
+from dpshift.cli import main
 from dpshift.studies import config
 from dpshift.studies.registry import STUDIES
 
 ROOT = Path(__file__).parents[1]
-PAGES = {
-    path.name: path.read_text(encoding="utf-8")
-    for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-}
+PATHS = {path.name: path for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
+PAGES = {name: path.read_text(encoding="utf-8") for name, path in PATHS.items()}
 
 
-@pytest.mark.parametrize("name", [name for name, text in PAGES.items() if "```python" in text])
+def blocks(language, name):
+    return re.findall(rf"```{language}\n(.*?)```", PAGES[name], re.DOTALL)
+
+
+def commands(name):
+    """The words after `dpshift` in each of a page's shell lines."""
+    lines = "".join(blocks("sh", name)).replace("\\\n", "").splitlines()
+    found = (re.search(r"(?:^|[ /])dpshift (.*)", line) for line in lines)
+    return [shlex.split(match[1], comments=True) for match in found if match]
+
+
+def run_commands(name):
+    for words in commands(name):
+        words, target = (words[:-2], words[-1]) if ">" in words else (words, "printed.txt")
+        with open(target, "w", encoding="utf-8") as file, contextlib.redirect_stdout(file):
+            assert main.run(words) == 0, words
+
+
+@pytest.fixture
+def visits(tmp_path, monkeypatch):
+    """The quick start's table, with more patients, in the working folder."""
+    monkeypatch.chdir(tmp_path)
+    rng, rows = np.random.default_rng(0), 3000
+    ages = rng.integers(20, 90, rows)
+    made = [
+        f"P{100 + row // 2},{age},surgery,{'short of breath,yes' if age > 55 else ',no'}\n"
+        for row, age in enumerate(ages)
+    ]
+    Path("visits.csv").write_text("".join([*blocks("csv", "quickstart.md"), *made]))
+    return pd.read_csv("visits.csv")
+
+
+@pytest.mark.parametrize("name", [name for name in PAGES if blocks("python", name)])
 def test_a_page_s_examples_run(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     namespace = {"__name__": "__main__"}
-    for example in re.findall(r"```python\n(.*?)```", PAGES[name], re.DOTALL):
+    for example in blocks("python", name):
         exec(compile(example, name, "exec"), namespace)
     assert "dpshift" in namespace
+
+
+def test_the_quick_starts_commands_run(visits):
+    run_commands("quickstart.md")
+    assert "no detectable difference" in Path("runs/label/report.html").read_text("utf-8").lower()
+    risks = pd.read_csv("risks.csv")
+    assert risks.patient.equals(visits.patient)
+    assert ((risks.probability_yes > 0.5) == (visits.readmitted == "yes")).mean() > 0.9
+
+
+def test_the_release_s_commands_run(visits):
+    run_commands("release.md")
+    assert (pd.read_csv("predictions.csv").prediction == visits.readmitted).mean() > 0.9
+
+
+@pytest.mark.parametrize("name", [name for name in PAGES if commands(name)])
+def test_a_page_s_commands_have_real_flags(name, capsys):
+    for command, *words in commands(name):
+        assert main.run([command, "--help"]) == 0
+        known = re.findall(r"^  (--[\w.]+)", capsys.readouterr().out, re.MULTILINE)
+        assert {word.partition("=")[0] for word in words if word.startswith("--")} <= set(known)
+        assert all((ROOT / word).is_file() for word in words if word.startswith("configs/"))
+
+
+@pytest.mark.parametrize("name", PAGES)
+def test_a_page_s_links_lead_somewhere(name):
+    for link in re.findall(r"\]\(([^):]+)\)", re.sub(r"(?s)```.*?```", "", PAGES[name])):
+        file, _, anchor = link.partition("#")
+        assert (path := PATHS[name].parent / (file or name)).exists(), link
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", path.read_text(encoding="utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles]
+
+
+def test_the_readme_lists_every_page():
+    assert not [name for name in PAGES if f"/{name})" not in PAGES["README.md"]]
+
+
+def test_the_reference_names_all_that_is_public():
+    names = [*dpshift.__all__, *(f"dpshift {command}" for command in main.COMMANDS)]
+    assert not [name for name in names if not re.search(f"`{name}[`(]", PAGES["reference.md"])]
+
+
+def test_every_limit_is_stated():
+    for limit in vars(limits).values():
+        if isinstance(limit, limits.Limit):
+            assert f"`{limit.variable}` | {limit.default:,} |" in PAGES["limits.md"]
 
 
 @pytest.mark.parametrize("study", STUDIES)
 def test_every_setting_is_documented(study):
     names = config.flatten(config.default_config(study))
-    manual = "".join(
-        PAGES[f"{p}.md"]
-        for p in ("studies", "robustness", "own-data", "datasets", "margin-experiments")
-    )
+    pages = ("reference", "robustness", "own-data", "datasets", "margin-experiments")
+    manual = "".join(PAGES[f"{page}.md"] for page in pages)
     assert not [name for name in names if f"{name.rpartition('.')[2]}`" not in manual]
