@@ -13,7 +13,9 @@ def wants_help(arguments: Sequence[str]) -> bool:
 
 
 def help_text(usage: str, values: flags.FlagValues) -> str:
-    lines = [f"  --{name:18}{values[name].help}" for name in values]
+    # absl adds a second line to the help of each flag that can be repeated.
+    helps = {name: (values[name].help or "").partition(";\n")[0] for name in values}
+    lines = [f"  --{name:18}{text}" for name, text in helps.items()]
     return "\n".join([f"usage: dpshift {usage}", "", *lines]).rstrip()
 
 

@@ -21,7 +21,12 @@ Flags = tuple[tuple[str, Any, Any, str], ...]
 TEXT, LIST, NUMBER = flags.DEFINE_string, flags.DEFINE_multi_string, flags.DEFINE_float
 _FLAGS: Flags = (
     ("label", TEXT, None, "the column to predict"),
-    ("classes", LIST, None, "every label that can occur; of two, the second is positive"),
+    (
+        "classes",
+        LIST,
+        None,
+        "every label that can occur, as in no,yes; of two, the second is positive",
+    ),
     ("epsilon", NUMBER, None, "the privacy budget: smaller is more private, and 1 is usual"),
     ("out", TEXT, None, "the model file to write"),
     ("delta", NUMBER, 1e-5, "well below 1 / rows, or 1 / persons (default 1e-5)"),

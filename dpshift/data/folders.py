@@ -21,7 +21,7 @@ _LITTER = ("__macosx", "thumbs.db", "desktop.ini", "@eadir")
 
 
 def load(root: Path, options: Options) -> Dataset:
-    paths = _image_files(root)
+    paths = image_files(root)
     places = [path.relative_to(root).parts[:-1] for path in paths]
     _check_levels(root, paths, places)
 
@@ -55,7 +55,7 @@ def load(root: Path, options: Options) -> Dataset:
     )
 
 
-def _image_files(root: Path) -> list[Path]:
+def image_files(root: Path) -> list[Path]:
     def is_wanted(name: str) -> bool:
         return not name.startswith(".") and name.lower() not in _LITTER
 

@@ -20,7 +20,7 @@ def are_at(path: Path) -> bool:
 
 def listed(path: Path) -> list[Path]:
     """One image, or all below a folder, in order of their paths."""
-    return sorted(folders._image_files(path)) if path.is_dir() else [path]
+    return sorted(folders.image_files(path)) if path.is_dir() else [path]
 
 
 def pixels(paths: Sequence[Path], layout: Layout) -> Inputs:

@@ -113,7 +113,7 @@ def test_the_preset_gives_auc_by_sex_ethnicity_and_insurance(tmp_path, run_prese
     }
     assert groups.value.min() > 0.95
     assert "one person has up to 2 training rows" in page
-    assert "unit: all rows of one person" in page
+    assert "unit: all rows of one subject_id" in page
 
 
 def test_the_notes_table_streams(tmp_path):
