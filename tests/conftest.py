@@ -12,6 +12,7 @@ from hypothesis import settings
 from jax._src import compiler
 
 from dpshift.cli import main
+from dpshift.report.figures import Plot
 from dpshift.studies import store
 from dpshift.training.stack import Stack
 
@@ -33,6 +34,7 @@ def pytest_configure(config):
     for marker in (
         "optimised: runs for longer than it compiles",
         "default_compiler: checks rounding, so needs the very machine code that users get",
+        "exported_figures: needs a report's PDF and PNG files, and not only the page's figures",
     ):
         config.addinivalue_line("markers", marker)
     if config.getoption("numprocesses", None):  # the workers fill the cores already
@@ -84,6 +86,14 @@ def compiled_once(tmp_path_factory):
         folder = folder.parent
     jax.config.update("jax_compilation_cache_dir", str(folder / "compiled"))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+@pytest.fixture(autouse=True)
+def figures_drawn_once(request, monkeypatch):
+    """Drawing each figure again as PDF and PNG is a third of a report's time."""
+    if not request.node.get_closest_marker("exported_figures"):
+        saved = Plot.saved
+        monkeypatch.setattr(Plot, "saved", lambda plot, _, caveat="": saved(plot, "svg", caveat))
 
 
 @pytest.fixture(scope="session")

@@ -87,7 +87,8 @@ def test_a_page_s_commands_have_real_flags(name, capsys):
 def test_a_page_s_links_lead_somewhere(name):
     for link in re.findall(r"\]\(([^):]+)\)", re.sub(r"(?s)```.*?```", "", PAGES[name])):
         file, _, anchor = link.partition("#")
-        assert (path := PATHS[name].parent / (file or name)).exists(), link
+        path = PATHS[name].parent / (file or name)
+        assert path.exists(), link
         if anchor:
             titles = re.findall(r"^#+ (.*)", path.read_text(encoding="utf-8"), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles]

@@ -4,6 +4,7 @@ import functools
 import math
 from typing import NamedTuple, Self
 
+import numpy as np
 import pandas as pd
 from scipy import stats
 
@@ -50,8 +51,11 @@ class Estimate(NamedTuple):
     seeds: int
 
     @classmethod
-    def of(cls, values: pd.Series) -> "Estimate":
-        return cls(values.mean(skipna=False), values.std(skipna=False), len(values))
+    def of(cls, values: pd.Series | np.ndarray) -> "Estimate":
+        found, seeds = np.asarray(values, float), len(values)
+        with np.errstate(invalid="ignore", over="ignore"):  # a diverged run's score may be inf
+            mean = found.mean() if seeds else math.nan
+            return cls(mean, found.std(ddof=1) if seeds > 1 else math.nan, seeds)
 
     def text(self, signed: bool = False) -> Cell:
         mean = decimals(self.mean, signed)

@@ -206,12 +206,12 @@ def _parse_table(raw: bytes, version: int) -> pd.DataFrame:
     table = table.reindex(columns=list(COLUMNS), fill_value="")
     # The report selects rows by these, and would leave out an edited one without a word.
     for name in ("study", "method", "split", "metric"):
-        if edited := [cell for cell in set(table[name]) if not re.fullmatch("[a-z0-9_+]+", cell)]:
+        if edited := [c for c in table[name].unique() if not re.fullmatch("[a-z0-9_+]+", c)]:
             raise ValueError(f"{edited[0]!r} is no {name}")
     for name in COLUMNS:
         cells = table[name]
         if name in _TEXT:
             table[name] = cells.str.removeprefix("'")
         else:
-            table[name] = [float(cell.replace(",", ".") or "nan") for cell in cells]
+            table[name] = [float(cell.replace(",", ".") or "nan") for cell in cells.tolist()]
     return table.astype(COLUMNS)

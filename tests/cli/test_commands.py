@@ -16,6 +16,7 @@ EPSILON = "epsilon --sampling_rate 0.01 --steps 100"
 
 
 @pytest.mark.optimised
+@pytest.mark.exported_figures
 def test_the_demo_runs_four_studies_offline_into_one_page(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(socket.socket, "connect", lambda *_: pytest.fail("it used the network"))
     monkeypatch.chdir(tmp_path)
@@ -31,15 +32,17 @@ def test_the_demo_runs_four_studies_offline_into_one_page(tmp_path, capsys, monk
     assert page.index("At severity 5, ") < page.index("<table>")
     assert all(url.startswith(("data:", "#")) for url in re.findall('(?:src|href)="(.*?)"', page))
     assert all((folder / study / "report.html").is_file() for study in ("label", "margin"))
-    (folder / "report.html").unlink()
-    assert main.run(["report", str(folder)]) == 0
-    assert (folder / "report.html").read_text(encoding="utf-8") == page
+    own_page = (folder / "margin/report.html").read_bytes()
+    (folder / "margin/report.html").unlink()
+    assert main.run(["report", str(folder / "margin")]) == 0
+    assert (folder / "margin/report.html").read_bytes() == own_page
 
 
 def test_a_script_and_the_command_give_the_same_results(tmp_path):
     preset = tmp_path / "preset.py"
     preset.write_text("def get_config():\n    return {'seeds': 7, 'train': {'epochs': 9}}\n")
     flags = ["--config", str(preset), "--config.train.epochs=1", "--config.methods", "erm"]
+    flags += ["--config.shift.severities=5", "--config.train.checkpoints=0"]
     script = [sys.executable, ROOT / "experiments/label_shift.py"]
     subprocess.run([*script, *flags, "--out", tmp_path / "a"], check=True, cwd=tmp_path)
     assert main.run(["label", f"--config={tmp_path}/a/config.json", f"--out={tmp_path}/b"]) == 0

@@ -19,6 +19,7 @@ def test_noise_is_gaussian_in_float32_and_independent_across_leaves(dtype):
     assert abs(np.corrcoef(a, b.ravel())[0, 1]) < 0.02
 
 
+@pytest.mark.default_compiler
 def test_tails_are_true_far_beyond_jax_s_own():
     high = jnp.array([0, 1, 0, 0, 2**10, 2**31, 2**32 - 1], jnp.uint32)
     low = jnp.array([0, 0, 2**16, 2**32 - 1, 0, 0, 2**32 - 1], jnp.uint32)
@@ -28,6 +29,7 @@ def test_tails_are_true_far_beyond_jax_s_own():
     assert z[0] == -z[1] > 9
 
 
+@pytest.mark.default_compiler
 def test_the_quantiles_are_right_to_float32_s_last_digits():
     high, low = np.random.default_rng(0).integers(2**32, size=(2, 200_000), dtype=np.uint32)
     high >>= np.arange(len(high), dtype=np.uint32) % 32

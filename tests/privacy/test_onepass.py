@@ -318,6 +318,7 @@ def test_shipped_models_take_the_fast_route(model, shape):
 
 
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+@pytest.mark.default_compiler
 def test_the_transformer_takes_the_fast_route_and_stays_within_the_clip_norm(dtype):
     model, batch = dpshift.models.Transformer(3, 6, 64, 2, 1), tokens(SIZE, 1, 9)
     params = jax.jit(model.init)(jax.random.key(0), batch[0])
@@ -400,6 +401,7 @@ def contributions(inputs, cotangents, dtype, clip):
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16, jnp.float16])
 @pytest.mark.parametrize("precision", ["highest", "tensorfloat32", "bfloat16"])
 @pytest.mark.parametrize("is_constant", [False, True])
+@pytest.mark.default_compiler
 def test_cancelling_positions_stay_within_the_clip_norm(dtype, precision, is_constant):
     # Constant vectors round the same way at every addition, which is the worst case.
     rng, gaps = np.random.default_rng(0), np.repeat(10 ** np.arange(-7, 0.1, 0.5), 4)
@@ -414,6 +416,7 @@ def test_cancelling_positions_stay_within_the_clip_norm(dtype, precision, is_con
 
 @pytest.mark.parametrize("positions", [1, 2])
 @pytest.mark.parametrize("scales", [(5e-20, 1e18), (1e18, 5e-20)])
+@pytest.mark.default_compiler
 def test_squares_that_underflow_do_not_hide_a_gradient(positions, scales):
     a, g = (np.full((1, positions, 64), scale, np.float32) for scale in scales)
     assert 0 < contributions(a, g, jnp.float32, 1e-2)[0] <= 1 + 1e-5
@@ -427,6 +430,7 @@ def test_paired_inputs_that_nearly_cancel_keep_their_weight(gap):
     check_against_loop(lambda w, x: bent(jnp.subtract(*(x @ w))), normal(1024, 64) / 32, batch)
 
 
+@pytest.mark.default_compiler
 def test_many_positions_of_constant_rows_stay_within_the_clip_norm():
     rng = np.random.default_rng(0)
     a, g = (np.float32(rng.normal(size=(60, 32, 1)) * np.ones(n)) for n in (1024, 512))

@@ -94,6 +94,7 @@ def test_a_report_never_replaces_another_study_s(folders):
         dpshift.write_report(folders["first"], out=folders["longer"])
 
 
+@pytest.mark.exported_figures
 def test_a_partial_part_makes_the_whole_partial_in_every_export(folders, tmp_path):
     part = store.load(folders["second"])
     (tmp_path / "part").mkdir()
@@ -168,6 +169,7 @@ def test_a_csv_holds_numbers_with_a_column_for_each_part():
     assert frame.Name.tolist() == ["a", "'-b"]
 
 
+@pytest.mark.exported_figures
 def test_users_names_stay_text_in_every_export(quick, tmp_path):
     rng = np.random.default_rng(0)
     x = rng.normal(size=(400, 3)).astype(np.float32)

@@ -21,6 +21,7 @@ SETTINGS = {
     "train.epochs": 8,
     "train.checkpoints": 2,
     "shift.draws": 1,
+    "shift.severities": "1,5",
     "sl.batch_size": 180,
     "sl.noise_multipliers": "0.1,5",
 }

@@ -14,15 +14,19 @@ DIFFERENCES = ("gain", "fit_lost", "delta_g", "net_delta_g")
 def means(frame: pd.DataFrame, keys: Sequence[str], columns: Sequence[str]) -> pd.DataFrame:
     """By group. A NaN is not skipped."""
     grouped = frame.groupby(list(keys))[list(columns)]
+    if not any(frame[column].hasnans for column in columns):
+        return grouped.mean()
     return grouped.mean().where(grouped.count().eq(grouped.size(), axis=0))
 
 
 def by_severity(runs: pd.DataFrame, metric: str) -> pd.DataFrame:
     """Columns `train` and `test` by (severity, seed), averaged over a severity's test sets."""
-    rows, run = runs[runs.metric == metric], ["scenario", "seed", *SETTINGS]
-    train = rows.loc[rows.split == "train", [*run, "value"]].rename(columns={"value": "train"})
-    pairs = rows[rows.split == "test"].merge(train, on=run, how="left")
-    return means(pairs.rename(columns={"value": "test"}), ["severity", "seed"], ["train", "test"])
+    is_scored, run = runs.metric == metric, ["scenario", "seed", *SETTINGS]
+    tests = runs.loc[is_scored & (runs.split == "test"), [*run, "severity", "value"]]
+    train = runs.loc[is_scored & (runs.split == "train"), [*run, "value"]]
+    pairs = tests.merge(train, on=run, how="left")
+    pairs = pairs.rename(columns={"value_x": "test", "value_y": "train"})
+    return means(pairs, ["severity", "seed"], ["train", "test"])
 
 
 def against_erm(erm_runs: pd.DataFrame, runs: pd.DataFrame, metric: str) -> pd.DataFrame:
@@ -46,9 +50,10 @@ def against_erm(erm_runs: pd.DataFrame, runs: pd.DataFrame, metric: str) -> pd.D
 
 def over_seeds(frame: pd.DataFrame) -> dict[int, dict[str, Estimate]]:
     """Each severity's estimate of each column."""
+    values = frame.to_numpy(float)
     return {
-        int(severity): {column: Estimate.of(rows[column]) for column in frame}
-        for severity, rows in frame.groupby(level="severity")
+        int(severity): dict(zip(frame, map(Estimate.of, values[rows].T), strict=True))
+        for severity, rows in sorted(frame.groupby(level="severity").indices.items())
     }
 
 

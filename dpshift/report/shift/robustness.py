@@ -26,16 +26,18 @@ def in_distribution(runs: pd.DataFrame, metric: str) -> pd.Series:
     the test groups, weighted as in training. For a loss, or failing that, it is the validation
     score.
     """
-    runs = _filled(runs[runs.group == ""])
-    tests = runs[runs.split == "test"]
+    is_whole, is_scored = runs.group == "", runs.metric == metric
+    is_test = runs.split == "test"
     # Equal test groups are no sample of the training rows, even where the attribute is even.
-    is_unshifted = (tests.severity == 0) & ~tests.origin.isin(["resampled", "generated"])
+    is_unshifted = (runs.severity == 0) & ~runs.origin.isin(["resampled", "generated"])
     sources = [
-        tests[is_unshifted & (tests.metric == metric)],
-        tests[(tests.metric == "train_weighted_accuracy") & (not metrics.is_loss(metric))],
-        runs[(runs.split == "validation") & (runs.metric == metric)],
+        is_test & is_unshifted & is_scored,
+        is_test & (runs.metric == "train_weighted_accuracy") & (not metrics.is_loss(metric)),
+        (runs.split == "validation") & is_scored,
     ]
-    scores = pd.concat([gaps.means(rows, _MODEL, ["value"]).value for rows in sources])
+    rows = runs[[*_MODEL, "value"]].assign(source=np.select(sources, [1, 2, 3]))
+    rows = _filled(rows[is_whole & (rows.source > 0)])
+    scores = gaps.means(rows, ["source", *_MODEL], ["value"]).value.droplevel("source")
     return scores[~scores.index.duplicated()].rename("familiar")
 
 
@@ -46,7 +48,8 @@ def _filled(runs: pd.DataFrame) -> pd.DataFrame:
 def points(study: Study, runs: pd.DataFrame, shift: str | None = None) -> pd.DataFrame:
     """Each model's `familiar` and `shifted` score at each severity, or under one `shift` alone."""
     is_scored = (runs.split == "test") & (runs.metric == study.results.verdict_metric)
-    tests = runs[is_scored if shift is None else is_scored & (runs["shift"] == shift)]
+    is_kept = is_scored if shift is None else is_scored & (runs["shift"] == shift)
+    tests = runs.loc[is_kept, [*_MODEL, "severity", "value"]]
     shifted = gaps.means(_filled(tests), [*_MODEL, "severity"], ["value"])
     shifted = shifted.reset_index().rename(columns={"value": "shifted"})
     familiar = in_distribution(runs, metrics.base_of(study.results.verdict_metric))
