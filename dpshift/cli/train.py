@@ -168,7 +168,7 @@ def _trained(
     # The progress of a search tells how many trials it took, so it must not reach a log.
     is_silent = not sys.stderr.isatty() and any(len(settings.get(n, ())) > 1 for n in _TUNABLE)
     if journal.is_at(checkpoint):
-        print(f"Going on from {checkpoint}.", file=sys.stderr)
+        print(f"Found an unfinished run in {checkpoint}.", file=sys.stderr)
     settings = {"clip_norm": source.clip_norm, **settings}
     with progress.showing("training") as show:
         released = release_model(

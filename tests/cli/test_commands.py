@@ -32,10 +32,10 @@ def test_the_demo_runs_four_studies_offline_into_one_page(tmp_path, capsys, monk
     assert page.index("At severity 5, ") < page.index("<table>")
     assert all(url.startswith(("data:", "#")) for url in re.findall('(?:src|href)="(.*?)"', page))
     assert all((folder / study / "report.html").is_file() for study in ("label", "margin"))
-    own_page = (folder / "margin/report.html").read_bytes()
-    (folder / "margin/report.html").unlink()
-    assert main.run(["report", str(folder / "margin")]) == 0
-    assert (folder / "margin/report.html").read_bytes() == own_page
+    own_page = (folder / "label/report.html").read_bytes()
+    (folder / "label/report.html").unlink()
+    assert main.run(["report", str(folder / "label")]) == 0
+    assert (folder / "label/report.html").read_bytes() == own_page
 
 
 def test_a_script_and_the_command_give_the_same_results(tmp_path):
