@@ -147,4 +147,4 @@ if __name__ == "__main__":
                 bug(patch)
                 report = dpshift.run_audit(name, quick="--quick" in sys.argv)
             attack = report.findings[name].second.attack
-            print(f"{bug.__name__:24}{str(report).splitlines()[2]}  ({attack})", flush=True)
+            print(f"{bug.__name__:27}{str(report).splitlines()[2]}  ({attack})", flush=True)
