@@ -38,18 +38,26 @@ def numbers_of(model: LinearModel) -> np.ndarray:
 
 
 def default() -> Target:
-    """The canary lies far on the wrong side, so it pulls its hardest at every step."""
     y = np.arange(_ROWS) % 2
-    x = np.stack([2.0 * y - 1, np.cos(np.arange(_ROWS))], axis=1)
-    x[-1, 0] *= -_HUGE
+    usual = np.stack([2.0 * y - 1, np.cos(np.arange(_ROWS))], axis=1)
     mu = gaussian_mu(EPSILON, DELTA)
 
-    def fit(key: jax.Array, has_canary: bool) -> LinearModel:
+    def fit(key: jax.Array, has_canary: bool, place: float) -> LinearModel:
+        x = usual.copy()
+        x[-1, 0] *= place
         rows, units = (_ROWS, Units) if has_canary else (_ROWS - 1, _LastRowBlanked)
         return fit_linear(key, x[:rows], y[:rows], classes=2, mu=mu, units=units(_ROWS))
 
-    game = transcript.game(lambda key, has_canary: numbers_of(fit(key, has_canary)))
-    return gaussian_target(_guarantee(fit(jax.random.key(0), True), unit_name(None)), game)
+    def game(attack: str, place: float) -> Game:
+        return transcript.game(lambda key, has: numbers_of(fit(key, has, place)), [attack])
+
+    return gaussian_target(
+        _guarantee(fit(jax.random.key(0), True, 1), unit_name(None)),
+        # Far on the wrong side, the canary pulls its hardest at every step.
+        game(transcript.RATIO, -_HUGE),
+        # A steady pull cancels in a difference. On the right side it fades as the model learns.
+        game(transcript.DIFFERENCE, 1),
+    )
 
 
 def paper() -> Target:

@@ -7,7 +7,7 @@ That gives both neighbours' true totals at every release, and so the exact likel
 import contextlib
 import itertools
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import jax
@@ -19,7 +19,7 @@ from dpshift.privacy import noise
 # (key, whether the canary is in the data) -> all the numbers of the result
 Fit = Callable[[jax.Array, bool], np.ndarray]
 _Release = Callable[[jax.Array, np.ndarray, float], np.ndarray]
-_ATTACKS = ("likelihood ratio", "difference of two releases")
+RATIO, DIFFERENCE = _ATTACKS = ("likelihood ratio", "difference of two releases")
 _LISTENING = threading.Lock()
 
 
@@ -35,7 +35,7 @@ class _DivergedError(Exception):
     """The same noisy values led the neighbours to different things."""
 
 
-def game(fit: Fit) -> Game:
+def game(fit: Fit, attacks: Sequence[str] = _ATTACKS) -> Game:
     """Its blocks are of one trial."""
 
     def play(key: jax.Array, has_canary: bool) -> Scores:
@@ -45,7 +45,8 @@ def game(fit: Fit) -> Game:
             odds = _misfits(others) - _misfits([release.error for release in heard])
         except _DivergedError:  # only the true neighbour can explain what was seen
             odds = np.full(len(_ATTACKS), np.inf)
-        return dict(zip(_ATTACKS, odds[:, None] * (1 if has_canary else -1), strict=True))
+        scores = dict(zip(_ATTACKS, odds[:, None] * (1 if has_canary else -1), strict=True))
+        return {name: scores[name] for name in attacks}
 
     return play
 
