@@ -104,6 +104,13 @@ class _Headed:
         return self.body(variables, x, None) @ weights + bias
 
 
+def _ridge_logistic(penalty: float) -> LogisticRegression:
+    fit = LogisticRegression(solver="lbfgs", max_iter=1000)
+    # scikit-learn 1.10 replaces C by its inverse, alpha.
+    strength = {"alpha": penalty} if "alpha" in fit.get_params() else {"C": 1 / penalty}
+    return fit.set_params(**strength)
+
+
 def _balanced_head(
     rng: np.random.Generator,
     features: np.ndarray,
@@ -123,7 +130,7 @@ def _balanced_head(
         )
         # One row of mean features for each class, so that every draw has them all.
         inputs = np.concatenate([(features[rows] - mean) / spread, np.zeros((classes, len(mean)))])
-        fit = LogisticRegression(C=1 / penalty, max_iter=1000)
+        fit = _ridge_logistic(penalty)
         fit.fit(inputs, np.append(y[rows], range(classes)))
         weights[:, -len(fit.coef_) :] += fit.coef_.T / spread[:, None] / _DRAWS
         bias[-len(fit.coef_) :] += fit.intercept_ / _DRAWS

@@ -15,7 +15,7 @@ KEY = jax.random.key(0)
 def test_noise_is_gaussian_in_float32_and_independent_across_leaves(dtype):
     a, b = dpshift.add_noise(KEY, [jnp.ones(50_000, dtype), jnp.ones((2, 25_000), dtype)], 3.0)
     assert a.dtype == b.dtype == jnp.float32
-    assert stats.kstest(a, "norm", (1, 3)).pvalue > 0.01
+    assert stats.kstest(a, stats.norm(1, 3).cdf).pvalue > 0.01
     assert abs(np.corrcoef(a, b.ravel())[0, 1]) < 0.02
 
 

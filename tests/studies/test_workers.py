@@ -151,7 +151,7 @@ def test_every_run_is_dealt_once_and_evenly(workers):
 def test_corrupted_sets_are_made_once_for_all_runs(monkeypatch):
     made, corrupt = [], covariate.corrupt
     monkeypatch.setattr(covariate, "corrupt", lambda *a: made.append(a[2:]) or corrupt(*a))
-    settings = {name: value for name, value in SETTINGS.items() if name != "shift.draws"}
+    settings = {name: value for name, value in SETTINGS.items() if not name.startswith("shift.")}
     settings |= {"study": "covariate", "shift.corruptions": "contrast", "methods": "sl"}
     kept = run_study(settings).table
     assert sorted(made) == [("contrast", severity) for severity in range(1, 6)]
