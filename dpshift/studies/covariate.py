@@ -13,9 +13,14 @@ from dpshift.data.spill import Spill
 from dpshift.shifts.corruptions import APPROXIMATED, CORRUPTIONS, corrupt
 from dpshift.shifts.images import SEVERITIES, is_images
 from dpshift.studies.scenario import Scenario, unshifted
-from dpshift.studies.seeding import key_for
+from dpshift.studies.seeding import key_for, rng_for
 
-DEFAULTS = {"kind": "auto", "corruptions": tuple(CORRUPTIONS), "severities": SEVERITIES}
+DEFAULTS = {
+    "kind": "auto",
+    "corruptions": tuple(CORRUPTIONS),
+    "severities": SEVERITIES,
+    "examples": 0,
+}
 _GENERATED = (
     "Models are trained on clean images and tested on corrupted ones. The corruptions are "
     "generated to the definitions of CIFAR-10-C; they are not its released files."
@@ -66,11 +71,12 @@ def _generated(dataset: Dataset, config: ConfigDict) -> list[ShiftedSet]:
             "data.train_domains"
         )
     made = Spill()
+    test = dataset.test.sample(rng_for(config.data.seed, "corrupted rows"), config.shift.examples)
     return [
         ShiftedSet(
             name,
             severity,
-            functools.partial(_corrupted, made, dataset.test, config.data.seed, name, severity),
+            functools.partial(_corrupted, made, test, config.data.seed, name, severity),
             origin="generated",
         )
         for name in config.shift.corruptions

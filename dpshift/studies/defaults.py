@@ -36,7 +36,7 @@ _TRAINING = {
         "checkpoints": 12,
         "precision": "float32",
     },
-    "erm": {"learning_rate": 0.3, "batch_size": 128},
+    "erm": {"learning_rate": 0.3, "batch_size": 128, "epochs": 0.0},
     "sl": {
         "learning_rate": 0.1,
         "batch_size": 128,

@@ -66,6 +66,13 @@ def size(config: ConfigDict, method: str) -> int:
     return len(_levels(config, method)) * math.prod(lengths)
 
 
+def epochs(config: ConfigDict, method: str) -> float:
+    """`erm.epochs`, where it is set, is for ERM and the methods that take its batch size."""
+    is_like_erm = "erm" in (method, METHODS[method].parents.get("batch_size"))
+    own = checks.number("erm.epochs", config.erm.epochs, at_least=0) if is_like_erm else 0
+    return own or config.train.epochs
+
+
 def points(
     config: ConfigDict,
     method: str,
@@ -91,7 +98,7 @@ def points(
         shape: dict[str, Any] = {
             "num_examples": n,
             "batch_size": batch_size,
-            "steps": steps_for(config.train.epochs, n, batch_size),
+            "steps": steps_for(epochs(config, method), n, batch_size),
             "clip_norm": clip_norm,
             "delta": config.delta,
             "group_sizes": group_sizes,
