@@ -11,6 +11,7 @@ import pytest
 from hypothesis import settings
 from jax._src import compiler
 
+from dpshift import hardware
 from dpshift.cli import main
 from dpshift.report.figures import Plot
 from dpshift.studies import store
@@ -56,6 +57,15 @@ def pytest_runtest_protocol(item):
         if jax.default_backend() == "cpu" and not item.get_closest_marker("default_compiler"):
             patch.setattr(compiler, "get_compile_options", with_chosen)
         return (yield)
+
+
+@pytest.fixture(params=hardware.KINDS)
+def tolerance(request, monkeypatch):
+    """Runs a test on each kind of device's code, and gives how near its arithmetic must come."""
+    monkeypatch.setenv(hardware.VARIABLE, request.param)
+    is_cpu = request.param == "cpu"
+    with jax.default_matmul_precision("highest" if is_cpu else "default"):
+        yield 1e-4 if is_cpu else 5e-3
 
 
 @pytest.fixture(scope="session")

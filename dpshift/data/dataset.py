@@ -91,6 +91,7 @@ class ShiftedSet:
       load: makes the rows when they are needed, the same ones each time.
       rows: a subset of them. Consecutive sets with one `load` share one pass of the model.
       origin: how it came about, such as "natural", "released" or "generated".
+      examples: how many rows `load` makes, if that is known and fewer than the test set's.
     """
 
     name: str
@@ -98,6 +99,7 @@ class ShiftedSet:
     load: Callable[[], Split]
     rows: np.ndarray | None = None
     origin: str = ""
+    examples: int = 0
 
 
 def natural_sets(splits: dict[str, Split]) -> tuple[ShiftedSet, ...]:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from dpshift import checks, limits
+from dpshift import checks, hardware, limits
 from dpshift.checks import DpshiftError
 from dpshift.data import cache, lazy
 from dpshift.data.lazy import Inputs, LazyRows
@@ -67,7 +67,7 @@ class Extractor:
         return found
 
     def _compute(self, images: np.ndarray) -> np.ndarray:
-        budget = _CPU_BATCH_PIXELS * (1 if jax.default_backend() == "cpu" else 64)
+        budget = _CPU_BATCH_PIXELS * (1 if hardware.is_cpu() else 64)
         planes = 1 if images.shape[-1] == 3 else images.shape[-1]
         size = 2 ** min(max(budget // (planes * self._size**2), 1).bit_length() - 1, 8)
         batches = (lazy.padded(images[i : i + size], size) for i in range(0, len(images), size))

@@ -28,7 +28,7 @@ def logistic_factors(margins: jax.Array, norms: jax.Array, clip_norms: jax.Array
 
 def batch_pull(
     z: jax.Array,
-    draw: sampling.Marks,
+    draw: sampling.Batch,
     chunk_size: int,
     w: jax.Array,
     factors: Factors,
@@ -49,20 +49,19 @@ def _noisy_pull(
     z: jax.Array,
     w: jax.Array,
     factors: Factors,
-    threshold: jax.Array,
+    rates: sampling.Rates,
     sigma: float,
 ) -> jax.Array:
     batch_key, noise_key = jax.random.split(key)
-    draw = sampling.mark_rows(batch_key, len(z), threshold)
+    draw = sampling.draw(batch_key, len(z), rates)
     chunk_size = min(max(2**18 // z.shape[1], 64), 1024, len(z))
     pull = batch_pull(z, draw, chunk_size, w, factors)
     return pull + sigma * standard_normal(noise_key, z.shape[1:])
 
 
-def _traced(plan: Plan) -> tuple[jax.Array, float, float, int]:
-    """A plan's numbers as arguments, so that every plan shares one compilation."""
-    threshold = jnp.uint32(sampling.rate_threshold(plan.sampling_rate))
-    return threshold, plan.noise_multiplier, plan.batch_size, plan.steps
+def _traced(plan: Plan) -> tuple[sampling.Rates, float, float, int]:
+    """A plan's numbers as arguments, so that plans of one size share a compilation."""
+    return plan.sampler_rates(), plan.noise_multiplier, plan.batch_size, plan.steps
 
 
 def logistic_sgd(
@@ -82,7 +81,7 @@ def _logistic_sgd(
     z: jax.Array,
     learning_rates: jax.Array,
     clip_norms: jax.Array,
-    threshold: jax.Array,
+    rates: sampling.Rates,
     sigma: float,
     batch_size: float,
     steps: int,
@@ -95,7 +94,7 @@ def _logistic_sgd(
 
     def step(t: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
         w, velocity, total = carry
-        pull = _noisy_pull(jax.random.fold_in(key, t), z, w, factors, threshold, sigma)
+        pull = _noisy_pull(jax.random.fold_in(key, t), z, w, factors, rates, sigma)
         velocity = MOMENTUM * velocity + pull
         w = w + step_sizes * velocity
         return w, velocity, total + jnp.where(t >= steps // 2, w, 0)
@@ -122,7 +121,7 @@ def _hinge_sgd(
     z: jax.Array,
     hinges: jax.Array,
     step_size: float,
-    threshold: jax.Array,
+    rates: sampling.Rates,
     sigma: float,
     steps: int,
 ) -> jax.Array:
@@ -131,7 +130,7 @@ def _hinge_sgd(
 
     def step(t: jax.Array, carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         w, total = carry
-        pull = _noisy_pull(jax.random.fold_in(key, t), z, w, factors, threshold, sigma)
+        pull = _noisy_pull(jax.random.fold_in(key, t), z, w, factors, rates, sigma)
         w = into_ball(w + step_size * pull)
         return w, total + w
 

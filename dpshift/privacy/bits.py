@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from dpshift import hardware
+
 _THREEFRY = "threefry2x32"
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _PARITY = np.uint32(0x1BD11BDA)
@@ -15,7 +17,7 @@ _PARITY = np.uint32(0x1BD11BDA)
 
 def _is_ours(key: jax.Array) -> bool:
     return (
-        jax.default_backend() == "cpu"
+        hardware.is_cpu()
         and jax.threefry_partitionable.value
         and jax.random.key_impl(key) == _THREEFRY
     )

@@ -1,5 +1,7 @@
 """The sum of per-example gradients, each clipped to a norm."""
 
+import functools
+import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -10,9 +12,13 @@ import numpy as np
 from dpshift import checks
 from dpshift.checks import DpshiftError
 from dpshift.privacy import batchnorm
-from dpshift.privacy.onepass import gradients, norms
+from dpshift.privacy.onepass import gradients, norms, terms
+from dpshift.privacy.onepass.factors import widen
+from dpshift.privacy.onepass.terms import Term
 
 METHODS = ("auto", "vmap")
+_SLOW_SIZE = 10_000  # a smaller gradient costs little to write out
+_LISTED = 8
 
 
 class ClipInfo(NamedTuple):
@@ -70,16 +76,21 @@ def clipped_grad_sum(
 
     if size == 0:
         losses, aux = jax.vmap(loss, (None, 0))(leaves, examples)
-        zeros = jax.tree.map(lambda p: norms.widen(jnp.zeros_like(p)), params)
-        return zeros, ClipInfo(losses, jnp.zeros(0), jnp.zeros(0), aux)
+        return jax.tree.map(_zeros, params), ClipInfo(losses, jnp.zeros(0), jnp.zeros(0), aux)
 
     differentiate = gradients.in_one_pass if method == "auto" else gradients.by_vmap
-    grads, losses, aux, _ = differentiate(loss, leaves, examples)
-    squared = sum((g.squared_norms for g in grads), start=jnp.zeros(size))
+    regions, losses, aux = differentiate(loss, leaves, examples)
+    _report_slow(leaf_paths(params), leaves, regions)
+    squared, weighted_sums = norms.measure([region for own in regions for region in own], size)
     underflow = sum(leaf.size for leaf in leaves) * float(jnp.finfo(jnp.float32).tiny)
     bounds = jnp.sqrt(squared + underflow)
     weights = jnp.where(mask & jnp.isfinite(bounds), jnp.minimum(1, clip_norm / bounds), 0)
-    total = jax.tree.unflatten(jax.tree.structure(params), [g.weighted_sum(weights) for g in grads])
+    parts = iter(weighted_sums(weights))
+    sums = [
+        functools.reduce(jnp.add, [next(parts) for _ in own] or [_zeros(leaf)])
+        for own, leaf in zip(regions, leaves, strict=True)
+    ]
+    total = jax.tree.unflatten(jax.tree.structure(params), sums)
     info = ClipInfo(jnp.where(mask, losses, 0), jnp.where(mask, jnp.sqrt(squared), 0), weights, aux)
     return total, info
 
@@ -95,14 +106,47 @@ def clipping_routes(
     """How `clipped_grad_sum` treats each parameter: "dense", "convolution", "embedding" or "vmap".
 
     "vmap" writes the parameter's gradient out for every example. That is cheap for biases and
-    scales; on a large kernel it means that the kernel is used twice or inside control flow.
+    scales. Where it is slow, `clipped_grad_sum` warns once and gives the reason.
     """
     loss, leaves, examples, _ = _prepare(loss_fn, params, batch, key, has_aux)
     routes: list[str] = []
-    jax.eval_shape(
-        lambda *a: routes.extend(gradients.in_one_pass(loss, *a).routes), leaves, examples
-    )
+
+    def find(*arguments: Any) -> None:
+        for origin in map(_origin, gradients.in_one_pass(loss, *arguments).regions):
+            routes.append("vmap" if origin["reason"] else origin["route"])
+
+    jax.eval_shape(find, leaves, examples)
     return dict(zip(leaf_paths(params), routes, strict=True))
+
+
+def _zeros(param: Any) -> jax.Array:
+    return widen(jnp.zeros_like(param))
+
+
+def _origin(regions: list[list[Term]]) -> dict[str, Any]:
+    return terms.origin([term for region in regions for term in region])
+
+
+def _report_slow(paths: list[str], leaves: list[jax.Array], regions: list[Any]) -> None:
+    slow = [
+        (leaf.size, f"{path or 'params'} ({leaf.size:,} values): {reason}")
+        for path, leaf, own in zip(paths, leaves, regions, strict=True)
+        if leaf.size >= _SLOW_SIZE and (reason := _origin(own)["reason"])
+    ]
+    lines = [line for _, line in sorted(slow, key=lambda pair: -pair[0])]
+    if len(lines) > _LISTED:
+        lines[_LISTED:] = [f"and {len(lines) - _LISTED} more, which `clipping_routes` lists"]
+    if lines:
+        _warn_once(
+            "these gradients are written out for every example, which is right but slow:\n  "
+            + "\n  ".join(lines)
+        )
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    """A loss is traced many times, and JAX resets Python's own memory of warnings."""
+    warnings.warn(message, stacklevel=4)
 
 
 def leaf_paths(tree: Any) -> list[str]:

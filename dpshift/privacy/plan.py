@@ -7,7 +7,6 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from dpshift import checks
 from dpshift.checks import DpshiftError
@@ -153,13 +152,12 @@ class Plan:
 
         Each step needs its own key, and `group_sizes` the group of each.
         """
-        marks = sampling.mark_rows(key, self.num_examples, self.thresholds(groups), groups)
-        return marks.as_draw(self.num_examples)
+        self.check_groups(groups, self.num_examples)
+        batch = sampling.draw(key, self.num_examples, self.sampler_rates(), groups)
+        return sampling.as_draw(batch, self.num_examples)
 
-    def thresholds(self, groups: Any = None, rows: int | None = None) -> np.ndarray:
-        """The sampler's form of each group's rate."""
-        self.check_groups(groups, rows or self.num_examples)
-        return np.array([sampling.rate_threshold(rate) for rate in self._rates], np.uint32)
+    def sampler_rates(self) -> sampling.Rates:
+        return sampling.Rates.of(self._rates, self.num_examples)
 
     def guarantee(self, steps: int | None = None) -> Guarantee:
         """The guarantee of the whole plan, or after a number of steps fixed without the data."""

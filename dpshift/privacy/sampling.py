@@ -1,6 +1,10 @@
 """Poisson sampling, laid out in chunks of one shape so that a step compiles once."""
 
+import decimal
+import functools
+import itertools
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -11,6 +15,8 @@ from dpshift import checks
 from dpshift.privacy import bits
 
 _WORD = 32
+_COUNT_WORDS = 3
+_ROWS_A_DART = 32  # sorting a dart takes about as long as drawing bits for this many rows
 _PLACE_VALUES = np.kron(np.eye(2), 2.0 ** np.arange(16)).T.astype(np.float32)
 
 
@@ -18,7 +24,7 @@ class Draw(NamedTuple):
     """One Poisson batch. Which rows it holds, and how many, must stay secret.
 
     Attributes:
-      indices: the drawn rows, then padding. There is room for every row, so no draw is cut.
+      indices: the drawn rows, then padding. There is room for any draw, so none is cut.
       size: how many rows were drawn.
     """
 
@@ -55,44 +61,146 @@ class Marks(NamedTuple):
 
         Padding repeats the first marked row, so that a stream reads no row that was not drawn.
         """
-        mask = places < self.size
-        places = jnp.where(mask, places, 0)
-        number = jnp.searchsorted(self.ends, places, "right", method="scan_unrolled")
-        number %= len(self.ends)
+        mask, places, number = _find(self.ends, places)
         word = self.words[number]
         skipped = places - self.ends[number] + _count(word)
         up_to_each_bit = _count(word[:, None] << jnp.arange(_WORD, dtype=jnp.uint32))
         bit = jnp.sum(up_to_each_bit <= skipped[:, None], axis=1, dtype=number.dtype)
         return jnp.where(self.size > 0, number * _WORD + bit, 0), mask
 
-    def as_draw(self, num_examples: int) -> Draw:
-        rows, mask = self.rows(jnp.arange(num_examples))
-        return Draw(jnp.where(mask, rows, 0), self.size)
-
 
 def _count(words: jax.Array) -> jax.Array:
     return jax.lax.population_count(words).astype(jnp.int32)
 
 
-def mark_rows(
-    key: jax.Array, num_examples: int, thresholds: Any, groups: Any = None, owners: Any = None
-) -> Marks:
-    """Takes each row whose 32 random bits are at most its group's threshold.
+class Hits(NamedTuple):
+    """A `Draw` as a short list of runs of rows, some of them empty.
+
+    Attributes:
+      starts: where each run begins, in `order` or else among the rows themselves.
+      ends: how many rows are drawn up to the end of each run.
+      order: the rows, listed so that each person's are together.
+    """
+
+    starts: jax.Array
+    ends: jax.Array
+    order: jax.Array | None = None
+
+    @property
+    def size(self) -> jax.Array:
+        return self.ends[..., -1]
+
+    def rows(self, places: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """As `Marks.rows`."""
+        mask, places, number = _find(self.ends, places)
+        rows = self.starts[number] + places - jnp.where(number > 0, self.ends[number - 1], 0)
+        rows = rows if self.order is None else self.order[rows]
+        return jnp.where(self.size > 0, rows, 0), mask
+
+
+Batch = Marks | Hits
+
+
+def _find(ends: jax.Array, places: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Which places are in the draw, the same with 0 for the others, and the entry of each."""
+    mask = places < ends[-1]
+    places = jnp.where(mask, places, 0)
+    return mask, places, jnp.searchsorted(ends, places, "right", method="scan_unrolled") % len(ends)
+
+
+def as_draw(batch: Batch, num_examples: int) -> Draw:
+    """For a draw of single rows."""
+    room = num_examples if isinstance(batch, Marks) else len(batch.ends)
+    rows, mask = batch.rows(jnp.arange(room))
+    return Draw(jnp.where(mask, rows, 0), batch.size)
+
+
+class Rates(NamedTuple):
+    """Each group's sampling rate, as integers.
+
+    Attributes:
+      thresholds: a row that is considered joins if 32 random bits are at most its group's.
+      counts: the distribution of how many darts pick the rows to consider. With no entries, every
+        row is considered.
+    """
+
+    thresholds: Any
+    counts: Any
+
+    @classmethod
+    def of(cls, rates: Sequence[float], num_examples: int) -> "Rates":
+        words = [rate_threshold(rate) + 1 for rate in rates]
+        counts = _dart_counts(max(words), num_examples)
+        if len(counts):
+            words = [count * 2**_WORD // max(words) for count in words]
+        return cls(np.array([count - 1 for count in words], np.uint32), counts)
+
+
+class Members(NamedTuple):
+    """Each person's rows, so that a draw need not look at anyone else's.
+
+    Attributes:
+      order: the rows by person, and then by group.
+      starts: (persons, runs + 1) places in `order`, between which a person's rows are of one group.
+    """
+
+    order: Any
+    starts: Any
+
+    @classmethod
+    def of(cls, owners: np.ndarray, groups: np.ndarray | None) -> "Members":
+        keys = np.stack([owners] if groups is None else [groups, owners])
+        order = np.lexsort(keys).astype(np.int32)
+        firsts = np.flatnonzero(np.diff(keys[:, order], prepend=-1).any(axis=0))
+        persons = owners[order[firsts]]
+        runs = np.arange(len(firsts)) - np.searchsorted(persons, persons)
+        ends = np.cumsum(np.bincount(owners), dtype=np.int32)
+        starts = np.repeat(ends[:, None], runs.max() + 2, axis=1)
+        starts[persons, runs] = firsts
+        return cls(order, starts)
+
+
+def draw(
+    key: jax.Array,
+    num_examples: int,
+    rates: Rates,
+    groups: Any = None,
+    owners: Any = None,
+    members: Members | None = None,
+) -> Batch:
+    """Takes each row independently at its group's rate.
 
     A group number out of range gets the first or last one's, so no row exceeds the largest rate.
     With `owners`, each row's number among `num_examples` persons, a person's rows share their bits.
-    So a person joins at most at the largest rate too, even with rows in several groups.
+    So a person joins at most at the largest rate too, even with rows in several groups. `members`
+    changes the cost of that draw, and not its rows.
     """
-    threshold = jnp.take(jnp.atleast_1d(thresholds), 0 if groups is None else groups, mode="clip")
-    rows = num_examples if owners is None else len(owners)
-    size = rows + -rows % _WORD
-    if groups is not None:
-        threshold = jnp.pad(threshold, (0, size - rows))
-    if owners is None:
+
+    def joins(lots: jax.Array, rows: Any) -> jax.Array:
+        own = 0 if groups is None else jnp.asarray(groups)[rows]
+        return lots <= jnp.take(rates.thresholds, own, mode="clip")
+
+    if not len(rates.counts):
+        size = num_examples + -num_examples % _WORD * (owners is None)
         (lots,) = bits.words(key, 1, size)
-    else:
-        lots = bits.words(key, 1, num_examples)[0][jnp.pad(owners, (0, size - rows))]
-    drawn = (lots <= threshold) & (jnp.arange(size) < rows)
+        if owners is not None:
+            return _marks(joins(lots[owners], ...))
+        rows = jnp.arange(size)
+        return _marks(joins(lots, jnp.minimum(rows, num_examples - 1)) & (rows < num_examples))
+    hit, is_hit, lots = _throw_darts(key, num_examples, rates.counts)
+    if owners is None:
+        return Hits(hit, jnp.cumsum(is_hit & joins(lots, hit), dtype=jnp.int32))
+    if members is None:
+        slots = jnp.full(num_examples, -1).at[hit].max(jnp.where(is_hit, jnp.arange(len(hit)), -1))
+        return _marks((slots[owners] >= 0) & joins(lots[slots[owners]], ...))
+    order, bounds = jnp.asarray(members.order), jnp.asarray(members.starts)[hit]
+    is_drawn = is_hit[:, None] & joins(lots[:, None], order[bounds[:, :-1]])
+    ends = jnp.cumsum(jnp.diff(bounds) * is_drawn, dtype=jnp.int32)
+    return Hits(bounds[:, :-1].ravel(), ends, order)
+
+
+def _marks(drawn: jax.Array) -> Marks:
+    drawn = jnp.pad(drawn, (0, -len(drawn) % _WORD))
     # A sum would be fused with the generator, which is then not vectorised and five times slower.
     # Each half of a word is exact in float32.
     halves = jnp.matmul(
@@ -100,6 +208,49 @@ def mark_rows(
     ).astype(jnp.uint32)
     words = halves[:, 0] | halves[:, 1] << 16
     return Marks(words, jnp.cumsum(_count(words), dtype=jnp.int32))
+
+
+def _throw_darts(key: jax.Array, num_examples: int, counts: Any) -> tuple[jax.Array, ...]:
+    """The rows that the darts land on in order, which are first hits, and fresh bits for each.
+
+    A Poisson number of uniform darts gives every row its own independent Poisson number of hits.
+    """
+    room = len(counts)
+    (words,) = bits.words(key, 1, 2 * room + _COUNT_WORDS)
+    darts, lots, uniform = jnp.split(words, [room, 2 * room])
+    is_below = jnp.ones(room, bool)
+    for place in reversed(range(_COUNT_WORDS)):
+        word = counts[:, place]
+        is_below = (word < uniform[place]) | ((word == uniform[place]) & is_below)
+    # Every row has the same number of words. A dart on any of the rest is a miss.
+    rows = jnp.minimum(darts // np.uint32(2**_WORD // num_examples), num_examples)
+    rows = jnp.sort(jnp.where(is_below, rows.astype(jnp.int32), num_examples), stable=False)
+    is_first = (rows < num_examples) & (jnp.diff(rows, prepend=-1) > 0)
+    return jnp.minimum(rows, num_examples - 1), is_first, lots
+
+
+@functools.lru_cache(maxsize=128)
+def _dart_counts(rate_words: int, num_examples: int) -> np.ndarray:
+    """The Poisson distribution function in 96 bits, for darts that hit each row at this rate.
+
+    It has no entries where a random word for every row is cheaper.
+    """
+    if rate_words * _ROWS_A_DART >= 2**_WORD or num_examples < _ROWS_A_DART:
+        return np.zeros((0, _COUNT_WORDS), np.uint32)
+    with decimal.localcontext(prec=60, Emin=decimal.MIN_EMIN):
+        missed = 1 - decimal.Decimal(rate_words) / 2**_WORD
+        mean = -missed.ln() * 2**_WORD / (2**_WORD // num_examples)
+        # By Bernstein's inequality, more darts than this are less likely than 2^-96.
+        room = 2 ** math.ceil(math.log2(float(mean) + 11.6 * math.sqrt(mean) + 45))
+        if room * _ROWS_A_DART > num_examples:
+            return np.zeros((0, _COUNT_WORDS), np.uint32)
+        masses = itertools.accumulate(
+            range(1, room), lambda p, k: p * mean / k, initial=(-mean).exp()
+        )
+        whole = 2 ** (_WORD * _COUNT_WORDS)
+        table = [min(int(total * whole), whole - 1) for total in itertools.accumulate(masses)]
+    packed = b"".join(entry.to_bytes(4 * _COUNT_WORDS) for entry in table)
+    return np.frombuffer(packed, ">u4").reshape(room, _COUNT_WORDS).astype(np.uint32)
 
 
 def rate_threshold(sampling_rate: float) -> int:

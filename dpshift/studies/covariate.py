@@ -60,7 +60,14 @@ def _given(dataset: Dataset, config: ConfigDict) -> list[ShiftedSet]:
     ]
     for test in tests:
         dataset.check(test.name, test.load())
+    if config.shift.examples:
+        raise DpshiftError("shift.examples is for generated corruptions; set it to 0")
     return tests
+
+
+def _subset(test: Split, config: ConfigDict) -> Split:
+    examples = checks.integer("shift.examples", config.shift.examples, at_least=0)
+    return test.sample(rng_for(config.data.seed, "corrupted rows"), examples)
 
 
 def _generated(dataset: Dataset, config: ConfigDict) -> list[ShiftedSet]:
@@ -71,13 +78,14 @@ def _generated(dataset: Dataset, config: ConfigDict) -> list[ShiftedSet]:
             "data.train_domains"
         )
     made = Spill()
-    test = dataset.test.sample(rng_for(config.data.seed, "corrupted rows"), config.shift.examples)
+    test = _subset(dataset.test, config)
     return [
         ShiftedSet(
             name,
             severity,
             functools.partial(_corrupted, made, test, config.data.seed, name, severity),
             origin="generated",
+            examples=len(test),
         )
         for name in config.shift.corruptions
         for severity in config.shift.severities

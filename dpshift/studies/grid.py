@@ -13,7 +13,7 @@ from dpshift import checks
 from dpshift.checks import DpshiftError
 from dpshift.privacy.plan import Plan, steps_for
 from dpshift.privacy.search import Search
-from dpshift.studies.methods import LEVELS, METHODS, SETTINGS
+from dpshift.studies.methods import LEVELS, METHODS, SETTINGS, is_like_erm
 from dpshift.studies.persons import Protected
 
 _plan_for_epsilon = functools.lru_cache(maxsize=1024)(Plan.for_epsilon)
@@ -67,9 +67,7 @@ def size(config: ConfigDict, method: str) -> int:
 
 
 def epochs(config: ConfigDict, method: str) -> float:
-    """`erm.epochs`, where it is set, is for ERM and the methods that take its batch size."""
-    is_like_erm = "erm" in (method, METHODS[method].parents.get("batch_size"))
-    own = checks.number("erm.epochs", config.erm.epochs, at_least=0) if is_like_erm else 0
+    own = checks.number("erm.epochs", config.erm.epochs, at_least=0) * is_like_erm(method)
     return own or config.train.epochs
 
 

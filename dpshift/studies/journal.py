@@ -19,7 +19,8 @@ from dpshift.studies.runs import Run
 FOLDER = "finished-runs"
 PERSONS = "who is protected"
 # They join an identity only where they have an effect, so that older journals keep their names.
-OPTIONAL = ("tuning", PERSONS)
+UNLESS_SET = {"tuning": "free", "erm.epochs": 0, "shift.examples": 0}
+OPTIONAL = (*UNLESS_SET, PERSONS)
 _ROWS, _CHECKPOINT = ".json.gz", ".npz"
 
 
@@ -33,7 +34,7 @@ def identity(record: dict[str, Any]) -> dict[str, Any]:
     found |= {"data.dir": None, "the data": data["fingerprint"]}
     found |= {PERSONS: data["persons_fingerprint"]} if "persons" in data else {}
     found.pop("protect", None)
-    return {name: value for name, value in found.items() if (name, value) != ("tuning", "free")}
+    return dict(setting for setting in found.items() if setting not in UNLESS_SET.items())
 
 
 def _short(value: Any) -> str:

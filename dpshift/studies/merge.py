@@ -10,7 +10,7 @@ import pandas as pd
 from dpshift.checks import DpshiftError
 from dpshift.studies import corrections, journal, store
 from dpshift.studies.config import flatten
-from dpshift.studies.methods import LEVELS, SETTINGS, TITLES
+from dpshift.studies.methods import LEVELS, SETTINGS, TITLES, is_like_erm
 from dpshift.studies.metrics import METRICS
 from dpshift.studies.store import Results
 
@@ -81,6 +81,8 @@ def _identity(results: Results) -> dict[str, Any]:
 
     def matters(name: str) -> bool:
         section, _, setting = name.partition(".")
+        if name == "erm.epochs":
+            return any(map(is_like_erm, used))
         if section in (*TITLES, *corrections.TITLES):
             if setting in SETTINGS:  # without validation rows nothing could choose among them
                 return not can_choose
@@ -93,6 +95,7 @@ def _identity(results: Results) -> dict[str, Any]:
         journal.PERSONS: record["data"].get("persons_fingerprint"),
         "tuning": results.tuning,
         "train.precision": "float32",  # unless the folder is new enough to say
+        **{name: 0 for name in ("erm.epochs", "shift.examples") if matters(name)},
         **{name: value for name, value in flatten(config).items() if matters(name)},
         "the stored metrics": set(results.table.metric.unique()) & set(METRICS),
         "the verdict's metric": results.verdict_metric,

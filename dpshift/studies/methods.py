@@ -97,6 +97,12 @@ MARGIN = "adaptive_margin"  # it trains no network, and plans its own runs
 TITLES = {name: method.title for name, method in METHODS.items()} | {MARGIN: "Adaptive margin"}
 
 
+def is_like_erm(method: str) -> bool:
+    """Whether it is ERM or takes ERM's batch size, and so `erm.epochs` too."""
+    parents = METHODS[method].parents if method in METHODS else {}
+    return "erm" in (method, parents.get("batch_size"))
+
+
 def name_at(method: str, target_epsilon: float | None, sigma: float | None) -> str:
     if target_epsilon and method != MARGIN:
         aim = "as for" if method == "noise_only" else "target"

@@ -33,7 +33,7 @@ class Scored(NamedTuple):
 
 def scored_rows(scenario: Scenario) -> int:
     """About how many test rows each model sees."""
-    return len({test.load for test in scenario.tests}) * len(scenario.dataset.test)
+    return sum({t.load: t.examples or len(scenario.dataset.test) for t in scenario.tests}.values())
 
 
 def scoring_work(scenario: Scenario, models: int = 1) -> float:

@@ -6,13 +6,13 @@ from collections.abc import Callable, Sequence
 from time import monotonic
 from typing import Any
 
-import jax
 import numpy as np
 
+from dpshift import hardware
 from dpshift.data import lazy
 from dpshift.data.dataset import Split
 from dpshift.data.lazy import LazyRows
-from dpshift.studies import schedule, shift_scores
+from dpshift.studies import grid, schedule, shift_scores
 from dpshift.studies.methods import METHODS
 from dpshift.studies.runs import Run
 from dpshift.studies.shift_run import ShiftRun
@@ -41,7 +41,7 @@ def seconds(runs: Sequence[Run], stack_size: int | None = None) -> float:
         if not isinstance(run := runs[numbers[0]].source, ShiftRun):
             continue
         batch = run.plan.batch_size
-        timed = min(batch, _LARGEST_CPU_BATCH) if jax.default_backend() == "cpu" else batch
+        timed = min(batch, _LARGEST_CPU_BATCH) if hardware.is_cpu() else batch
         is_clipped = METHODS[run.point.method].is_clipped
         kind = (is_clipped, run.options.get("multiplicity"), timed, len(numbers))
         if kind not in step_seconds:
@@ -55,7 +55,7 @@ def seconds(runs: Sequence[Run], stack_size: int | None = None) -> float:
         for run in networks:
             dataset, tested = run.scenario.dataset, shift_scores.scored_rows(run.scenario)
             held = len(dataset.validation or ())
-            watched = held * run.config.train.epochs * bool(run.patience)
+            watched = held * grid.epochs(run.config, run.point.method) * bool(run.patience)
             total += a_pass * (watched + run.models_scored * (held + tested))
         total += a_read * sum(map(shift_scores.scored_rows, {run.scenario for run in networks}))
     return total

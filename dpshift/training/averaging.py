@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from dpshift.privacy.onepass.norms import widen
+from dpshift.privacy.onepass.factors import widen
 
 
 def updated(average: Any, params: Any, decay: float, step: jax.Array) -> Any:

@@ -58,7 +58,7 @@ class StackedRun:
         """Runs of one kind share a compiled program."""
         plan, settings = self.plan, jax.tree.structure(dict(self.settings))
         shapes = (plan.num_examples, plan.batch_size, len(plan.group_sizes), self.key.dtype)
-        return *shapes, math.isinf(plan.clip_norm), settings
+        return *shapes, len(plan.sampler_rates().counts), math.isinf(plan.clip_norm), settings
 
 
 class Job:

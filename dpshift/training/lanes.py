@@ -10,6 +10,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from dpshift import hardware
+
 _MAX_LANES = 8
 
 
@@ -32,8 +34,7 @@ def sum_chunks(add_chunk: Callable[[int, Any], Any], zeros: Any, count: int) -> 
 
     A chunk that fits a CPU's cache is too small to fill its cores, so several run side by side.
     """
-    on_cpu = jax.default_backend() == "cpu"
-    lanes = min(os.cpu_count() or 1, _MAX_LANES, count // 2) if on_cpu else 1
+    lanes = min(os.cpu_count() or 1, _MAX_LANES, count // 2) if hardware.is_cpu() else 1
 
     def lane(numbers: range, sums: Any) -> Any:
         for number in numbers:

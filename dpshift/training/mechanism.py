@@ -11,9 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from dpshift import hardware
 from dpshift.checks import DpshiftError
 from dpshift.privacy import clipping, noise, sampling
-from dpshift.privacy.onepass.norms import widen
+from dpshift.privacy.onepass.factors import widen
 from dpshift.privacy.plan import Plan
 from dpshift.training import streaming
 from dpshift.training.frozen import Frozen
@@ -66,6 +67,7 @@ class Objective:
     has_aux: bool
     has_key: bool
     method: str | None  # None leaves clipping out
+    is_for_cpu: bool = dataclasses.field(default_factory=hardware.is_cpu)  # keeps programs apart
 
     @classmethod
     def of(
@@ -93,7 +95,7 @@ class Dials(NamedTuple):
 
     key: jax.Array
     stream: Any
-    thresholds: Any
+    rates: sampling.Rates
     clip_norm: Any
     stddev: Any
     batch_size: Any
@@ -101,26 +103,24 @@ class Dials(NamedTuple):
     settings: Mapping[str, Any]
 
     @classmethod
-    def of(
-        cls, key: jax.Array, plan: Plan, frozen: Frozen, groups: Any, /, **settings: Any
-    ) -> Self:
+    def of(cls, key: jax.Array, plan: Plan, frozen: Frozen, /, **settings: Any) -> Self:
+        rates = plan.sampler_rates()
         named: tuple[Any, ...] = (
             plan.batch_size,
             plan.noise_multiplier,
             plan.clip_norm,
             frozen.flags,
         )
-        named += (*plan.group_sizes, *filter(None, [plan.unit]))
+        named += (*plan.group_sizes, *filter(None, [plan.unit, len(rates.counts)]))
         stream = np.uint32(zlib.crc32(repr(named).encode()))
         numbers = (plan.clip_norm, plan.noise_stddev, plan.batch_size, plan.steps)
-        thresholds = plan.thresholds(groups, None if groups is None else len(groups))
-        return cls(key, stream, thresholds, *numbers, settings)
+        return cls(key, stream, rates, *numbers, settings)
 
 
 class Drawn(NamedTuple):
     """All the randomness of one step."""
 
-    marks: sampling.Marks
+    marks: sampling.Batch
     loss_key: jax.Array
     noise_key: jax.Array
 
@@ -152,7 +152,7 @@ def start(frozen: Frozen, optimizer: optax.GradientTransformation, params: Any) 
 def draw(num_examples: int, roster: Roster, dials: Dials, step: jax.Array) -> Drawn:
     key = jax.random.fold_in(jax.random.fold_in(dials.key, dials.stream), step)
     sampling_key, loss_key, noise_key = jax.random.split(key, 3)
-    marks = sampling.mark_rows(sampling_key, num_examples, dials.thresholds, *roster)
+    marks = sampling.draw(sampling_key, num_examples, dials.rates, *roster)
     return Drawn(marks._replace(ends=marks.ends * (step < dials.until)), loss_key, noise_key)
 
 

@@ -9,13 +9,15 @@ import pandas as pd
 
 from dpshift.checks import DpshiftError
 from dpshift.privacy.plan import Plan
+from dpshift.privacy.sampling import Members
 
 
 class Roster(NamedTuple):
-    """Each row's group and person, numbered from 0. Either may be None."""
+    """Each row's group and person, numbered from 0. Any field may be None."""
 
     groups: Any = None
     owners: Any = None
+    members: Members | None = None
 
     def check(self, plan: Plan, rows: int) -> None:
         if (self.owners is None) != (plan.unit is None):
@@ -35,6 +37,12 @@ class Roster(NamedTuple):
                 f"{self.owners.max() + 1}; set num_examples to the number of persons"
             )
         plan.check_groups(self.groups, rows)
+
+    def indexed(self) -> "Roster":
+        """For many steps: sorts the rows by person once, so that no draw reads them all."""
+        if self.owners is None:
+            return self
+        return self._replace(members=Members.of(self.owners, self.groups))
 
     def with_shares(self, data: Any) -> Any:
         """`data` as a step reads it."""

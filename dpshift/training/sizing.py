@@ -8,10 +8,10 @@ import jax
 import numpy as np
 from scipy import stats
 
+from dpshift import hardware
 from dpshift.privacy import batchnorm
 from dpshift.privacy.onepass import graph as graphs
-from dpshift.privacy.onepass import layers, patches
-from dpshift.privacy.onepass.routes import find_routes
+from dpshift.privacy.onepass import patches, probes
 from dpshift.training.mechanism import Objective
 
 _CONVOLUTION = "conv_general_dilated"
@@ -45,44 +45,42 @@ def footprint(objective: Objective, params: Any, example: Any) -> Footprint:
     trainable, key = objective.frozen.trainable(params), jax.eval_shape(jax.random.key, 0)
     batchnorm.refuse_updates(objective.loss, params, example, key)  # this is the loss's first trace
     closed = jax.make_jaxpr(loss)(trainable, params, example, key)
-    graph, sizes = graphs.build(closed), [math.prod(p.shape) for p in jax.tree.leaves(trainable)]
+    sizes = [math.prod(p.shape) for p in jax.tree.leaves(trainable)]
+    graph = graphs.Graph(closed, len(sizes), len(jax.tree.leaves((example, key))))
     # What is made from the parameters alone, such as a cast, is made once for all examples.
-    varying = _made_from(graph, graph.inputs[len(sizes) + len(jax.tree.leaves(params)) :])
-    ops = [op for op in graphs.all_ops(graph.steps) if varying.intersection(op.inputs)]
-    values = sum(getattr(var.aval, "size", 0) for op in ops for var in op.eqn.outvars)
-    routes = find_routes(graph, len(sizes)) if objective.method == "auto" else [None] * len(sizes)
-    if objective.method:
-        values += sum(
-            layers.held_values(route.op, route.place) if route else size
-            for route, size in zip(routes, sizes, strict=True)
-        )
-    learned = _made_from(graph, graph.inputs[: len(sizes)])
+    values = sum(
+        getattr(graph.types[value], "size", 0) * _steps(around)
+        for step, around in graphs.all_steps(graph.steps)
+        for value in graph.varying.intersection(step.outputs)
+    )
+    uses = probes.find_uses(graph) if objective.method == "auto" else []
+    values += sum(
+        use.layer.held(use.op, use.place) * _steps(use.loops)
+        if use.layer
+        else use.probe(graph).size
+        for use in uses
+    )
+    if objective.method == "vmap":
+        values += sum(sizes)
     products = sum(
-        patches.is_product(route.op, backward=route.op.inputs[0] in learned)
-        for route in filter(None, routes)
-        if route.op.name == _CONVOLUTION
+        patches.is_product(use.op, backward=use.op.inputs[0] in graph.learned)
+        for use in uses
+        if use.layer and use.op.name == _CONVOLUTION
     )
     names = [eqn.primitive.name for eqn in graphs.all_equations(closed.jaxpr)]
-    return Footprint(4 * max(values, 1), 4 * sum(sizes), names.count(_CONVOLUTION) > products)
+    weights = sum(math.prod(p.shape) for p in jax.tree.leaves(params))  # frozen ones are read too
+    return Footprint(4 * max(values, 1), 4 * weights, names.count(_CONVOLUTION) > products)
 
 
-def _made_from(graph: graphs.Graph, sources: Sequence[int]) -> set[int]:
-    made = set(sources)
-    for op in graphs.all_ops(graph.steps):
-        if made.intersection(op.inputs):
-            made.update(op.outputs)
-    return made
-
-
-def _is_cpu() -> bool:
-    return jax.default_backend() == "cpu"
+def _steps(loops: Sequence[graphs.Loop]) -> int:
+    return math.prod(loop.length for loop in loops)
 
 
 def _room(cost: Footprint) -> float:
     """The bytes that the chunks of one call may fill."""
-    if _is_cpu():
+    if hardware.is_cpu():
         # Each chunk reads every weight, so large models need chunks that outgrow the cache.
-        return _CPU_BYTES + cost.params
+        return _CPU_BYTES + 2 * cost.params
     memory = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", _ACCELERATOR_BYTES)
     # Rounded, so that devices of one kind agree.
     return min(_ACCELERATOR_BYTES, 2 ** math.floor(math.log2(memory / 3)))
@@ -92,14 +90,14 @@ def chunk_size(
     cost: Footprint, batch_size: float, num_examples: int, *, width: int = 1, devices: int = 1
 ) -> int:
     """The size that fits, and costs least in calls and padding over Poisson draws."""
-    fits = max(int(_room(cost) / (width * cost.example)), 2)
+    fits = _room(cost) / (width * cost.example)
     sizes = np.unique([m * 2**e for m in range(1, 33) for e in range(2, 14)] + [2])
-    sizes = sizes[sizes <= fits]
+    sizes = sizes[sizes <= max(fits, 2)] if fits >= 1 else np.ones(1, int)
     # A stack takes as many rounds as its largest draw needs.
     quantiles = ((np.arange(64) + 0.5) / 64) ** (1 / width)
     draws = stats.binom.ppf(quantiles, num_examples, batch_size / num_examples)
     rounds = np.ceil(draws[:, None] / (sizes * devices)).mean(axis=0)
-    call = _CPU_CALL_BYTES if _is_cpu() else _ACCELERATOR_CALL_BYTES
+    call = _CPU_CALL_BYTES if hardware.is_cpu() else _ACCELERATOR_CALL_BYTES
     costs = rounds * (call + width * (cost.params + sizes * cost.example))
     return min(int(sizes[costs <= _NEARLY * costs.min()][0]), num_examples)
 
@@ -110,7 +108,7 @@ def is_hosted(cost: Footprint, batch_size: float) -> bool:
     XLA's CPU convolutions are much slower inside a compiled loop, and a loop's chunks cannot run
     side by side.
     """
-    return _is_cpu() and (cost.has_convolution or batch_size * cost.example > _CPU_BYTES)
+    return hardware.is_cpu() and (cost.has_convolution or batch_size * cost.example > _CPU_BYTES)
 
 
 def stack_width(cost: Footprint, batch_size: float, runs: int, *, devices: int = 1) -> int:

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from dpshift.privacy.onepass.norms import widen
+from dpshift.privacy.onepass.factors import widen
 from dpshift.training import averaging, devices, engine, group_dro, mechanism, sizing, streaming
 from dpshift.training.engine import Progress
 from dpshift.training.job import Job, StackedRun
@@ -56,7 +56,7 @@ class Stack:
     def seat(self, seat: int, run: StackedRun) -> None:
         job, frozen = self._job, self._objective.frozen
         key, start = job.begin(run)
-        dials = Dials.of(key, run.plan, frozen, job.roster.groups, **run.settings)
+        dials = Dials.of(key, run.plan, frozen, **run.settings)
         layout = f"{run.plan} {self.width} {self._engine.design.layout}"
         devices.check_same(job.mesh, "their plans or chunks", layout)
         start, dials = devices.agreed(job.mesh, (start, dials))
@@ -84,7 +84,7 @@ class Stack:
     @functools.cached_property
     def _data(self) -> tuple[Any, Any]:
         job = self._job
-        roster = jax.tree.map(jnp.asarray, job.roster)
+        roster = jax.tree.map(jnp.asarray, job.roster.indexed())
         if job.mesh and job.mesh.is_multi_process:
             arrays = jax.tree.leaves((job.data, roster))
             devices.check_same(job.mesh, "their data", *map(streaming.sample, arrays))

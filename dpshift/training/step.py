@@ -91,7 +91,7 @@ class PrivateStep:
         if mesh := runner.design.mesh:
             meshes.check_same(mesh, "their plans or chunks", repr(plan), runner.design.layout)
             key, state, roster = meshes.spread(mesh, meshes.agreed(mesh, (key, state, roster)))
-        dials = self._dials(key, runner, roster.groups)
+        dials = self._dials(key, runner)
         taken = self._steps_taken(state)
         if taken is not None and taken >= plan.steps and not _is_tracing():
             raise DpshiftError(f"the plan's {plan.steps} steps are spent; more would cost privacy")
@@ -100,14 +100,14 @@ class PrivateStep:
             self._memory["counter"] = (state.step, taken + 1)
         return state, info
 
-    def _dials(self, key: jax.Array, runner: engine.Engine, groups: Any) -> Dials:
+    def _dials(self, key: jax.Array, runner: engine.Engine) -> Dials:
         """Kept on the device, since sending them takes as long as a small model's step."""
         frozen = runner.design.objective.frozen
-        if groups is not None or self.devices:
-            return Dials.of(key, self.plan, frozen, groups)
+        if self.devices:
+            return Dials.of(key, self.plan, frozen)
         if runner not in self._memory:
             with jax.ensure_compile_time_eval():
-                dials = Dials.of(key, self.plan, frozen, None)._replace(key=None)  # type: ignore[arg-type]
+                dials = Dials.of(key, self.plan, frozen)._replace(key=None)  # type: ignore[arg-type]
                 self._memory[runner] = jax.tree.map(jax.numpy.asarray, dials)
         return self._memory[runner]._replace(key=key)
 

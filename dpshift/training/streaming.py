@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from dpshift import hardware
 from dpshift.data import lazy
 from dpshift.data.lazy import LazyRows
 
@@ -27,7 +28,7 @@ def placed_for_a_run(x: Any) -> jax.Array | LazyRows:
     """An accelerator also gets the streamed rows that it has room for."""
     x = placed(x if isinstance(x, jax.Array) else lazy.as_rows(x))
     fits = math.prod(x.shape) * x.dtype.itemsize <= _RESIDENT_BYTES
-    return jnp.asarray(x[:]) if fits and jax.default_backend() != "cpu" else x
+    return jnp.asarray(x[:]) if fits and not hardware.is_cpu() else x
 
 
 def split(data: Any) -> tuple[Any, Any]:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Self
 import jax
 import numpy as np
 
+from dpshift import hardware
 from dpshift.data import lazy
 from dpshift.privacy.guarantee import Guarantee
 from dpshift.privacy.plan import Plan
@@ -68,7 +69,7 @@ def _apply(network: Network, variables: Any, x: jax.Array) -> jax.Array:
 def batched_outputs(network: Network, variables: Any, x: Any, *, models: int = 1) -> np.ndarray:
     """Pads the last batch, so that sets of all sizes share a few compiled functions."""
     x = lazy.as_rows(x)
-    budget = _PREDICT_VALUES * (1 if jax.default_backend() == "cpu" else max(32 // models, 1))
+    budget = _PREDICT_VALUES * (1 if hardware.is_cpu() else max(32 // models, 1))
     enough = next((rows for rows in (16, 128) if rows >= len(x)), 1024)
     size = min(max(budget // math.prod(x.shape[1:]), 1), enough)
     parts = []

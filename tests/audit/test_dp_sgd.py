@@ -56,6 +56,15 @@ def test_a_planted_bug_is_caught(audit_with, bug, trials, attack):
     assert attack in found.second.attack
 
 
+@pytest.mark.parametrize("name", ["chunked", "bfloat16"])
+def test_an_accelerator_s_code_passes_the_quick_audit(name, monkeypatch):
+    monkeypatch.setenv("DPSHIFT_TUNE_FOR", "accelerator")
+    with jax.default_matmul_precision("default"):
+        found = audited(name)
+    assert found.verdict == "not refuted"
+    assert found.epsilon.lower > 0
+
+
 class BuiltError(Exception):
     """Stops a target before it compiles anything."""
 

@@ -16,8 +16,8 @@ def test_each_column_s_sum_is_the_clipped_sum_of_the_drawn_rows():
     z = jnp.asarray(rng.normal(size=(60, 4)) * rng.uniform(0, 1, (60, 1)))
     w, clips = jnp.asarray(rng.normal(size=(3, 4))), jnp.array([1.0, 0.3, 0.003])
     norms = jnp.linalg.norm(z, axis=1, keepdims=True)
-    marks = sampling.mark_rows(KEY, 60, np.uint32(sampling.rate_threshold(0.5)))
-    draw = marks.as_draw(60)
+    marks = sampling.draw(KEY, 60, sampling.Rates.of([0.5], 60))
+    draw = sampling.as_draw(marks, 60)
     assert draw.size % 7  # the last chunk holds padding
 
     def factors(margins, drawn):

@@ -8,32 +8,18 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from jax.flatten_util import ravel_pytree
 
 import dpshift
-from dpshift.privacy.onepass import norms
+from dpshift.privacy.onepass import terms
+from dpshift.privacy.onepass.graph import all_equations
+from plain_loop import SIZE, bent, check_against_loop, contributions, normal, tokens, weights
 
-SIZE = 4
 CASES = {}
-
-
-def normal(*shape, seed=0):
-    return np.random.default_rng([seed, *shape]).normal(size=shape).astype(np.float32)
-
-
-def tokens(*shape, high=6):
-    return np.random.default_rng(0).integers(high, size=shape)
-
-
-def bent(y):
-    """A loss whose gradient differs at every output."""
-    return jnp.sin(y.astype(jnp.float32) + jnp.arange(y.size).reshape(y.shape)).sum()
 
 
 def function_case(name, f, shapes, x, routes):
     def build():
-        params = {k: normal(*s, seed=i + 1) / 2 for i, (k, s) in enumerate(shapes.items())}
-        return (lambda p, x: bent(f(p, x))), params, x, routes
+        return (lambda p, x: bent(f(p, x))), weights(shapes), x, routes
 
     CASES[name] = build
 
@@ -112,6 +98,21 @@ module_case(
     CONV,
 )
 module_case("conv 1d", conv(kernel=(3,), padding="CAUSAL"), normal(SIZE, 9, 2), CONV)
+module_case(
+    "conv long", conv(kernel=(61,), strides=2, kernel_dilation=2), normal(SIZE, 150, 2), CONV
+)
+module_case("conv wide", conv(kernel=(8, 7), strides=(2, 1)), IMAGES, CONV)
+module_case(
+    "conv of many positions", conv(2, (3, 3), kernel_dilation=2), normal(SIZE, 1, 12, 9, 3), CONV
+)
+module_case(
+    "conv in groups, many positions",
+    conv(2, padding=((2, -1), (0, 1)), feature_group_count=2),
+    normal(SIZE, 2, 9, 9, 4),
+    CONV,
+)
+module_case("conv in tiles", conv(kernel=(3, 2), strides=(3, 2)), IMAGES, CONV)
+module_case("conv pointwise", conv(kernel=(1, 1)), IMAGES, CONV)
 module_case("conv 3d", conv(kernel=(2, 3, 2)), normal(SIZE, 4, 5, 3, 2), CONV)
 module_case("conv of frames", conv(), normal(SIZE, 3, 5, 5, 2), CONV)
 module_case("conv transposed", nn.ConvTranspose(3, (3, 3), (2, 2), use_bias=False), IMAGES, CONV)
@@ -124,7 +125,7 @@ module_case(
 module_case("groupnorm", nn.Sequential([conv(), nn.GroupNorm(2)]), IMAGES, [*CONV, "vmap", "vmap"])
 module_case("embedding", nn.Embed(6, 5), tokens(SIZE, 9), ["embedding"])
 module_case("embedding of one", nn.Embed(6, 5), tokens(SIZE), ["embedding"])
-module_case("tied embedding", Tied(), tokens(SIZE, 9), ["dense", "vmap"])
+module_case("tied embedding", Tied(), tokens(SIZE, 9), ["dense", "embedding"])
 module_case(
     "attention",
     nn.MultiHeadDotProductAttention(2, use_bias=False),
@@ -181,14 +182,14 @@ for name, f, shapes, x, routes in [
         ["embedding"],
     ),
     ("columns", lambda p, x: p["w"][:, x], SQUARE, tokens(SIZE, 4, high=5), ["vmap"]),
-    ("tied", lambda p, x: jnp.tanh(x @ p["w"]) @ p["w"], SQUARE, VECTORS, ["vmap"]),
-    ("tied by alias", lambda p, x: jnp.tanh(x @ p["w"]) @ p["w"].T, W, VECTORS, ["vmap"]),
+    ("tied", lambda p, x: jnp.tanh(x @ p["w"]) @ p["w"], SQUARE, VECTORS, ["dense"]),
+    ("tied by alias", lambda p, x: jnp.tanh(x @ p["w"]) @ p["w"].T, W, VECTORS, ["dense"]),
     (
         "tied in jit",
         lambda p, x: jax.jit(lambda a, b: x @ a @ b)(p["w"], p["w"]),
         SQUARE,
         VECTORS,
-        ["vmap"],
+        ["dense"],
     ),
     (
         "one jit twice",
@@ -202,11 +203,11 @@ for name, f, shapes, x, routes in [
         lambda p, x: x @ jax.remat(lambda w: w.T)(p["w"]) @ p["w"],
         SQUARE,
         VECTORS,
-        ["vmap"],
+        ["dense"],
     ),
     ("alias in remat", lambda p, x: jax.remat(lambda w: w.T)(p["w"]) @ x, W, VECTORS, ["dense"]),
-    ("squared", lambda p, x: x @ (p["w"] @ p["w"]), SQUARE, VECTORS, ["vmap"]),
-    ("weight decay", lambda p, x: x @ p["w"] + jnp.sum(p["w"] ** 2), W, VECTORS, ["vmap"]),
+    ("squared", lambda p, x: x @ (p["w"] @ p["w"]), SQUARE, VECTORS, ["dense"]),
+    ("weight decay", lambda p, x: x @ p["w"] + jnp.sum(p["w"] ** 2), W, VECTORS, ["dense"]),
     (
         "broadcast",
         lambda p, x: x @ jnp.broadcast_to(p["w"], (5, 3)),
@@ -235,7 +236,7 @@ for name, f, shapes, x, routes in [
         lambda p, x: lax.scan(lambda h, _: (jnp.tanh(h @ p["w"]), 0), x, length=3)[0],
         SQUARE,
         VECTORS,
-        ["vmap"],
+        ["dense"],
     ),
     (
         "cond",
@@ -244,56 +245,51 @@ for name, f, shapes, x, routes in [
         VECTORS,
         ["vmap"],
     ),
-    ("inner gradient", lambda p, x: jax.grad(lambda v: bent(v @ p["w"]))(x), W, VECTORS, ["vmap"]),
+    ("inner gradient", lambda p, x: jax.grad(lambda v: bent(v @ p["w"]))(x), W, VECTORS, ["dense"]),
 ]:
     function_case(name, f, shapes, x, routes)
 
 
-def looped(loss, params, batch):
-    """Each example's flat gradient, in float64."""
-    grad = jax.jit(lambda x: ravel_pytree(jax.grad(loss)(params, x))[0])
-    return np.array([grad(x) for x in batch], np.float64)
-
-
-def relative_error(tree, expected):
-    flat = np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(tree)])
-    return np.linalg.norm(flat - expected) / np.linalg.norm(expected)
-
-
-def check_against_loop(loss, params, batch, tolerance=1e-4):
-    grads = looped(loss, params, batch)
-    lengths = np.linalg.norm(grads, axis=1)
-    clip = float(np.median(lengths))  # clips some examples and not others
-    for method in ("auto", "vmap"):
-        clipped = functools.partial(dpshift.clipped_grad_sum, loss, clip_norm=clip, method=method)
-        total, info = jax.jit(clipped)(params, batch)
-        assert jax.tree.map(jnp.shape, total) == jax.tree.map(jnp.shape, params)
-        assert relative_error(total, np.minimum(1, clip / lengths) @ grads) < tolerance
-        np.testing.assert_allclose(info.norms, lengths, rtol=tolerance)
-
-
 @pytest.mark.parametrize("name", CASES)
-def test_one_pass_equals_vmap_equals_loop(name):
+def test_one_pass_equals_vmap_equals_loop(name, tolerance):
     loss, params, batch, routes = CASES[name]()
     assert list(dpshift.clipping_routes(loss, params, batch).values()) == routes
-    check_against_loop(loss, params, batch)
+    check_against_loop(loss, params, batch, tolerance, ("auto", "vmap"))
 
 
-@pytest.mark.parametrize("backend", ["cpu", "gpu"])
-def test_gradients_flow_back_through_either_form_of_convolution(backend, monkeypatch):
-    monkeypatch.setattr(jax, "default_backend", lambda: backend)
+def test_a_convolution_s_program_does_not_grow_with_its_kernel(tolerance):
+    def length(taps):
+        model = nn.Sequential([conv(kernel=(taps,)), conv(kernel=(taps,))])
+        x = normal(SIZE, 1000, 1)
+        params = jax.eval_shape(model.init, jax.random.key(0), x[0])
+        clipped = functools.partial(dpshift.clipped_grad_sum, lambda *a: bent(model.apply(*a)))
+        return len(list(all_equations(jax.make_jaxpr(clipped)(params, x).jaxpr)))
+
+    assert length(801) < 1.2 * length(33)
+
+
+def test_gradients_flow_back_through_either_form_of_convolution(tolerance):
     strided = conv(strides=2, kernel_dilation=2, padding=(2, 1))
     model = nn.Sequential(
         [conv(), nn.tanh, strided, conv(strides=3), conv(kernel=(5, 5), strides=2)]
     )
     params = model.init(jax.random.key(0), IMAGES[0])
-    check_against_loop(jax.remat(lambda p, x: bent(model.apply(p, x))), params, IMAGES)
+    check_against_loop(jax.remat(lambda p, x: bent(model.apply(p, x))), params, IMAGES, tolerance)
+
+
+def test_an_accelerator_makes_no_whole_patches_of_a_large_image(monkeypatch):
+    monkeypatch.setenv("DPSHIFT_TUNE_FOR", "accelerator")
+    model, x = conv(8, (3, 3)), normal(SIZE, 1, 32, 32, 8)
+    params = jax.eval_shape(model.init, jax.random.key(0), x[0])
+    clipped = functools.partial(dpshift.clipped_grad_sum, lambda *a: bent(model.apply(*a)))
+    made = all_equations(jax.make_jaxpr(clipped)(params, x).jaxpr)
+    assert max(var.aval.size for eqn in made for var in eqn.outvars) == 3 * x.size
 
 
 def test_the_cases_reach_both_kinds_of_norm():
-    assert norms.prefers_gram(3, 50, 40)  # "short sequence"
-    assert norms.prefers_gram(4, 12, 32)  # "conv by gram"
-    assert not norms.prefers_gram(20, 5, 7)  # "long sequence"
+    assert terms.prefers_gram(3, 50, 40)  # "short sequence"
+    assert terms.prefers_gram(4, 12, 32)  # "conv by gram"
+    assert not terms.prefers_gram(20, 5, 7)  # "long sequence"
 
 
 @pytest.mark.parametrize(
@@ -331,19 +327,8 @@ def test_the_transformer_takes_the_fast_route_and_stays_within_the_clip_norm(dty
         assert route == fast.get(path.split("/")[-1], "vmap")
     if dtype == jnp.float32:
         check_against_loop(loss, params, batch)
-    alone = jax.jit(lambda x: dpshift.clipped_grad_sum(loss, params, x, clip_norm=1e-3)[0])
-    for x in batch:
-        assert 0.999 < np.linalg.norm(np.float64(ravel_pytree(alone(x[None]))[0])) / 1e-3 < 1 + 1e-6
-
-
-def test_a_cancelling_example_is_written_out_in_a_stack_too():
-    a = normal(2, SIZE, 2, 64)
-    a[1, 2, 1] = a[1, 2, 0] * 1.001
-    g = np.broadcast_to(np.float32([[1], [-1]]), a.shape)
-    found = jax.vmap(lambda a, g: norms.outer_products(a[:, None], g[:, None]).squared_norms)(a, g)
-    exact = np.square(np.einsum("rbtk,rbto->rbko", np.float64(a), g)).sum(axis=(2, 3))
-    np.testing.assert_allclose(found, exact, rtol=5e-3)
-    assert np.all(found >= exact)
+    sizes = contributions(loss, params, batch)
+    assert 0.999 < sizes.min() <= sizes.max() < 1 + 1e-6
 
 
 def test_bfloat16_casts_are_followed():
@@ -357,12 +342,12 @@ def test_bfloat16_casts_are_followed():
     check_against_loop(loss, params, IMAGES, tolerance=2e-2)
 
 
-def test_a_parameter_in_the_aux_output_falls_back():
+def test_what_only_the_aux_output_reads_is_no_use_of_a_parameter():
     def loss(p, x):
-        return bent(x @ p["w"]), p["w"]
+        return bent(x @ p["w"]), (p["w"], lax.cond(x[0] > 0, jnp.sum, jnp.max, p["w"]))
 
     routes = dpshift.clipping_routes(loss, {"w": normal(5, 3)}, VECTORS, has_aux=True)
-    assert routes == {"w": "vmap"}
+    assert routes == {"w": "dense"}
 
 
 def test_a_derivative_that_closes_over_the_example_fails_loudly_and_works_by_vmap():
@@ -382,72 +367,3 @@ def test_remat_is_kept():
     loss, params, batch, _ = CASES["remat"]()
     traced = jax.make_jaxpr(lambda: dpshift.clipped_grad_sum(loss, params, batch))()
     assert "remat" in str(traced)
-
-
-def contributions(inputs, cotangents, dtype, clip):
-    """The norm of what each example really adds to the sum, over the clip norm."""
-
-    def loss(w, example):
-        a, g = (part.astype(dtype) for part in example)
-        return jnp.sum((a @ w.astype(dtype)) * g, dtype=jnp.float32)
-
-    w = jnp.zeros((inputs.shape[-1], cotangents.shape[-1]))
-    assert norms.prefers_gram(inputs.shape[1], *w.shape)
-    alone = jax.jit(lambda *example: dpshift.clipped_grad_sum(loss, w, example, clip_norm=clip)[0])
-    totals = [alone(a[None], g[None]) for a, g in zip(inputs, cotangents, strict=True)]
-    return np.array([np.linalg.norm(np.float64(total)) for total in totals]) / clip
-
-
-@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16, jnp.float16])
-@pytest.mark.parametrize("precision", ["highest", "tensorfloat32", "bfloat16"])
-@pytest.mark.parametrize("is_constant", [False, True])
-@pytest.mark.default_compiler
-def test_cancelling_positions_stay_within_the_clip_norm(dtype, precision, is_constant):
-    # Constant vectors round the same way at every addition, which is the worst case.
-    rng, gaps = np.random.default_rng(0), np.repeat(10 ** np.arange(-7, 0.1, 0.5), 4)
-    a, g = (
-        rng.uniform(1, 2, (len(gaps), 1, 1 if is_constant else n)) * np.ones(n) for n in (2048, 64)
-    )
-    a = 100 * np.concatenate([a, a * (1 + gaps[:, None, None])], axis=1)
-    with jax.default_matmul_precision(precision):
-        sizes = contributions(np.float32(a), np.float32(np.hstack([g, -g])), dtype, 1e-3)
-    assert 0.99 < sizes.max() <= 1 + 1e-6
-
-
-@pytest.mark.parametrize("positions", [1, 2])
-@pytest.mark.parametrize("scales", [(5e-20, 1e18), (1e18, 5e-20)])
-@pytest.mark.default_compiler
-def test_squares_that_underflow_do_not_hide_a_gradient(positions, scales):
-    a, g = (np.full((1, positions, 64), scale, np.float32) for scale in scales)
-    assert 0 < contributions(a, g, jnp.float32, 1e-2)[0] <= 1 + 1e-5
-
-
-@pytest.mark.parametrize("gap", [0.1, 0.01])
-def test_paired_inputs_that_nearly_cancel_keep_their_weight(gap):
-    x = normal(SIZE, 1, 1024)
-    batch = np.hstack([x, x + gap * normal(SIZE, 1, 1024, seed=1)])
-    batch[0, 1] = normal(1024)  # one example that does not cancel
-    check_against_loop(lambda w, x: bent(jnp.subtract(*(x @ w))), normal(1024, 64) / 32, batch)
-
-
-@pytest.mark.default_compiler
-def test_many_positions_of_constant_rows_stay_within_the_clip_norm():
-    rng = np.random.default_rng(0)
-    a, g = (np.float32(rng.normal(size=(60, 32, 1)) * np.ones(n)) for n in (1024, 512))
-    assert contributions(a, g, jnp.float32, 1e-3).max() <= 1 + 1e-6
-
-
-def test_products_that_bound_a_contribution_ignore_tf32():
-    # A CPU has no TF32, so read the request from the program itself.
-    def program(a, g, weights):
-        held = (norms.outer_products(a, g), norms.explicit(a))
-        return [(grads.squared_norms, grads.weighted_sum(weights)) for grads in held]
-
-    a = jnp.ones((3, 1, 2, 16), jnp.bfloat16)
-    with jax.default_matmul_precision("tensorfloat32"):
-        eqns = jax.make_jaxpr(program)(a, a, jnp.ones(3)).eqns
-    products = [eqn for eqn in eqns if eqn.primitive.name == "dot_general"]
-    assert len(products) == 4
-    for eqn in products:
-        assert set(eqn.params["precision"]) == {lax.Precision.HIGHEST}
-        assert {var.aval.dtype for var in eqn.invars} == {np.dtype("float32")}

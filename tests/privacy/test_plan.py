@@ -74,8 +74,9 @@ def test_impossible_plans_are_refused(changes, message):
 @pytest.mark.parametrize("rate", [1e-6, 0.3, 1.0])
 def test_a_draw_lists_exactly_the_rows_whose_bits_are_low(rows, rate):
     key, threshold = jax.random.key(rows), np.uint32(sampling.rate_threshold(rate))
+    rates = sampling.Rates.of([rate], rows)
     expected = np.flatnonzero(jax.random.bits(key, (rows,), np.uint32) <= threshold)
-    listed = jax.jit(lambda: sampling.mark_rows(key, rows, threshold).rows(np.arange(rows + 5)))
+    listed = jax.jit(lambda: sampling.draw(key, rows, rates).rows(np.arange(rows + 5)))
     found, mask = map(np.array, listed())
     np.testing.assert_array_equal(found[mask], expected)
     assert 0 <= found.min() <= found.max() < rows

@@ -11,7 +11,7 @@ from flax import nnx
 import dpshift
 from dpshift import Dataset, DpshiftError, Scenario, ShiftedSet, Split, run_study
 from dpshift.report import sections
-from dpshift.studies import store
+from dpshift.studies import merge, store
 
 
 def test_each_model_is_trained_once_and_scored_on_every_test_set(quick, trainings, tmp_path):
@@ -26,6 +26,23 @@ def test_each_model_is_trained_once_and_scored_on_every_test_set(quick, training
     assert np.all(np.diff(shares) > -1e-9)
     assert shares[-1] == pytest.approx(1)
     pd.testing.assert_frame_equal(store.load(tmp_path).table, table, check_exact=True)
+
+
+def test_erm_can_run_for_less_long_and_corruptions_can_take_a_subset(quick, trainings, tmp_path):
+    shift = {"corruptions": ("contrast",), "severities": (1, 2), "examples": 7}
+    train = {"epochs": 20, "checkpoints": 0}
+    settings = quick | {"study": "covariate", "seeds": 0, "shift": shift, "train": train}
+    run_study(settings | {"erm": {"epochs": 3, "batch_size": 90}}, tmp_path)
+    results = store.load(tmp_path)
+    assert sorted(run.plan.steps for _, run in trainings) == [6, 20, 20]
+    tests = results.table.query("split == 'test' and metric == 'accuracy'")
+    sevenths = (7 * tests.value - (7 * tests.value).round()).abs() < 1e-6
+    assert sevenths[tests.severity > 0].all()
+    assert not sevenths[tests.severity == 0].all()
+
+    older = json.loads(json.dumps(results.record))  # as if from before the setting
+    del older["config"]["erm"]["epochs"]
+    assert merge.difference(store.Results(results.table, older), results) == "erm.epochs"
 
 
 def test_stored_epsilon_is_that_of_the_plan_that_ran(quick, trainings):

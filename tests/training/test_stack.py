@@ -102,6 +102,19 @@ def test_a_stack_equals_the_public_step():
         np.testing.assert_allclose(a, b, atol=1e-5)
 
 
+def test_an_accelerator_s_code_trains_the_same_model(monkeypatch):
+    images = RNG.integers(256, size=(200, 16, 16, 1), dtype=np.uint8)
+    runs, found = grid(2, dataclasses.replace(PLAN, steps=4)), []
+    for kind in ("cpu", "accelerator"):
+        monkeypatch.setenv("DPSHIFT_TUNE_FOR", kind)
+        found.append(dpshift.train_stacked(runs, GreyCNN(2), (images, Y[:200]), optimizer=SGD))
+    for one, other in zip(*found, strict=True):
+        assert_same(one, other)
+    monkeypatch.setenv("DPSHIFT_TUNE_FOR", "gpu")
+    with pytest.raises(DpshiftError, match="unknown DPSHIFT_TUNE_FOR"):
+        dpshift.train_stacked(runs, GreyCNN(2), (images, Y[:200]), optimizer=SGD)
+
+
 def test_a_grid_compiles_once(monkeypatch):
     traces, update = [], mechanism.update
     monkeypatch.setattr(mechanism, "update", lambda *a: traces.append(1) or update(*a))
@@ -230,7 +243,7 @@ def test_an_accelerator_s_stack_fits_its_memory_and_pads_little(batch_size, gibi
         def memory_stats(self):
             return {"bytes_limit": gibibytes * 2**30}
 
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setenv("DPSHIFT_TUNE_FOR", "accelerator")
     monkeypatch.setattr(jax, "local_devices", lambda: [Device()])
     cost = sizing.Footprint(example=6 * 10**6, params=2_200_000, has_convolution=True)
     width = sizing.stack_width(cost, batch_size, 315)

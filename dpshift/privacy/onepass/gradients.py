@@ -1,28 +1,28 @@
-"""The backward pass: to each recognised layer's output, and to every other parameter itself."""
+"""The backward pass: to the probes, and from there to each parameter's terms."""
 
-import collections
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
+from jax.extend import core
 
-from dpshift.privacy.onepass import graph as graphs
-from dpshift.privacy.onepass import norms
-from dpshift.privacy.onepass.norms import ExampleGrads
-from dpshift.privacy.onepass.routes import Route, find_routes
+from dpshift.privacy.onepass import layers, probes, pullbacks, regions
+from dpshift.privacy.onepass.factors import EXAMPLE, POSITION
+from dpshift.privacy.onepass.graph import Graph
+from dpshift.privacy.onepass.terms import Term
+from dpshift.privacy.onepass.weights import Weights
 
 # (parameter leaves, one example) -> (loss, aux)
 LeafLoss = Callable[[list[jax.Array], Any], tuple[jax.Array, Any]]
 
 
 class Backward(NamedTuple):
-    """Each parameter's per-example gradients and route, and each example's loss and aux."""
+    """The terms in each region of each parameter, and each example's loss and aux."""
 
-    grads: list[ExampleGrads]
+    regions: list[list[list[Term]]]
     losses: jax.Array
     aux: Any
-    routes: list[str]
 
 
 def one_example(batch: Any) -> Any:
@@ -33,47 +33,38 @@ def one_example(batch: Any) -> Any:
 def by_vmap(loss: LeafLoss, leaves: list[jax.Array], batch: Any) -> Backward:
     differentiate = jax.vmap(jax.value_and_grad(loss, has_aux=True), (None, 0))
     (losses, aux), grads = differentiate(leaves, batch)
-    return Backward([norms.explicit(g) for g in grads], losses, aux, ["vmap"] * len(grads))
+    return Backward([[[Term.explicit(g)]] if g.size else [] for g in grads], losses, aux)
 
 
 def in_one_pass(loss: LeafLoss, leaves: list[jax.Array], batch: Any) -> Backward:
-    """The result of `by_vmap`, without differentiating through any recognised layer's weights."""
+    """The result of `by_vmap`, without differentiating through any layer's weights."""
     closed, outputs = jax.make_jaxpr(loss, return_shape=True)(leaves, one_example(batch))
-    graph, output_tree = graphs.build(closed), jax.tree.structure(outputs)
-    routes = find_routes(graph, len(leaves))
+    graph = Graph(closed, len(leaves), len(jax.tree.leaves(batch)))
+    uses = probes.find_uses(graph)
 
-    # The gradient of a zero added to a layer's output is the gradient of that output.
-    def probed_loss(variables: list[jax.Array], example: Any) -> tuple[jax.Array, Any]:
-        probes, params = collections.defaultdict(list), []
-        for route, leaf, variable in zip(routes, leaves, variables, strict=True):
-            params.append(leaf if route else variable)
-            if route:
-                probes[route.op.outputs[0]].append(
-                    graphs.Probe(variable, route.place, route.layer.forward)
-                )
-        flat, layer_inputs = graphs.evaluate(graph, params + jax.tree.leaves(example), probes)
-        value, aux = jax.tree.unflatten(output_tree, flat)
-        return value, (aux, layer_inputs)
+    def probed_loss(zeros: list[jax.Array], example: Any) -> tuple[jax.Array, Any]:
+        flat, kept = probes.evaluate(graph, uses, zeros, leaves + jax.tree.leaves(example))
+        value, aux = jax.tree.unflatten(jax.tree.structure(outputs), flat)
+        return value, (aux, kept)
 
-    variables = [
-        _zero_output(route) if route else leaf for route, leaf in zip(routes, leaves, strict=True)
-    ]
     differentiate = jax.vmap(jax.value_and_grad(probed_loss, has_aux=True), (None, 0))
-    (losses, (aux, layer_inputs)), cotangents = differentiate(variables, batch)
-
-    def collect(route: Route | None, leaf: jax.Array, cotangent: jax.Array) -> ExampleGrads:
-        if route is None:
-            return norms.explicit(cotangent)
-        inputs = layer_inputs[route.op.outputs[0], route.place]
-        grads = route.layer.grads(route.op, route.place, inputs, cotangent)
-        return grads._replace(
-            weighted_sum=lambda weights: route.restore(grads.weighted_sum(weights), leaf.shape)
-        )
-
-    names = [route.layer.name if route else "vmap" for route in routes]
-    return Backward(list(map(collect, routes, leaves, cotangents)), losses, aux, names)
+    (losses, (aux, kept)), cotangents = differentiate(probes.zeros(graph, uses), batch)
+    found = [
+        (use.weight, _term(graph, use, kept.get(use.input_name), cotangent))
+        for use, cotangent in zip(uses, cotangents, strict=True)
+    ]
+    params = dict(zip(graph.inputs, leaves, strict=False))
+    terms = pullbacks.to_parameters(Weights(graph, params), found)
+    return Backward([regions.of(terms.get(value, [])) for value in params], losses, aux)
 
 
-def _zero_output(route: Route) -> jax.Array:
-    output: Any = route.op.eqn.outvars[0].aval
-    return jnp.zeros(output.shape, output.dtype)
+def _term(graph: Graph, use: probes.Use, inputs: Any, cotangents: jax.Array) -> Term:
+    op, stacked_over = use.op, graph.loops[use.weight]
+    if use.layer:
+        steps = [stacked_over.index(s) if s in stacked_over else POSITION for s in use.loops]
+        return use.layer.term(op, use.place, layers.Batch(inputs, cotangents, (EXAMPLE, *steps)))
+    if any(True for _ in core.jaxprs_in_params(op.params)):
+        return Term.explicit(cotangents, reason=f"it is used inside `{op.name}`")
+    # The gradient of a bias, a scale or a table of positions is no larger than an activation.
+    is_small = math.prod(op.input_shape(use.place)) <= math.prod(op.output_shape)
+    return Term.explicit(cotangents, reason=None if is_small else f"it is read by `{op.name}`")

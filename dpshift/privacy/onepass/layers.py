@@ -1,139 +1,176 @@
-"""The layers whose per-example gradient follows from their input and their output's gradient.
+"""The layers whose per-example gradient follows from their input and their output's gradient."""
 
-A rule takes the op, the parameter's place among its two operands, and a batch of inputs (what
-`forward` kept) and of output gradients. It gives gradients in the shape of the parameter's operand.
-"""
-
+import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
-from dpshift.privacy.onepass import graph as graphs
-from dpshift.privacy.onepass import norms, patches
+from dpshift.privacy.onepass import patches, terms
+from dpshift.privacy.onepass.factors import POSITION, Factor
 from dpshift.privacy.onepass.graph import Op
-from dpshift.privacy.onepass.norms import ExampleGrads
+from dpshift.privacy.onepass.terms import Form, Move, Term
+
+
+class Batch(NamedTuple):
+    """What a layer kept of its inputs, and its output's gradients, for all examples.
+
+    Attributes:
+      leading: the labels of the axes before the op's own: the example's, then one for each scan.
+        A scan's steps are positions, or else the first axes of a stack of weights.
+    """
+
+    inputs: jax.Array
+    cotangents: jax.Array
+    leading: tuple[int, ...]
+
+    @property
+    def stack(self) -> tuple[int, ...]:
+        return tuple(n for a, n in zip(self.leading, self.inputs.shape, strict=False) if a >= 0)
+
+    def factor(self, array: jax.Array, axes: Sequence[int]) -> Factor:
+        """`axes` labels the op's own axes, as positions or as axes of one weight."""
+        own = [axis + len(self.stack) if axis >= 0 else axis for axis in axes]
+        return Factor.over_positions(array, (*self.leading, *own))
+
+    def shaped(self, array: jax.Array, *shape: int) -> jax.Array:
+        return array.reshape(*array.shape[: len(self.leading)], *shape)
 
 
 def _with_other_operand(op: Op, place: int, operands: Sequence[Any]) -> tuple[jax.Array, jax.Array]:
-    return graphs.apply(op, *operands)[0], operands[1 - place]
+    return op(*operands)[0], jnp.asarray(operands[1 - place])
 
 
 class Layer(NamedTuple):
-    name: str
-    accepts: Callable[[Op, int], bool]
-    grads: Callable[[Op, int, jax.Array, jax.Array], ExampleGrads]
+    """`place` is that of the weight among the op's operands.
+
+    Attributes:
+      term: the weight's gradient.
+      held: about how many values that takes for one example, beside its activations.
+      forward: the op's output, and what `term` needs of its input.
+    """
+
+    term: Callable[[Op, int, Batch], Term]
+    held: Callable[[Op, int], int]
     forward: Callable[[Op, int, Sequence[Any]], tuple[jax.Array, jax.Array]] = _with_other_operand
 
 
-def _merge_axes(x: jax.Array, *groups: Sequence[int]) -> jax.Array:
-    """Turns each group of an example's axes into one axis."""
-    order = [0, *(axis + 1 for group in groups for axis in group)]
-    sizes = [math.prod(x.shape[axis + 1] for axis in group) for group in groups]
-    return x.transpose(order).reshape(len(x), *sizes)
+def product_labels(op: Op, place: int, free: Iterator[int]) -> tuple[list[int], list[int]]:
+    """Labels the axes of a product's other operand, and of its output, with one operand's axes.
 
-
-def _laid_out(grads: ExampleGrads, shape: Sequence[int], axes: Sequence[int]) -> ExampleGrads:
-    """Restores `shape` to gradients whose entries run over `axes` in that order."""
-
-    def weighted_sum(weights: jax.Array) -> jax.Array:
-        total = grads.weighted_sum(weights).reshape([shape[axis] for axis in axes])
-        return total.transpose(np.argsort(axes).tolist())
-
-    return grads._replace(weighted_sum=weighted_sum)
-
-
-def _dense(op: Op, place: int, inputs: jax.Array, cotangents: jax.Array) -> ExampleGrads:
-    contracted, batched = op.eqn.params["dimension_numbers"]
-    free = [
-        [a for a in range(len(op.input_shape(i))) if a not in (*contracted[i], *batched[i])]
-        for i in (0, 1)
-    ]
+    The axes that the other operand alone gives to the output take their labels from `free`.
+    """
+    contracted, batched = op.params["dimension_numbers"]
+    paired = [(*batched[side], *contracted[side]) for side in (0, 1)]
+    partners = dict(zip(paired[1 - place], paired[place], strict=True))
+    ranks = [len(op.input_shape(side)) for side in (0, 1)]
+    other = [partners[axis] if axis in partners else next(free) for axis in range(ranks[1 - place])]
+    labels = {place: list(range(ranks[place])), 1 - place: other}
     # A product's axes are the batched ones, then the left operand's free ones, then the right's.
-    left, right = len(batched[0]), len(batched[0]) + len(free[0])
-    output_axes = range(left, right), range(right, right + len(free[1]))
-    other = 1 - place
-    grads = norms.outer_products(
-        _merge_axes(inputs, batched[other], free[other], contracted[other]),
-        _merge_axes(cotangents, range(left), output_axes[other], output_axes[place]),
-    )
-    axes = [*batched[place], *contracted[place], *free[place]]
-    return _laid_out(grads, op.input_shape(place), axes)
+    rest = [labels[side][a] for side in (0, 1) for a in range(ranks[side]) if a not in paired[side]]
+    return other, [*batched[place], *rest]
 
 
-def _convolve(op: Op, place: int, operands: Sequence[Any]) -> tuple[jax.Array, jax.Array]:
-    return patches.convolve(op, *operands)
+def _dense(op: Op, place: int, batch: Batch) -> Term:
+    other, output = product_labels(op, place, itertools.repeat(POSITION))
+    factors = batch.factor(batch.inputs, other), batch.factor(batch.cotangents, output)
+    shape = (*batch.stack, *op.input_shape(place))
+    return Term(Form.OUTER, factors, shape, route="dense", precision=op.params["precision"])
 
 
-def _convolution(op: Op, place: int, inputs: jax.Array, cotangents: jax.Array) -> ExampleGrads:
-    _, kernel_spec, output_spec = op.eqn.params["dimension_numbers"]
-    groups, size = op.eqn.params["feature_group_count"], len(inputs)
-    shape = op.input_shape(place)
-    fan_out, channels, *window = (shape[axis] for axis in kernel_spec)
-    taps = patches.taps(op)
-    a = inputs.reshape(size, -1, math.prod(map(len, taps)), groups, channels)
-    g = _merge_axes(cotangents, patches.channels_last(output_spec))
-    g = g.reshape(size, -1, groups, fan_out // groups)
-    grads = norms.outer_products(_merge_axes(a, [2], [0], [1, 3]), _merge_axes(g, [1], [0], [2]))
-
-    def weighted_sum(weights: jax.Array) -> jax.Array:
-        # A kernel's output axis runs over the groups first.
-        total = grads.weighted_sum(weights).swapaxes(0, 1).reshape(*map(len, taps), -1)
-        idle = [(span.start, side - span.stop) for span, side in zip(taps, window, strict=True)]
-        return jnp.pad(total, [*idle, (0, 0)])
-
-    whole = grads._replace(weighted_sum=weighted_sum)
-    return _laid_out(whole, shape, patches.kernel_order(kernel_spec))
-
-
-def _is_kernel(op: Op, place: int) -> bool:
-    return place == 1 and op.eqn.params["batch_group_count"] == 1
-
-
-def _is_row_lookup(op: Op, place: int) -> bool:
-    numbers, table = op.eqn.params["dimension_numbers"], op.input_shape(0)
-    first_offset = len(op.input_shape(1)) - 1
-    return (
-        place == 0
-        and numbers.start_index_map == numbers.collapsed_slice_dims == (0,)
-        and not numbers.operand_batching_dims
-        and numbers.offset_dims == tuple(range(first_offset, first_offset + len(table) - 1))
-        and tuple(op.eqn.params["slice_sizes"]) == (1, *table[1:])
-    )
-
-
-def _embedding(op: Op, place: int, rows: jax.Array, cotangents: jax.Array) -> ExampleGrads:
-    shape = op.input_shape(place)
-    rows = rows.reshape(len(rows), -1).astype(int)
-    if op.eqn.params["mode"] == lax.GatherScatterMode.CLIP:
-        rows = jnp.clip(rows, 0, shape[0] - 1)
-    grads = norms.table_rows(rows, cotangents.reshape(*rows.shape, -1), shape[0])
-    return _laid_out(grads, shape, range(len(shape)))
-
-
-def held_values(op: Op, place: int) -> int:
-    """About how many values a layer's rule keeps for one example, beside its activations."""
-    shape, outputs = op.input_shape(place), math.prod(op.output_shape)
-    if op.name == "gather":
-        return outputs
-    numbers = op.eqn.params["dimension_numbers"]
-    if op.name == "dot_general":
-        fan_in = math.prod(shape[axis] for axis in numbers[0][place])
-        fan_out = math.prod(shape) // fan_in
-    else:
-        fan_out, channels = (shape[axis] for axis in numbers[1][:2])
-        fan_in = channels * math.prod(map(len, patches.taps(op)))
-    positions = outputs // fan_out
-    is_gram = norms.prefers_gram(positions, fan_in, fan_out)
+def _held_by_outer(op: Op, fan_in: int, fan_out: int) -> int:
+    positions = math.prod(op.output_shape) // fan_out
+    is_gram = terms.prefers_gram(positions, fan_in, fan_out)
     return positions * fan_in + (2 * positions**2 if is_gram else fan_in * fan_out)
 
 
-LAYERS = {
-    "dot_general": Layer("dense", lambda op, place: True, _dense),
-    "conv_general_dilated": Layer("convolution", _is_kernel, _convolution, _convolve),
-    "gather": Layer("embedding", _is_row_lookup, _embedding),
-}
+def _held_by_dense(op: Op, place: int) -> int:
+    shape = op.input_shape(place)
+    fan_in = math.prod(shape[axis] for axis in op.params["dimension_numbers"][0][place])
+    return _held_by_outer(op, fan_in, math.prod(shape) // fan_in)
+
+
+def _convolution(op: Op, place: int, batch: Batch) -> Term:
+    _, (outputs, inputs, *window), _ = op.params["dimension_numbers"]
+    kernel, groups = op.input_shape(place), op.params["feature_group_count"]
+    taps = dict(zip(window, patches.taps(op), strict=True))
+    live = [len(taps[axis]) if axis in taps else length for axis, length in enumerate(kernel)]
+    shifted, seen = (window[:1], window[1:]) if patches.is_halved(op) else ([], window)
+
+    def in_groups(x: jax.Array, axes: Sequence[int], channels: int) -> Factor:
+        """With several groups the kernel's output axis is two: the group, then the channel."""
+        width = kernel[outputs] // groups if channels == outputs else kernel[inputs]
+        x = batch.shaped(x, -1, *(live[axis] for axis in axes), groups, width)
+        if groups == 1:
+            return batch.factor(x, [POSITION, *axes, outputs, channels])
+        *own, last = (axis + (axis >= outputs) for axis in (*axes, channels))
+        return batch.factor(x, [POSITION, *own, outputs, last])
+
+    cotangents = patches.beside_patches(op, batch.cotangents)
+    factors = in_groups(batch.inputs, seen, inputs), in_groups(cotangents, shifted, outputs)
+    shape, moves = (*batch.stack, *live), []
+    if groups > 1:
+        moves.append(Move("reshape", shape))
+        split = len(batch.stack) + outputs
+        shape = (*shape[:split], groups, shape[split] // groups, *shape[split + 1 :])
+    if tuple(live) != kernel:
+        spans = [taps.get(axis, range(length)) for axis, length in enumerate(kernel)]
+        idle = [(span.start, n - span.stop, 0) for span, n in zip(spans, kernel, strict=True)]
+        moves.append(Move("pad", (*[(0, 0, 0)] * len(batch.stack), *idle)))
+    return Term(Form.OUTER, factors, shape, tuple(moves), "convolution", op.params["precision"])
+
+
+def _held_by_convolution(op: Op, place: int) -> int:
+    fan_out, channels = (op.input_shape(place)[a] for a in op.params["dimension_numbers"][1][:2])
+    return _held_by_outer(op, channels * math.prod(map(len, patches.taps(op))), fan_out)
+
+
+def _is_row_lookup(op: Op) -> bool:
+    table = op.input_shape(0)
+    if not table or table[0] == 1 or tuple(op.params["slice_sizes"]) != (1, *table[1:]):
+        return False
+    if op.name == "dynamic_slice":
+        return True
+    numbers, first_offset = op.params["dimension_numbers"], len(op.input_shape(1)) - 1
+    return (
+        numbers.start_index_map == numbers.collapsed_slice_dims == (0,)
+        and not numbers.operand_batching_dims
+        and numbers.offset_dims == tuple(range(first_offset, first_offset + len(table) - 1))
+    )
+
+
+def _embedding(op: Op, place: int, batch: Batch) -> Term:
+    shape = op.input_shape(place)
+    rows = batch.shaped(batch.inputs, -1).astype(int)
+    if op.name == "dynamic_slice" or op.params["mode"] == lax.GatherScatterMode.CLIP:
+        rows = jnp.clip(rows, 0, shape[0] - 1)
+    numbers = batch.factor(rows, [POSITION])
+    values = batch.shaped(batch.cotangents, -1, *shape[1:])
+    factors = (
+        Factor(numbers.array[..., None], (*numbers.axes, 0)),
+        batch.factor(values, [POSITION, *range(1, len(shape))]),
+    )
+    return Term(Form.LOOKUP, factors, shape, route="embedding")
+
+
+_DENSE = Layer(_dense, _held_by_dense)
+_CONVOLUTION = Layer(_convolution, _held_by_convolution, lambda op, _, x: patches.convolve(op, *x))
+_EMBEDDING = Layer(_embedding, lambda op, place: math.prod(op.output_shape))
+
+
+def layer_of(op: Op, place: int, *, is_stacked: bool) -> Layer | None:
+    """The rule for a weight that is operand `place`, if there is one."""
+    output: Any = op.eqn.outvars[0].aval
+    if op.name not in ("dot_general", "conv_general_dilated", "gather", "dynamic_slice"):
+        return None
+    shapes = [output.shape, *map(op.input_shape, range(len(op.inputs)))]
+    if not jnp.issubdtype(output.dtype, jnp.floating) or any(0 in shape for shape in shapes):
+        return None
+    if op.name == "dot_general":
+        return _DENSE
+    if op.name == "conv_general_dilated":
+        return _CONVOLUTION if place == 1 and op.params["batch_group_count"] == 1 else None
+    return _EMBEDDING if place == 0 and not is_stacked and _is_row_lookup(op) else None

@@ -1,158 +1,249 @@
-"""Per-example gradients held in whichever form makes their norms and their sum cheap.
+"""From a parameter's terms to a bound on each example's norm, and to their weighted sum.
 
-Whatever bounds a contribution is computed in float32 or better at the highest matrix precision,
-so neither half-precision layers nor TF32 can push an example past the clip norm.
+The bound covers rounding, in the norm and in the sum, however an example's terms cancel.
+docs/privacy.md derives the allowance.
 """
 
 import functools
-from collections.abc import Callable
-from typing import NamedTuple
+import itertools
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
-# Writing an entry of a gradient and reading it back takes as long as this many multiply-adds.
-# The CPU's is measured. The other is reckoned from a GPU's ratio of arithmetic to bandwidth.
-_CPU_ENTRY_COST, _ACCELERATOR_ENTRY_COST = 8, 32
-# Inner products are summed in blocks of this length, which keeps their rounding error small.
-_GRAM_BLOCK = 64
-_OVER_EXAMPLES = (((0, 2), (0, 2)), ((1,), (1,)))
+from dpshift.privacy.onepass import arithmetic, gram
+from dpshift.privacy.onepass import terms as algebra
+from dpshift.privacy.onepass.arithmetic import squares
+from dpshift.privacy.onepass.factors import EXAMPLE, POSITION, Factor, contract, widen
+from dpshift.privacy.onepass.terms import Form, Term
 
-_exact_einsum = functools.partial(jnp.einsum, precision=jax.lax.Precision.HIGHEST)
+_HIGHEST = lax.Precision.HIGHEST
+_OVER_EXAMPLES = (((1, 2), (1, 2)), ((0,), (0,)))
+_SMALL_SIZE = 4096
+
+WeightedSums = Callable[[jax.Array], list[jax.Array]]
+
+
+class Recount(NamedTuple):
+    """For a norm that loses its digits when terms cancel.
+
+    Attributes:
+      floor: far below the squared norm that unrelated terms would give.
+      squared_norm: a tight bound for the example with this number, which writes its gradient out.
+    """
+
+    floor: jax.Array
+    squared_norm: Callable[[jax.Array], jax.Array]
 
 
 class ExampleGrads(NamedTuple):
-    """One parameter's gradients for a batch. An example of weight 0 adds 0, even if it is NaN."""
+    """A batch's gradients in one region of a parameter. Weight 0 adds 0, even to a NaN."""
 
     squared_norms: jax.Array
     weighted_sum: Callable[[jax.Array], jax.Array]
+    recount: Recount | None = None
 
 
-def widen(x: jax.Array) -> jax.Array:
-    return x.astype(jnp.promote_types(x.dtype, jnp.float32))
+def measure(regions: Sequence[Sequence[Term]], size: int) -> tuple[jax.Array, WeightedSums]:
+    """Each example's squared norm over all `regions`, and a function from weights to their sums."""
+    small = [n for n, terms in enumerate(regions) if _is_small(terms[0])]
+    outers = {n: _operands(ts[0]) for n, ts in enumerate(regions) if ts[0].form is Form.OUTER}
+    found = dict(zip(outers, gram.norms(list(outers.values())), strict=True))
+
+    def part(n: int, term: Term) -> _Part:
+        if term.form is Form.OUTER:
+            return _measure_outer(term, outers[n], found[n])
+        return (_measure_lookup if term.form is Form.LOOKUP else _measure_entries)(term)
+
+    grads = {
+        n: _sum_of([part(n, term) for term in terms])
+        for n, terms in enumerate(regions)
+        if n not in small
+    }
+    # Biases and scales are many, and take far less time to compile as one.
+    rows = [widen(arithmetic.settled(algebra.as_array(regions[n][0]))) for n in small]
+    flat = [x.reshape(size, -1) for x in rows]
+    together = [_sum_of([_measure_entries(Term.explicit(jnp.hstack(flat)))])] if small else []
+
+    def weighted_sums(weights: jax.Array) -> list[jax.Array]:
+        sums = {n: own.weighted_sum(weights) for n, own in grads.items()}
+        for whole in together:
+            parts = lax.split(whole.weighted_sum(weights).ravel(), [x.shape[1] for x in flat])
+            for n, piece, x in zip(small, parts, rows, strict=True):
+                sums[n] = regions[n][0].moved(piece.reshape(x.shape[1:]))
+        return [sums[n] for n in range(len(regions))]
+
+    return _squared_norms([*grads.values(), *together], size), weighted_sums
 
 
-def _settled(x: jax.Array) -> jax.Array:
-    """XLA may skip a rounding to half precision for one reader and not for another, and the norm
-    must be that of the very numbers that are summed."""
-    return jax.lax.optimization_barrier(x) if x.dtype.itemsize < 4 else x
+def _is_small(term: Term) -> bool:
+    is_single = term.factors[0].array.dtype.itemsize <= 4
+    return term.is_written_out and is_single and term.count(term.axes) <= _SMALL_SIZE
 
 
-def _per_example(weights: jax.Array, x: jax.Array) -> jax.Array:
-    return weights.astype(x.dtype).reshape(-1, *[1] * (x.ndim - 1))
+def _squared_norms(grads: Sequence[ExampleGrads], size: int) -> jax.Array:
+    """One loop recounts the few examples whose terms cancel."""
+    recounts = [g.recount for g in grads if g.recount]
+    plain = sum((g.squared_norms for g in grads if not g.recount), start=jnp.zeros(size))
+    if not recounts:
+        return plain
+    rest = sum(g.squared_norms for g in grads if g.recount)
+    cancels = sum(recount.floor for recount in recounts) > plain + rest
 
-
-def _kept(weights: jax.Array, x: jax.Array) -> jax.Array:
-    return jnp.where(_per_example(weights, x) > 0, x, 0)
-
-
-def _scaled(weights: jax.Array, x: jax.Array) -> jax.Array:
-    return _kept(weights, x) * _per_example(weights, x)
-
-
-def _squares(x: jax.Array) -> jax.Array:
-    rows = x.reshape(-1, x.shape[-1])  # with axes of length 1, a CPU takes ten times as long
-    return jnp.sum(rows * rows, axis=1).reshape(x.shape[:-1])
-
-
-def explicit(grads: jax.Array) -> ExampleGrads:
-    """Gradients written out along a leading example axis."""
-    grads = widen(_settled(grads))
-    flat = grads.reshape(len(grads), -1)
-
-    def weighted_sum(weights: jax.Array) -> jax.Array:
-        total = _exact_einsum("b,bp->p", weights.astype(flat.dtype), _kept(weights, flat))
-        return total.reshape(grads.shape[1:])
-
-    return ExampleGrads(_squares(flat), weighted_sum)
-
-
-def prefers_gram(positions: int, fan_in: int, fan_out: int) -> bool:
-    """Both ways multiply inputs by cotangents once, so they differ in these two costs alone."""
-    entry_cost = _CPU_ENTRY_COST if jax.default_backend() == "cpu" else _ACCELERATOR_ENTRY_COST
-    gram_cost = positions**2 * (fan_in + fan_out)
-    return positions == 1 or gram_cost < entry_cost * fan_in * fan_out
-
-
-def outer_products(inputs: jax.Array, cotangents: jax.Array) -> ExampleGrads:
-    """Gradients that are sums over positions of input times cotangent.
-
-    Args:
-      inputs: (examples, groups, positions, fan_in).
-      cotangents: (examples, groups, positions, fan_out).
-
-    Returns:
-      Gradients of shape (groups, fan_in, fan_out).
-    """
-    if not prefers_gram(inputs.shape[2], inputs.shape[3], cotangents.shape[3]):
-        # Any precision will do for a product whose result is what gets measured.
-        a, g = widen(inputs), widen(cotangents)
-        operands = (a, g) if jax.default_backend() == "cpu" else (inputs, cotangents)
-        wide = jnp.result_type(a, g)
-        return explicit(jnp.einsum("bgtk,bgto->bgko", *operands, preferred_element_type=wide))
-    a, g = widen(_settled(inputs)), widen(_settled(cotangents))
-
-    def weighted_sum(weights: jax.Array) -> jax.Array:
-        kept, scaled = _kept(weights, a), _scaled(weights, g)
-        # XLA copies the left operand to transpose it, so that should be the smaller one.
-        if 8 * g.shape[3] <= a.shape[3]:
-            product = jax.lax.dot_general(scaled, kept, _OVER_EXAMPLES, "highest")
-            return jax.lax.optimization_barrier(product).swapaxes(1, 2)
-        return jax.lax.dot_general(kept, scaled, _OVER_EXAMPLES, "highest")
-
-    return ExampleGrads(_gram_squared_norms(a, g).sum(axis=1), weighted_sum)
-
-
-def _gram(x: jax.Array) -> jax.Array:
-    x = jnp.pad(x, [(0, 0)] * 3 + [(0, -x.shape[3] % _GRAM_BLOCK)])
-    x = x.reshape(*x.shape[:3], -1, _GRAM_BLOCK)
-    # Without the barrier XLA may fuse the blocks back into one long sum.
-    return jax.lax.optimization_barrier(_exact_einsum("bgtnk,bgsnk->bgnts", x, x)).sum(axis=2)
-
-
-def _gram_squared_norms(a: jax.Array, g: jax.Array) -> jax.Array:
-    positions, fan_in, fan_out = a.shape[2], a.shape[3], g.shape[3]
-    limits = jnp.finfo(jnp.result_type(a, g))
-    # A square that underflows can still matter once the other factor multiplies it.
-    a_lost, g_lost = fan_in * limits.tiny, fan_out * limits.tiny
-    a_squares = _squares(a) + a_lost
-    g_squares = _squares(g) + g_lost
-    if positions == 1:
-        return (a_squares * g_squares)[..., 0]
-
-    estimate = jnp.maximum((_gram(a) * _gram(g)).sum(axis=-1).sum(axis=-1), 0)
-    estimate += positions * (a_lost * g_squares + g_lost * a_squares).sum(axis=-1)
-    # Positions can cancel, so rounding error scales with their uncancelled total.
-    total = jnp.sum(jnp.sqrt(a_squares) * jnp.sqrt(g_squares), axis=-1)
-    by_gram = estimate + 16 * limits.eps * total**2
-
-    # Unrelated positions give total^2 = positions * estimate. Far past that, Gram loses its digits.
-    cancels = (total**2 > 4 * positions * estimate).any(axis=1)
-
-    def write_out_next(loop: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        left, squares = loop
+    def recount_next(loop: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        left, found = loop
         i = left.argmax()
-        norm = jnp.linalg.norm(_exact_einsum("gtk,gto->gko", a[i], g[i]), axis=(1, 2))
-        # The allowance is the worst rounding of this product and of the weighted sum.
-        bound = norm + (positions + 1) * limits.eps * total[i]
-        return left.at[i].set(False), squares.at[i].set(bound**2)
+        squared = sum(recount.squared_norm(i) for recount in recounts)
+        # The loop has no derivative, which a gradient of the clipped sum would ask for.
+        return left.at[i].set(False), found.at[i].set(lax.stop_gradient(squared))
 
     # Under `vmap` a `cond` would always take both branches; a loop still runs only as needed.
-    # It has no derivative, which a gradient of the clipped sum would ask for.
-    a, g, total, start = jax.lax.stop_gradient((a, g, total, by_gram))
-    _, squares = jax.lax.while_loop(lambda loop: loop[0].any(), write_out_next, (cancels, start))
-    return jnp.where(cancels[:, None], squares, by_gram)
+    start = (cancels, jnp.zeros_like(rest))
+    _, found = lax.while_loop(lambda loop: loop[0].any(), recount_next, start)
+    return plain + jnp.where(cancels, found, rest)
 
 
-def table_rows(rows: jax.Array, cotangents: jax.Array, num_rows: int) -> ExampleGrads:
-    """Gradients of a lookup table; a row number outside the table is dropped.
+class _Part(NamedTuple):
+    """One term, measured.
 
-    Args:
-      rows: (examples, positions) row numbers.
-      cotangents: (examples, positions, width).
-      num_rows: the table's length.
+    Attributes:
+      term: with the very numbers that were measured and will be summed.
+      squared: its squared norm, with the allowance for that.
+      size: its norm if nothing in it cancelled.
+      addends: how many of one example's values meet in an entry of the sum.
+      sum_error: the share of `size` by which rounding can move its sum.
     """
-    positions = rows.shape[1]
+
+    term: Term
+    squared: jax.Array
+    size: jax.Array
+    weighted_sum: Callable[[jax.Array], Factor]
+    addends: int = 1
+    sum_error: float = 0.0
+
+
+def _sum_of(parts: Sequence[_Part]) -> ExampleGrads:
+    first = parts[0]
+
+    def weighted_sum(weights: jax.Array) -> jax.Array:
+        shape = first.term.shape
+        sums = [part.weighted_sum(weights).aligned(range(len(shape))) for part in parts]
+        return first.term.moved(jnp.broadcast_to(functools.reduce(jnp.add, sums), shape))
+
+    addends = sum(part.addends for part in parts)
+    if addends == 1 and not first.sum_error:
+        return ExampleGrads(first.squared, weighted_sum)
+
+    exact = arithmetic.whole(first.squared.dtype)
+    sizes = lax.stop_gradient([part.size for part in parts])
+    slack: Any = sum(
+        size * (part.sum_error + (len(parts) > 1) * exact.error(len(parts) + 2))
+        for part, size in zip(parts, sizes, strict=True)
+    )
+    squared = functools.reduce(jnp.add, (part.squared for part in parts))
+    if len(parts) > 1:
+        for i, j in itertools.combinations_with_replacement(range(len(parts)), 2):
+            one, other = parts[i].term, parts[j].term
+            if i != j:
+                squared += 2 * _inner_product(one, other)
+            if i != j or one.form is not Form.OUTER:  # which has its allowance already
+                squared += 2 * exact.error(_roundings(one, other)) * sizes[i] * sizes[j]
+        squared = jnp.maximum(squared, 0) + exact.error(len(parts) ** 2) * sum(sizes) ** 2
+    squared += slack * (2 * jnp.sqrt(lax.stop_gradient(squared)) + slack)
+    if addends == 1:
+        return ExampleGrads(squared, weighted_sum)
+
+    def squared_norm(i: jax.Array) -> jax.Array:
+        (grad,) = algebra.total([_one_example(part.term, i) for part in parts]).factors
+        rounding = exact.error(addends + len(parts) - 1) * sum(size[i] for size in sizes)
+        return (jnp.sqrt(squares(grad.array.reshape(1, -1))[0]) + rounding + slack[i]) ** 2
+
+    # A weight's normalisation takes a good part of most gradients away, and that is no cause.
+    floor = functools.reduce(jnp.add, sizes) ** 2 / ((4 if len(parts) == 1 else 16) * addends)
+    return ExampleGrads(squared, weighted_sum, Recount(floor, squared_norm))
+
+
+def _one_example(term: Term, i: jax.Array) -> Term:
+    def pick(factor: Factor) -> Factor:
+        if EXAMPLE not in factor.axes:
+            return factor
+        row = lax.dynamic_slice_in_dim(factor.array, i, 1, factor.axes.index(EXAMPLE))
+        return factor._replace(array=row)
+
+    return term._replace(factors=tuple(map(pick, term.factors)), moves=(), precision=_HIGHEST)
+
+
+def _kept(weights: jax.Array, x: jax.Array, axis: int) -> jax.Array:
+    return jnp.where(weights.reshape(-1, *[1] * (x.ndim - 1 - axis)) > 0, x, 0)
+
+
+def _scaled(weights: jax.Array, x: jax.Array, axis: int) -> jax.Array:
+    x = widen(_kept(weights, x, axis))
+    return x * weights.astype(x.dtype).reshape(-1, *[1] * (x.ndim - 1 - axis))
+
+
+def _in_stages(factor: Factor, keep: Collection[int]) -> Factor:
+    """Sums one axis at a time. Without the barriers XLA would make one long sum of them."""
+    x, axes = factor
+    for place in reversed(range(len(axes))):
+        if axes[place] not in keep:
+            x = lax.optimization_barrier(x.sum(axis=place))
+    return Factor(x, tuple(axis for axis in axes if axis in keep))
+
+
+def _measure_entries(term: Term) -> _Part:
+    if term.form is Form.SCALED:
+        return _measure_scaled(term)
+    if not term.is_written_out:
+        one = Factor(jnp.ones(()), ())
+        return _measure_scaled(term._replace(form=Form.SCALED, factors=(*term.factors, one)))
+    (factor,) = term.factors
+    place = factor.axes.index(EXAMPLE)
+    before, after = factor.axes[:place], factor.axes[place + 1 :]
+    flat = widen(arithmetic.settled(factor.arranged(before, [EXAMPLE], after)))
+
+    def weighted_sum(weights: jax.Array) -> Factor:
+        kept = _kept(weights, flat, 1)
+        kept, product = (kept, "b,gbp->gp") if before else (kept[0], "b,bp->p")
+        total = jnp.einsum(product, weights.astype(flat.dtype), kept, precision=_HIGHEST)
+        return term.factor(total, before + after)
+
+    squared = squares(flat).sum(axis=0)
+    return _Part(term, squared, jnp.sqrt(squared), weighted_sum)
+
+
+def _measure_scaled(term: Term) -> _Part:
+    coefficients, pattern = (
+        Factor(lax.optimization_barrier(widen(array)), axes) for array, axes in term.factors
+    )
+    term = term._replace(factors=(coefficients, pattern))
+
+    def weighted_sum(weights: jax.Array) -> Factor:
+        place = coefficients.axes.index(EXAMPLE)
+        total = _scaled(weights, coefficients.array, place).sum(axis=place)
+        return Factor(total, coefficients.axes[:place] + coefficients.axes[place + 1 :]).times(
+            pattern
+        )
+
+    # A square that underflows can still matter once the other factor multiplies it.
+    tiny = jnp.finfo(pattern.array.dtype).tiny
+    both = [Factor(array**2 + tiny, axes) for array, axes in term.factors]
+    squared = _sum_of_products(term, *both)
+    return _Part(term, squared, jnp.sqrt(squared), weighted_sum)
+
+
+def _sum_of_products(term: Term, coefficients: Factor, pattern: Factor) -> jax.Array:
+    repeats = term.count(term.axes - coefficients.spans - pattern.spans)
+    shared = _in_stages(pattern, coefficients.spans)
+    return float(repeats) * _in_stages(coefficients.times(shared), [EXAMPLE]).array
+
+
+def _measure_lookup(term: Term) -> _Part:
+    """A row number outside the table is dropped."""
+    (axis,), rows, values = algebra.looked_up(term)
+    num_rows, positions, others = term.shape[axis], rows.shape[1], term.sides()[2]
     rows = jnp.where((rows >= 0) & (rows < num_rows), rows, num_rows)
 
     def merge_repeats(row: jax.Array, g: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -160,10 +251,77 @@ def table_rows(rows: jax.Array, cotangents: jax.Array, num_rows: int) -> Example
         merged = jax.ops.segment_sum(g, slot, positions)
         return distinct, jnp.where((distinct < num_rows)[:, None], merged, 0)
 
-    rows, merged = jax.vmap(merge_repeats)(rows, widen(cotangents))
+    rows, merged = jax.vmap(merge_repeats)(rows, values)
 
-    def weighted_sum(weights: jax.Array) -> jax.Array:
+    def weighted_sum(weights: jax.Array) -> Factor:
         table = jnp.zeros((num_rows, merged.shape[2]), merged.dtype)
-        return table.at[rows].add(_scaled(weights, merged), mode="drop")
+        table = table.at[rows].add(_scaled(weights, merged, 0), mode="drop")
+        return term.factor(table, [axis, *others])
 
-    return ExampleGrads(_squares(merged.reshape(len(merged), -1)), weighted_sum)
+    factors = (
+        Factor(rows[..., None], (EXAMPLE, POSITION, axis)),
+        term.factor(merged, [EXAMPLE, POSITION, *others]),
+    )
+    squared = lax.optimization_barrier(squares(merged)).sum(axis=1)
+    return _Part(term._replace(factors=factors), squared, jnp.sqrt(squared), weighted_sum)
+
+
+def _operands(term: Term) -> gram.Operands:
+    dtype = jnp.result_type(*(factor.array for factor in term.factors))
+    numbers = arithmetic.for_layer(dtype, term.precision)
+    return gram.Operands(numbers, *(numbers.operand(x.astype(dtype)) for x in term.matrices()))
+
+
+def _measure_outer(term: Term, operands: gram.Operands, found: gram.Norms) -> _Part:
+    (groups, left, right), (numbers, a, g) = term.sides(), operands
+    positions = a.shape[2]
+
+    def weighted_sum(weights: jax.Array) -> Factor:
+        kept, pieces = _kept(weights, a, 1), numbers.pieces(_scaled(weights, g, 1))
+        # XLA copies the left operand to transpose it. The result may be the cheaper one to turn.
+        if 8 * g.shape[3] <= a.shape[3] and g.shape[3] < 3 * a.shape[1] * positions:
+            products = [numbers.dot(piece, kept, _OVER_EXAMPLES) for piece in pieces]
+            total = lax.optimization_barrier(functools.reduce(jnp.add, products))
+            return term.factor(total, [*groups, *right, *left])
+        products = [numbers.dot(kept, piece, _OVER_EXAMPLES) for piece in pieces]
+        return term.factor(functools.reduce(jnp.add, products), [*groups, *left, *right])
+
+    factors = tuple(
+        term.factor(x, [*groups, EXAMPLE, POSITION, *own]) for x, own in ((a, left), (g, right))
+    )
+    is_plain = positions == 1 and numbers.fraction_bits is None  # nothing can cancel
+    sum_error = (
+        0 if is_plain else numbers.error(positions) * (1 + numbers.scaling) + numbers.scaling
+    )
+    return _Part(term._replace(factors=factors), *found, weighted_sum, positions, sum_error)
+
+
+def _roundings(first: Term, second: Term) -> int:
+    """The most that any product goes through on its way into their inner product."""
+    positions = sum(
+        t.factors[0].length(POSITION) for t in (first, second) if POSITION in t.factors[0].axes
+    )
+    if second.form is Form.LOOKUP:
+        return second.count(second.factors[1].spans) + positions + 4
+    sides = first.sides() if first.form is Form.OUTER else [[axis] for axis in first.axes]
+    return sum(map(first.count, sides)) + positions + 4
+
+
+def _inner_product(first: Term, second: Term) -> jax.Array:
+    """Of two measured terms, for each example."""
+    if second.form is Form.LOOKUP:  # a tied table
+        spans, rows, values = algebra.looked_up(second)
+        by_row, by_width = sorted(first.factors, key=lambda factor: factor.spans != spans)
+        picked = jnp.take_along_axis(
+            by_row.arranged([EXAMPLE], [POSITION], spans), rows[:, None], axis=2, mode="clip"
+        )
+        others = widen(by_width.arranged([EXAMPLE], [POSITION], sorted(by_width.spans)))
+        products = picked * jnp.einsum("btk,bsk->bts", others, values, precision=_HIGHEST)
+        return _in_stages(Factor(products, (EXAMPLE, 0, 1)), [EXAMPLE]).array
+    coefficients, pattern = second.factors
+    if first.form is Form.SCALED:
+        own, own_pattern = first.factors
+        return _sum_of_products(first, own.times(coefficients), own_pattern.times(pattern))
+    near, far = sorted(first.factors, key=lambda factor: not coefficients.spans <= factor.spans)
+    across = contract([far, pattern], near.axes, _HIGHEST)
+    return _in_stages(near.times(coefficients).times(across), [EXAMPLE]).array

@@ -1,0 +1,21 @@
+"""The one choice between code that suits a CPU and code that suits an accelerator."""
+
+import os
+
+import jax
+
+from dpshift import checks
+
+VARIABLE = "DPSHIFT_TUNE_FOR"
+KINDS = ("cpu", "accelerator")
+
+
+def is_cpu() -> bool:
+    """Follows JAX's default device, unless `DPSHIFT_TUNE_FOR` names the kind.
+
+    Either kind's code runs on any device, so a CPU can check an accelerator's.
+    """
+    found = "cpu" if jax.default_backend() == "cpu" else "accelerator"
+    kind = os.environ.get(VARIABLE) or found
+    checks.one_of(VARIABLE, kind, KINDS)
+    return kind == "cpu"

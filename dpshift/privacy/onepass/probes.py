@@ -1,0 +1,129 @@
+"""Finds each place where a weight meets an example, and runs the loss with a probe there.
+
+A probe is a zero that is added to a value, so its gradient is that value's. It goes on a layer's
+output, and on the weight itself where the op is no layer.
+"""
+
+import collections
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from dpshift.privacy.onepass import graph as graphs
+from dpshift.privacy.onepass import layers
+from dpshift.privacy.onepass.graph import Graph, Loop, Op, Remat, Scan, Step
+
+
+class Use(NamedTuple):
+    """A weight as operand `place` of `op`. The probe has a leading axis for each of `loops`."""
+
+    op: Op
+    place: int
+    layer: layers.Layer | None
+    loops: tuple[Loop, ...]
+
+    @property
+    def weight(self) -> int:
+        return self.op.inputs[self.place]
+
+    @property
+    def input_name(self) -> tuple[int, ...]:
+        """The same for dense layers that read one input, so that a scan keeps it once."""
+        is_dense = self.op.name == "dot_general"
+        source = (self.op.inputs[1 - self.place], -1) if is_dense else (self.op.outputs[0], -2)
+        return (*source, *(loop.number for loop in self.loops))
+
+    def probe(self, graph: Graph) -> jax.ShapeDtypeStruct:
+        probed = graph.types[self.op.outputs[0] if self.layer else self.weight]
+        lengths = [loop.length for loop in self.loops]
+        return jax.ShapeDtypeStruct((*lengths, *probed.shape), probed.dtype)
+
+
+def find_uses(graph: Graph) -> list[Use]:
+    """Those that the loss's gradient reaches."""
+    reached, uses = _reached(graph), []
+    for op, around in graphs.all_steps(graph.steps):
+        if not isinstance(op, Op) or not reached.intersection(op.outputs) & graph.varying:
+            continue
+        for place, value in enumerate(op.inputs):
+            if graph.is_weight(value) and graph.types[value].size:
+                layer = layers.layer_of(op, place, is_stacked=bool(graph.loops[value]))
+                uses.append(Use(op, place, layer, around if layer else graph.loops[value]))
+    return uses
+
+
+def _reached(graph: Graph) -> set[int]:
+    sources: dict[int, Sequence[int]] = {}
+    for step, _ in graphs.all_steps(graph.steps):
+        if isinstance(step, Op):
+            sources |= dict.fromkeys(step.outputs, step.inputs)
+        else:
+            sources |= zip(step.carry, zip(step.init, step.next_carry, strict=True), strict=True)
+            sources |= zip(step.x, zip(step.xs), strict=True)
+            sources |= zip(step.outputs, zip(step.next_carry + step.y), strict=True)
+    reached, waiting = set(), [graph.outputs[0]]
+    while waiting:
+        if (value := waiting.pop()) not in reached and value in graph.learned:
+            reached.add(value)
+            waiting += sources.get(value, ())
+    return reached
+
+
+def zeros(graph: Graph, uses: Sequence[Use]) -> list[jax.Array]:
+    return [jnp.zeros_like(use.probe(graph)) for use in uses]
+
+
+def evaluate(
+    graph: Graph, uses: Sequence[Use], probes: Sequence[jax.Array], inputs: Sequence[Any]
+) -> tuple[list[Any], dict[tuple[int, ...], jax.Array]]:
+    """The graph's outputs, and what each layer keeps of its input, by `Use.input_name`."""
+    numbers = collections.defaultdict(list)
+    for number, use in enumerate(uses):
+        numbers[use.op.outputs].append(number)
+
+    def run(
+        steps: Sequence[Step], outputs: Sequence[int], values: Mapping, probes: Mapping
+    ) -> tuple[list, dict]:
+        values, kept = dict(values), {}
+        for step in steps:
+            if isinstance(step, Remat):
+                body = functools.partial(run, step.steps, step.outputs, values, probes)
+                remat = jax.checkpoint(body, policy=step.policy, prevent_cse=step.prevent_cse)
+                results, inner = remat()
+            elif isinstance(step, Scan):
+                results, inner = run_scan(step, values, probes)
+            else:
+                results, inner = run_op(step, [values[i] for i in step.inputs], probes)
+            values.update(zip(step.outputs, results, strict=True))
+            kept.update(inner)
+        return [values[i] for i in outputs], kept
+
+    def run_op(op: Op, operands: list, probes: Mapping) -> tuple[list, dict]:
+        for number in numbers[op.outputs]:
+            _, place, layer, _ = uses[number]
+            if layer:
+                output, kept = layer.forward(op, place, operands)
+                return [output + probes[number]], {uses[number].input_name: kept}
+            operands[place] = probes[number] + operands[place]
+        return op(*operands), {}
+
+    def run_scan(scan: Scan, values: Mapping, probes: Mapping) -> tuple[list, dict]:
+        def body(carry: list, sliced: tuple[list, dict]) -> tuple[list, Any]:
+            given = dict(zip(scan.carry + scan.x, carry + sliced[0], strict=True))
+            results, kept = run(
+                scan.steps, scan.next_carry + scan.y, {**values, **given}, {**probes, **sliced[1]}
+            )
+            return results[: len(carry)], (results[len(carry) :], kept)
+
+        loop, init, xs = scan.loop, [values[i] for i in scan.init], [values[i] for i in scan.xs]
+        scanned = {number: probe for number, probe in probes.items() if loop in uses[number].loops}
+        carry, (ys, kept) = jax.lax.scan(
+            body, init, (xs, scanned), loop.length, loop.reverse, loop.unroll
+        )
+        return carry + ys, kept
+
+    given = graph.constants | dict(zip(graph.inputs, inputs, strict=True))
+    return run(graph.steps, graph.outputs, given, dict(enumerate(probes)))

@@ -1,0 +1,213 @@
+"""A weight's per-example gradient as a sum of terms, most of them far smaller than the weight."""
+
+import collections
+import enum
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from dpshift import hardware
+from dpshift.privacy.onepass.factors import EXAMPLE, POSITION, Factor, widen
+
+# Writing an entry of a gradient and reading it back takes as long as this many multiply-adds.
+# The CPU's is measured. The other is reckoned from tensor cores' ratio of arithmetic to bandwidth.
+_CPU_ENTRY_COST, _ACCELERATOR_ENTRY_COST = 20, 512
+
+
+class Form(enum.Enum):
+    """What a term's factors are."""
+
+    EXPLICIT = "the gradient itself"
+    OUTER = "two factors, whose product is summed over positions"
+    LOOKUP = "row numbers, on an axis of length 1 labelled as the table's, and what each row gets"
+    SCALED = "an example's coefficients, and a pattern that all examples share"
+
+
+class Move(NamedTuple):
+    """A function of `lax` that moves entries or puts zeros round them, and so keeps norms."""
+
+    name: str
+    argument: tuple[Any, ...]
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        if self.name == "pad":
+            return lax.pad(x, jnp.zeros((), x.dtype), self.argument)
+        return getattr(lax, self.name)(x, self.argument)
+
+    def shape_after(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        if self.name == "pad":
+            pads = zip(shape, self.argument, strict=True)
+            return tuple(low + n + (n - 1) * gap + high for n, (low, high, gap) in pads)
+        if self.name == "transpose":
+            return tuple(shape[axis] for axis in self.argument)
+        return self.argument if self.name == "reshape" else shape
+
+
+class Term(NamedTuple):
+    """One addend of a gradient.
+
+    Attributes:
+      shape: that of the array which the factors make.
+      moves: take that array to the weight's shape.
+      route: the kind of layer that it came from.
+      precision: the matrix precision that this layer asked for.
+      reason: why it was written out, if that is slow.
+    """
+
+    form: Form
+    factors: tuple[Factor, ...]
+    shape: tuple[int, ...]
+    moves: tuple[Move, ...] = ()
+    route: str = "vmap"
+    precision: Any = None
+    reason: str | None = None
+
+    @classmethod
+    def explicit(cls, grads: jax.Array, **origin: Any) -> "Term":
+        """From gradients with a leading example axis."""
+        factor = Factor.of(grads, (EXAMPLE, *range(grads.ndim - 1)))
+        return cls(Form.EXPLICIT, (factor,), grads.shape[1:], **origin)
+
+    @property
+    def axes(self) -> frozenset[int]:
+        return frozenset(axis for axis, length in enumerate(self.shape) if length != 1)
+
+    @property
+    def is_written_out(self) -> bool:
+        return self.form is Form.EXPLICIT and self.factors[0].spans == self.axes
+
+    def shapes(self) -> list[tuple[int, ...]]:
+        """Its shape before each move, and after the last."""
+        return [
+            *itertools.accumulate(self.moves, lambda s, m: m.shape_after(s), initial=self.shape)
+        ]
+
+    def moved(self, x: jax.Array) -> jax.Array:
+        return functools.reduce(lambda x, move: move(x), self.moves, x)
+
+    def sides(self) -> tuple[list[int], list[int], list[int]]:
+        """The axes that both factors have, those of the first alone, and those of the second."""
+        first, second = (factor.spans for factor in self.factors)
+        return sorted(first & second), sorted(first - second), sorted(second - first)
+
+    def matrices(self) -> tuple[jax.Array, jax.Array]:
+        """An outer product's factors, each as (groups, examples, positions, width)."""
+        groups, *widths = self.sides()
+        left, right = (
+            factor.arranged(groups, [EXAMPLE], [POSITION], width)
+            for factor, width in zip(self.factors, widths, strict=True)
+        )
+        return left, right
+
+    def count(self, axes: Sequence[int] | frozenset[int]) -> int:
+        return math.prod(self.shape[axis] for axis in axes)
+
+    def factor(self, array: jax.Array, axes: Sequence[int]) -> Factor:
+        """Labels an array whose entries run over these axes in order."""
+        sizes = [self.shape[axis] if axis >= 0 else self.factors[0].length(axis) for axis in axes]
+        return Factor(array.reshape(sizes), tuple(axes))
+
+
+def prefers_gram(positions: int, fan_in: int, fan_out: int) -> bool:
+    """Both ways multiply inputs by cotangents once, so they differ in these two costs alone."""
+    entry_cost = _CPU_ENTRY_COST if hardware.is_cpu() else _ACCELERATOR_ENTRY_COST
+    gram_cost = positions**2 * (fan_in + fan_out)
+    return positions == 1 or gram_cost < entry_cost * fan_in * fan_out
+
+
+def is_best_written_out(term: Term) -> bool:
+    """Whether that is the fastest way to its norm in any case."""
+    if term.form is not Form.OUTER:
+        return term.is_written_out
+    _, left, right = term.sides()
+    return not prefers_gram(term.factors[0].length(POSITION), term.count(left), term.count(right))
+
+
+def written_out(term: Term) -> Term:
+    """The same term as one factor. Any precision will do, as the result is what gets measured."""
+    if term.form is Form.OUTER:
+        groups, left, right = term.sides()
+        a, g = term.matrices()
+        wide = jnp.result_type(a, g, jnp.float32)
+        a, g = (widen(a), widen(g)) if hardware.is_cpu() else (a, g)
+        product = jnp.einsum(
+            "gbtk,gbto->gbko", a, g, precision=term.precision, preferred_element_type=wide
+        )
+        whole = term.factor(product, [*groups, EXAMPLE, *left, *right])
+    elif term.form is Form.LOOKUP:
+        (axis,), rows, values = looked_up(term)
+        add_up = functools.partial(jax.ops.segment_sum, num_segments=term.shape[axis])
+        whole = term.factor(jax.vmap(add_up)(values, rows), [EXAMPLE, axis, *term.sides()[2]])
+    else:
+        whole = functools.reduce(Factor.times, term.factors)
+    return term._replace(form=Form.EXPLICIT, factors=(whole.spread(sorted(term.axes), term.shape),))
+
+
+def looked_up(term: Term) -> tuple[frozenset[int], jax.Array, jax.Array]:
+    """A lookup's axis, its row numbers (examples, positions), and its values beside them."""
+    rows, values = term.factors
+    return (
+        rows.spans,
+        rows.arranged([EXAMPLE], [POSITION, *rows.spans]),
+        widen(values.arranged([EXAMPLE], [POSITION], sorted(values.spans))),
+    )
+
+
+def total(terms: Sequence[Term], reason: str | None = None) -> Term:
+    """Adds terms up, entry by entry. `reason` explains it, should any have had a faster way."""
+    if any(t.route != "vmap" and not is_best_written_out(t) for t in terms) and reason:
+        terms = [terms[0]._replace(reason=terms[0].reason or reason), *terms[1:]]
+    if len(terms) == 1 and not terms[0].moves:
+        return written_out(terms[0])
+    grads = [widen(jax.vmap(term.moved)(as_array(written_out(term)))) for term in terms]
+    return Term.explicit(functools.reduce(jnp.add, grads), **origin(terms))
+
+
+def as_array(term: Term) -> jax.Array:
+    """A written-out term with a leading example axis."""
+    return term.factors[0].aligned([EXAMPLE, *range(len(term.shape))])
+
+
+def origin(terms: Sequence[Term]) -> dict[str, Any]:
+    """The route, precision and reason of their sum."""
+    order = ("embedding", "convolution", "dense", "vmap")
+    precisions = [term.precision for term in terms if term.precision is not None]
+    return {
+        "route": min((term.route for term in terms), key=order.index, default="vmap"),
+        "precision": precisions[0] if precisions else None,
+        "reason": next(filter(None, (term.reason for term in terms)), None),
+    }
+
+
+def joined(terms: Sequence[Term]) -> list[Term]:
+    """Makes one term of those that are alike. So a layer's uses become more positions of one."""
+    alike = collections.defaultdict(list)
+    for term in terms:
+        if term.form is Form.OUTER:  # the same weight may also be used transposed
+            term = term._replace(factors=tuple(sorted(term.factors, key=lambda f: sorted(f.spans))))
+        pattern = id(term.factors[1].array) if term.form is Form.SCALED else None
+        spans = tuple(f.spans if EXAMPLE in f.axes else f.axes for f in term.factors)
+        alike[term.form, term.shape, term.moves, spans, pattern].append(term)
+    return [group[0] if len(group) == 1 else _join(group) for group in alike.values()]
+
+
+def _join(terms: Sequence[Term]) -> Term:
+    def join(factors: Sequence[Factor]) -> Factor:
+        axes = factors[0].axes
+        if EXAMPLE not in axes:
+            return factors[0]
+        if POSITION not in axes:
+            return Factor(
+                functools.reduce(jnp.add, (widen(f.aligned(axes)) for f in factors)), axes
+            )
+        axes = (EXAMPLE, POSITION, *(axis for axis in axes if axis >= 0))
+        return Factor(jnp.concatenate([f.aligned(axes) for f in factors], axis=1), axes)
+
+    factors = tuple(map(join, zip(*(term.factors for term in terms), strict=True)))
+    return terms[0]._replace(factors=factors, **origin(terms))
