@@ -26,7 +26,12 @@ DATA is a CSV or TSV table with --label; an .npz file with x, y and perhaps unit
 CLASS/IMAGE, or with --unit of CLASS/PERSON/IMAGE. Several learning rates, clip norms or batch sizes
 start a search, which --epsilon covers. After an interruption, the same command goes on."""
 _FLAGS: learning.Flags = (
-    ("model", TEXT, None, "logistic, grey_cnn, cifar_cnn or resnet18 (default: by the inputs)"),
+    (
+        "model",
+        TEXT,
+        None,
+        "logistic, grey_cnn, cifar_cnn, resnet18, wrn16_4 (default: by the inputs)",
+    ),
     ("epochs", NUMBER, None, "how often a unit is drawn, on average (default 20)"),
     ("learning_rate", LIST, None, "one or more (default: the highest that the noise allows)"),
     ("clip_norm", LIST, None, "one or more (default 1, or for a table by its number of columns)"),

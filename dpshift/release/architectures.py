@@ -15,6 +15,7 @@ _SHIPPED: dict[str, type[nn.Module]] = {
     "GreyCNN": models.GreyCNN,
     "ResNet18": models.ResNet18,
     "Transformer": models.Transformer,
+    "WideResNet": models.WideResNet,
 }
 
 

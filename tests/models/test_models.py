@@ -5,12 +5,17 @@ import numpy as np
 import pytest
 
 from dpshift import DpshiftError, clipped_grad_sum, clipping_routes
-from dpshift.models import CifarCNN, GreyCNN, ResNet18, cnn, resnet
+from dpshift.models import CifarCNN, GreyCNN, ResNet18, WideResNet, cnn, resnet
+from plain_loop import check_against_loop, normal
 
 
 @pytest.mark.parametrize(
     ("model", "shape", "count"),
-    [(CifarCNN(), (2, 32, 32, 3), 550_570), (GreyCNN(), (2, 28, 28, 1), 26_010)],
+    [
+        (CifarCNN(), (2, 32, 32, 3), 550_570),
+        (GreyCNN(), (2, 28, 28, 1), 26_010),
+        (WideResNet(), (2, 32, 32, 3), 2_753_818),
+    ],
 )
 def test_published_parameter_counts(model, shape, count):
     logits, params = jax.eval_shape(model.init_with_output, jax.random.key(0), jnp.zeros(shape))
@@ -62,3 +67,19 @@ def test_resnet18_clips_in_one_pass_as_its_own_gradient_would():
     grads = jax.jit(jax.grad(lambda p: loss(p, x[0], train=False)))(params)
     plain = np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(grads)]).astype(float)
     assert np.linalg.norm(ours / 1e-3 - plain / np.linalg.norm(plain)) < 1e-3
+
+
+def test_the_wide_resnet_ignores_its_kernels_offset_and_scale_and_clips_in_one_pass(tolerance):
+    model, x = WideResNet(3, blocks=1, width=1), normal(3, 16, 16, 2)
+    params = jax.jit(model.init)(jax.random.key(0), x)
+    moved = jax.tree.map(lambda p: 3 * p + 1 if p.ndim == 4 else p, params)
+    apply = jax.jit(model.apply)
+    np.testing.assert_allclose(apply(moved, x), apply(params, x), rtol=1e-3, atol=1e-3)
+
+    def loss(params, image):
+        return jnp.sum(model.apply(params, image[None]) ** 2)
+
+    routes = clipping_routes(loss, params, x)
+    kernels = [route for path, route in routes.items() if path.endswith("kernel")]
+    assert sorted(kernels) == ["convolution"] * 10 + ["dense"]
+    check_against_loop(loss, params, x, tolerance)

@@ -60,6 +60,13 @@ def test_the_appendix_s_presets_have_its_model_and_grid(name, model, private_poi
     assert len(grid.points(resolved, "sl", 50_000, ())) == private_points
 
 
+def test_de_et_al_s_preset_has_their_steps_and_noise():
+    preset = runpy.run_path(str(PRESETS[0].with_stem("cifar10_de")))["get_config"]().to_dict()
+    (point,) = grid.points(config.resolve({"study": "covariate"} | preset), "augmented", 50_000, ())
+    assert (point.twin.steps, point.twin.batch_size) == (875, 4096)
+    assert 9 < point.twin.noise_multiplier < 10  # theirs is 10, by a looser accountant
+
+
 def test_features_bring_a_linear_model_whatever_the_dataset():
     settings = {"study": "label", "data.name": "cifar10", "features.model": "some/resnet"}
     assert config.resolve(settings).model == "logistic"
