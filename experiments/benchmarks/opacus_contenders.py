@@ -11,7 +11,7 @@ from opacus import PrivacyEngine
 from opacus.utils.uniform_sampler import UniformWithReplacementSampler
 
 from torch_models import Twin
-from workload import CLIP_NORM, IS_CPU, LEARNING_RATE, MOMENTUM, ROWS, SIGMA, Workload
+from workload import CLIP_NORM, IS_CPU, LEARNING_RATE, MOMENTUM, SIGMA, Workload
 
 MODES = ("hooks", "functorch", "ew", "ghost")
 _DEVICE = "cpu" if IS_CPU else "cuda"
@@ -36,13 +36,16 @@ class Opacus:
         # JAX uses TF32 on a GPU by default. Poisson batches would have cuDNN tune every new size.
         torch.backends.cuda.matmul.allow_tf32 = True
         self._data, self._chunk_size = _on_device(workload), chunk_size
-        self._twin = Twin(workload.name, workload.params).to(_DEVICE)
-        self._criterion = torch.nn.CrossEntropyLoss()
+        self._twin = Twin(workload).to(_DEVICE)
+        self._criterion, self._is_ghost = torch.nn.CrossEntropyLoss(), mode == "ghost"
         rows = torch.utils.data.TensorDataset(self._data[1][:batch_size])
         self._model, self._optimizer, *rest = PrivacyEngine().make_private(
             module=self._twin,
             optimizer=torch.optim.SGD(
-                self._twin.parameters(), LEARNING_RATE, MOMENTUM, nesterov=True
+                [p for p in self._twin.parameters() if p.requires_grad],
+                LEARNING_RATE,
+                MOMENTUM,
+                nesterov=True,
             ),
             data_loader=torch.utils.data.DataLoader(rows, batch_size),  # it sets the divisor
             criterion=self._criterion,
@@ -51,8 +54,10 @@ class Opacus:
             grad_sample_mode=mode,
             poisson_sampling=False,
         )
-        self._criterion = rest[0] if mode == "ghost" else self._criterion
-        sampler = UniformWithReplacementSampler(num_samples=ROWS, sample_rate=batch_size / ROWS)
+        self._criterion = rest[0] if self._is_ghost else self._criterion
+        sampler = UniformWithReplacementSampler(
+            num_samples=workload.rows, sample_rate=batch_size / workload.rows
+        )
         self._draws = itertools.chain.from_iterable(itertools.repeat(sampler))
 
     def _step(self, rows: Any, sigma: float) -> None:
@@ -62,9 +67,14 @@ class Opacus:
         chunks = torch.tensor(rows, device=_DEVICE).tensor_split(-(-len(rows) // self._chunk_size))
         for chunk in chunks:
             optimizer.signal_skip_step(chunk is not chunks[-1])
-            self._criterion(self._model(x[chunk]), y[chunk]).backward()
+            self._loss(self._model(x[chunk]), y[chunk]).backward()
             optimizer.step()
             optimizer.zero_grad(set_to_none=True)
+
+    def _loss(self, logits: Any, labels: Any) -> Any:
+        # Ghost clipping must be told which of the flattened tokens are one example's.
+        shape = {"shape": logits.shape} if self._is_ghost and logits.ndim == 3 else {}
+        return self._criterion(logits.flatten(0, -2), labels.flatten(), **shape)
 
     def first_gradient(self, rows: np.ndarray) -> Any:
         self._step(rows, 0.0)

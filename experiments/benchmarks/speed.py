@@ -11,8 +11,10 @@ update, and draw Poisson batches. Their clipped gradients must agree before anyt
 import functools
 import importlib.metadata
 import json
+import math
 import os
 import sys
+import time
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -26,22 +28,26 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 import jax
 
 import dpshift
+import gpu_checks
 import grid_cell
+import growth_cells
 import speed_tables
 import stack_cells
 import step_cells
+from dpshift import hardware
 from dpshift.outputs import write_text
 from jax_contenders import PLAIN
 from step_cells import Effort
 from workload import IS_CPU, WORKLOADS
 
 _SOURCE = Path(dpshift.__file__).parent
-_PARTS = ("steps", "stacks", "memory", "grid")
+_GPU_SECONDS = 450  # no cell starts later, so that the last ends within ten minutes
+_PARTS = ("checks", "steps", "compiling", "sampling", "stacks", "memory", "grid")
 _WANTED = flags.DEFINE_list("parts", list(_PARTS), "which parts to run")
 _MODELS = flags.DEFINE_list("models", list(WORKLOADS), "the models whose steps are timed")
 _BATCHES = flags.DEFINE_list("batch_sizes", [], "in place of each model's small and large one")
 _ROUNDS = flags.DEFINE_integer("rounds", 7, "timed turns of each contender", lower_bound=1)
-_TARGETS = flags.DEFINE_boolean("gpu_targets", False, "only the cells that a GPU has targets for")
+_TARGETS = flags.DEFINE_boolean("gpu_targets", False, "check a GPU, then time it for ten minutes")
 _OUT = flags.DEFINE_string("out", None, "a JSON file that keeps finished cells, to go on from")
 for _list, _known in ((_WANTED, _PARTS), (_MODELS, WORKLOADS)):
     flags.register_validator(
@@ -73,20 +79,31 @@ def _memory() -> Cell:
 
 
 def _gpu_targets() -> Iterator[Cell]:
-    effort, opacus = Effort(3, 0.15), ("Opacus hooks", "Opacus ew", "Opacus ghost")
-    yield _step("cifar_cnn", 1024, effort._replace(contenders=(PLAIN, "jax_privacy", *opacus)))
-    yield from _small_batches(effort)
-    yield _step("resnet18", 256, effort._replace(contenders=opacus))
+    """In the order of their importance, since time may run out."""
+    own = (PLAIN, step_cells.OURS_BFLOAT16, step_cells.PLAIN_BFLOAT16)
+    effort, opacus = Effort(3, 0.15, own, True), ("Opacus hooks", "Opacus ew", "Opacus ghost")
+    yield ("checks",), gpu_checks.run
+    peers = {"cifar_cnn": (*opacus, "jax_privacy"), "resnet18": opacus}
+    for model in sorted(_MODELS.value, key=lambda model: model != "cifar_cnn"):
+        with_peers = effort._replace(contenders=own + peers.get(model, ()))
+        for batch in map(int, _BATCHES.value or WORKLOADS[model].batch_sizes[-1:]):
+            yield _step(model, batch, with_peers)
+    yield from _small_batches(Effort(3, 0.15))
     yield _memory()
-    yield ("grid",), lambda: grid_cell.project(effort, (16, 64, 1024))
+    yield ("grid",), lambda: grid_cell.project(Effort(3, 0.15), (16, 64, 1024))
 
 
 def _all_cells() -> Iterator[Cell]:
     effort = Effort(_ROUNDS.value, 0.4)
     for model in _MODELS.value:
-        usual = WORKLOADS[model].batch_sizes if IS_CPU else (64, 1024)
-        for batch in map(int, _BATCHES.value or usual):
+        for batch in map(int, _BATCHES.value or WORKLOADS[model].batch_sizes):
             yield _step(model, batch, effort)
+    for model in _MODELS.value:
+        yield ("compiling", model), functools.partial(growth_cells.of_model, WORKLOADS[model])
+    for taps in (9, 81, 801):
+        yield ("compiling", f"kernel of {taps}"), functools.partial(growth_cells.of_kernel, taps)
+    for rows in (10**5, 10**6, 10**7):
+        yield ("sampling", rows), functools.partial(growth_cells.of_sampling, rows)
     for task in stack_cells.LINEAR_TASKS:
         yield ("stacks", *task), functools.partial(stack_cells.linear, task, min(effort.rounds, 3))
     yield from _small_batches(effort)
@@ -103,7 +120,7 @@ def _machine() -> str:
 
 
 def main(argv: list[str]) -> None:
-    if _TARGETS.value and IS_CPU:
+    if _TARGETS.value and hardware.is_cpu():
         raise SystemExit('JAX sees no GPU; install "jax[cuda13]", or leave --gpu_targets out')
     out, machine = _OUT.value and Path(_OUT.value), _machine()
     code = b"".join(path.read_bytes() for path in sorted(_SOURCE.rglob("*.py")))
@@ -111,17 +128,19 @@ def main(argv: list[str]) -> None:
     kept = json.loads(out.read_text()) if out and out.exists() else {"setting": setting}
     if kept.get("setting") != setting:
         raise SystemExit(f"{out} is from other code, flags or hardware; name another file")
-    cells = []
+    cells, deadline = [], time.monotonic() + (_GPU_SECONDS if _TARGETS.value else math.inf)
     for name, measure in _gpu_targets() if _TARGETS.value else _all_cells():
         if name[0].replace("small", "stacks") not in _WANTED.value:
             continue
-        if (label := " ".join(map(str, name))) not in kept:
+        if (label := " ".join(map(str, name))) not in kept and time.monotonic() < deadline:
             print(label, file=sys.stderr, flush=True)
             kept[label] = json.loads(json.dumps(measure()))
             if out:
                 write_text(out, json.dumps(kept, indent=1))
-        cells.append((name, kept[label]))
+        cells.append((name, kept.get(label)))
     print(machine, *speed_tables.tables(cells), sep="\n\n")
+    if any(cell is None for _, cell in cells):
+        print("Time ran out. With --out FILE, each run goes on from the last.", file=sys.stderr)
 
 
 if __name__ == "__main__":

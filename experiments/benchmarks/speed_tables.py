@@ -3,19 +3,22 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+from dpshift import hardware
 from jax_contenders import PLAIN
-from step_cells import OURS
+from step_cells import OURS, OURS_BFLOAT16, PLAIN_BFLOAT16
 
 Cells = Sequence[tuple[tuple[Any, ...], Any]]
+_MISSING = "not measured"
 _FIELDS = {
     "step_ms": "Milliseconds a step",
-    "epoch_s": "Seconds an epoch of 50,000 rows",
     "compile_s": "Seconds of compilation",
     "peak_mb": "Peak megabytes",
 }
 
 
 def _text(value: Any) -> str:
+    if value is None:
+        return _MISSING
     if not isinstance(value, float):
         return str(value)
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}" if value >= 0.05 else "0"
@@ -28,36 +31,39 @@ def _table(header: Sequence[Any], rows: Iterable[Sequence[Any]]) -> str:
 
 def _ratios(rows: list[dict[str, Any]]) -> list[Any]:
     ran = {row["contender"]: row for row in rows if "failed" not in row}
-    ours = ran[OURS]
+    ours = ran.get(OURS, {})
 
     def fastest(*starts: str) -> dict[str, Any]:
         found = [row for name, row in ran.items() if name.startswith(starts)]
         return min(found, key=lambda row: row["step_ms"], default={})
 
     def ratio(top: dict[str, Any], bottom: dict[str, Any], field: str = "step_ms") -> str:
-        return f"{top[field] / bottom[field]:.2f}" if top and bottom else "not run"
+        return f"{top[field] / bottom[field]:.2f}" if top and bottom else _MISSING
 
     peer, plain = fastest("vmap", "jax_privacy", "Opacus"), fastest(PLAIN)
+    errors = [row["error"] for name, row in ran.items() if not name.startswith(OURS)]
     return [
-        f"{ratio(peer, ours)} ({peer.get('contender')})",
+        f"{ratio(peer, ours)} ({peer['contender']})" if peer else _MISSING,
         ratio(fastest("Opacus"), ours),
         ratio(fastest("jax_privacy"), ours),
         ratio(ours, plain),
         ratio(ours, plain, "peak_mb"),
-        f"{max(row['error'] for name, row in ran.items() if not name.startswith(OURS)):.0e}",
+        f"{max(errors):.0e}" if peer else _MISSING,
+        *[ratio(fastest(OURS_BFLOAT16), fastest(PLAIN_BFLOAT16))] * (not hardware.is_cpu()),
     ]
 
 
 def _steps(cells: Cells) -> Iterator[str]:
     ratios = ("Times as fast as the best peer", "As Opacus", "As jax_privacy")
     against = ("Time over non-private", "Memory over non-private", "Gradients agree to")
-    header = ("Model", "Batch", *ratios, *against)
+    half = ["Time over non-private, bfloat16"] * (not hardware.is_cpu())
+    header = ("Model", "Batch", *ratios, *against, *half)
     yield _table(header, [(*name, *_ratios(rows)) for name, rows in cells])
     names = list(dict.fromkeys(row["contender"] for _, rows in cells for row in rows))
 
     def line(rows: list[dict[str, Any]], field: str) -> list[Any]:
         found = {row["contender"]: row.get(field, "fails") for row in rows}
-        return [found.get(name, "not run") for name in names]
+        return [found.get(name, _MISSING) for name in names]
 
     for field, title in _FIELDS.items():
         lines = [(f"{model}, {batch}", *line(rows, field)) for (model, batch), rows in cells]
@@ -106,8 +112,27 @@ def _grid(cells: Cells) -> Iterator[str]:
         yield _table(("Devices like this one", *hours), [("Hours", *hours.values())])
 
 
+def _compiling(cells: Cells) -> Iterator[str]:
+    header = ("Seconds of compilation", "`jax.grad`", "`clipped_grad_sum`", "Ratio")
+    yield _table(header, [(*name, *cell, f"{cell[1] / cell[0]:.1f}") for name, cell in cells])
+
+
+def _sampling(cells: Cells) -> Iterator[str]:
+    header = ("Rows", *(f"{rows:,}" for (rows,), _ in cells))
+    yield _table(header, [("Milliseconds for 400 steps of 256", *(1e3 * s for _, s in cells))])
+
+
+def _checks(cells: Cells) -> Iterator[str]:
+    for _, found in cells:
+        lines = [(name, f"{value:.7g}", f"{most:.7g}") for name, value, most in found]
+        yield _table(("Check", "Found", "At most"), lines)
+
+
 def tables(cells: Cells) -> Iterator[str]:
-    parts = {"steps": _steps, "stacks": _stacks, "small": _small, "memory": _memory, "grid": _grid}
-    for part, render in parts.items():
-        if own := [(name[1:], cell) for name, cell in cells if name[0] == part]:
-            yield from render(own)
+    """A cell that was not run is None."""
+    for render in (_checks, _steps, _compiling, _sampling, _stacks, _small, _memory, _grid):
+        own = [(name, cell) for name, cell in cells if f"_{name[0]}" == render.__name__]
+        if ran := [(name[1:], cell or []) for name, cell in own if cell or render is _steps]:
+            yield from render(ran)
+        if render is not _steps:
+            yield from (f"{' '.join(map(str, name))}: {_MISSING}" for name, cell in own if not cell)

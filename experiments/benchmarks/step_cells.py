@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
@@ -10,23 +11,26 @@ import jax.numpy as jnp
 import numpy as np
 
 import meters
+from dpshift import hardware
 from jax_contenders import PLAIN, Dpshift, Peer
-from workload import IS_CPU, ROWS, Contender, Workload
+from workload import IS_CPU, ROWS, Contender, Workload, flat
 
 OURS, OURS_PLAIN, OURS_BFLOAT16 = "dpshift", "dpshift, not private", "dpshift, bfloat16"
+PLAIN_BFLOAT16 = "JAX, bfloat16, not private"
 # A max-pool or ReLU that rounding tips over changes a whole path of one example's gradient.
 _TOLERANCE = 1e-2 if IS_CPU else 5e-2
 _BFLOAT16_TOLERANCE = 0.5
-_GRADIENT_BYTES = 6 * 2**30  # of one chunk's per-example gradients
+_GRADIENT_BYTES = (2 if IS_CPU else 6) * 2**30  # of one chunk's per-example gradients
 _SLOW_SECONDS = 5  # a step that takes longer is timed once
 
 
 class Effort(NamedTuple):
-    """`contenders` are the starts of the names of those to run; empty for all."""
+    """`contenders` names those to run; empty for all. In a hurry they compile side by side."""
 
     rounds: int
     turn_seconds: float
     contenders: tuple[str, ...] = ()
+    is_hurried: bool = False
 
 
 class _Entrant(NamedTuple):
@@ -42,53 +46,58 @@ def _makers(w: Workload, batch: int) -> Iterator[tuple[str, int | None, Callable
 
     yield OURS, None, lambda: Dpshift(w, batch)
     yield OURS_PLAIN, None, lambda: Dpshift(w, batch, is_private=False)
-    if not IS_CPU:  # a CPU without matrix units only emulates it
-        yield OURS_BFLOAT16, None, lambda: Dpshift(w, batch, dtype=jnp.bfloat16)
     whole = 8 * math.ceil((batch + 3 * math.sqrt(batch)) / 8)
-    fits = 8 * max(_GRADIENT_BYTES // _flat(w.params).nbytes // 8, 1)
-    sizes = [s for s in w.chunk_sizes if s <= whole]
-    if IS_CPU and batch * _flat(w.params).nbytes > _GRADIENT_BYTES / 2:
+    if not hardware.is_cpu():  # a CPU without matrix units only emulates it
+        yield OURS_BFLOAT16, None, lambda: Dpshift(w, batch, dtype=jnp.bfloat16)
+        yield PLAIN_BFLOAT16, whole, lambda: Peer(PLAIN, w, batch, whole, jnp.bfloat16)
+    fits = 8 * max(_GRADIENT_BYTES // flat(w.params).nbytes // 8, 1)
+    plain = [s for s in w.chunk_sizes if s <= whole] if IS_CPU else [whole]
+    sizes = [s for s in plain if s <= fits] or [fits]
+    if batch * flat(w.params).nbytes > 1.5 * _GRADIENT_BYTES:
         sizes = sizes[-1:]  # each further one would take minutes
-    if not IS_CPU:  # the whole batch at once, if its gradients fit
-        sizes = [min(whole, fits)]
     for name in (PLAIN, "vmap", "jax_privacy"):
-        for size in sizes if IS_CPU or name != PLAIN else [whole]:
+        for size in plain if name == PLAIN else sizes:
             yield name, size, functools.partial(Peer, name, w, batch, size)
     for mode in opacus_contenders.MODES:
         # Opacus pads nothing and compiles nothing, so it can try a larger chunk too.
-        larger = min(whole, 4 * sizes[-1])
+        larger = whole if mode == "ghost" and sizes != plain else min(whole, 4 * sizes[-1])
         for size in dict.fromkeys([*sizes, *[larger] * (larger <= fits or mode == "ghost")]):
             make = functools.partial(opacus_contenders.Opacus, mode, w, batch, size)
             yield f"Opacus {mode}", size, make
 
 
-def _flat(tree: Any) -> np.ndarray:
-    return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(tree)])
-
-
 def _entrants(w: Workload, batch: int, effort: Effort, failed: dict[str, str]) -> list[_Entrant]:
-    """Exits unless every private contender's clipped gradient is dpshift's, on the same batch."""
+    """Those whose clipped gradient is dpshift's. It exits if one that is written in JAX differs."""
     rows, entrants = Dpshift(w, batch).first_rows(), []
-    for name, size, make in _makers(w, batch):
-        if name != OURS and effort.contenders and not name.startswith(effort.contenders):
-            continue
+
+    def first_step(name: str, make: Callable[[], Contender]) -> Any:
         try:
             contender = make()
-            seconds, gradient = meters.timed(functools.partial(contender.first_gradient, rows))
-        except (RuntimeError, NotImplementedError) as error:  # out of memory, or a layer it lacks
+            return contender, *meters.timed(functools.partial(contender.first_gradient, rows))
+        except Exception as error:  # out of memory, or a layer that it lacks
             if name == OURS:
                 raise
-            failed[name] = str(error).splitlines()[0][:100]
-            continue
-        if name == OURS:
-            ours = _flat(gradient)
-        is_private = name not in (PLAIN, OURS_PLAIN)
-        error_size = float(np.linalg.norm(_flat(gradient) - ours) / np.linalg.norm(ours))
-        if is_private and not error_size < (
-            _BFLOAT16_TOLERANCE if name == OURS_BFLOAT16 else _TOLERANCE
-        ):
-            raise SystemExit(f"{name} differs from dpshift by {error_size:.2g} on {w.name}")
-        entrants.append(_Entrant(name, size, contender, seconds, error_size * is_private))
+            failed[name] = " ".join(str(error).split())[:100]
+            return None
+
+    wanted = (OURS, *effort.contenders)
+    makers = [m for m in _makers(w, batch) if m[0] in wanted or not effort.contenders]
+    with ThreadPoolExecutor(len(makers) if effort.is_hurried else 1) as pool:
+        firsts = pool.map(lambda maker: first_step(maker[0], maker[2]), makers)
+        for (name, size, _), first in zip(makers, firsts, strict=True):
+            if first is None:
+                continue
+            contender, seconds, gradient = first[0], first[1], flat(first[2])
+            if name == OURS:
+                ours = gradient
+            is_private = name not in (PLAIN, PLAIN_BFLOAT16, OURS_PLAIN)
+            error = float(np.linalg.norm(gradient - ours) / np.linalg.norm(ours)) * is_private
+            if error < (_BFLOAT16_TOLERANCE if name == OURS_BFLOAT16 else _TOLERANCE):
+                entrants.append(_Entrant(name, size, contender, seconds, error))
+            elif name.startswith("Opacus"):
+                failed[name] = f"its clipped gradient differs from dpshift's by {error:.2g}"
+            else:
+                raise SystemExit(f"{name} differs from dpshift by {error:.2g} on {w.name}")
     return entrants
 
 
@@ -96,7 +105,8 @@ def _peak_megabytes(w: Workload, contender: Contender, steps: int) -> float:
     """With the parameters and their momentum, and the sums that a JAX peer keeps between steps."""
     copies = 3 if isinstance(contender, Peer) else 2
     peak = meters.peak_bytes(lambda: [contender.steps(1) for _ in range(steps)])
-    return (peak + copies * _flat(w.params).nbytes) / 1e6
+    held = flat(w.variables).nbytes + (copies - 1) * flat(w.params).nbytes
+    return (peak + held) / 1e6
 
 
 def memory_by_batch(w: Workload) -> dict[int, float]:
@@ -129,8 +139,9 @@ def measure(w: Workload, batch: int, effort: Effort) -> list[dict[str, Any]]:
                 "contender": entrant.name,
                 "chunk": entrant.chunk_size,
                 "step_ms": 1e3 * a_row * batch,
-                "epoch_s": a_row * ROWS,
-                "compile_s": max(entrant.first_seconds - a_row * batch, 0),
+                "compile_s": None
+                if effort.is_hurried
+                else max(entrant.first_seconds - a_row * batch, 0),
                 "peak_mb": _peak_megabytes(w, entrant.contender, math.ceil(0.2 / (a_row * batch))),
                 "error": entrant.error,
             }
