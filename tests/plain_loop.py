@@ -17,7 +17,7 @@ def normal(*shape, seed=0):
 
 
 def tokens(*shape, high=6):
-    return np.random.default_rng(0).integers(high, size=shape)
+    return np.random.default_rng(0).integers(high, size=shape).astype(np.int32)
 
 
 def weights(shapes):

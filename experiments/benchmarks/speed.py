@@ -46,6 +46,7 @@ _PARTS = ("checks", "steps", "compiling", "sampling", "stacks", "memory", "grid"
 _WANTED = flags.DEFINE_list("parts", list(_PARTS), "which parts to run")
 _MODELS = flags.DEFINE_list("models", list(WORKLOADS), "the models whose steps are timed")
 _BATCHES = flags.DEFINE_list("batch_sizes", [], "in place of each model's small and large one")
+_ONLY = flags.DEFINE_multi_string("contender", [], "one to time beside dpshift; by default all")
 _ROUNDS = flags.DEFINE_integer("rounds", 7, "timed turns of each contender", lower_bound=1)
 _TARGETS = flags.DEFINE_boolean("gpu_targets", False, "check a GPU, then time it for ten minutes")
 _OUT = flags.DEFINE_string("out", None, "a JSON file that keeps finished cells, to go on from")
@@ -94,7 +95,7 @@ def _gpu_targets() -> Iterator[Cell]:
 
 
 def _all_cells() -> Iterator[Cell]:
-    effort = Effort(_ROUNDS.value, 0.4)
+    effort = Effort(_ROUNDS.value, 0.4, tuple(_ONLY.value))
     for model in _MODELS.value:
         for batch in map(int, _BATCHES.value or WORKLOADS[model].batch_sizes):
             yield _step(model, batch, effort)
@@ -124,7 +125,7 @@ def main(argv: list[str]) -> None:
         raise SystemExit('JAX sees no GPU; install "jax[cuda13]", or leave --gpu_targets out')
     out, machine = _OUT.value and Path(_OUT.value), _machine()
     code = b"".join(path.read_bytes() for path in sorted(_SOURCE.rglob("*.py")))
-    setting = [machine, _ROUNDS.value, _TARGETS.value, zlib.crc32(code)]
+    setting = [machine, _ROUNDS.value, _TARGETS.value, _ONLY.value, zlib.crc32(code)]
     kept = json.loads(out.read_text()) if out and out.exists() else {"setting": setting}
     if kept.get("setting") != setting:
         raise SystemExit(f"{out} is from other code, flags or hardware; name another file")

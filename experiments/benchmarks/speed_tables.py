@@ -38,7 +38,11 @@ def _ratios(rows: list[dict[str, Any]]) -> list[Any]:
         return min(found, key=lambda row: row["step_ms"], default={})
 
     def ratio(top: dict[str, Any], bottom: dict[str, Any], field: str = "step_ms") -> str:
-        return f"{top[field] / bottom[field]:.2f}" if top and bottom else _MISSING
+        return (
+            f"{top[field] / bottom[field]:.2f}"
+            if top.get(field) and bottom.get(field)
+            else _MISSING
+        )
 
     peer, plain = fastest("vmap", "jax_privacy", "Opacus"), fastest(PLAIN)
     errors = [row["error"] for name, row in ran.items() if not name.startswith(OURS)]

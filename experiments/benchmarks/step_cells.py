@@ -21,7 +21,8 @@ PLAIN_BFLOAT16 = "JAX, bfloat16, not private"
 _TOLERANCE = 1e-2 if IS_CPU else 5e-2
 _BFLOAT16_TOLERANCE = 0.5
 _GRADIENT_BYTES = (2 if IS_CPU else 6) * 2**30  # of one chunk's per-example gradients
-_SLOW_SECONDS = 5  # a step that takes longer is timed once
+# A peer whose step takes over a second, and three times dpshift's, is timed once and not weighed.
+_SLOW_SECONDS, _SLOW_RATIO = 1, 3
 
 
 class Effort(NamedTuple):
@@ -60,8 +61,8 @@ def _makers(w: Workload, batch: int) -> Iterator[tuple[str, int | None, Callable
             yield name, size, functools.partial(Peer, name, w, batch, size)
     for mode in opacus_contenders.MODES:
         # Opacus pads nothing and compiles nothing, so it can try a larger chunk too.
-        larger = whole if mode == "ghost" and sizes != plain else min(whole, 4 * sizes[-1])
-        for size in dict.fromkeys([*sizes, *[larger] * (larger <= fits or mode == "ghost")]):
+        own = [*sizes, whole] if mode == "ghost" or whole <= fits else sizes
+        for size in dict.fromkeys([own[0], own[-1]]):
             make = functools.partial(opacus_contenders.Opacus, mode, w, batch, size)
             yield f"Opacus {mode}", size, make
 
@@ -122,28 +123,36 @@ def measure(w: Workload, batch: int, effort: Effort) -> list[dict[str, Any]]:
     jax.clear_caches()  # so that every first step compiles
     failed: dict[str, str] = {}
     entrants = _entrants(w, batch, effort, failed)
-    tries = 3 if entrants[0].first_seconds < 5 else 1
+    tries = 3 if max(entrant.first_seconds for entrant in entrants) < 5 else 1
     trial = meters.seconds_a_row([e.contender.steps for e in entrants], tries, 0.1)
     fastest = sorted(range(len(entrants)), key=trial.__getitem__, reverse=True)
     best = {entrants[number].name: number for number in fastest}
-    times = {number: trial[number] for number in sorted(best.values())}
-    quick = [number for number, a_row in times.items() if a_row * batch < _SLOW_SECONDS]
+    # One turn is too few to choose the baseline's chunk by.
+    plain = [number for number, entrant in enumerate(entrants) if entrant.name == PLAIN]
+    times = {number: trial[number] for number in sorted({*best.values(), *plain})}
+    slow = max(_SLOW_SECONDS / batch, _SLOW_RATIO * times[0])
+    quick = [number for number, a_row in times.items() if a_row < slow or number in plain]
     steps = [entrants[number].contender.steps for number in quick]
     times |= zip(
         quick, meters.seconds_a_row(steps, effort.rounds, effort.turn_seconds), strict=True
     )
+    for number in sorted(plain, key=times.__getitem__)[1:]:
+        del times[number]
     rows = []
-    for entrant, a_row in ((entrants[number], a_row) for number, a_row in times.items()):
+    for number, a_row in times.items():
+        name, chunk_size, contender, first_seconds, error = entrants[number]
+        seconds = a_row * batch
+        weighed = (
+            _peak_megabytes(w, contender, math.ceil(0.2 / seconds)) if number in quick else None
+        )
         rows.append(
             {
-                "contender": entrant.name,
-                "chunk": entrant.chunk_size,
-                "step_ms": 1e3 * a_row * batch,
-                "compile_s": None
-                if effort.is_hurried
-                else max(entrant.first_seconds - a_row * batch, 0),
-                "peak_mb": _peak_megabytes(w, entrant.contender, math.ceil(0.2 / (a_row * batch))),
-                "error": entrant.error,
+                "contender": name,
+                "chunk": chunk_size,
+                "step_ms": 1e3 * seconds,
+                "compile_s": None if effort.is_hurried else max(first_seconds - seconds, 0),
+                "peak_mb": weighed,
+                "error": error,
             }
         )
     return rows + [{"contender": n, "failed": why} for n, why in failed.items() if n not in best]
