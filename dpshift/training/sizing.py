@@ -92,7 +92,7 @@ def chunk_size(
     """The size that fits, and costs least in calls and padding over Poisson draws."""
     fits = _room(cost) / (width * cost.example)
     sizes = np.unique([m * 2**e for m in range(1, 33) for e in range(2, 14)] + [2])
-    sizes = sizes[sizes <= max(fits, 2)] if fits >= 1 else np.ones(1, int)
+    sizes = sizes[sizes <= fits] if fits >= 2 else np.ones(1, int)
     # A stack takes as many rounds as its largest draw needs.
     quantiles = ((np.arange(64) + 0.5) / 64) ** (1 / width)
     draws = stats.binom.ppf(quantiles, num_examples, batch_size / num_examples)

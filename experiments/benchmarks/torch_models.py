@@ -95,7 +95,8 @@ def _gpt2(layer: Next, tokens: Any, model: Any) -> Any:
 
 
 def _vit(layer: Next, images: Any, model: Any) -> Any:
-    x = functional.pad(layer("Conv", images).flatten(2).transpose(1, 2), (0, 0, 1, 0))
+    # Opacus's `ew` needs the convolution's gradient contiguous, which a transpose would not give.
+    x = functional.pad(torch.stack(layer("Conv", images).flatten(2).unbind(2), 1), (0, 0, 1, 0))
     x = _attention(layer, _with_places(layer, x), model.depth, model.width // HEAD_WIDTH)
     return layer("Dense", layer("LayerNorm", x[:, 0]))
 
