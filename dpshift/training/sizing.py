@@ -80,7 +80,8 @@ def _room(cost: Footprint) -> float:
     """The bytes that the chunks of one call may fill."""
     if hardware.is_cpu():
         # Each chunk reads every weight, so large models need chunks that outgrow the cache.
-        return _CPU_BYTES + 2 * cost.params
+        # Matrix products gain more from a longer chunk than XLA's convolutions do.
+        return _CPU_BYTES + (1 if cost.has_convolution else 2) * cost.params
     memory = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", _ACCELERATOR_BYTES)
     # Rounded, so that devices of one kind agree.
     return min(_ACCELERATOR_BYTES, 2 ** math.floor(math.log2(memory / 3)))
