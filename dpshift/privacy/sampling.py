@@ -181,11 +181,10 @@ def draw(
         return lots <= jnp.take(rates.thresholds, own, mode="clip")
 
     if not len(rates.counts):
-        size = num_examples + -num_examples % _WORD * (owners is None)
-        (lots,) = bits.words(key, 1, size)
         if owners is not None:
-            return _marks(joins(lots[owners], ...))
-        rows = jnp.arange(size)
+            return _marks(joins(bits.words(key, 1, num_examples)[0][owners], ...))
+        rows = jnp.arange(num_examples + -num_examples % _WORD)
+        (lots,) = bits.words(key, 1, len(rows))
         return _marks(joins(lots, jnp.minimum(rows, num_examples - 1)) & (rows < num_examples))
     hit, is_hit, lots = _throw_darts(key, num_examples, rates.counts)
     if owners is None:

@@ -6,7 +6,7 @@ import pytest
 
 from dpshift import DpshiftError, clipped_grad_sum, clipping_routes
 from dpshift.models import CifarCNN, GreyCNN, ResNet18, WideResNet, cnn, resnet
-from plain_loop import check_against_loop, normal
+from plain_loop import check_against_loop, flat, normal
 
 
 @pytest.mark.parametrize(
@@ -63,9 +63,9 @@ def test_resnet18_clips_in_one_pass_as_its_own_gradient_would():
     kernels = [route for path, route in routes.items() if path.endswith("kernel")]
     assert sorted(kernels) == ["convolution"] * 20 + ["dense"]
     total, _ = jax.jit(lambda p: clipped_grad_sum(loss, p, x, clip_norm=1e-3))(params)
-    ours = np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(total)]).astype(float)
+    ours = flat(total)
     grads = jax.jit(jax.grad(lambda p: loss(p, x[0], train=False)))(params)
-    plain = np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(grads)]).astype(float)
+    plain = flat(grads)
     assert np.linalg.norm(ours / 1e-3 - plain / np.linalg.norm(plain)) < 1e-3
 
 

@@ -53,11 +53,11 @@ def _through(op: Op, outputs: list[list[Term]], weights: Weights) -> list[tuple[
     if rule and len(outputs) == 1:
         left = []
         for term in outputs[0]:
-            results = {place: rule(op, place, term, weights) for place in places}
-            if any(result is None for result in results.values()):
-                left.append(term)
+            results = [(p, result) for p in places if (result := rule(op, p, term, weights))]
+            if len(results) == len(places):
+                passed += results
             else:
-                passed += [(place, result) for place, result in results.items() if result]
+                left.append(term)
         outputs = [left]
     return passed + (_by_derivative(op, places, outputs, weights) if any(outputs) else [])
 
