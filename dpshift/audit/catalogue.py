@@ -16,8 +16,8 @@ class Entry(NamedTuple):
 
     @property
     def is_slow(self) -> bool:
-        """Each of its trials is a whole fit from Python."""
-        return not self.builder.startswith("sgd.")
+        """Each of its trials is a whole fit from Python, or a step on many rows."""
+        return self.trials < 10_000
 
 
 _SGD = (100_000, 10_000)
@@ -32,6 +32,9 @@ MECHANISMS = {
     "bfloat16": Entry("sgd.targets.bfloat16", "the same with the model in half precision", *_SGD),
     "dp-is-sgd": Entry("sgd.targets.balanced", "the same with small groups drawn more", *_SGD),
     "persons": Entry("sgd.targets.persons", "the same with a person as the unit", *_SGD),
+    "reused-key": Entry("sgd.targets.reused_key", "two runs given one secret key", 10_000, 1024),
+    "low-bits": Entry("sgd.targets.low_bits", "the last bits, in float32 and float64", *_SGD),
+    "many-rows": Entry("sgd.targets.many_rows", "a person with 11,000 rows among 4,096", 2000, 256),
     "margin": Entry("margin.default", "the classifier's default method", 200, 25),
     "margin-paper": Entry("margin.paper", "the poster's method", 2000, 50),
     "featurizer": Entry("tables.featurizer", "the private quantiles of a table", 2000, 200),

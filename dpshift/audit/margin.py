@@ -1,6 +1,5 @@
 """Attacks on the classifier's two methods, through `fit_linear`."""
 
-import dataclasses
 from collections.abc import Callable
 
 import jax
@@ -22,17 +21,6 @@ _CANARY_ROWS = 16
 _PAPER_FEATURES = 64
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class _LastRowBlanked(Units):
-    """Rows as units, where the last one is gone and the public count stays."""
-
-    def per_row(self, values: np.ndarray) -> np.ndarray:
-        return values[: self.count - 1]
-
-    def counted(self, most: float) -> np.ndarray:
-        return np.ones(self.count - 1)
-
-
 def numbers_of(model: LinearModel) -> np.ndarray:
     return np.concatenate([model.weights.ravel(), model.intercept, model.cut, [model.margin]])
 
@@ -45,8 +33,8 @@ def default() -> Target:
     def fit(key: jax.Array, has_canary: bool, place: float) -> LinearModel:
         x = usual.copy()
         x[-1, 0] *= place
-        rows, units = (_ROWS, Units) if has_canary else (_ROWS - 1, _LastRowBlanked)
-        return fit_linear(key, x[:rows], y[:rows], classes=2, mu=mu, units=units(_ROWS))
+        rows = _ROWS if has_canary else _ROWS - 1
+        return fit_linear(key, x[:rows], y[:rows], classes=2, mu=mu, units=Units(_ROWS, rows=rows))
 
     def game(attack: str, place: float) -> Game:
         return transcript.game(lambda key, has: numbers_of(fit(key, has, place)), [attack])

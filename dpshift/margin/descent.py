@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from scipy import sparse
 
-from dpshift.privacy.noise import standard_normal
+from dpshift.privacy.noise import noisy_total
+from dpshift.privacy.summation import BLOCK_ROWS, Total
 
 _HIGHEST = jax.lax.Precision.HIGHEST
 _CHUNK_ENTRIES = 2**20
@@ -48,7 +49,9 @@ def noisy_descent(
     w = total = jnp.zeros((len(hinges), z.shape[1]), jnp.float32)
     for t in range(steps):
         pull = z.T @ ((z @ np.asarray(w).T < hinges) * row_weights)
-        w, total = _step(key, t, w, total, pull.T, mu, steps, count)
+        high = pull.T.astype(np.float32)
+        exact = Total(high, (pull.T - high).astype(np.float32))
+        w, total = _step(key, t, w, total, exact, mu, steps, count)
     return total / steps
 
 
@@ -58,7 +61,7 @@ def _step(
     t: Scalar,
     w: jax.Array,
     total: jax.Array,
-    pull: jax.Array,
+    pull: Total,
     mu: Scalar,
     steps: Scalar,
     count: Scalar,
@@ -66,8 +69,8 @@ def _step(
     stddev = jnp.sqrt(steps) / mu  # a unit moves a gradient by at most 1
     # The ball's radius over sqrt(steps * E|gradient|^2): the standard rate for a convex loss.
     step_size = jax.lax.rsqrt(steps * (count**2 + w.shape[1] * stddev**2))
-    noise = stddev * standard_normal(jax.random.fold_in(key, t), w.shape)
-    w = into_ball(w + step_size * (pull + noise)).astype(w.dtype)
+    noisy = noisy_total(jax.random.fold_in(key, t), pull, stddev)
+    w = into_ball(w + step_size * noisy).astype(w.dtype)
     return w, total + w
 
 
@@ -83,22 +86,22 @@ def _dense_descent(
 ) -> jax.Array:
     n, dim = z.shape
     # A chunk of rows stays in the cache between its two products.
-    chunks = math.ceil(n / min(max(_CHUNK_ENTRIES // dim, 64), 4096))
+    chunks = math.ceil(n / min(max(_CHUNK_ENTRIES // dim, 64), BLOCK_ROWS))
     size = math.ceil(n / chunks)
     zero = jnp.zeros((len(hinges), dim), z.dtype)
 
     def step(t: jax.Array, carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         w, total = carry
 
-        def add_chunk(chunk: jax.Array, pull: jax.Array) -> jax.Array:
+        def add_chunk(chunk: jax.Array, pull: Total) -> Total:
             start = jnp.minimum(chunk * size, n - size)
             rows, weights = (jax.lax.dynamic_slice_in_dim(a, start, size) for a in (z, row_weights))
             # The last chunk overlaps the one before, and no row may count twice.
             weights = jnp.where(start + jnp.arange(size) >= chunk * size, weights, 0)
             violated = jnp.where(rows @ w.T < hinges, weights[:, None], 0)
-            return pull + jnp.matmul(violated.T, rows, precision=_HIGHEST)
+            return pull.plus(jnp.matmul(violated.T, rows, precision=_HIGHEST))
 
-        pull = jax.lax.fori_loop(0, chunks, add_chunk, zero)
+        pull = jax.lax.fori_loop(0, chunks, add_chunk, Total(zero, zero))
         return _step(key, t, w, total, pull, mu, steps, count)
 
     return jax.lax.fori_loop(0, steps, step, (zero, zero))[1] / steps

@@ -1,11 +1,13 @@
 """The classifier as a scikit-learn estimator."""
 
 import contextlib
+import math
 import re
 import warnings
 from collections.abc import Iterator, Mapping, Sequence, Set
 from typing import Any, Self
 
+import jax
 import numpy as np
 import pandas as pd
 from sklearn.base import BaseEstimator, ClassifierMixin
@@ -15,6 +17,8 @@ from sklearn.utils.validation import check_is_fitted, check_X_y, validate_data
 
 from dpshift import checks
 from dpshift.checks import DpshiftError
+from dpshift.data.persons import person_numbers
+from dpshift.margin.classes import Count
 from dpshift.margin.fit import as_matrix, cautions, fit_linear
 from dpshift.margin.model import Matrix, best_class, class_probabilities
 from dpshift.privacy import keys
@@ -22,7 +26,10 @@ from dpshift.privacy.gaussian import gaussian_mu
 from dpshift.privacy.ledger import Ledger
 from dpshift.privacy.units import Units
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+_SEEDED = "the noise came from random_state, and a seed can be found; leave it at None"
+_FEW = 0.01  # a threshold under this share of the units is no cause for a warning
+_QUOTED = re.compile(r"(?s)(?<=to float): .*|:?\n(?:array=)?\[.*\]\.?")
 _VALIDATION: dict[str, Any] = {"accept_sparse": "csr", "ensure_all_finite": False}
 
 
@@ -32,7 +39,8 @@ class AdaptiveMarginClassifier(ClassifierMixin, BaseEstimator):
     Args:
       epsilon: the budget of one `fit`, with all its preprocessing and selection.
       delta: well below 1 / units.
-      classes: every possible label. None reads them from `y`, which the guarantee does not cover.
+      classes: every possible label. None pays for a noisy count of those in `y`, and leaves out
+        rows of any that are too rare to be shown.
       method: "default", or "paper" for the poster's algorithm.
       class_weight: None, "balanced" by noisy counts, or a dict from label to weight.
       selection: the score that chooses the margin: "auto", "accuracy", "balanced_accuracy" or
@@ -41,7 +49,7 @@ class AdaptiveMarginClassifier(ClassifierMixin, BaseEstimator):
         label, and "auto" uses it only where None would miss most of one. A number is the
         probability from which the second of `classes` is predicted.
       rescale_columns: False keeps the columns' relative sizes.
-      random_state: None takes a secret from the operating system. A known seed voids the guarantee.
+      random_state: None takes a secret from the operating system. With a seed, epsilon is infinite.
 
     Attributes:
       classes_: the labels, sorted.
@@ -77,12 +85,30 @@ class AdaptiveMarginClassifier(ClassifierMixin, BaseEstimator):
 
     def fit(self, X: Matrix, y: Any, groups: Any = None) -> Self:
         """`groups` names each row's person, and makes the person the unit of privacy."""
-        mu = gaussian_mu(self.epsilon, self.delta)
-        with _naming_missing_cells():
+        gaussian_mu(self.epsilon, self.delta)  # checks both
+        if self.method == "paper" and not self.rescale_columns:
+            raise DpshiftError(
+                'rescale_columns belongs to the default method, and "paper" rescales none; leave '
+                "it out"
+            )
+        with _without_cells():
             rows, y = check_X_y(X, y, estimator=self, **_VALIDATION)
-        classes, units = self._classes(y), _units(groups, len(y))
+        key, units = keys.key_from(self.random_state), _units(groups, len(y))
+        rows, set_aside, charges = as_matrix(rows), 0.0, []
+        if self.classes is None:
+            set_aside = Count.delta_within(self.delta)
+        mu = gaussian_mu(self.epsilon, self.delta - set_aside)
+        if self.classes is None:
+            key, count_key = jax.random.split(key)
+            count = Count.within(mu, set_aside, units.count)
+            classes, is_kept = _counted_classes(count_key, count, y, units)
+            if not is_kept.all():
+                rows, y, units = rows[is_kept], y[is_kept], units.keeping(is_kept)
+            mu, charges = math.sqrt(mu**2 - count.mu**2), [count.charge]
+        else:
+            classes = self._declared_classes()
         model = fit_linear(
-            keys.key_from(self.random_state),
+            key,
             rows,
             _class_numbers(y, classes),
             classes=len(classes),
@@ -94,19 +120,14 @@ class AdaptiveMarginClassifier(ClassifierMixin, BaseEstimator):
             threshold=self._threshold(classes),
             rescale_columns=self.rescale_columns,
         )
-        gaps = {
-            "the list of classes, which was read from y": self.classes is None,
-            "anyone who knows random_state, which pickles and clones keep": (
-                self.random_state is not None
-            ),
-        }
-        self.ledger_ = Ledger.of(
-            model.charges,
+        ledger = Ledger.of(
+            [*charges, *model.charges],
             epsilon=self.epsilon,
             delta=self.delta,
             unit="one row" if groups is None else "one person",
-            not_covered=[gap for gap, applies in gaps.items() if applies],
+            threshold_delta=set_aside,
         )
+        self.ledger_ = ledger if self.random_state is None else ledger.voided(_SEEDED)
         for caution in cautions(self.epsilon, self.delta, units):
             warnings.warn(caution, stacklevel=2)
         # Only now, so that a refit that fails leaves the earlier fit whole.
@@ -131,31 +152,18 @@ class AdaptiveMarginClassifier(ClassifierMixin, BaseEstimator):
 
     def _scores(self, X: Matrix) -> np.ndarray:
         check_is_fitted(self, "coef_")
-        with _naming_missing_cells():
+        with _without_cells():
             X = as_matrix(validate_data(self, X, reset=False, **_VALIDATION))
         return X @ self.coef_.T + self.intercept_
 
-    def _classes(self, y: np.ndarray) -> np.ndarray:
-        if self.classes is not None:
-            declared = np.asarray(
-                list(self.classes) if isinstance(self.classes, Set) else self.classes
-            )
-            if declared.ndim != 1 or not 2 <= len(declared) == len(pd.unique(declared)):
-                raise DpshiftError(
-                    f"classes must list two or more labels once, not {self.classes!r}"
-                )
-            if len({isinstance(label, str) for label in self.classes}) > 1:
-                raise DpshiftError(f"classes must be all text or all numbers, not {self.classes!r}")
-            return np.sort(declared)
-        check_classification_targets(y)
-        if len(seen := np.unique(y)) < 2:
-            raise DpshiftError("y holds only one class; name all the possible ones in `classes`")
-        warnings.warn(
-            "the classes were read from y, which the guarantee does not cover: a label that one "
-            "row has would show. Name them in `classes`.",
-            stacklevel=3,
-        )
-        return seen
+    def _declared_classes(self) -> np.ndarray:
+        given: Any = self.classes
+        declared = np.asarray(list(given) if isinstance(given, Set) else given)
+        if declared.ndim != 1 or not 2 <= len(declared) == len(pd.unique(declared)):
+            raise DpshiftError(f"classes must list two or more labels once, not {given!r}")
+        if len({isinstance(label, str) for label in given}) > 1:
+            raise DpshiftError(f"classes must be all text or all numbers, not {given!r}")
+        return np.sort(declared)
 
     def _threshold(self, classes: np.ndarray) -> Any:
         """A number is meant for the second class as declared, which sorting may have put first."""
@@ -185,11 +193,20 @@ class AdaptiveMarginClassifier(ClassifierMixin, BaseEstimator):
     def __setstate__(self, state: dict[str, Any]) -> None:
         if (version := state.pop("format_version")) > FORMAT_VERSION:
             raise DpshiftError(f"this pickle has format version {version}; upgrade dpshift")
+        if version == 1:
+            _from_version_1(state)
         super().__setstate__(state)
 
 
+def _from_version_1(state: dict[str, Any]) -> None:
+    """Its ledger gave a finite epsilon, and listed beside it what made that untrue."""
+    if (ledger := state.get("ledger_")) and (gaps := vars(ledger).get("not_covered")):
+        state["ledger_"] = ledger.voided(f"this fit does not cover {' or '.join(gaps)}")
+
+
 @contextlib.contextmanager
-def _naming_missing_cells() -> Iterator[None]:
+def _without_cells() -> Iterator[None]:
+    """scikit-learn's messages quote the rows, which are private."""
     try:
         yield
     except TypeError as error:
@@ -198,17 +215,46 @@ def _naming_missing_cells() -> Iterator[None]:
         raise DpshiftError(
             "X or y holds pd.NA; fill such cells with a constant, and drop rows without a label"
         ) from error
+    except ValueError as error:
+        if (message := _QUOTED.sub("", str(error))) == str(error):
+            raise
+        raise DpshiftError(f"X must be a table of real numbers: {message}") from None
+
+
+def _counted_classes(
+    key: jax.Array, count: Count, y: np.ndarray, units: Units
+) -> tuple[np.ndarray, np.ndarray]:
+    """The labels that pass, sorted, and which rows have one of them."""
+    with warnings.catch_warnings(action="ignore"):  # one row could decide its warning
+        check_classification_targets(y)
+    seen, codes = np.unique(y, return_inverse=True)
+    passes, are_some_missing = count.passing(key, codes, units)
+    rule = f"a class needs about {count.threshold:.0f} units to be found at this epsilon"
+    if passes.sum() < 2:
+        raise DpshiftError(
+            f"y shows one class or none, since {rule}; name every possible label in classes="
+        )
+    if are_some_missing or count.threshold > _FEW * units.count:
+        warnings.warn(
+            f"{passes.sum()} classes were found, and rows of any other are left out: {rule}. Name "
+            "every possible label in classes=",
+            stacklevel=3,
+        )
+    # The width of an array of text would show the longest label that was left out.
+    classes = np.array(seen[passes].tolist(), y.dtype.kind if y.dtype.kind in "US" else y.dtype)
+    return classes, passes[codes]
 
 
 def _class_numbers(y: np.ndarray, classes: np.ndarray) -> np.ndarray:
     codes, seen = pd.factorize(y, use_na_sentinel=False)
-    numbers = {label: number for number, label in enumerate(classes.tolist())}
-    if unknown := [label for label in seen.tolist() if label not in numbers]:
+    known = {label: number for number, label in enumerate(classes.tolist())}
+    numbers = np.array([known.get(label, -1) for label in seen.tolist()])[codes]
+    if numbers.min() < 0:
         raise DpshiftError(
-            f"y holds the label {unknown[0]!r}, which is not in classes={classes.tolist()}; add it "
-            "there, or drop those rows"
+            f"the label of row {numbers.argmin()} is not in classes={classes.tolist()}; add it "
+            "there, or drop such rows"
         )
-    return np.array([numbers[label] for label in seen.tolist()])[codes]
+    return numbers
 
 
 def _units(groups: Any, rows: int) -> Units:
@@ -218,13 +264,4 @@ def _units(groups: Any, rows: int) -> Units:
         raise DpshiftError(
             f"groups must name a person for each of {rows} rows, not {np.shape(groups)}"
         )
-    # As objects, or one float among long ids would round them all.
-    codes, ids = pd.factorize(pd.Series(groups, dtype=object))
-    if codes.min() < 0:
-        raise DpshiftError(f"groups is missing at row {codes.argmin()}; name that row's person")
-    if len({isinstance(person, str) for person in ids}) > 1:
-        raise DpshiftError(
-            'groups mixes text and numbers, as in 7 and "7"; convert all to one type'
-        )
-    unpadded = [person.strip() if isinstance(person, str) else person for person in ids]
-    return Units.of_persons(pd.factorize(pd.Series(unpadded, dtype=object))[0][codes])
+    return Units.of_persons(person_numbers(groups, "groups"))

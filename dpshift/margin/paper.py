@@ -23,10 +23,11 @@ def fit_paper(
     if goal.selection not in ("auto", "accuracy"):
         raise DpshiftError(f"selection by {goal.selection} needs the default method")
     budget, counted = Budget(key, mu, _SHARES), units.counted(1)
+    shares = None if units.index is None else counted
     positives = [1] if classes == 2 else range(classes)
     searches = tuple(
         jax.device_get(
-            search_at(part.key, x, y == c, mu=part.mu, row_weights=counted, count=units.count)
+            search_at(part.key, x, y == c, mu=part.mu, row_weights=shares, count=units.count)
         )
         for c, part in zip(positives, budget[Use.SEARCH].split(len(positives)), strict=True)
     )

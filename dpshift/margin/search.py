@@ -15,7 +15,7 @@ from dpshift.checks import DpshiftError
 from dpshift.margin import descent, projection
 from dpshift.margin.projection import Projection
 from dpshift.margin.unit_rows import clip_rows, clip_sparse_rows
-from dpshift.privacy import gaussian, keys
+from dpshift.privacy import gaussian, keys, summation
 from dpshift.privacy.selection import noisy_argmin
 
 CONVERSIONS = ("exact", "poster")
@@ -68,11 +68,6 @@ def search_mu(epsilon: float, delta: float, conversion: str) -> float:
     return epsilon / (2 * math.sqrt(2 * math.log(1 / delta)))
 
 
-def sum_bound(n: int) -> float:
-    """How far one unit can move a float32 sum over n: by 1, and by the sum's own last digits."""
-    return 1 + n * 2.0**-21
-
-
 def margin_search(
     key: jax.Array,
     x: Any,
@@ -90,7 +85,8 @@ def margin_search(
     the keyword arguments are static.
 
     Args:
-      key: draws the projections and the noise. It must stay secret, and serve no other run.
+      key: draws the projections and the noise. A guarantee needs a `secret_key()` that serves
+        no other call.
       x: (n, features), dense or, outside `jit`, SciPy sparse. Longer rows are scaled down to norm
         1; rows that are not finite count as 0.
       y: (n,) labels: -1/+1, 0/1 or booleans.
@@ -137,12 +133,16 @@ def search_at(
         raise DpshiftError(f"x must be (n, features) and y (n,), not {x.shape} and {y.shape}")
     if not isinstance(y, jax.core.Tracer) and not np.isin(y, (-1, 0, 1)).all():
         raise DpshiftError("y must be -1/+1, 0/1 or booleans; pass `y == positive_class`")
-    row_weights = _checked_weights(row_weights, len(y))
+    has_weights, row_weights = row_weights is not None, _checked_weights(row_weights, len(y))
+    if has_weights:  # light rows first, or a large running sum would round them
+        order = jnp.argsort(row_weights)
+        x, y = x.tocsr()[np.asarray(order)] if sparse.issparse(x) else x[order], y[order]
+        row_weights = row_weights[order]
     n = len(y) if count is None else checks.integer("count", count, at_least=1)
     checks.integer("max_steps", max_steps, at_least=1)
     dims = search_dims(n, x.shape[1], failure_probability, is_sparse=sparse.issparse(x))
     # Every margin pays for one descent and one score; mu composes in squares.
-    each = checks.number("mu", mu, above=0) / math.sqrt(2 * len(dims)) / sum_bound(n)
+    each = checks.number("mu", mu, above=0) / math.sqrt(2 * len(dims)) / summation.allowance(n)
     steps = {dim: descent.descent_steps(n, dim, each, max_steps) for dim in dims}
     search = _search if sparse.issparse(x) else _compiled_search
     return search(key, x, y, row_weights, each, steps, dims, n)
@@ -218,7 +218,8 @@ def _search(
         noise_key, hinges = jax.random.fold_in(training_key, members[0]), grid[members] / 3
         w = descent.noisy_descent(noise_key, rows, row_weights, hinges, mu, steps[dim], float(n))
         scores = rows @ np.asarray(w).T if sparse.issparse(rows) else rows @ w.T
-        errors.append(jnp.where(scores <= 0, row_weights[:, None], 0).sum(axis=0))
+        wrong = jnp.where(scores <= 0, row_weights[:, None], 0)
+        errors.append(summation.Total(wrong).over_blocks().rounded())
         candidates.append(jnp.pad(w, ((0, 0), (0, z.shape[1] - dim))))
         firsts += members[:1] * len(members)
     best, noisy_errors = noisy_argmin(selection_key, jnp.concatenate(errors), mu)

@@ -11,7 +11,7 @@ import numpy as np
 
 from dpshift import checks
 from dpshift.checks import DpshiftError
-from dpshift.privacy import batchnorm
+from dpshift.privacy import batchnorm, keys, summation
 from dpshift.privacy.onepass import gradients, norms, terms
 from dpshift.privacy.onepass.factors import widen
 from dpshift.privacy.onepass.terms import Term
@@ -50,8 +50,9 @@ def clipped_grad_sum(
 ) -> tuple[Any, ClipInfo]:
     """Sums the gradients of a batch, after scaling each down to a norm of at most `clip_norm`.
 
-    Adding or removing one example moves the sum by at most `clip_norm`, up to float32 rounding. An
-    example whose gradient or squared norm is not finite contributes zero.
+    Adding or removing one example moves the sum by at most `clip_norm`, up to the rounding that
+    `Plan.noise_stddev` pays for. An example whose gradient or squared norm is not finite
+    contributes zero.
 
     Args:
       loss_fn: `loss_fn(params, example)`, the scalar loss of one example.
@@ -78,21 +79,32 @@ def clipped_grad_sum(
         losses, aux = jax.vmap(loss, (None, 0))(leaves, examples)
         return jax.tree.map(_zeros, params), ClipInfo(losses, jnp.zeros(0), jnp.zeros(0), aux)
 
-    differentiate = gradients.in_one_pass if method == "auto" else gradients.by_vmap
-    regions, losses, aux = differentiate(loss, leaves, examples)
-    _report_slow(leaf_paths(params), leaves, regions)
-    squared, weighted_sums = norms.measure([region for own in regions for region in own], size)
-    underflow = sum(leaf.size for leaf in leaves) * float(jnp.finfo(jnp.float32).tiny)
-    bounds = jnp.sqrt(squared + underflow)
-    weights = jnp.where(mask & jnp.isfinite(bounds), jnp.minimum(1, clip_norm / bounds), 0)
-    parts = iter(weighted_sums(weights))
-    sums = [
-        functools.reduce(jnp.add, [next(parts) for _ in own] or [_zeros(leaf)])
-        for own, leaf in zip(regions, leaves, strict=True)
-    ]
-    total = jax.tree.unflatten(jax.tree.structure(params), sums)
-    info = ClipInfo(jnp.where(mask, losses, 0), jnp.where(mask, jnp.sqrt(squared), 0), weights, aux)
-    return total, info
+    def clipped(examples: Any, mask: jax.Array, clip_norm: Any) -> tuple[Any, ClipInfo]:
+        differentiate = gradients.in_one_pass if method == "auto" else gradients.by_vmap
+        regions, losses, aux = differentiate(loss, leaves, examples)
+        _report_slow(leaf_paths(params), leaves, regions)
+        squared, weighted_sums = norms.measure([r for own in regions for r in own], len(mask))
+        underflow = sum(leaf.size for leaf in leaves) * float(jnp.finfo(jnp.float32).tiny)
+        bounds = jnp.sqrt(squared + underflow)
+        weights = jnp.where(mask & jnp.isfinite(bounds), jnp.minimum(1, clip_norm / bounds), 0)
+        parts = iter(weighted_sums(weights))
+        sums = [
+            functools.reduce(jnp.add, [next(parts) for _ in own] or [_zeros(leaf)])
+            for own, leaf in zip(regions, leaves, strict=True)
+        ]
+        lengths = jnp.where(mask, jnp.sqrt(squared), 0)
+        info = ClipInfo(jnp.where(mask, losses, 0), lengths, weights, aux)
+        return jax.tree.unflatten(jax.tree.structure(params), sums), info
+
+    if size <= summation.BLOCK_ROWS:
+        return clipped(examples, mask, clip_norm)
+    examples, mask, clips = summation.in_blocks(
+        (examples, mask, jnp.broadcast_to(clip_norm, size)), size
+    )
+    is_row = (jnp.arange(mask.size) < size).reshape(mask.shape)
+    sums, info = jax.vmap(clipped)(examples, mask & is_row, clips)
+    info = jax.tree.map(lambda x: x.reshape(mask.size, *x.shape[2:])[:size], info)
+    return summation.Total(sums).over_blocks().rounded(), info
 
 
 def clipping_routes(
@@ -212,6 +224,6 @@ def _prepare(
 
     batch = jax.tree.map(jnp.asarray, batch)
     _refuse_sums_across_devices(leaves, batch)
-    examples = (batch,) if key is None else (batch, jax.random.split(key, size))
+    examples = (batch,) if key is None else (batch, jax.random.split(keys.ordinary(key), size))
     batchnorm.refuse_updates(loss, leaves, gradients.one_example(examples))
     return loss, leaves, examples, size

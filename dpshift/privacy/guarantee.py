@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from typing import Any, Self
 
 from dpshift import formats
 
@@ -15,18 +16,33 @@ def unit_name(person: str | None) -> str:
 
 @dataclasses.dataclass(frozen=True)
 class Guarantee:
-    """(epsilon, delta)-differential privacy, with everything needed to quote it."""
+    """(epsilon, delta)-differential privacy, with everything needed to quote it.
+
+    Attributes:
+      note: what it leaves out, or why its epsilon is infinite.
+    """
 
     epsilon: float
     delta: float
     accountant: str
     unit: str = ROW
     relation: str = "add/remove"
+    note: str = dataclasses.field(default="", compare=False)
+
+    def voided(self, reason: str) -> Self:
+        """That of the same run where its noise may be known."""
+        if math.isinf(self.epsilon):
+            return self
+        return dataclasses.replace(self, epsilon=math.inf, accountant="none", note=reason)
+
+    def as_record(self) -> dict[str, Any]:
+        return {name: value for name, value in dataclasses.asdict(self).items() if name != "note"}
 
     def __str__(self) -> str:
         if math.isinf(self.epsilon):
-            return "not private (epsilon = inf)"
+            return f"not private (epsilon = inf){self.note and ': '}{self.note}"
         return (
             f"epsilon = {formats.upper_bound(self.epsilon, 5)} at delta = {self.delta:g} "
             f"(unit: {self.unit}; neighbours: {self.relation}; accountant: {self.accountant})"
+            f"{self.note and '; '}{self.note}"
         )

@@ -1,34 +1,107 @@
-"""Keys that nobody knows. A run whose key is known has no guarantee."""
+"""Secret keys, which nobody knows, and seeded ones, whose runs repeat and have no guarantee."""
 
 import os
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental import io_callback
 
-from dpshift import checks
+from dpshift import checks, forks
 from dpshift.checks import DpshiftError
+from dpshift.privacy import chacha
+
+_THREEFRY = "threefry2x32"
+_NONCE = jax.ShapeDtypeStruct((4,), jnp.uint32)
+
+
+def _from_system(words: int) -> np.ndarray:
+    return np.frombuffer(os.urandom(4 * words), np.uint32)
+
+
+def _secret(words: Any) -> jax.Array:
+    return jax.random.wrap_key_data(words, impl=chacha.KIND)
 
 
 def secret_key() -> jax.Array:
-    """A key filled from the operating system; an integer seed would keep only 32 bits.
+    """A JAX key of 256 bits from the operating system, whose generator is ChaCha20.
 
-    Take a new one for each run: two runs that share noise can cancel it.
+    Only a run under such a key, or under one split or folded from it, has a guarantee.
     """
-    return _from_bytes(os.urandom(8))
+    forks.check_not_forked()
+    return _secret(jnp.asarray(_from_system(chacha.KEY_WORDS)))
+
+
+def is_secret(key: jax.Array) -> bool:
+    return is_key(key) and key.dtype == jax.random.key_dtype(chacha.KIND)
 
 
 def key_from(seed: int | np.random.RandomState | np.random.Generator | None) -> jax.Array:
     """A secret key for None, and otherwise one that anyone with the seed can make again."""
+    forks.check_not_forked()
     if seed is None:
         return secret_key()
     if not isinstance(seed, np.random.RandomState | np.random.Generator):
         seed = np.random.default_rng(checks.integer("the seed", seed, at_least=0))
-    return _from_bytes(seed.bytes(8))
+    return jax.random.wrap_key_data(jnp.frombuffer(seed.bytes(8), jnp.uint32), impl=_THREEFRY)
 
 
-def _from_bytes(raw: bytes) -> jax.Array:
-    return jax.random.wrap_key_data(jnp.frombuffer(raw, jnp.uint32), impl="threefry2x32")
+def fresh(key: jax.Array) -> jax.Array:
+    """A secret key with new bits from the operating system mixed in; a seeded one as it is."""
+    if not is_secret(key):
+        return key
+    return _secret(jax.random.key_data(key) ^ _from_system(chacha.KEY_WORDS))
+
+
+def ordinary(key: jax.Array) -> jax.Array:
+    """A key of JAX's usual kind, for what need not be secret: starting values and dropout.
+
+    It tells nothing of the key that it comes from, and every function of `jax.random` takes it.
+    """
+    if not is_secret(key):
+        return key
+    return jax.random.wrap_key_data(jax.random.bits(key, (2,), jnp.uint32), impl=_THREEFRY)
+
+
+def is_tracing() -> bool:
+    return isinstance(jax.lax.add(0, 0), jax.core.Tracer)
+
+
+def new_nonce() -> jax.Array:
+    """128 bits from the operating system. A compiled function draws them each time that it runs."""
+    if is_tracing():
+        return io_callback(lambda: _from_system(_NONCE.size), _NONCE)
+    return jnp.asarray(_from_system(_NONCE.size))
+
+
+@jax.jit
+def with_nonce(key: jax.Array, nonce: jax.Array) -> jax.Array:
+    """A secret key that shares no bits with that of any other nonce, even a published one."""
+    return _secret(chacha.blocks(jax.random.key_data(key), nonce[:, None])[0, : chacha.KEY_WORDS])
+
+
+def one_for_each(nonce: jax.Array, *trees: Any) -> jax.Array:
+    """Under a `vmap` over any of these arrays, each run gets a nonce of its own."""
+    traced = [x for x in jax.tree.leaves(trees) if isinstance(x, jax.core.Tracer) and not is_key(x)]
+    # Empty, so that a nonce cannot depend on the data.
+    empty = [jax.lax.stop_gradient(x).ravel()[:0].astype(jnp.uint32) for x in traced]
+    return _numbered(nonce, empty) if traced else nonce
+
+
+@jax.custom_batching.custom_vmap
+def _numbered(nonce: jax.Array, mapped: list[jax.Array]) -> jax.Array:
+    return nonce
+
+
+@_numbered.def_vmap
+def _number_the_runs(size: int, _: Any, nonce: jax.Array, mapped: list[jax.Array]) -> Any:
+    def numbered(nonce: jax.Array, number: jax.Array) -> jax.Array:
+        return chacha.blocks(jnp.full(chacha.KEY_WORDS, number), nonce[:, None])[0, : _NONCE.size]
+
+    # An outer `vmap` has its turn first.
+    nonces = jnp.broadcast_to(_numbered(nonce, mapped), (size, *nonce.shape[-1:]))
+    return jax.vmap(numbered)(nonces, jnp.arange(size, dtype=jnp.uint32)), True
 
 
 def is_key(x: object) -> bool:
@@ -36,5 +109,6 @@ def is_key(x: object) -> bool:
 
 
 def check_key(key: object) -> None:
+    forks.check_not_forked()
     if not hasattr(key, "dtype") or jnp.issubdtype(key.dtype, jnp.signedinteger):
         raise DpshiftError(f"key must be a JAX key such as dpshift.secret_key(), not {key!r}")

@@ -23,15 +23,20 @@ def composed_mu(charges: Iterable[Charge]) -> float:
 
 @dataclasses.dataclass(frozen=True)
 class Ledger:
-    """Every use of the data. It cannot be made unless they compose to the guarantee or better."""
+    """Every use of the data. It cannot be made unless they compose to the guarantee or better.
+
+    Attributes:
+      threshold_delta: the part of delta that is the chance of a lone value passing a threshold.
+    """
 
     guarantee: Guarantee
     charges: tuple[Charge, ...]
-    not_covered: tuple[str, ...] = ()
+    threshold_delta: float = 0.0
 
     def __post_init__(self) -> None:
+        epsilon, delta = self.guarantee.epsilon, self.guarantee.delta - self.threshold_delta
         # `gaussian_mu` rounds down by 1e-9, which leaves room for the rounding of shares.
-        if not self.mu <= gaussian_mu(self.guarantee.epsilon, self.guarantee.delta) * (1 + 1e-12):
+        if epsilon != math.inf and not self.mu <= gaussian_mu(epsilon, delta) * (1 + 1e-12):
             raise ValueError(f"charges of mu = {self.mu} exceed {self.guarantee}")
 
     @classmethod
@@ -42,10 +47,13 @@ class Ledger:
         epsilon: float,
         delta: float,
         unit: str,
-        not_covered: Iterable[str] = (),
+        threshold_delta: float = 0.0,
     ) -> "Ledger":
         guarantee = Guarantee(float(epsilon), float(delta), "Gaussian DP", unit)
-        return cls(guarantee, tuple(charges), tuple(not_covered))
+        return cls(guarantee, tuple(charges), threshold_delta)
+
+    def voided(self, reason: str) -> "Ledger":
+        return dataclasses.replace(self, guarantee=self.guarantee.voided(reason))
 
     @property
     def mu(self) -> float:
@@ -54,13 +62,14 @@ class Ledger:
     @property
     def neighbours(self) -> str:
         """What the guarantee's relation means, for a reader who has only the model."""
-        replacing = formats.upper_bound(gaussian_epsilon(2 * self.mu, self.guarantee.delta), 3)
-        return (
-            "The number of units is public, and a neighbour blanks one. "
-            f"Replacing one has epsilon = {replacing}."
-        )
+        blanking = "The number of units is public, and a neighbour blanks one."
+        if self.guarantee.epsilon == math.inf:
+            return blanking
+        replacing = gaussian_epsilon(2 * self.mu, self.guarantee.delta - 2 * self.threshold_delta)
+        return f"{blanking} Replacing one has epsilon = {formats.upper_bound(replacing, 3)}."
 
     def __str__(self) -> str:
         lines = [f"  {(mu / self.mu) ** 2:6.1%}  mu {mu:<9.4g} {use}" for use, mu in self.charges]
-        gaps = [f"Not covered: {gap}." for gap in self.not_covered]
-        return "\n".join([str(self.guarantee), *lines, self.neighbours, *gaps])
+        if self.threshold_delta:
+            lines.append(f"  delta {self.threshold_delta:g}: that a label of one unit shows")
+        return "\n".join([str(self.guarantee), *lines, self.neighbours])

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from dpshift import checks
 from dpshift.checks import DpshiftError
-from dpshift.privacy import accounting, sampling, stability
+from dpshift.privacy import accounting, sampling, stability, summation
 from dpshift.privacy.guarantee import Guarantee, unit_name
 
 
@@ -26,7 +26,7 @@ class Plan:
       num_examples: the number of rows, or with `unit` of persons. It is taken to be public.
       batch_size: the expected size of a Poisson batch, and the divisor of every noisy sum.
       steps: the number of updates.
-      noise_multiplier: sigma; the noise on a sum has standard deviation sigma * clip_norm.
+      noise_multiplier: sigma, the noise's standard deviation over the most that a unit can add.
       clip_norm: the bound on one example's gradient. `inf`, with sigma 0, is ordinary SGD.
       delta: the delta at which epsilon is stated.
       group_sizes: if given, each group fills an equal share of a batch (DP-IS-SGD), and every row
@@ -123,8 +123,9 @@ class Plan:
 
     @property
     def noise_stddev(self) -> float:
-        """The standard deviation of the noise on a batch's clipped sum."""
-        return self.noise_multiplier * self.clip_norm if self.noise_multiplier else 0.0
+        """That of the noise on a batch's sum: sigma * clip_norm, and a little more for rounding."""
+        allowance = summation.allowance(self.batch_size)
+        return self.noise_multiplier * self.clip_norm * allowance if self.noise_multiplier else 0.0
 
     @property
     def protected(self) -> str:

@@ -4,7 +4,7 @@ import decimal
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -47,10 +47,12 @@ class Marks(NamedTuple):
     Attributes:
       words: 32 rows each, the first in the lowest bit.
       ends: how many rows are marked up to the end of each word.
+      order: the row that each bit stands for, if not its own number.
     """
 
     words: jax.Array
     ends: jax.Array
+    order: jax.Array | None = None
 
     @property
     def size(self) -> jax.Array:
@@ -66,7 +68,8 @@ class Marks(NamedTuple):
         skipped = places - self.ends[number] + _count(word)
         up_to_each_bit = _count(word[:, None] << jnp.arange(_WORD, dtype=jnp.uint32))
         bit = jnp.sum(up_to_each_bit <= skipped[:, None], axis=1, dtype=number.dtype)
-        return jnp.where(self.size > 0, number * _WORD + bit, 0), mask
+        rows = jnp.where(self.size > 0, number * _WORD + bit, 0)
+        return rows if self.order is None else self.order[rows], mask
 
 
 def _count(words: jax.Array) -> jax.Array:
@@ -140,7 +143,7 @@ class Members(NamedTuple):
     """Each person's rows, so that a draw need not look at anyone else's.
 
     Attributes:
-      order: the rows by person, and then by group.
+      order: the rows in the order of `_by_person`.
       starts: (persons, runs + 1) places in `order`, between which a person's rows are of one group.
     """
 
@@ -149,15 +152,21 @@ class Members(NamedTuple):
 
     @classmethod
     def of(cls, owners: np.ndarray, groups: np.ndarray | None) -> "Members":
-        keys = np.stack([owners] if groups is None else [groups, owners])
-        order = np.lexsort(keys).astype(np.int32)
-        firsts = np.flatnonzero(np.diff(keys[:, order], prepend=-1).any(axis=0))
+        counts, keys = np.bincount(owners), [owners] if groups is None else [groups, owners]
+        order = _by_person(np, counts, keys).astype(np.int32)
+        firsts = np.flatnonzero(np.diff(np.stack(keys)[:, order], prepend=-1).any(axis=0))
         persons = owners[order[firsts]]
-        runs = np.arange(len(firsts)) - np.searchsorted(persons, persons)
-        ends = np.cumsum(np.bincount(owners), dtype=np.int32)
-        starts = np.repeat(ends[:, None], runs.max() + 2, axis=1)
+        _, first_runs = np.unique(persons, return_index=True)
+        starts = firsts[first_runs] + counts
+        runs = np.arange(len(firsts)) - first_runs[persons]
+        starts = np.repeat(starts[:, None], runs.max() + 2, axis=1).astype(np.int32)
         starts[persons, runs] = firsts
         return cls(order, starts)
+
+
+def _by_person(xp: Any, counts: Any, keys: list[Any]) -> Any:
+    """Persons with more rows come first: a small share added to a large sum would be rounded."""
+    return xp.lexsort([*keys, -counts[keys[-1]]])
 
 
 def draw(
@@ -180,9 +189,20 @@ def draw(
         own = 0 if groups is None else jnp.asarray(groups)[rows]
         return lots <= jnp.take(rates.thresholds, own, mode="clip")
 
+    def of_persons(drawn: Callable[[jax.Array], jax.Array]) -> Marks:
+        keys = [owners] if groups is None else [jnp.asarray(groups), owners]
+        order = (
+            jnp.asarray(members.order)
+            if members
+            else _by_person(jnp, jnp.bincount(owners, length=num_examples), keys)
+        )
+        return _marks(drawn(order))._replace(order=order)
+
+    owners = None if owners is None else jnp.asarray(owners)
     if not len(rates.counts):
         if owners is not None:
-            return _marks(joins(bits.words(key, 1, num_examples)[0][owners], ...))
+            (own,) = bits.words(key, 1, num_examples)
+            return of_persons(lambda rows: joins(own[owners[rows]], rows))
         rows = jnp.arange(num_examples + -num_examples % _WORD)
         (lots,) = bits.words(key, 1, len(rows))
         return _marks(joins(lots, jnp.minimum(rows, num_examples - 1)) & (rows < num_examples))
@@ -191,11 +211,13 @@ def draw(
         return Hits(hit, jnp.cumsum(is_hit & joins(lots, hit), dtype=jnp.int32))
     if members is None:
         slots = jnp.full(num_examples, -1).at[hit].max(jnp.where(is_hit, jnp.arange(len(hit)), -1))
-        return _marks((slots[owners] >= 0) & joins(lots[slots[owners]], ...))
+        slots = slots[owners]
+        return of_persons(lambda rows: (slots[rows] >= 0) & joins(lots[slots[rows]], rows))
     order, bounds = jnp.asarray(members.order), jnp.asarray(members.starts)[hit]
     is_drawn = is_hit[:, None] & joins(lots[:, None], order[bounds[:, :-1]])
-    ends = jnp.cumsum(jnp.diff(bounds) * is_drawn, dtype=jnp.int32)
-    return Hits(bounds[:, :-1].ravel(), ends, order)
+    in_order = jnp.argsort(bounds[:, 0])
+    ends = jnp.cumsum((jnp.diff(bounds) * is_drawn)[in_order], dtype=jnp.int32)
+    return Hits(bounds[in_order, :-1].ravel(), ends, order)
 
 
 def _marks(drawn: jax.Array) -> Marks:

@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from dpshift.privacy.noise import add_noise, snapped
+from dpshift.privacy.noise import add_noise
 
 
 def noisy_argmin(
@@ -13,5 +13,5 @@ def noisy_argmin(
 
     Where one example moves each score by at most 1, each noisy score is mu-GDP.
     """
-    noisy = snapped(add_noise(key, scores.astype(jnp.float32), 1 / mu), 1 / mu)
+    noisy = add_noise(key, scores.astype(jnp.float32), 1 / mu)
     return jnp.argmin(noisy), noisy

@@ -6,6 +6,8 @@ from typing import Self
 import jax
 import numpy as np
 
+from dpshift.privacy import noise
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Units:
@@ -14,22 +16,30 @@ class Units:
     Attributes:
       count: the number of units.
       index: each row's unit, from 0; None where each row is its own.
+      rows: without `index`, how many units are not blank, if any is. That is private.
     """
 
     count: int
     index: np.ndarray | None = None
+    rows: int | None = None
 
     @classmethod
     def of_persons(cls, persons: np.ndarray) -> Self:
         names, index = np.unique(persons, return_inverse=True)
         return cls(len(names), index)
 
+    def keeping(self, is_kept: np.ndarray) -> "Units":
+        """Those of the marked rows alone. A unit that is left with none is blank, and counts."""
+        if self.index is None:
+            return Units(self.count, rows=int(is_kept.sum()))
+        return Units(self.count, self.index[is_kept])
+
     def __str__(self) -> str:
         return f"{self.count:,} {'rows' if self.index is None else 'persons'}"
 
     def per_row(self, values: np.ndarray) -> np.ndarray:
         """Gives each row its unit's value."""
-        return values if self.index is None else values[self.index]
+        return values[: self.rows] if self.index is None else values[self.index]
 
     def weights(self, sizes: np.ndarray) -> np.ndarray:
         """Row weights, at most 1, under which each unit's `sizes` add up to at most 1.
@@ -43,11 +53,9 @@ class Units:
     def counted(self, most: float) -> np.ndarray:
         """Row weights that add up to at most 1 a unit, and are equal up to `most` rows a unit."""
         if self.index is None:
-            return np.ones(self.count)
+            return self.per_row(np.ones(self.count))
         return self.weights(np.full(len(self.index), 1 / most)) / most
 
     def drawn(self, key: jax.Array, rate: float) -> np.ndarray:
         """Marks the rows of units that are each drawn independently at `rate`."""
-        # NumPy draws them, since JAX would compile again for every count.
-        rng = np.random.default_rng(np.asarray(jax.random.bits(key, (4,))))
-        return self.per_row(rng.random(self.count) < rate)
+        return self.per_row(noise.host_words(key, self.count)[0] < rate * 2.0**32)

@@ -96,8 +96,8 @@ class Account:
     def as_record(self) -> dict[str, Any]:
         return {
             "statement": self.lines,
-            "guarantee": dataclasses.asdict(self.guarantee),
-            "run_guarantee": dataclasses.asdict(self.run_guarantee),
+            "guarantee": self.guarantee.as_record(),
+            "run_guarantee": self.run_guarantee.as_record(),
             "candidates": [
                 {"plan": dataclasses.asdict(plan), "learning_rate": rate}
                 for plan, rate in self.candidates

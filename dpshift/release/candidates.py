@@ -109,5 +109,6 @@ def momentum_sgd(learning_rate: Any) -> optax.GradientTransformation:
 
 def _usual_rate(plan: Plan) -> float:
     """For `momentum_sgd`: the longest steps whose noise adds up to `_DRIFT`."""
-    drift_at_one = plan.noise_stddev * math.sqrt(plan.steps) / (plan.batch_size * (1 - _MOMENTUM))
+    stddev = plan.noise_multiplier * plan.clip_norm
+    drift_at_one = stddev * math.sqrt(plan.steps) / (plan.batch_size * (1 - _MOMENTUM))
     return float(f"{min(_DRIFT / drift_at_one, _LONGEST_STEP / plan.clip_norm):.3g}")

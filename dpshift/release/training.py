@@ -22,15 +22,15 @@ from dpshift.release.intake import Intake
 from dpshift.release.journal import Journal
 from dpshift.release.model import ReleasedModel, classes_of, traced
 from dpshift.release.rows import Label, Rows, declared
-from dpshift.training.job import StackedRun
-from dpshift.training.loop import train_stacked
+from dpshift.training.job import Job, StackedRun
+from dpshift.training.loop import trained_runs
 from dpshift.training.losses import Augment, Loss, check_labels, cross_entropy
 from dpshift.training.network import Model
 from dpshift.training.trained import Trained
 
 EPOCHS = 20
 _HELD_OUT_SHARE = 0.15
-_DROPPED_ROWS = "some examples had NaN or infinite gradients"
+_MOST_DROPPED = 0.5
 
 
 def release_model(
@@ -137,6 +137,12 @@ def release_model(
         raise DpshiftError(
             "training diverged, and its budget is spent; a new run needs a lower learning rate"
         )
+    if trained.dropped > _MOST_DROPPED:
+        raise DpshiftError(
+            f"about {trained.dropped:.0%} of the examples had NaN or infinite gradients, and the "
+            "budget is spent; check the model and the loss before a new run"
+        )
+    trained.warn_if_dropped()  # of the winner alone: the other trials may be secret
     assert record.best is not None
     selection = None
     if record.score is not None:
@@ -214,15 +220,5 @@ class _Trials:
             init_key=jax.random.key(0),
             checkpoint=record.file_of(trial),
         )
-        with warnings.catch_warnings():
-            # One row decides whether the trainer gives this warning, and no noise hides that.
-            warnings.filterwarnings("ignore", _DROPPED_ROWS)
-            return train_stacked(
-                [run],
-                self.model,
-                (rows.x, rows.y),
-                optimizer=optimizer,
-                units=rows.units.index,
-                on_step=report,
-                **self.options,
-            )[0]
+        job = Job(self.model, (rows.x, rows.y), units=rows.units.index, **self.options)
+        return trained_runs(job, optimizer, [run], 1, report)[0]

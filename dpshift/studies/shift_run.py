@@ -29,7 +29,7 @@ from dpshift.training.trained import Trained
 
 @functools.lru_cache(maxsize=256)
 def _privacy_columns(plan: Plan) -> Row:
-    return dataclasses.asdict(plan.guarantee()) | {
+    return plan.guarantee().as_record() | {
         "tv_add_remove": plan.total_variation(),
         "tv_replace_one": plan.total_variation(relation="replace-one"),
     }

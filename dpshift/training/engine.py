@@ -11,6 +11,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from dpshift.checks import DpshiftError
+from dpshift.privacy import summation
 from dpshift.privacy.clipping import count_rows
 from dpshift.privacy.plan import Plan
 from dpshift.training import averaging, devices, lanes, mechanism, sizing, streaming
@@ -20,7 +21,7 @@ from dpshift.training.roster import Roster
 
 
 class Progress(NamedTuple):
-    """A run's state, its moving average, and its sums of losses, drawn rows and dropped rows."""
+    """A run's state, its moving average, and its sums of losses, drawn rows and `noisy_dropped`."""
 
     state: TrainState
     average: Any
@@ -29,7 +30,10 @@ class Progress(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Design:
-    """All that compilation depends on. With `is_stacked`, a run's values have a leading axis."""
+    """All that compilation depends on. With `is_stacked`, a run's values have a leading axis.
+
+    With `has_blocks` a batch may outgrow a plain sum, and is added up in blocks of chunks.
+    """
 
     objective: Objective
     optimizer_of: mechanism.OptimizerOf
@@ -39,6 +43,11 @@ class Design:
     is_stacked: bool
     averaging: float
     mesh: Mesh | None
+    has_blocks: bool
+
+    @property
+    def block_chunks(self) -> int:
+        return max(summation.BLOCK_ROWS // self.chunk_size, 1)
 
     @property
     def layout(self) -> str:
@@ -75,9 +84,10 @@ def build(
     batch = plan.batch_size * (rows / n)
     chunk_size = chunk_size or sizing.chunk_size(cost, batch, rows, width=width, devices=count)
     is_hosted = sizing.is_hosted(cost, batch) or bool(jax.tree.leaves(streaming.split(data)[1]))
-    return _engine(
-        Design(objective, optimizer_of, n, chunk_size, is_hosted, width > 1, averaging, mesh)
-    )
+    is_short = rows <= summation.BLOCK_ROWS or (not plan.unit and summation.is_one_block(batch))
+    layout = (chunk_size, is_hosted, width > 1, averaging, mesh)
+    has_blocks = objective.method is not None and not is_short
+    return _engine(Design(objective, optimizer_of, n, *layout, has_blocks))
 
 
 def placed(mesh: Mesh | None, data: Any) -> Any:
@@ -193,10 +203,13 @@ class Engine:
                 jax.block_until_ready(sums)  # one chunk is read ahead, and no more pile up
             return self._adding(sums, fetched, (number, resident, params, drawn, dials))
 
-        zeros = self._zeroing(structure, *shapes)(params)
-        if mesh:
-            return functools.reduce(lambda sums, k: add_chunk(k, sums), range(rounds), zeros)
-        return lanes.sum_chunks(add_chunk, zeros, rounds)
+        zeros = functools.partial(self._zeroing(structure, *shapes), params)
+        longest = self.design.block_chunks if self.design.has_blocks else rounds
+        blocks = lanes.sum_chunks(add_chunk, zeros, rounds, longest, is_serial=bool(mesh))
+        total = next(blocks)
+        if self.design.has_blocks:
+            total = total._replace(clipped=total.clipped._replace(low=zeros().clipped.high))
+        return functools.reduce(_joined, blocks, total)
 
     def _each(self, f: Callable[..., Any], *shared: Any) -> Callable[..., Any]:
         part = functools.partial(f, *shared)
@@ -225,7 +238,7 @@ class Engine:
 
     def _update(self, sums: Sums, state: TrainState, *run: Any) -> tuple[TrainState, StepInfo]:
         design = self.design
-        sums = jax.lax.psum(sums, AXIS) if design.mesh else sums
+        sums = mechanism.over_devices(design.objective, sums, AXIS) if design.mesh else sums
         update = self._each(mechanism.update, design.objective, design.optimizer_of)
         return update(state, sums, *run)
 
@@ -243,7 +256,18 @@ class Engine:
             return self._add(sums, nothing, number, resident, state.params, drawn, dials)
 
         zeros = self._zeros(streaming.example(data), state.params)
-        return jax.lax.fori_loop(0, rounds, add_chunk, zeros), drawn
+        if not self.design.has_blocks:
+            return jax.lax.fori_loop(0, rounds, add_chunk, zeros), drawn
+        chunks = self.design.block_chunks
+
+        def add_block(number: jax.Array, total: Sums) -> Sums:
+            if chunks == 1:
+                return mechanism.joined(total, add_chunk(number, zeros))
+            span = (number * chunks, jnp.minimum((number + 1) * chunks, rounds))
+            return mechanism.joined(total, jax.lax.fori_loop(*span, add_chunk, zeros))
+
+        blocks = -(-rounds // chunks)
+        return jax.lax.fori_loop(0, blocks, add_block, mechanism.with_low_part(zeros)), drawn
 
     def _step(self, state: TrainState, dials: Dials, data: Any, roster: Roster) -> Any:
         sums, drawn = self._sums(state, dials, data, roster)
@@ -260,6 +284,7 @@ class Engine:
 
 
 _engine = functools.lru_cache(maxsize=64)(Engine)
+_joined = jax.jit(mechanism.joined, donate_argnums=0)
 
 
 def _recorded(decay: float, before: Progress, state: TrainState, info: StepInfo) -> Progress:
@@ -267,5 +292,6 @@ def _recorded(decay: float, before: Progress, state: TrainState, info: StepInfo)
     if decay:
         moved = averaging.updated(average, state.params["params"], decay, state.step)
         average = mechanism.where(state.step > before.state.step, moved, average)
-    counts = jnp.array([info.loss * info.batch_size, info.batch_size, info.dropped], jnp.float32)
+    dropped = jnp.where(state.step > before.state.step, info.noisy_dropped, 0)
+    counts = jnp.array([info.loss * info.batch_size, info.batch_size, dropped], jnp.float32)
     return Progress(state, average, before.tally + counts)

@@ -2,7 +2,6 @@
 
 import collections
 import itertools
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -18,7 +17,6 @@ from dpshift.training.trained import Epoch, Trained
 
 # (a run's place in the list, the steps that it has taken)
 OnStep = Callable[[int, int], None]
-_DROPPED = "some examples had NaN or infinite gradients and were left out; check inputs and loss"
 _BURSTS_A_COMPILATION = 32  # with less work left, a narrower stack is not worth compiling
 
 
@@ -103,9 +101,9 @@ def _close_the_epoch(job: Job, stack: Stack, seats: dict[int, Seated]) -> None:
     is_best = np.zeros(stack.width, bool)
     for seat, seated in seats.items():
         (loss, drawn, dropped), score = tallies[seat], scores[seat]
-        if dropped:
-            warnings.warn(_DROPPED, stacklevel=5)
-        seated.history.append(Epoch(seated.done, float(loss / max(drawn, 1)), score))
+        seated.history.append(
+            Epoch(seated.done, float(loss / max(drawn, 1)), score, float(dropped))
+        )
         if job.patience and score < seated.best_loss:
             is_best[seat], seated.best_loss, seated.best_epochs = True, score, len(seated.history)
     stack.remember(is_best)

@@ -10,13 +10,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 
 from dpshift import checks
 from dpshift.checks import DpshiftError
 from dpshift.privacy import clipping, keys
 from dpshift.privacy.plan import Plan
 from dpshift.training import devices as meshes
-from dpshift.training import group_dro, streaming
+from dpshift.training import group_dro, mechanism, row_checks
 from dpshift.training import network as networks
 from dpshift.training.frozen import Frozen
 from dpshift.training.losses import (
@@ -27,7 +28,7 @@ from dpshift.training.losses import (
     check_labels,
     cross_entropy,
 )
-from dpshift.training.mechanism import Objective, OptimizerOf
+from dpshift.training.mechanism import Objective, OnParams, OptimizerOf
 from dpshift.training.network import Model, Network
 from dpshift.training.roster import Roster, owners_of
 
@@ -100,8 +101,9 @@ class Job:
         self.method = checks.one_of("method", method, clipping.METHODS)
         self.mesh, self.loss, self.patience = meshes.mesh_of(devices), loss, patience
         self.roster = Roster(None if groups is None else np.asarray(groups), owners_of(units))
-        self.data = _as_arrays("data", data)
-        self.validation = validation and _as_arrays("validation", validation)
+        self.data = row_checks.as_arrays("data", data)
+        self.validation = validation and row_checks.as_arrays("validation", validation)
+        self._given_inputs = (data[0], validation and validation[0])
         self._model, self.group_step_size = model, float(group_step_size)
         self._blank = jnp.zeros_like(self.data[0][:1])
         self.network, initial = networks.split(jax.random.key(0), model, self._blank)
@@ -113,7 +115,8 @@ class Job:
             _check_labels(self.network, initial, self.data, self.validation)
 
         params = initial.get("params", {})
-        flags = jax.tree.unflatten(jax.tree.structure(params), Frozen.resolve(frozen, params).flags)
+        self._params, self._frozen = jax.eval_shape(lambda: params), Frozen.resolve(frozen, params)
+        flags = jax.tree.unflatten(jax.tree.structure(params), self._frozen.flags)
         self.fixed = dict.fromkeys(initial, True) | {"params": flags}
         self.example_loss = ExampleLoss(
             self.network,
@@ -144,10 +147,37 @@ class Job:
                 f"{len(plan.group_sizes)} group_sizes; number them from 0"
             )
 
+    def check_held_out(self) -> None:
+        """Early stopping adds no noise, so it must not read a training row."""
+        if self.patience and self.validation:
+            if _is_view(*self._given_inputs):
+                raise row_checks.overlap_error()
+            row_checks.check_held_out(self.data, self.validation)
+
+    def check_loss(self, run: StackedRun) -> None:
+        """Clipping would leave out every row, where ordinary SGD shows the fault by diverging."""
+        if self.loss is not cross_entropy and math.isfinite(run.plan.clip_norm):
+            start = self.begin(run)[1]
+            start = {name: x for name, x in start.items() if name != group_dro.WEIGHTS}
+            row_checks.check_loss(self.example_loss, self._frozen, start, self.data)
+
+    def check_optimizer(self, of: OptimizerOf, run: StackedRun) -> None:
+        mechanism.check_updates(of(**run.settings), self.trainable(self._params))
+
+    def trainable(self, params: Any) -> Any:
+        return self._frozen.trainable(params)
+
+    def has_own_start(self, run: StackedRun) -> bool:
+        """Whether the caller, and not the run's key, decides the starting values."""
+        return run.init_key is not None or isinstance(self._model, nnx.Module)
+
     def begin(self, run: StackedRun) -> tuple[jax.Array, dict[str, Any]]:
-        """The key of a run's steps, and the variables that they start from."""
-        default_init_key, key = jax.random.split(run.key)
-        init_key = default_init_key if run.init_key is None else run.init_key
+        """The key of a run's steps, and the variables that they start from.
+
+        A secret key gives new ones at each call, so that no two runs share noise.
+        """
+        default_init_key, key = jax.random.split(keys.fresh(run.key))
+        init_key = keys.ordinary(default_init_key if run.init_key is None else run.init_key)
         start = self.given or networks.split(init_key, self._model, self._blank)[1]
         if self.group_step_size:
             start = start | {group_dro.WEIGHTS: jnp.zeros(len(run.plan.group_sizes))}
@@ -160,28 +190,19 @@ class Job:
         return Objective.of(plan, loss, frozen, False, True, self.method)
 
     def optimizer(self, of: OptimizerOf) -> OptimizerOf:
-        step_size = self.group_step_size
+        step_size, of = self.group_step_size, OnParams(of)
         return group_dro.WithWeightUpdates(of, step_size) if step_size else of
 
 
 def _check_labels(network: Network, variables: Any, *pairs: Any) -> None:
     first = networks.as_inputs(pairs[0][0][:1])
-    classes = jax.eval_shape(network.apply, variables, first).shape[-1]
+    logits = jax.eval_shape(network.apply, variables, first)
+    if not hasattr(logits, "shape"):
+        raise DpshiftError("the model has several outputs; pass a loss that takes them all")
     for _, labels in filter(None, pairs):
-        check_labels(np.asarray(labels), classes)
+        check_labels(np.asarray(labels), logits.shape[-1])
 
 
-def _as_arrays(name: str, pair: Any) -> tuple[Any, jax.Array]:
-    try:
-        x, y = pair
-        arrays = (
-            streaming.placed_for_a_run(x),
-            jnp.asarray(y if isinstance(y, jax.Array) else np.asarray(y)),
-        )
-    except DpshiftError:
-        raise
-    except (TypeError, ValueError) as error:
-        raise DpshiftError(f"{name} must be a pair (inputs, labels) of numeric arrays") from error
-    if clipping.count_rows(arrays, name) == 0:
-        raise DpshiftError(f"{name} has no rows")
-    return arrays
+def _is_view(one: Any, other: Any) -> bool:
+    are_arrays = isinstance(one, np.ndarray) and isinstance(other, np.ndarray)
+    return one is other or (are_arrays and np.shares_memory(one, other))

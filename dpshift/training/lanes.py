@@ -2,13 +2,13 @@
 
 import contextlib
 import functools
+import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from dpshift import hardware
 
@@ -29,35 +29,33 @@ def in_this_context(f: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-def sum_chunks(add_chunk: Callable[[int, Any], Any], zeros: Any, count: int) -> Any:
-    """Folds `add_chunk(number, sums)`, which may consume its sums, over `count` chunks.
+def sum_chunks(
+    add_chunk: Callable[[int, Any], Any],
+    zeros: Callable[[], Any],
+    count: int,
+    longest: int,
+    *,
+    is_serial: bool = False,
+) -> Iterator[Any]:
+    """One or more sums, each of `add_chunk(number, sums)` over at most `longest` of the chunks.
 
     A chunk that fits a CPU's cache is too small to fill its cores, so several run side by side.
     """
     lanes = min(os.cpu_count() or 1, _MAX_LANES, count // 2) if hardware.is_cpu() else 1
+    lanes = 1 if is_serial else max(lanes, 1)
+    runs = lanes * max(math.ceil(count / (lanes * max(longest, 1))), 1)
+    spans = [range(count * n // runs, count * (n + 1) // runs) for n in range(runs)]
 
-    def lane(numbers: range, sums: Any) -> Any:
-        for number in numbers:
-            sums = add_chunk(number, sums)
-        return sums
+    def lane(numbers: range) -> Any:
+        sums = functools.reduce(lambda sums, number: add_chunk(number, sums), numbers, zeros())
+        return jax.block_until_ready(sums) if lanes > 1 else sums
 
-    if lanes <= 1:
-        return lane(range(count), zeros)
-
-    def finished_lane(first: int, sums: Any) -> Any:
-        return jax.block_until_ready(lane(range(first, count, lanes), sums))
-
+    if lanes == 1:
+        yield from map(lane, spans)
+        return
     with ThreadPoolExecutor(lanes - 1) as pool:
-        threaded = in_this_context(finished_lane)
-        others = [pool.submit(threaded, first, _copy(zeros)) for first in range(1, lanes)]
-        return _total(finished_lane(0, zeros), *(other.result() for other in others))
-
-
-@jax.jit
-def _copy(tree: Any) -> Any:
-    return jax.tree.map(jnp.copy, tree)
-
-
-@functools.partial(jax.jit, donate_argnums=0)
-def _total(*trees: Any) -> Any:
-    return jax.tree.map(lambda *leaves: sum(leaves), *trees)
+        threaded = in_this_context(lane)
+        for first in range(0, runs, lanes):
+            others = [pool.submit(threaded, span) for span in spans[first + 1 : first + lanes]]
+            yield lane(spans[first])
+            yield from (other.result() for other in others)

@@ -2,24 +2,25 @@
 
 import collections
 import contextlib
+import functools
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
-import numpy as np
 import optax
 
 from dpshift import checks, outputs
 from dpshift.checks import DpshiftError
+from dpshift.privacy.keys import is_secret
 from dpshift.privacy.plan import Plan
 from dpshift.training import epochs, identity, mechanism
 from dpshift.training.checkpoint import Checkpoint
 from dpshift.training.job import Job, StackedRun
 from dpshift.training.losses import Augment, Loss, cross_entropy
 from dpshift.training.network import Model
-from dpshift.training.trained import Trained
+from dpshift.training.trained import Keys, Trained
 
 
 def train(
@@ -51,11 +52,12 @@ def train(
     """Trains a Flax model (linen or NNX) by the plan.
 
     Args:
-      key: draws the batches and the noise. It must stay secret, and serve no other run.
-      model: maps a batch of inputs to outputs. It is not changed.
+      key: draws the batches and the noise. Only a `secret_key()` gives a guarantee; a seeded key
+        repeats its run.
+      model: maps a batch of inputs to outputs, which may be a pytree. It is not changed.
       data: `(inputs, labels)`; uint8 inputs are scaled to [0, 1]. Memory-mapped inputs stream.
       plan: with `noise_multiplier=0, clip_norm=inf` this is ordinary SGD on the same sampler.
-      optimizer: any optax optimiser.
+      optimizer: an optax optimiser. It sees `variables["params"]`, and no loss.
       loss: of one example's output and label.
       augment: `augment(key, x)`, applied to one input.
       multiplicity: the augmented views of an example whose mean gradient is clipped as one.
@@ -98,7 +100,9 @@ def train(
         devices=devices,
     )
     report = (lambda _, done: on_step(done)) if on_step else None
-    return _trained(job, mechanism.Constant(optimizer), [run], 1, report)[0]
+    (trained,) = trained_runs(job, optimizer, [run], 1, report)
+    trained.warn_if_dropped()
+    return trained
 
 
 def train_stacked(
@@ -118,7 +122,7 @@ def train_stacked(
     releasing several, or the best of them, costs more.
 
     Args:
-      runs: each with a key that no other has.
+      runs: each with a secret key, or with a seeded one that no other has.
       model: as in `train`.
       data: as in `train`.
       optimizer: a function of a run's `settings`, such as `optax.sgd`; or one optimiser for all.
@@ -132,29 +136,41 @@ def train_stacked(
     runs = list(runs) if isinstance(runs, Collection) and not hasattr(runs, "dtype") else []
     if not runs or not all(isinstance(run, StackedRun) for run in runs):
         raise DpshiftError("runs must be a list of one or more dpshift.StackedRun")
-    if len({np.asarray(jax.random.key_data(run.key)).tobytes() for run in runs}) < len(runs):
+    seeds = [seed for run in runs if (seed := identity.of_seed(run.key))]
+    if len(set(seeds)) < len(seeds):
         raise DpshiftError(
             "two runs have the same key, and could share their noise; give each a secret_key()"
         )
     if stack_size is not None:
         stack_size = checks.integer("stack_size", stack_size, at_least=1)
-    optimizer_of = _checked_optimizer(optimizer, runs)
-    return _trained(Job(model, data, **options), optimizer_of, runs, stack_size, on_step)
+    models = trained_runs(Job(model, data, **options), optimizer, runs, stack_size, on_step)
+    for trained in models:
+        trained.warn_if_dropped()
+    return models
 
 
-def _trained(
+def trained_runs(
     job: Job,
-    optimizer_of: mechanism.OptimizerOf,
+    optimizer: mechanism.OptimizerOf | optax.GradientTransformation,
     runs: Sequence[StackedRun],
     stack_size: int | None,
     on_step: epochs.OnStep | None,
 ) -> list[Trained]:
+    """Makes every check before any run takes a step."""
+    optimizer_of = _checked_optimizer(optimizer, runs)
     kinds, found = collections.defaultdict(list), {}
     for number, run in enumerate(runs):
         job.check(run.plan)
+        for step in run.checkpoint_steps:
+            checks.integer("each of checkpoint_steps", step, at_least=0, at_most=run.plan.steps)
         kinds[run.kind].append(number)
+    for first, *_ in kinds.values():
+        job.check_optimizer(optimizer_of, runs[first])
+        job.check_loss(runs[first])
     with contextlib.ExitStack() as locks:
         checkpoints = _checkpoints(job, optimizer_of, runs, locks)
+        if job.patience and any(map(functools.partial(_has_guarantee, job), runs, checkpoints)):
+            job.check_held_out()
         for numbers in kinds.values():
 
             def report(place: int, done: int, numbers: list[int] = numbers) -> None:
@@ -166,6 +182,12 @@ def _trained(
             for place, trained in epochs.finishing(job, optimizer_of, alike, width, report, own):
                 found[numbers[place]] = trained
     return [found[number] for number in range(len(runs))]
+
+
+def _has_guarantee(job: Job, run: StackedRun, checkpoint: Checkpoint | None) -> bool:
+    stored = checkpoint and checkpoint.load(job.mesh)
+    was_secret = not stored or Keys[stored.header["keys"]] is Keys.SECRET
+    return was_secret and is_secret(run.key) and run.plan.noise_multiplier > 0
 
 
 def _checkpoints(
@@ -186,8 +208,15 @@ def _checkpoints(
         if is_writer:
             path.parent.mkdir(parents=True, exist_ok=True)
             locks.enter_context(outputs.locked(path))
-        own = identity.of_run(job, optimizer_of, runs[number])
-        found[number] = Checkpoint(path, shared | own, is_final=True, is_writer=is_writer)
+        run = runs[number]
+        found[number] = Checkpoint(
+            path,
+            shared | identity.of_run(job, optimizer_of, run),
+            identity.of_seed(run.key),
+            identity.programs(job, optimizer_of, run),
+            is_final=True,
+            is_writer=is_writer,
+        )
         found[number].load(job.mesh)
     return [found.get(number) for number in range(len(runs))]
 

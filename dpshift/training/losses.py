@@ -13,8 +13,8 @@ from dpshift.checks import DpshiftError
 from dpshift.training.network import Network, as_inputs
 
 PRECISIONS = ("float32", "bfloat16")
-# (one example's output, its label) -> scalar
-Loss = Callable[[jax.Array, jax.Array], jax.Array]
+# (one example's output or pytree of outputs, its label) -> scalar
+Loss = Callable[[Any, jax.Array], jax.Array]
 # (key, one input) -> input
 Augment = Callable[[jax.Array, jax.Array], jax.Array]
 
@@ -51,19 +51,20 @@ class ExampleLoss:
         if self.augment and self.multiplicity > 1:
             view_keys = jax.random.split(augment_key, self.multiplicity)
             views = jax.vmap(self.augment, (0, None))(view_keys, x)
-            return jax.vmap(self.loss, (0, None))(
-                self._apply(variables, views, model_key), y
-            ).mean()
+            outputs = self._outputs(self.network.of_each, variables, views, model_key)
+            return jax.vmap(self.loss, (0, None))(outputs, y).mean()
         if self.augment:
             x = self.augment(augment_key, x)
-        return self.loss(self._apply(variables, x[None], model_key)[0], y)
+        return self.loss(self._outputs(self.network.of_one, variables, x, model_key), y)
 
-    def _apply(self, variables: Any, x: jax.Array, key: jax.Array) -> jax.Array:
+    def _outputs(
+        self, apply: Callable[..., Any], variables: Any, x: jax.Array, key: jax.Array
+    ) -> Any:
         if self.precision == "float32":
-            return self.network.apply(variables, x, key)
+            return apply(variables, x, key)
         # Flax layers compute in the type that their inputs and parameters share.
         variables, x = _cast((variables, x), self.precision)
-        return _cast(self.network.apply(variables, x, key), "float32")
+        return _cast(apply(variables, x, key), "float32")
 
 
 def _cast(tree: Any, dtype: str) -> Any:

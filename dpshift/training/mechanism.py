@@ -13,9 +13,10 @@ import optax
 
 from dpshift import hardware
 from dpshift.checks import DpshiftError
-from dpshift.privacy import clipping, noise, sampling
+from dpshift.privacy import clipping, keys, noise, sampling
 from dpshift.privacy.onepass.factors import widen
 from dpshift.privacy.plan import Plan
+from dpshift.privacy.summation import Total
 from dpshift.training import streaming
 from dpshift.training.frozen import Frozen
 from dpshift.training.roster import Roster, Shared
@@ -25,27 +26,34 @@ OptimizerOf = Callable[..., optax.GradientTransformation]
 
 
 class TrainState(NamedTuple):
-    """What a run carries from step to step. The plan's guarantee covers all of it."""
+    """What a run carries from step to step. The plan's guarantee covers all of it.
+
+    Attributes:
+      nonce: random bits from `PrivateStep.init`, which keep runs under one secret key apart.
+    """
 
     params: Any
     opt_state: optax.OptState
     step: jax.Array
+    nonce: Any = None
 
 
 class StepInfo(NamedTuple):
-    """Diagnostics of one step. They carry no noise: no guarantee covers them.
+    """Diagnostics of one step. All but the last carry no noise: no guarantee covers them.
 
     Attributes:
       loss: the mean over the drawn examples; 0 for an empty draw.
       aux: the mean of the loss's aux output likewise; None without `has_aux`.
       batch_size: how many rows were drawn.
       dropped: how many of them contributed zero because their gradient was not finite.
+      noisy_dropped: the same in units, with noise of deviation sigma. The guarantee covers it.
     """
 
     loss: jax.Array
     aux: Any
     batch_size: jax.Array
     dropped: jax.Array
+    noisy_dropped: jax.Array
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,6 +64,22 @@ class Constant:
 
     def __call__(self) -> optax.GradientTransformation:
         return self.optimizer
+
+
+@dataclasses.dataclass(frozen=True)
+class OnParams:
+    """Shows an optimiser the "params" entry of a model's variables, which its masks name."""
+
+    optimizer_of: OptimizerOf
+
+    def __call__(self, **settings: Any) -> optax.GradientTransformation:
+        inner = self.optimizer_of(**settings)
+
+        def update(grads: Any, state: Any, variables: Any = None) -> Any:
+            updates, state = inner.update(grads["params"], state, variables["params"])
+            return grads | {"params": updates}, state
+
+        return optax.GradientTransformation(lambda held: inner.init(held["params"]), update)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -126,9 +150,16 @@ class Drawn(NamedTuple):
 
 
 class Sums(NamedTuple):
-    """Over the chunks so far: the clipped gradients, (loss, aux), and the examples left out."""
+    """Over the chunks so far.
 
-    grads: Any
+    Attributes:
+      clipped: the clipped gradients, and the clip norms of the rows that were left out. A row adds
+        to one or the other, so the same noise hides both.
+      outputs: the losses and aux outputs.
+      dropped: how many rows were left out.
+    """
+
+    clipped: Total
     outputs: Any
     dropped: jax.Array
 
@@ -149,11 +180,34 @@ def start(frozen: Frozen, optimizer: optax.GradientTransformation, params: Any) 
     return TrainState(params, opt_state, jnp.zeros((), jnp.int32))
 
 
+def check_updates(optimizer: optax.GradientTransformation, trainable: Any) -> None:
+    """Traces one update, and explains why an optimiser cannot take it."""
+
+    def update(params: Any) -> Any:
+        grads = jax.tree.map(widen, params)
+        return optimizer.update(grads, optimizer.init(grads), params)
+
+    try:
+        jax.eval_shape(update, trainable)
+    except (TypeError, ValueError) as error:
+        problem = str(error).strip().partition("\n")[0][:200]
+        if "missing" in problem and "argument" in problem:
+            raise DpshiftError(
+                "the optimiser needs more than gradients, such as the loss, and the loss is not "
+                f"private ({problem}); use a schedule that is fixed beforehand"
+            ) from error
+        raise DpshiftError(
+            f"the optimiser cannot update these parameters ({problem}); the paths of its masks "
+            f"and labels must look like {clipping.leaf_paths(trainable)[0]!r}"
+        ) from error
+
+
 def draw(num_examples: int, roster: Roster, dials: Dials, step: jax.Array) -> Drawn:
     key = jax.random.fold_in(jax.random.fold_in(dials.key, dials.stream), step)
     sampling_key, loss_key, noise_key = jax.random.split(key, 3)
     marks = sampling.draw(sampling_key, num_examples, dials.rates, *roster)
-    return Drawn(marks._replace(ends=marks.ends * (step < dials.until)), loss_key, noise_key)
+    marks = marks._replace(ends=marks.ends * (step < dials.until))
+    return Drawn(marks, keys.ordinary(loss_key), noise_key)
 
 
 def chunk_rows(size: int, number: Any, drawn: Drawn) -> tuple[jax.Array, jax.Array]:
@@ -165,7 +219,26 @@ def zero_sums(objective: Objective, example: Any, params: Any) -> Sums:
     arguments = (params, example, jax.eval_shape(jax.random.key, 0))
     shapes = (objective.frozen.trainable(params), jax.eval_shape(objective.loss, *arguments))
     grads, outputs = jax.tree.map(lambda x: widen(jnp.zeros(x.shape, x.dtype)), shapes)
-    return Sums(grads, outputs, jnp.int32(0))
+    return Sums(Total((grads, jnp.float32(0))), outputs, jnp.int32(0))
+
+
+def joined(total: Sums, block: Sums) -> Sums:
+    """Adds the plain sums of one more block, with no loss of digits if `total` has a low part."""
+    if total.clipped.low is None:
+        return jax.tree.map(jnp.add, total, block)
+    rest = jax.tree.map(jnp.add, total[1:], block[1:])
+    return Sums(total.clipped.plus(block.clipped.high), *rest)
+
+
+def with_low_part(sums: Sums) -> Sums:
+    high = sums.clipped.high
+    return sums._replace(clipped=Total(high, jax.tree.map(jnp.zeros_like, high)))
+
+
+def over_devices(objective: Objective, sums: Sums, axis: str) -> Sums:
+    if objective.method is None:
+        return jax.lax.psum(sums, axis)
+    return Sums(sums.clipped.over_devices(axis), *jax.lax.psum(sums[1:], axis))
 
 
 def add_chunk(
@@ -203,21 +276,24 @@ def add_chunk(
 
     if objective.method is None:
         grads, outputs = jax.grad(summed_loss, has_aux=True)(trainable)
-        dropped = jnp.int32(0)
+        dropped, unused = jnp.int32(0), jnp.float32(0)
     else:
+        clip_norm = share_of(batch, jnp.asarray(dials.clip_norm))
         grads, info = clipping.clipped_grad_sum(
             loss,
             trainable,
             (batch, row_keys),
-            clip_norm=share_of(batch, jnp.asarray(dials.clip_norm)),
+            clip_norm=clip_norm,
             mask=mask,
             method=objective.method,
             has_aux=True,
         )
-        outputs, dropped = info.aux, jnp.sum(mask & (info.weights == 0))
+        is_dropped = mask & ~jnp.isfinite(info.norms)
+        outputs, dropped = info.aux, jnp.sum(is_dropped)
+        unused = Total(jnp.where(is_dropped, clip_norm, 0.0)).over_blocks().rounded()
     # A chunk of padding alone repeats a row that was not drawn, and zero times NaN is NaN.
     grads = grads if objective.method else jax.tree.map(lambda g: jnp.where(mask[0], g, 0), grads)
-    addends = Sums(grads, jax.tree.map(masked_sum, outputs), dropped)
+    addends = Sums(Total((grads, unused)), jax.tree.map(masked_sum, outputs), dropped)
     return jax.tree.map(lambda total, x: total + x.astype(total.dtype), sums, addends)
 
 
@@ -230,17 +306,17 @@ def update(
     dials: Dials,
 ) -> tuple[TrainState, StepInfo]:
     """`sums` must be over the whole batch, on every device: this is where noise is added."""
-    grads = sums.grads
+    grads, unused = sums.clipped.high
     if objective.method is not None:
-        grads = noise.add_noise(drawn.noise_key, grads, dials.stddev)
-    grads = jax.tree.map(lambda g, s: (g / dials.batch_size).astype(s.dtype), grads, sums.grads)
+        grads, unused = noise.noisy_total(drawn.noise_key, sums.clipped, dials.stddev)
+    grads = jax.tree.map(lambda g: (g / dials.batch_size).astype(g.dtype), grads)
     trainable = objective.frozen.trainable(state.params)
     updates, opt_state = optimizer_of(**dials.settings).update(grads, state.opt_state, trainable)
     params = objective.frozen.merged(optax.apply_updates(trainable, updates), state.params)
     stepped = where(state.step < dials.until, TrainState(params, opt_state, state.step + 1), state)
     size = drawn.marks.size
     loss, aux = jax.tree.map(lambda x: x / jnp.maximum(size, 1), sums.outputs)
-    return stepped, StepInfo(loss, aux, size, sums.dropped)
+    return stepped, StepInfo(loss, aux, size, sums.dropped, unused / dials.clip_norm)
 
 
 def where(condition: jax.Array, new: Any, old: Any) -> Any:

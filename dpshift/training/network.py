@@ -3,6 +3,8 @@
 import dataclasses
 import functools
 import inspect
+import re
+import zlib
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +17,8 @@ from flax import nnx
 from dpshift.checks import DpshiftError
 
 Model = nn.Module | nnx.Module
+_DROPOUT = "dropout"
+_MISSING_STREAM = re.compile(r'needs PRNG for "(.+?)"')
 
 
 def as_inputs(x: Any) -> jax.Array:
@@ -26,11 +30,32 @@ def as_inputs(x: Any) -> jax.Array:
 class Network:
     """A model's structure. Its variables are a dict whose "params" entry alone is trained."""
 
-    apply_fn: Callable[[Any, jax.Array, jax.Array | None], jax.Array]
+    apply_fn: Callable[[Any, jax.Array, jax.Array | None], Any]
 
-    def apply(self, variables: Any, x: jax.Array, key: jax.Array | None = None) -> jax.Array:
+    def apply(self, variables: Any, x: jax.Array, key: jax.Array | None = None) -> Any:
         """The outputs for a batch: in training mode with a key, in evaluation mode without."""
         return self.apply_fn(variables, x, key)
+
+    def of_one(self, variables: Any, row: jax.Array, key: jax.Array | None = None) -> Any:
+        """One example's outputs. A scalar, such as a penalty, is that of a batch of it alone."""
+
+        def own(output: Any) -> Any:
+            if jnp.ndim(output) and len(output) != 1:
+                raise DpshiftError(
+                    f"the model gives an output of shape {output.shape} for a batch of one; the "
+                    "first axis of each must be the batch's"
+                )
+            return output[0] if jnp.ndim(output) else jnp.asarray(output)
+
+        return jax.tree.map(own, self.apply(variables, row[None], key))
+
+    def of_each(self, variables: Any, x: jax.Array, key: jax.Array | None = None) -> Any:
+        """Outputs that all have a first axis of rows."""
+        outputs = self.apply(variables, x, key)
+        if all(jnp.shape(output)[:1] == (len(x),) for output in jax.tree.leaves(outputs)):
+            return outputs
+        row_keys = None if key is None else jax.random.split(key, len(x))
+        return jax.vmap(self.of_one, (None, 0, 0))(variables, x, row_keys)
 
 
 def split(key: jax.Array, model: Model, x: Any) -> tuple[Network, dict[str, Any]]:
@@ -73,14 +98,27 @@ class _Linen:
         return self.held.value if isinstance(self.held, _ByIdentity) else self.held
 
     def __call__(self, variables: Any, x: jax.Array, key: jax.Array | None) -> Any:
-        rngs = None if key is None else {"dropout": key}
-        try:
-            return self.model.apply(variables, x, rngs=rngs, **_mode(self.model, key is not None))
-        except flax.errors.InvalidRngError as error:
-            raise DpshiftError(
-                "the model draws random numbers outside training; give its __call__ a `train` "
-                "argument that switches dropout off"
-            ) from error
+        """Evaluation draws from a fixed key, as a sampler of latents needs. Dropout must be off."""
+        mode = _mode(self.model, key is not None)
+        rngs = {} if key is None else {_DROPOUT: key}
+        # Linen lists a model's random streams nowhere, and names each when it lacks it.
+        while True:
+            try:
+                return self.model.apply(variables, x, rngs=rngs, **mode)
+            except flax.errors.InvalidRngError as error:
+                name = (found := _MISSING_STREAM.search(str(error))) and found[1]
+                if key is None and name == _DROPOUT:
+                    raise DpshiftError(
+                        "the model draws random numbers outside training; give its __call__ a "
+                        "`train` argument that switches dropout off"
+                    ) from error
+                if not name or name in rngs:
+                    raise DpshiftError(
+                        f"a random stream does not reach its layer ({error}); list it in the "
+                        "split_rngs of each nn.scan or nn.vmap around it"
+                    ) from error
+                source = jax.random.key(0) if key is None else key
+                rngs[name] = jax.random.fold_in(source, zlib.crc32(name.encode()))
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pandas as pd
 
 from dpshift.checks import DpshiftError
+from dpshift.data.persons import person_numbers
 from dpshift.privacy.plan import Plan
 from dpshift.privacy.sampling import Members
 
@@ -65,17 +65,7 @@ def _shares(owners: jax.Array) -> jax.Array:
 
 def owners_of(units: Any, persons: int = 1) -> Any:
     """Any ids as numbers from 0. Under `jit` nothing can be refused, so extra `persons` merge."""
-    if units is None:
-        return None
-    if np.ndim(units) != 1 or len(units) == 0:
-        raise DpshiftError("units must be a list with the id of each row's person")
-    if isinstance(units, jax.core.Tracer):
+    if isinstance(units, jax.core.Tracer) and units.ndim == 1:
         numbers = jnp.unique(units, size=len(units), return_inverse=True)[1]
         return jnp.minimum(numbers, persons - 1)
-    ids = np.asarray(units, object if isinstance(units, list | tuple) else None)
-    if pd.isna(ids).any():
-        raise DpshiftError("units has a missing id; give every row its person's")
-    # One person must not pass for two by being 7 in one row and "7" in another.
-    if ids.dtype == object and len({isinstance(name, str) for name in ids}) > 1:
-        raise DpshiftError("units mixes text and numbers; convert all the ids to one type")
-    return pd.factorize(ids, sort=True)[0].astype(np.int32)
+    return None if units is None else person_numbers(units, "units")

@@ -5,11 +5,13 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
+from dpshift.archive import Archive
+from dpshift.privacy.keys import is_secret
 from dpshift.privacy.plan import steps_for
 from dpshift.training.checkpoint import Checkpoint
 from dpshift.training.job import Job, StackedRun
 from dpshift.training.stack import Stack
-from dpshift.training.trained import Epoch, Trained
+from dpshift.training.trained import Epoch, Keys, Trained, dropped_share
 
 
 @dataclasses.dataclass
@@ -24,6 +26,7 @@ class Seated:
     kept: dict[int, dict[str, Any]] = dataclasses.field(default_factory=dict)
     best_loss: float = math.inf
     best_epochs: int = 1
+    keys: Keys = Keys.SECRET
 
     @property
     def epoch_end(self) -> int:
@@ -40,9 +43,13 @@ class Seated:
 
     def take(self, stack: Stack, seat: int, job: Job) -> None:
         stack.seat(seat, self.run)
-        if not (stored := self.checkpoint and self.checkpoint.load(job.mesh)):
-            return
-        record = stored.header
+        if stored := self.checkpoint and self.checkpoint.load(job.mesh):
+            self._restore(stored, stack, seat)
+        if not is_secret(self.run.key) and not self.is_finished(job.patience):
+            self.keys = Keys.SEEDED
+
+    def _restore(self, stored: Archive, stack: Stack, seat: int) -> None:
+        record, self.keys = stored.header, Keys[stored.header["keys"]]
         self.done, self.history = record["steps_taken"], [Epoch(*e) for e in record["history"]]
         self.best_loss, self.best_epochs = float(record["best_loss"]), record["best_epochs"]
         start = stack.variables(seat)
@@ -60,10 +67,12 @@ class Seated:
             "kept": {str(step): variables for step, variables in kept},
         }
 
-    def save(self, stack: Stack, seat: int) -> None:
+    def save(self, stack: Stack, seat: int, *, is_finished: bool = False) -> None:
         if self.checkpoint:
             record = {
                 "steps_taken": self.done,
+                "is_finished": is_finished,
+                "keys": self.keys.name,
                 "history": self.history,
                 "best_loss": repr(self.best_loss),
                 "best_epochs": self.best_epochs,
@@ -74,7 +83,8 @@ class Seated:
 
     def leave(self, stack: Stack, seat: int, job: Job) -> Trained:
         if self.checkpoint and self.checkpoint.is_final:
-            self.save(stack, seat)
+            self.save(stack, seat, is_finished=True)
         variables = stack.variables(seat, best=self.has_best)
-        record = (self.run.plan, tuple(self.history), self.kept, stack.has_diverged(seat))
-        return Trained(job.network, variables, *record)
+        plan, history = self.run.plan, tuple(self.history)
+        record = (plan, history, self.kept, stack.has_diverged(seat), dropped_share(plan, history))
+        return Trained(job.network, variables, *record, self.keys, bool(job.validation))

@@ -98,7 +98,7 @@ class Stack:
         self._progress = devices.gathered(mesh, progress)
 
     def tallies(self) -> np.ndarray:
-        """Each seat's sums of losses, drawn rows and dropped rows since the last call."""
+        """Each seat's sums of losses, drawn rows and `noisy_dropped` since the last call."""
         tally = np.array(self._progress.tally)
         self._progress = self._progress._replace(tally=jnp.asarray(np.zeros_like(tally)))
         return tally.reshape(self.width, -1).astype(float)
@@ -109,7 +109,8 @@ class Stack:
         x, y = job.validation
         network = Network(_Abreast(network)) if self.width > 1 else network
         outputs = batched_outputs(network, _variables(self._progress), x, models=self.width)
-        losses = _mean_losses(job.loss, outputs if self.width > 1 else outputs[:, None], y)
+        outputs = outputs if self.width > 1 else jax.tree.map(lambda x: x[:, None], outputs)
+        losses = _mean_losses(job.loss, outputs, y)
         # Processes that disagreed in the last digit could stop apart, and wait for ever.
         return np.asarray(devices.agreed(job.mesh, losses), float)
 
@@ -137,8 +138,8 @@ class _Abreast:
 
     network: Network
 
-    def __call__(self, variables: Any, x: jax.Array, key: jax.Array | None) -> jax.Array:
-        return jax.vmap(self.network.apply, (0, None), 1)(variables, x)
+    def __call__(self, variables: Any, x: jax.Array, key: jax.Array | None) -> Any:
+        return jax.vmap(self.network.of_each, (0, None), 1)(variables, x)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
@@ -171,10 +172,9 @@ def _variables(progress: Progress) -> dict[str, Any]:
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _mean_losses(loss: Loss, outputs: jax.Array, y: jax.Array) -> jax.Array:
-    return (
-        jax.vmap(jax.vmap(loss), (1, None))(outputs, y).reshape(outputs.shape[1], -1).mean(axis=1)
-    )
+def _mean_losses(loss: Loss, outputs: Any, y: jax.Array) -> jax.Array:
+    losses = jax.vmap(jax.vmap(loss), (1, None))(outputs, y)
+    return losses.reshape(len(losses), -1).mean(axis=1)
 
 
 @functools.partial(jax.jit, static_argnums=1)

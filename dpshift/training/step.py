@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 import optax
 
 from dpshift import checks
@@ -18,6 +19,9 @@ from dpshift.training import engine, mechanism, streaming
 from dpshift.training.frozen import Frozen
 from dpshift.training.mechanism import Dials, Objective, StepInfo, TrainState
 from dpshift.training.roster import Roster, owners_of
+
+# By each secret run's nonce. It is not a step's own, since two steps may be given one state.
+_STEPS_TAKEN: dict[bytes, int] = {}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,7 +65,11 @@ class PrivateStep:
         meshes.mesh_of(self.devices)
 
     def init(self, params: Any) -> TrainState:
-        state = mechanism.start(Frozen.resolve(self.frozen, params), self.optimizer, params)
+        """The state of a new run. Under a secret key its noise is that of no other run."""
+        frozen = Frozen.resolve(self.frozen, params)
+        mechanism.check_updates(self.optimizer, frozen.trainable(params))
+        state = mechanism.start(frozen, self.optimizer, params)
+        state = state._replace(nonce=keys.one_for_each(keys.new_nonce(), params))
         return jax.tree.map(jax.numpy.copy, state) if self.donate else state
 
     def place(self, data: Any) -> Any:
@@ -75,30 +83,61 @@ class PrivateStep:
     def __call__(
         self, key: jax.Array, state: TrainState, data: Any, *, groups: Any = None, units: Any = None
     ) -> tuple[TrainState, StepInfo]:
-        """Takes the next step. One secret key serves a whole run, and must serve no other.
+        """Takes the next step. One secret key serves a whole run.
 
-        A step beyond the plan is refused. Under `jit`, where nothing can be raised, it returns the
-        state unchanged. A plan with `group_sizes` needs `groups`, each row's number among them.
-        One with a `unit` needs `units`, the id of each row's person.
+        Give each state to one step only: a second would repeat the noise. A direct call refuses
+        that under a secret key, and under any key a step beyond the plan. Under `jit`, where
+        nothing can be raised, the latter returns the state unchanged.
+
+        A plan with `group_sizes` needs `groups`, each row's number among them. One with a `unit`
+        needs `units`, the id of each row's person.
         """
         keys.check_key(key)
         plan = self.plan
         roster = Roster(groups, owners_of(units, plan.num_examples))
         roster.check(plan, clipping.count_rows(data, "data"))
+        roster = self._indexed(roster)
         data = roster.with_shares(data)
         data = self.place(data) if self.devices else jax.tree.map(streaming.placed, data)
         runner = self._engine(state.params, data)
         if mesh := runner.design.mesh:
             meshes.check_same(mesh, "their plans or chunks", repr(plan), runner.design.layout)
             key, state, roster = meshes.spread(mesh, meshes.agreed(mesh, (key, state, roster)))
-        dials = self._dials(key, runner)
-        taken = self._steps_taken(state)
-        if taken is not None and taken >= plan.steps and not _is_tracing():
+        taken, nonce = self._steps_taken(state), state.nonce
+        is_direct = taken is not None and not keys.is_tracing()
+        if taken is not None and is_direct and taken >= plan.steps:
             raise DpshiftError(f"the plan's {plan.steps} steps are spent; more would cost privacy")
-        state, info = runner.step(state, dials, data, roster, donate=self.donate)
+        run = None
+        if keys.is_secret(key):
+            if taken is not None and is_direct and not isinstance(nonce, jax.core.Tracer):
+                run = _unspent(nonce, taken)
+            key = self._key_of_run(key, keys.one_for_each(nonce, state, data, roster))
+        dials, bare = self._dials(key, runner), state._replace(nonce=None)
+        state, info = runner.step(bare, dials, data, roster, donate=self.donate)
         if taken is not None and not isinstance(state.step, jax.core.Tracer):
             self._memory["counter"] = (state.step, taken + 1)
-        return state, info
+            if run:
+                _STEPS_TAKEN[run] = taken + 1
+        return state._replace(nonce=nonce), info
+
+    def _key_of_run(self, key: jax.Array, nonce: jax.Array) -> jax.Array:
+        last = self._memory.get("key", (None, None, None))
+        if key is last[0] and nonce is last[1]:
+            return last[2]
+        own = keys.with_nonce(key, nonce)
+        if not isinstance(own, jax.core.Tracer):
+            self._memory["key"] = (key, nonce, own)
+        return own
+
+    def _indexed(self, roster: Roster) -> Roster:
+        """Sorts the rows by person once for each set of ids."""
+        if not isinstance(roster.owners, np.ndarray) or isinstance(roster.groups, jax.core.Tracer):
+            return roster
+        last = self._memory.get("roster")
+        if last is None or not all(map(np.array_equal, roster[:2], last[:2])):
+            groups = None if roster.groups is None else np.array(roster.groups)
+            last = self._memory["roster"] = roster._replace(groups=groups).indexed()
+        return last
 
     def _dials(self, key: jax.Array, runner: engine.Engine) -> Dials:
         """Kept on the device, since sending them takes as long as a small model's step."""
@@ -144,5 +183,12 @@ class PrivateStep:
         return {name: value for name, value in vars(self).items() if name != "_memory"}
 
 
-def _is_tracing() -> bool:
-    return isinstance(jax.lax.add(0, 0), jax.core.Tracer)
+def _unspent(nonce: jax.Array, taken: int) -> bytes:
+    """The name of the state's run, unless a step has been taken from that state already."""
+    run = np.asarray(nonce).tobytes()
+    if _STEPS_TAKEN.get(run, 0) > taken:
+        raise DpshiftError(
+            "a step was already taken from this state, and another would repeat its noise; go on "
+            "from the state that the step returned, or start a new run with init"
+        )
+    return run

@@ -1,8 +1,11 @@
 """A trained model and its predictions."""
 
 import dataclasses
+import enum
 import functools
 import math
+import warnings
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -15,30 +18,49 @@ from dpshift.privacy.plan import Plan
 from dpshift.training.network import Network, as_inputs
 
 _PREDICT_VALUES = 2**17  # input values in one evaluation batch on a CPU
+_CLEAR = 5  # deviations of noise
 
 
 class Epoch(NamedTuple):
-    """Diagnostics at the end of an epoch. No guarantee covers them."""
+    """Diagnostics at the end of an epoch. No guarantee covers the losses.
+
+    Attributes:
+      noisy_dropped: how many drawn units had no finite gradient, as in `StepInfo`.
+    """
 
     step: int
     train_loss: float
     validation_loss: float | None
+    noisy_dropped: float = 0.0
+
+
+class Keys(enum.Enum):
+    """What drew a run's batches and noise, and why that voids its guarantee, if it does."""
+
+    SECRET = ""
+    SEEDED = "a step used a seeded key, and a seed can be found; train with dpshift.secret_key()"
+    UNKNOWN = "it was saved by an earlier dpshift, so whether its keys were secret is unknown"
 
 
 @dataclasses.dataclass(frozen=True)
 class Trained:
-    """A trained model. The guarantee covers `variables` and `checkpoints`, and not `history`.
+    """A trained model. The guarantee covers all but `history`, which a pickle leaves out.
 
-    `diverged` says that the last step left NaN or infinity in the parameters. After early stopping
-    `variables` may still be finite.
+    Attributes:
+      diverged: whether the last step left NaN or infinity in the parameters. After early stopping
+        `variables` may still be finite.
+      dropped: about what share of the drawn units had no finite gradient; 0 if noise hides it.
     """
 
     network: Network
     variables: dict[str, Any]
     plan: Plan
-    history: tuple[Epoch, ...]
+    history: tuple[Epoch, ...] = dataclasses.field(repr=False)
     checkpoints: dict[int, dict[str, Any]] = dataclasses.field(default_factory=dict)
     diverged: bool = False
+    dropped: float = 0.0
+    keys: Keys = Keys.UNKNOWN
+    has_validation: bool = False
 
     def at(self, step: int) -> Self:
         """The model after one of `train`'s `checkpoint_steps`."""
@@ -47,26 +69,52 @@ class Trained:
     @property
     def guarantee(self) -> Guarantee:
         """That of all planned steps, even after early stopping, since stopping reads data."""
-        return self.plan.guarantee()
+        guarantee = self.plan.guarantee()
+        if self.keys is not Keys.SECRET:
+            return guarantee.voided(self.keys.value)
+        if self.has_validation and math.isfinite(guarantee.epsilon):
+            return dataclasses.replace(guarantee, note="the validation rows are not covered")
+        return guarantee
 
-    def outputs(self, x: Any) -> np.ndarray:
+    def warn_if_dropped(self) -> None:
+        if self.dropped:
+            warnings.warn(
+                f"about {100 * self.dropped:.2g}% of the examples had NaN or infinite gradients "
+                "and were left out; check the model and the loss",
+                stacklevel=3,
+            )
+
+    def outputs(self, x: Any) -> Any:
         """The model's outputs (logits, for a classifier) for any number of rows."""
         return batched_outputs(self.network, self.variables, x)
 
-    def predict(self, x: Any) -> np.ndarray:
-        """The most likely class of each row. A single output is the logit of class 1."""
-        logits = self.outputs(x)
-        if logits.ndim == 1 or logits.shape[-1] == 1:
-            return (logits.ravel() > 0).astype(int)
-        return logits.argmax(axis=-1)
+    def predict(self, x: Any) -> Any:
+        """The most likely class of each row, for each output. A single logit is that of class 1."""
+        return jax.tree.map(_likeliest, self.outputs(x))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"history": ()}
+
+
+def dropped_share(plan: Plan, history: Sequence[Epoch]) -> float:
+    """From noisy counts alone, so that no one row decides whether there is a warning."""
+    steps, count = history[-1].step, sum(epoch.noisy_dropped for epoch in history)
+    is_clear = count > _CLEAR * plan.noise_multiplier * math.sqrt(steps)
+    return min(count / (steps * plan.batch_size), 1.0) if is_clear else 0.0
+
+
+def _likeliest(logits: np.ndarray) -> np.ndarray:
+    if logits.ndim == 1 or logits.shape[-1] == 1:
+        return (logits.ravel() > 0).astype(int)
+    return logits.argmax(axis=-1)
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _apply(network: Network, variables: Any, x: jax.Array) -> jax.Array:
-    return network.apply(variables, as_inputs(x))
+def _apply(network: Network, variables: Any, x: jax.Array) -> Any:
+    return network.of_each(variables, as_inputs(x))
 
 
-def batched_outputs(network: Network, variables: Any, x: Any, *, models: int = 1) -> np.ndarray:
+def batched_outputs(network: Network, variables: Any, x: Any, *, models: int = 1) -> Any:
     """Pads the last batch, so that sets of all sizes share a few compiled functions."""
     x = lazy.as_rows(x)
     budget = _PREDICT_VALUES * (1 if hardware.is_cpu() else max(32 // models, 1))
@@ -77,4 +125,4 @@ def batched_outputs(network: Network, variables: Any, x: Any, *, models: int = 1
         parts.append(_apply(network, variables, lazy.padded(x[start : start + size], size)))
         # Batches that wait their turn would pile up in memory.
         jax.block_until_ready(parts[-2:-1])
-    return np.concatenate(parts)[: len(x)]
+    return jax.tree.map(lambda *outputs: np.concatenate(outputs)[: len(x)], *parts)

@@ -16,9 +16,8 @@ import pytest
 
 import dpshift
 from dpshift.audit.catalogue import MECHANISMS
-from dpshift.margin import search
 from dpshift.margin.default.rows import Rows
-from dpshift.privacy import clipping, noise
+from dpshift.privacy import clipping, keys, noise, sampling, summation
 from dpshift.privacy.plan import Plan
 from dpshift.privacy.units import Units
 from dpshift.training import mechanism, roster
@@ -30,12 +29,12 @@ def always():
 
 
 def half_the_noise(patch, is_on=always):
-    real = noise.add_noise
+    real = noise.noisy_total
 
-    def add_noise(key, tree, stddev):
-        return real(key, tree, jnp.where(is_on(), stddev / 2, stddev))
+    def noisy_total(key, total, stddev):
+        return real(key, total, jnp.where(is_on(), stddev / 2, stddev))
 
-    patch.setattr(noise, "add_noise", add_noise)
+    patch.setattr(noise, "noisy_total", noisy_total)
 
 
 def no_clipping(patch, is_on=always):
@@ -94,6 +93,32 @@ def whole_share_for_each_row(patch):
     patch.setattr(roster, "_shares", lambda owners: jnp.ones(len(owners)))
 
 
+def no_fresh_bits_in_train(patch):
+    patch.setattr(keys, "fresh", lambda key: key)
+
+
+def one_nonce_for_all_runs(patch):
+    patch.setattr(keys, "new_nonce", lambda: jnp.zeros(4, jnp.uint32))
+
+
+def unrounded_noise(patch):
+    def noisy_total(key, total, stddev):
+        leaves, structure = jax.tree.flatten(total.rounded())
+        own = jax.random.split(key, len(leaves))
+        noisy = [
+            x + stddev * noise.standard_normal(k, x.shape) for x, k in zip(leaves, own, strict=True)
+        ]
+        return jax.tree.unflatten(structure, noisy)
+
+    patch.setattr(noise, "noisy_total", noisy_total)
+
+
+def one_running_sum(patch):
+    """Rows are added in the table's order, and each chunk to the whole sum so far."""
+    patch.setattr(summation, "BLOCK_ROWS", 2**30)
+    patch.setattr(sampling, "_by_person", lambda xp, counts, keys: xp.lexsort(keys))
+
+
 def half_the_release_noise(patch):
     real = noise.release
     patch.setattr(noise, "release", lambda key, total, mu: real(key, total, 2 * mu))
@@ -112,7 +137,7 @@ def reused_release_key(patch):
 
 
 def half_the_search_noise(patch):
-    patch.setattr(search, "sum_bound", lambda n: 0.5)
+    patch.setattr(summation, "allowance", lambda units: 0.5)
 
 
 def unclipped_rows(patch):
@@ -132,6 +157,9 @@ def bugs_for(name):
         "sharded": [*STEP_BUGS, same_chunk_on_each_device],
         "dp-is-sgd": [*STEP_BUGS, overall_rate_accounted],
         "persons": [*STEP_BUGS, whole_share_for_each_row],
+        "reused-key": [no_fresh_bits_in_train, one_nonce_for_all_runs],
+        "low-bits": [unrounded_noise],
+        "many-rows": [one_running_sum, whole_share_for_each_row],
         "margin": [half_the_release_noise, unclipped_rows, reused_release_key],
         "margin-paper": [half_the_search_noise, unbounded_person],
         "featurizer": [half_the_release_noise, unbounded_person, reused_release_key],

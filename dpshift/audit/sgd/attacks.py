@@ -7,11 +7,13 @@ import jax
 import numpy as np
 
 from dpshift.audit.sgd import probe
-from dpshift.audit.sgd.programs import Program
+from dpshift.audit.sgd.programs import Program, Runs
 from dpshift.audit.target import Game, Scores
+from dpshift.privacy.keys import secret_key
 from dpshift.privacy.plan import Plan
 
 _HUGE = 1000  # clip norms, so that only clipping bounds a gradient
+_LARGEST = np.finfo(np.float32).max  # finite, or the row would be refused; its square is not
 _DIRECTION = (probe.GRADIENT / np.linalg.norm(probe.GRADIENT)).astype(np.float32)
 
 
@@ -35,15 +37,7 @@ def games(program: Program, plan: Plan, owners: np.ndarray) -> list[Game]:
     rate, sigma = plan.sampling_rate, plan.noise_multiplier
 
     def game(canary: Any, label: Any, others: Any, score: Callable[[Seen], Scores]) -> Game:
-        x = np.tile(probe.INPUT, (len(owners), 1))
-        blank = np.where(canary[:, None], np.zeros(2, np.float32), np.float32(others))
-        planted = np.where(canary[:, None], np.float32(label), blank)
-        # A blanked person keeps one row, with no gradient: how many they had is private too.
-        kept = ~canary | (canary.cumsum() == 1)
-        runs = {
-            True: program((x, planted), owners),
-            False: program((x[kept], blank[kept]), owners[kept]),
-        }
+        runs = _neighbours(program, owners, canary, label, others)
         return lambda key, has_canary: score(_seen(runs[has_canary](key), plan))
 
     def evidence(sums: np.ndarray, shift: float) -> np.ndarray:
@@ -70,12 +64,65 @@ def games(program: Program, plan: Plan, owners: np.ndarray) -> list[Game]:
     def poisoned(seen: Seen) -> Scores:
         return {"infinite gradient": seen.along.sum(axis=1)}
 
-    found = [game(first, (huge, 0), 0, steady), game(first, (np.inf, 0), 0, poisoned)]
+    found = [game(first, (huge, 0), 0, steady), game(first, (_LARGEST, 0), 0, poisoned)]
     if plan.steps > 1:
         found.append(game(last, (0, huge), 0, turning))
     if rate < 1:
         found.append(game(last, (huge, 0), (-huge, 0), opposed))
     return found
+
+
+def _neighbours(
+    program: Program, owners: np.ndarray, canary: np.ndarray, label: Any, others: Any
+) -> dict[bool, Runs]:
+    """The runs with the canary's rows, and without. `label` and `others` are as `Probe` says."""
+    x = np.tile(probe.INPUT, (len(owners), 1))
+    blank = np.where(canary[:, None], np.zeros(2, np.float32), np.float32(others))
+    planted = np.where(canary[:, None], np.float32(label), blank)
+    # A blanked person keeps one row, with no gradient: how many they had is private too.
+    kept = ~canary | (canary.cumsum() == 1)
+    return {
+        True: program((x, planted), owners),
+        False: program((x[kept], blank[kept]), owners[kept]),
+    }
+
+
+def _last_unit(program: Program, plan: Plan, owners: np.ndarray, others: float) -> dict[bool, Runs]:
+    huge = _HUGE * plan.clip_norm
+    return _neighbours(program, owners, owners == owners[-1], (huge, 0), (others * huge, 0))
+
+
+def two_runs(attack: str, program: Program, plan: Plan) -> Game:
+    """Both get one secret key. The first never holds the canary, and so costs it nothing."""
+    runs = _last_unit(program, plan, np.arange(plan.num_examples), 0)
+
+    def play(_: jax.Array, has_canary: bool) -> Scores:
+        key = secret_key()
+        first, second = (_seen(runs[has](key), plan).along for has in (False, has_canary))
+        return {attack: np.abs(second - first).max(axis=1)}
+
+    return play
+
+
+def low_bits(program: Program, plan: Plan, *, is_double: bool) -> Game:
+    """Noise that is added to zero keeps all its digits, and to anything else gains or loses some."""
+    runs = _last_unit(program, plan, np.arange(plan.num_examples), 0)
+
+    def play(key: jax.Array, has_canary: bool) -> Scores:
+        with jax.enable_x64(is_double):
+            values = np.asarray(runs[has_canary](key))
+        fractions, exponents = np.frexp(values.reshape(len(values), -1).astype(np.float64))
+        digits = (fractions * 2.0**53).astype(np.int64)
+        places = np.where(digits, exponents + np.frexp(digits & -digits)[1], 54) - 54
+        return {f"lowest bit in {values.dtype}": places.min(axis=1)}
+
+    return play
+
+
+def many_rows(program: Program, plan: Plan, owners: np.ndarray) -> Game:
+    """All others pull the canary's way, so that its rows' small shares meet a large sum."""
+    runs = _last_unit(program, plan, owners, 1)
+    return lambda key, has: {"rounded shares": _seen(runs[has](key), plan).along.sum(axis=1)}
 
 
 def _seen(gradients: jax.Array, plan: Plan) -> Seen:

@@ -39,7 +39,7 @@ def weighted(outputs: jax.Array, label: jax.Array) -> jax.Array:
 
 def variables() -> dict[str, Any]:
     shapes = {"bias": (1,), "kernel": (_FEATURES, 1)}
-    return {"params": {name: jnp.zeros(shape, jnp.float32) for name, shape in shapes.items()}}
+    return {"params": {name: jnp.zeros(shape) for name, shape in shapes.items()}}
 
 
 def example_loss() -> ExampleLoss:
@@ -53,11 +53,13 @@ def recorder(steps: int) -> optax.GradientTransformation:
     """
 
     def init(params: Any) -> jax.Array:
-        return jnp.zeros((steps, len(GRADIENT)), jnp.float32)
+        return jnp.zeros((steps, len(GRADIENT)), jax.tree.leaves(params)[0].dtype)
 
     def update(grads: Any, seen: Any, params: Any = None) -> tuple[Any, jax.Array]:
-        bias, kernel = grads["params"]["bias"], grads["params"]["kernel"]
-        tick = {"bias": jnp.ones_like(bias), "kernel": jnp.zeros_like(kernel)}
-        return {"params": tick}, jnp.vstack([seen[1:], jnp.append(bias, kernel)])
+        bias, kernel = jax.tree.leaves(grads)
+        tick = jax.tree.unflatten(
+            jax.tree.structure(grads), [jnp.ones_like(bias), jnp.zeros_like(kernel)]
+        )
+        return tick, jnp.vstack([seen[1:], jnp.append(bias, kernel)])
 
     return optax.GradientTransformation(init, update)

@@ -25,22 +25,24 @@ Runs = Callable[[jax.Array], jax.Array]
 Program = Callable[[tuple[np.ndarray, np.ndarray], np.ndarray], Runs]
 
 
-def private_step(plan: Plan, **options: Any) -> Program:
-    """A `PrivateStep` with these options, in a compiled loop. Its unit is a row."""
+def private_step(plan: Plan, *, block: int = _BLOCK, **options: Any) -> Program:
+    """A `PrivateStep` with these options, in a compiled loop."""
     loss, recorder = probe.example_loss(), probe.recorder(plan.steps)
     step = PrivateStep(loss, recorder, plan, has_key=True, **options)
 
-    def run(key: jax.Array, data: Any) -> Any:
+    def run(key: jax.Array, data: Any, units: Any) -> Any:
         def advance(_: Any, state: mechanism.TrainState) -> mechanism.TrainState:
-            return step(key, state, data)[0]
+            return step(key, state, data, units=units)[0]
 
         return jax.lax.fori_loop(0, plan.steps, advance, step.init(probe.variables())).opt_state
 
     @jax.jit
-    def runs(data: Any, key: jax.Array) -> jax.Array:
-        return jax.vmap(run, (0, None))(jax.random.split(key, _BLOCK), data)
+    def runs(data: Any, units: Any, key: jax.Array) -> jax.Array:
+        return jax.vmap(run, (0, None, None))(jax.random.split(key, block), data, units)
 
-    return lambda data, owners: functools.partial(runs, jax.device_put(data))
+    return lambda data, owners: functools.partial(
+        runs, jax.device_put(data), owners if plan.unit else None
+    )
 
 
 def stack(plan: Plan, *, chunk_size: int, is_streamed: bool = False, **options: Any) -> Program:

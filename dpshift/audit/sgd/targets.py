@@ -16,13 +16,44 @@ from dpshift.privacy.plan import Plan
 PLAN = Plan(num_examples=96, batch_size=8, steps=4, noise_multiplier=1.0, clip_norm=3.0)
 _CHUNK, _CANARY_ROWS = 4, 12
 _LARGE_DELTA = 0.01
+_MANY_PERSONS, _MANY_ROWS, _MANY_RUNS, _MANY_CHUNK = 4096, 11_000, 32, 1
 _stack = functools.partial(programs.stack, chunk_size=_CHUNK)
 
 
+def _one_step(units: int = 2, unit: str | None = None) -> Plan:
+    return dataclasses.replace(PLAN, num_examples=units, batch_size=units, steps=1, unit=unit)
+
+
 def gaussian() -> Target:
-    plan = dataclasses.replace(PLAN, num_examples=2, batch_size=2, steps=1)
+    plan = _one_step()
     games = attacks.games(programs.private_step(plan), plan, np.arange(2))
     return gaussian_target(plan.guarantee(), *games)
+
+
+def reused_key() -> Target:
+    plan = _one_step()
+    return gaussian_target(
+        plan.guarantee(),
+        attacks.two_runs("two runs of PrivateStep", programs.private_step(plan), plan),
+        attacks.two_runs("two runs of train", _stack(plan), plan),
+    )
+
+
+def low_bits() -> Target:
+    """The divisor is a power of two, which moves bits and changes none."""
+    plan = _one_step()
+    games = [
+        attacks.low_bits(programs.private_step(plan), plan, is_double=is_double)
+        for is_double in (False, True)
+    ]
+    return gaussian_target(plan.guarantee(), *games)
+
+
+def many_rows() -> Target:
+    plan = _one_step(_MANY_PERSONS, "person")
+    owners = np.append(np.arange(_MANY_PERSONS - 1), np.full(_MANY_ROWS, _MANY_PERSONS - 1))
+    program = programs.private_step(plan, block=_MANY_RUNS, chunk_size=_MANY_CHUNK)
+    return gaussian_target(plan.guarantee(), attacks.many_rows(program, plan, owners))
 
 
 def one_pass() -> Target:

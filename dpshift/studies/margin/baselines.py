@@ -1,6 +1,5 @@
 """What the adaptive-margin classifier is compared with. Each returns a grid to tune on test."""
 
-import dataclasses
 import functools
 import itertools
 import math
@@ -62,7 +61,7 @@ def poisson_plan(n: int, steps: int, epsilon: float, delta: float) -> tuple[Plan
         num_examples=n, batch_size=rate * n, steps=steps, noise_multiplier=sigma, delta=delta
     )
     # The plan's own epsilon is at most the target, under which the table lists it.
-    return plan, dataclasses.asdict(plan.guarantee()) | {
+    return plan, plan.guarantee().as_record() | {
         "epsilon": epsilon,
         "noise_multiplier": sigma,
     }

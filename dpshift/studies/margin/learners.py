@@ -1,6 +1,5 @@
 """The two adaptive-margin methods, as every experiment of the study runs them."""
 
-import dataclasses
 from typing import Any, NamedTuple
 
 import jax
@@ -39,9 +38,7 @@ def budget(method: str, epsilon: float, config: ConfigDict) -> float:
 
 def guarantee(method: str, epsilon: float, config: ConfigDict, person: str | None = None) -> Row:
     mu = budget(method, epsilon, config)
-    return dataclasses.asdict(
-        Guarantee(epsilon, config.delta, "Gaussian DP", unit_name(person))
-    ) | {
+    return Guarantee(epsilon, config.delta, "Gaussian DP", unit_name(person)).as_record() | {
         "tv_add_remove": gaussian_total_variation(mu),
         "tv_replace_one": gaussian_total_variation(2 * mu),
     }

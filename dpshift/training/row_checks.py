@@ -1,0 +1,126 @@
+"""What is checked of the rows and the loss before the first step. No row may stop a run later."""
+
+import hashlib
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from scipy import stats
+
+from dpshift.checks import DpshiftError
+from dpshift.data import lazy
+from dpshift.privacy.clipping import count_rows
+from dpshift.training import streaming
+from dpshift.training.frozen import Frozen
+
+_MADE_UP_ROWS = 8
+_CHANCE = 1e-4  # that rows which were truly held out are taken for training rows
+
+
+def as_arrays(name: str, pair: Any) -> tuple[Any, jax.Array]:
+    """Finite inputs and labels, on the device unless they stream."""
+    try:
+        x, y = pair
+        with np.errstate(over="ignore"):
+            y = jnp.asarray(y if isinstance(y, jax.Array) else np.asarray(y))
+            arrays = (streaming.placed_for_a_run(x), y)
+    except DpshiftError:
+        raise
+    except (TypeError, ValueError):
+        # NumPy's own message would quote a cell.
+        raise DpshiftError(f"{name} must be a pair (inputs, labels) of numeric arrays") from None
+    if count_rows(arrays, name) == 0:
+        raise DpshiftError(f"{name} has no rows")
+    for part, rows in zip(("inputs", "labels"), arrays, strict=True):
+        _check_finite(f"the {part} of {name}", rows)
+    return arrays
+
+
+def _check_finite(subject: str, rows: Any) -> None:
+    # Rows with a digest were checked when it was taken.
+    if not jnp.issubdtype(rows.dtype, jnp.floating) or getattr(rows, "source_digest", None):
+        return
+    dtype, start = jax.dtypes.canonicalize_dtype(rows.dtype), 0
+    for block in _blocks(rows):
+        with np.errstate(over="ignore"):
+            is_finite = np.isfinite(block.astype(dtype, copy=False))
+        if not is_finite.all():
+            row = start + is_finite.reshape(len(block), -1).all(axis=1).argmin()
+            raise DpshiftError(
+                f"{subject} hold NaN, inf or a number too large for {dtype}, first in row {row}; "
+                "fill those cells, or drop their rows"
+            )
+        start += len(block)
+
+
+def _blocks(rows: Any) -> Any:
+    return lazy.blocks(rows if isinstance(rows, lazy.LazyRows) else np.asarray(rows))
+
+
+def made_up(like: Any, row: int) -> np.ndarray:
+    """Values that no row decides: positive, and valid as labels or tokens."""
+    wave = np.abs(np.sin(np.arange(1 + row, 1 + row + like.size) ** 1.5)).reshape(like.shape)
+    if jnp.issubdtype(like.dtype, jnp.floating):
+        return (wave if row % 2 else np.round(wave) if row else wave * 0 + 1).astype(like.dtype)
+    most = 255 if like.dtype == np.uint8 and like.ndim else 1
+    return np.round(wave * most).astype(like.dtype)
+
+
+def check_loss(
+    loss: Callable[..., jax.Array], frozen: Frozen, variables: dict[str, Any], data: Any
+) -> None:
+    """Refuses a loss that has no finite gradient on any of several made-up rows."""
+
+    @jax.jit
+    def is_finite(variables: dict[str, Any], example: Any) -> jax.Array:
+        def of(trainable: Any) -> jax.Array:
+            params = frozen.merged(trainable, variables["params"])
+            return loss(variables | {"params": params}, example, jax.random.key(0))
+
+        value, grads = jax.value_and_grad(of)(frozen.trainable(variables["params"]))
+        return jnp.array([jnp.isfinite(x).all() for x in jax.tree.leaves((value, grads))]).all()
+
+    shapes = streaming.example(data)
+    rows = (jax.tree.map(lambda x, n=n: made_up(x, n), shapes) for n in range(_MADE_UP_ROWS))
+    if not any(is_finite(variables, example) for example in rows):
+        raise DpshiftError(
+            "the loss or its gradient is NaN or infinite on every made-up row that was tried, so "
+            "training would give pure noise; look for a log, root or division at zero or below"
+        )
+
+
+def check_held_out(data: tuple[Any, Any], validation: tuple[Any, Any]) -> None:
+    """Refuses validation rows that match training rows more often than those match one another."""
+    known, tried = _digests(data), _digests(validation)
+    for columns in (1, 2):  # the inputs, and then the labels with them
+        own, others = (d[:, :columns].sum(axis=1) for d in (known, tried))
+        values, counts = np.unique(own, return_counts=True)
+        chance = (counts[counts > 1].sum() + 1) / (len(own) + 1)
+        others = np.unique(others)
+        matches = int(np.isin(others, values).sum())
+        level = 0.1 if matches == len(others) else _CHANCE
+        if stats.binom.sf(matches - 1, len(others), chance) < level:
+            raise overlap_error()
+
+
+def overlap_error() -> DpshiftError:
+    return DpshiftError(
+        "validation holds rows of the training data, and early stopping would read them without "
+        "noise; take them out of data, or drop patience"
+    )
+
+
+def _digests(pair: tuple[Any, Any]) -> np.ndarray:
+    """(rows, 2) numbers that tell inputs apart, and labels."""
+
+    def of(rows: Any, part: bytes) -> np.ndarray:
+        digests = (
+            hashlib.blake2b(row.tobytes(), digest_size=8, person=part).digest()
+            for block in _blocks(rows)
+            for row in block.astype(np.float32)
+        )
+        return np.frombuffer(b"".join(digests), np.uint64)
+
+    return np.stack([of(pair[0], b"x"), of(pair[1], b"y")], axis=1)
