@@ -34,7 +34,7 @@ MECHANISMS = {
     "persons": Entry("sgd.targets.persons", "the same with a person as the unit", *_SGD),
     "reused-key": Entry("sgd.targets.reused_key", "two runs given one secret key", 10_000, 1024),
     "low-bits": Entry("sgd.targets.low_bits", "the last bits, in float32 and float64", *_SGD),
-    "many-rows": Entry("sgd.targets.many_rows", "a person with 11,000 rows among 4,096", 2000, 256),
+    "many-rows": Entry("sgd.targets.many_rows", "a person with 12,000 rows among 2,048", 2000, 512),
     "margin": Entry("margin.default", "the classifier's default method", 200, 25),
     "margin-paper": Entry("margin.paper", "the poster's method", 2000, 50),
     "featurizer": Entry("tables.featurizer", "the private quantiles of a table", 2000, 200),

@@ -30,7 +30,7 @@ def run_audit(
       names: the mechanisms, as `dpshift audit --help` lists them; by default all.
       quick: takes few trials, and leaves out the slowest mechanism unless it is named.
       trials: on each neighbour. It raises a slow mechanism's number only if that one is named.
-      seed: the same seed gives the same report, but for "reused-key", whose keys are secret.
+      seed: the same seed gives the same report, but for the two mechanisms with secret keys.
       on_progress: called with a mechanism's name and the share of its trials that are done.
     """
     counts = _trial_counts(names, quick, trials)

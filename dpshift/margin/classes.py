@@ -12,13 +12,13 @@ from dpshift.privacy import noise
 from dpshift.privacy.ledger import Charge
 from dpshift.privacy.units import Units
 
-_WANTED_THRESHOLD = 0.005  # as a share of the units
+_WANTED_THRESHOLD = 0.01  # as a share of the units
 _LEAST_SHARE, _LARGEST_SHARE = 0.005, 0.25  # of mu squared
 _LARGEST_DELTA = 1e-6
 
 
 class Count(NamedTuple):
-    """Its cost, which public numbers decide. A label of one unit passes with probability `delta`."""
+    """Public numbers decide its cost. A label of one unit passes with probability `delta`."""
 
     mu: float
     delta: float

@@ -27,8 +27,8 @@ from dpshift.privacy.ledger import Ledger
 from dpshift.privacy.units import Units
 
 FORMAT_VERSION = 2
-_SEEDED = "the noise came from random_state, and a seed can be found; leave it at None"
-_FEW = 0.01  # a threshold under this share of the units is no cause for a warning
+_SEEDED = "anyone who knows or finds random_state; leave that at None"
+_FEW = 0.02  # a threshold under this share of the units is no cause for a warning
 _QUOTED = re.compile(r"(?s)(?<=to float): .*|:?\n(?:array=)?\[.*\]\.?")
 _VALIDATION: dict[str, Any] = {"accept_sparse": "csr", "ensure_all_finite": False}
 
@@ -127,7 +127,7 @@ class AdaptiveMarginClassifier(ClassifierMixin, BaseEstimator):
             unit="one row" if groups is None else "one person",
             threshold_delta=set_aside,
         )
-        self.ledger_ = ledger if self.random_state is None else ledger.voided(_SEEDED)
+        self.ledger_ = ledger if self.random_state is None else ledger.without_covering(_SEEDED)
         for caution in cautions(self.epsilon, self.delta, units):
             warnings.warn(caution, stacklevel=2)
         # Only now, so that a refit that fails leaves the earlier fit whole.
@@ -200,8 +200,8 @@ class AdaptiveMarginClassifier(ClassifierMixin, BaseEstimator):
 
 def _from_version_1(state: dict[str, Any]) -> None:
     """Its ledger gave a finite epsilon, and listed beside it what made that untrue."""
-    if (ledger := state.get("ledger_")) and (gaps := vars(ledger).get("not_covered")):
-        state["ledger_"] = ledger.voided(f"this fit does not cover {' or '.join(gaps)}")
+    if (ledger := state.get("ledger_")) and ledger.not_covered:
+        state["ledger_"] = ledger.without_covering(*ledger.not_covered)
 
 
 @contextlib.contextmanager

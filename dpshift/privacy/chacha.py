@@ -85,22 +85,30 @@ def stream(key: jax.Array, start: int, count: int) -> jax.Array:
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
-def _random_bits(key: jax.Array, width: int, shape: tuple[int, ...]) -> jax.Array:
+def _bits(key: jax.Array, width: int, shape: tuple[int, ...]) -> jax.Array:
     size = math.prod(shape)
     words = stream(key, 0, math.ceil(size * width / 32))
     grouped = words.reshape(-1, 2) if width == 64 else words
     return jax.lax.bitcast_convert_type(grouped, f"uint{width}").ravel()[:size].reshape(shape)
 
 
-@functools.partial(jax.jit, static_argnums=1)
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _keys(key: jax.Array, first: Any, purpose: int, shape: tuple[int, ...]) -> jax.Array:
+    counters = jnp.uint32(first) + jax.lax.iota(jnp.uint32, math.prod(shape))
+    return _numbered(key, counters, purpose)[:, :KEY_WORDS].reshape(*shape, KEY_WORDS)
+
+
+# A pickled key names these four, so they are plain functions.
+def _random_bits(key: jax.Array, width: int, shape: tuple[int, ...]) -> jax.Array:
+    return _bits(key, width, tuple(shape))
+
+
 def _split(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-    counters = jax.lax.iota(jnp.uint32, math.prod(shape))
-    return _numbered(key, counters, _SPLIT)[:, :KEY_WORDS].reshape(*shape, KEY_WORDS)
+    return _keys(key, 0, _SPLIT, tuple(shape))
 
 
-@jax.jit
 def _fold_in(key: jax.Array, data: jax.Array) -> jax.Array:
-    return _numbered(key, jnp.uint32(data)[None], _FOLD)[0, :KEY_WORDS]
+    return _keys(key, data, _FOLD, ())
 
 
 def _from_seed(seed: jax.Array) -> jax.Array:

@@ -40,7 +40,8 @@ class Guarantee:
 
     def __str__(self) -> str:
         if math.isinf(self.epsilon):
-            return f"not private (epsilon = inf){self.note and ': '}{self.note}"
+            reason = self.note and f": {self.note} (unit: {self.unit})"
+            return f"not private (epsilon = inf){reason}"
         return (
             f"epsilon = {formats.upper_bound(self.epsilon, 5)} at delta = {self.delta:g} "
             f"(unit: {self.unit}; neighbours: {self.relation}; accountant: {self.accountant})"

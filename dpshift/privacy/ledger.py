@@ -26,11 +26,13 @@ class Ledger:
     """Every use of the data. It cannot be made unless they compose to the guarantee or better.
 
     Attributes:
+      not_covered: what voids the guarantee, whose epsilon is then infinite.
       threshold_delta: the part of delta that is the chance of a lone value passing a threshold.
     """
 
     guarantee: Guarantee
     charges: tuple[Charge, ...]
+    not_covered: tuple[str, ...] = ()
     threshold_delta: float = 0.0
 
     def __post_init__(self) -> None:
@@ -50,10 +52,11 @@ class Ledger:
         threshold_delta: float = 0.0,
     ) -> "Ledger":
         guarantee = Guarantee(float(epsilon), float(delta), "Gaussian DP", unit)
-        return cls(guarantee, tuple(charges), threshold_delta)
+        return cls(guarantee, tuple(charges), (), threshold_delta)
 
-    def voided(self, reason: str) -> "Ledger":
-        return dataclasses.replace(self, guarantee=self.guarantee.voided(reason))
+    def without_covering(self, *gaps: str) -> "Ledger":
+        guarantee = self.guarantee.voided(f"it does not cover {' or '.join(gaps)}")
+        return dataclasses.replace(self, guarantee=guarantee, not_covered=gaps)
 
     @property
     def mu(self) -> float:

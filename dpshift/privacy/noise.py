@@ -13,12 +13,14 @@ import scipy.special
 from numpy.polynomial import Chebyshev, Polynomial
 
 from dpshift import checks
-from dpshift.privacy import bits
+from dpshift.privacy import bits, keys
 from dpshift.privacy.summation import Total, power_of_two
 
 _SMALL_BLOCK, _LARGE_BLOCK = 2**11, 2**16
 _PIECE = 2**20
-_GRID_BITS = 10  # a deviation of the noise spans 2^10 to 2^11 steps of the grid
+# A deviation of the noise spans at least 2^10 steps of the grid. A seeded run has no guarantee to
+# keep, and on a finer grid it gives the same model in any chunks, stack or devices.
+_GRID_BITS, _SEEDED_GRID_BITS = 10, 18
 
 
 def _quantile_series() -> list[Any]:
@@ -58,11 +60,11 @@ def add_noise(key: jax.Array, tree: Any, stddev: float | jax.Array) -> Any:
     """Adds independent Gaussian noise to every entry. The result is in float32 or better.
 
     Call it once for each logical batch, on the whole clipped sum, with a key used nowhere else.
-    The result is rounded to about a thousandth of `stddev`, so that its low bits show nothing.
+    The result is rounded to under a thousandth of `stddev`, so that its low bits show nothing.
     """
     if not isinstance(stddev, jax.core.Tracer):
         checks.number("stddev", stddev, at_least=0)
-    return noisy_total(key, Total(tree), stddev)
+    return _compiled(key, Total(tree), stddev)
 
 
 def noisy_total(key: jax.Array, total: Total, stddev: float | jax.Array) -> Any:
@@ -76,7 +78,8 @@ def noisy_total(key: jax.Array, total: Total, stddev: float | jax.Array) -> Any:
         if end - cuts[-1] >= _PIECE or end == ends[-1]:
             cuts.append(end)
     deviation = jnp.asarray(stddev, jnp.float32)
-    step = power_of_two(jax.lax.stop_gradient(deviation), -_GRID_BITS)
+    grid_bits = _GRID_BITS if keys.is_secret(key) else _SEEDED_GRID_BITS
+    step = power_of_two(jax.lax.stop_gradient(deviation), -grid_bits)
     pieces = [
         in_steps(*bits.words(key, 2, ends[-1], range(*span)), deviation / step)
         for span in itertools.pairwise(cuts)
@@ -93,6 +96,9 @@ def noisy_total(key: jax.Array, total: Total, stddev: float | jax.Array) -> Any:
         rounded = on_grid(parts, whole.astype(dtype), fraction.astype(dtype), step.astype(dtype))
         noisy.append(jnp.where(deviation > 0, rounded, sum(parts[1:], parts[0])))
     return jax.tree.unflatten(structure, noisy)
+
+
+_compiled = jax.jit(noisy_total)
 
 
 def in_steps(high: jax.Array, low: jax.Array, scale: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -48,6 +48,7 @@ class Dpshift:
         *,
         dtype: Any = jnp.float32,
         is_private: bool = True,
+        is_secret: bool = True,
     ) -> None:
         sigma, clip = (SIGMA, CLIP_NORM) if is_private else (0, math.inf)
         plan = dpshift.Plan(
@@ -62,6 +63,7 @@ class Dpshift:
         self._step = dpshift.PrivateStep(
             loss, _OPTIMIZER, plan, frozen=frozen, chunk_size=chunk_size, donate=True
         )
+        self._key = dpshift.secret_key() if is_secret else _KEY
         self._noiseless = dataclasses.replace(plan, noise_multiplier=0)
         self._state, self._data = self._step.init(workload.variables), workload.on_device
 
@@ -81,7 +83,7 @@ class Dpshift:
     def steps(self, count: int) -> int:
         sizes = []
         for _ in range(count):
-            self._state, info = self._step(_KEY, self._state, self._data)
+            self._state, info = self._step(self._key, self._state, self._data)
             sizes.append(info.batch_size)
         jax.block_until_ready(self._state)
         return sum(map(int, sizes))

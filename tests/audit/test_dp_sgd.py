@@ -135,3 +135,24 @@ def test_the_sharded_audit_gets_itself_two_devices(short_run):
     found = audited("sharded", trials=1024, on_progress=lambda name, share: shares.append(share))
     assert found.verdict == "not refuted"
     assert 0 < shares[0] < shares[-1] == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "bug", "trials", "attack"),
+    [
+        ("reused-key", "no_fresh_bits_in_train", 100, "two runs of train"),
+        ("reused-key", "one_nonce_for_all_runs", 100, "two runs of PrivateStep"),
+        ("low-bits", "unrounded_noise", 100, "lowest bit"),
+        ("many-rows", "one_running_sum", 400, "rounded shares"),
+    ],
+)
+def test_a_fault_in_the_keys_or_the_arithmetic_is_caught(plant, name, bug, trials, attack):
+    plant(bug)
+    found = audited(name, trials=trials)
+    assert found.verdict == "REFUTED"
+    assert attack in found.second.attack
+
+
+@pytest.mark.parametrize("name", ["reused-key", "low-bits", "many-rows"])
+def test_the_real_keys_and_arithmetic_pass(name):
+    assert audited(name, trials=256).verdict == "not refuted"

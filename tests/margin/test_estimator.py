@@ -1,4 +1,7 @@
+import multiprocessing
+import os
 import pickle
+import traceback
 import tracemalloc
 from pathlib import Path
 
@@ -17,7 +20,9 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 from dpshift import AdaptiveMarginClassifier, DpshiftError
 from dpshift.margin import calibration, estimator
 from dpshift.margin.budget import Part
+from dpshift.margin.classes import Count
 from dpshift.privacy.gaussian import gaussian_mu
+from dpshift.privacy.units import Units
 
 SLOPES = np.array([2, 1, -1, 1, 0.5, 0])
 
@@ -34,11 +39,9 @@ def logistic(rows, seed=0, strength=1.0, shift=0.0):
     return x, (rng.random(rows) < p).astype(int), p
 
 
-NOISE = {"check_class_weight_classifiers": "on its 50 rows, a model at epsilon 1 is mostly noise"}
-
-
-@parametrize_with_checks([AdaptiveMarginClassifier()], expected_failed_checks=lambda _: NOISE)
-@pytest.mark.filterwarnings("ignore:.*(read from y|too few)")
+# Its tables are so small that only a large epsilon finds their classes.
+@parametrize_with_checks([AdaptiveMarginClassifier(epsilon=3000)])
+@pytest.mark.filterwarnings("ignore:.*(no privacy|classes were found)")
 def test_scikit_learn_s_checks(estimator, check):
     check(estimator)
 
@@ -186,14 +189,74 @@ def test_one_row_changes_no_shape_class_list_or_ledger_and_hardly_the_scale():
     assert np.abs(other.coef_ - one.coef_).max() < 0.1 * np.abs(one.coef_).max()
 
 
-def test_classes_read_from_y_warn_and_stand_on_the_ledger(recwarn):
+@pytest.mark.parametrize("method", ["default", "paper"])
+@pytest.mark.parametrize("has_persons", [False, True])
+def test_undeclared_classes_are_paid_for_and_a_lone_label_never_shows(method, has_persons):
+    x, y, _ = logistic(3000)
+    labels, persons = np.array(["no", "yes"], "U30")[y], np.arange(3000)
+    lone = 400 if has_persons else 1
+    labels[:lone], persons[:lone] = [f"a disease of their own {n % 2}" for n in range(lone)], 0
+    model = AdaptiveMarginClassifier(epsilon=4, method=method)
+    model.fit(x, labels, persons if has_persons else None)
+    assert (model.classes_.tolist(), model.classes_.dtype) == (["no", "yes"], "U3")
+    assert b"disease" not in pickle.dumps(model)
+    assert model.score(x, labels.astype("U3")) > 0.6
+    ledger = model.ledger_
+    assert (ledger.guarantee.epsilon, ledger.guarantee.delta, ledger.not_covered) == (4, 1e-5, ())
+    assert ledger.charges[0].purpose == "the list of classes"
+    assert ledger.mu == pytest.approx(gaussian_mu(4, 1e-5 - ledger.threshold_delta))
+    assert "delta 1e-06: that a label of one unit shows" in str(ledger)
+
+
+def test_a_lone_label_passes_as_seldom_as_the_ledger_says():
+    count, lone = Count(mu=0.5, delta=0.01), np.arange(100_000)
+    passes, _ = count.passing(jax.random.key(0), lone, Units(len(lone)))
+    assert 0.009 < passes.mean() < 0.011
+
+
+def test_a_row_whose_label_is_left_out_is_blank():
+    x, y, _ = logistic(3000)
+    y[-1] = 7
+    fits = [
+        private(classes=None).fit(np.vstack([x[:-1], np.full(6, cell)]), y) for cell in (0, 1e6)
+    ]
+    np.testing.assert_array_equal(fits[0].coef_, fits[1].coef_)
+
+
+def test_classes_too_small_to_be_found_are_refused_or_pointed_out():
     x, y, _ = logistic(500)
-    assert private(random_state=None).fit(x, y).ledger_.not_covered == ()
-    assert not recwarn
-    with pytest.warns(UserWarning, match="read from y"):
-        ledger = str(private(classes=None).fit(x, y).ledger_)
-    for phrase in ("epsilon = 1 at delta = 1e-05", "one row", "read from y", "random_state"):
-        assert phrase in ledger
+    with pytest.raises(DpshiftError, match="classes="):
+        private(classes=None).fit(x[:20], y[:20])
+    with pytest.warns(UserWarning, match="2 classes were found, and rows of any other"):
+        private(classes=None).fit(x, np.where(np.arange(500) < 5, 2, y))
+
+
+def test_a_seeded_fit_claims_no_epsilon():
+    ledger = private().fit(*logistic(500)[:2]).ledger_
+    assert ledger.guarantee.epsilon == np.inf
+    assert "random_state" in str(ledger.guarantee)
+    assert "epsilon = 1" not in str(ledger)
+
+
+@pytest.mark.parametrize(
+    "x", [[31.5, 47.25, 31.5], np.full((3, 1), "31.5kg", object), [[31.5j]] * 3]
+)
+def test_no_error_quotes_a_cell(x):
+    with pytest.raises(ValueError, match="real numbers") as raised:
+        private().fit(np.array(x), [0, 1, 0])
+    assert "31.5" not in "".join(traceback.format_exception(raised.value, limit=0))
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="this system cannot fork")
+def test_a_forked_process_is_told_at_once_what_to_do():
+    rows = logistic(500)[:2]
+    model = private(random_state=None).fit(*rows)
+    with (
+        multiprocessing.get_context("fork").Pool(1) as pool,
+        pytest.raises(DpshiftError, match="spawn"),
+    ):
+        pool.apply_async(model.fit, rows).get(timeout=60)
 
 
 @pytest.mark.parametrize(
@@ -266,10 +329,16 @@ def test_a_stored_pickle_opens_and_a_newer_one_is_refused(monkeypatch):
     assert stored.predict_proba(rows)[1, 1] == pytest.approx(0.544589, abs=1e-6)
     assert "epsilon = 1 at delta = 1e-05" in str(stored.ledger_)
     with monkeypatch.context() as patch:
-        patch.setattr(estimator, "FORMAT_VERSION", 2)
+        patch.setattr(estimator, "FORMAT_VERSION", 3)
         newer = pickle.dumps(stored)
     with pytest.raises(DpshiftError, match="upgrade dpshift"):
         pickle.loads(newer)
+
+
+def test_a_stored_pickle_with_counted_classes_opens():
+    stored = pickle.loads((Path(__file__).parent / "estimator-v2.pickle").read_bytes())
+    assert stored.predict(pd.DataFrame({"dose": [0.0, 100.0]})).tolist() == ["no", "yes"]
+    assert (stored.ledger_.guarantee.epsilon, stored.ledger_.threshold_delta) == (1, 1e-6)
 
 
 X, Y, _ = logistic(40)
@@ -278,6 +347,7 @@ X, Y, _ = logistic(40)
 @pytest.mark.parametrize(
     ("options", "arguments", "message"),
     [
+        ({"method": "paper", "rescale_columns": False}, {}, "belongs to the default method"),
         ({"epsilon": 0}, {}, "epsilon must be a number above 0"),
         ({"epsilon": np.inf}, {}, "epsilon must be a finite number"),
         ({"epsilon": "1"}, {}, "epsilon must be"),
@@ -288,7 +358,7 @@ X, Y, _ = logistic(40)
         ({"classes": [0, 1, 1]}, {}, "once"),
         ({"classes": [0, "a"]}, {}, "all text or all numbers"),
         ({"classes": ["0", "1"]}, {}, "not in classes"),
-        ({}, {"y": Y + 1}, "the label 2, which is not in classes"),
+        ({}, {"y": Y + 1}, "the label of row 1 is not in classes"),
         ({}, {"X": np.where(X > 2, np.nan, X)}, "NaN or infinity"),
         ({}, {"X": sparse.csr_array(np.where(X > 2, np.inf, X))}, "NaN or infinity"),
         ({}, {"X": X[:0], "y": Y[:0]}, "0 sample"),

@@ -8,6 +8,7 @@ from scipy import sparse
 
 import dpshift
 from dpshift.margin import descent, search, unit_rows
+from dpshift.privacy import summation
 
 KEY = jax.random.key(0)
 
@@ -140,7 +141,9 @@ def test_descent_adds_fresh_noise_of_the_accounted_size_to_each_column():
 @pytest.mark.parametrize("form", [jnp.asarray, sparse.csr_array])
 def test_the_sum_bound_covers_float32_rounding(form, monkeypatch):
     # With this step and no jit, the descent returns its first gradient.
-    monkeypatch.setattr(descent, "_step", lambda key, t, w, total, pull, *_: (w, jnp.array(pull)))
+    monkeypatch.setattr(
+        descent, "_step", lambda key, t, w, total, pull, *_: (w, jnp.array(pull.rounded()))
+    )
     n, rng = 100_000, np.random.default_rng(0)
     z = form(unit_rows.clip_rows(rng.uniform(1, 2, (n, 3))))
 
@@ -151,7 +154,7 @@ def test_the_sum_bound_covers_float32_rounding(form, monkeypatch):
 
     whole = gradient(-1)
     moves = [np.linalg.norm(whole - gradient(row)) for row in range(0, n, 5000)]
-    assert 1 < max(moves) < search.sum_bound(n)
+    assert 0.99 < max(moves) < summation.allowance(n)
 
 
 def test_descents_and_scores_spend_exactly_the_budget(monkeypatch):
@@ -173,7 +176,7 @@ def test_descents_and_scores_spend_exactly_the_budget(monkeypatch):
         functools.partial(dpshift.margin_search, epsilon=1.0), KEY, *planted(20, 600, 0.3)
     )
     assert len(spent) == 2 * len(dpshift.margin_grid(20))
-    sigma = 1 / np.linalg.norm(spent) / search.sum_bound(20)
+    sigma = 1 / np.linalg.norm(spent) / summation.allowance(20)
     eps = dpshift.epsilon(noise_multiplier=sigma, sampling_rate=1, steps=1, delta=1e-5)
     assert eps == pytest.approx(1, abs=1e-6)
 
@@ -191,3 +194,21 @@ def test_bad_arguments_are_named(changes, message):
     arguments = {"x": np.ones((4, 2)), "y": np.ones(4), "epsilon": 1} | changes
     with pytest.raises(dpshift.DpshiftError, match=message):
         dpshift.margin_search(KEY, **arguments)
+
+
+def test_a_person_with_very_many_rows_moves_the_descent_s_sum_by_one(monkeypatch):
+    pulls, real = [], descent.noisy_descent
+
+    def first_gradient(key, z, row_weights, hinges, mu, steps, count):
+        with jax.disable_jit():
+            pulls.append(np.float64(real(key, z, row_weights, hinges[-1:], mu, 1, count)))
+        return jnp.zeros((len(hinges), z.shape[1]))
+
+    monkeypatch.setattr(descent, "_step", lambda key, t, w, _, pull, *rest: (w, pull.rounded()))
+    monkeypatch.setattr(descent, "noisy_descent", first_gradient)
+    monkeypatch.setattr(search, "_compiled_search", search._search)
+    is_one_s = np.random.default_rng(0).permutation(15_095) < 11_000
+    x, weights = np.full((len(is_one_s), 1), 2.0), np.where(is_one_s, 1 / 11_000, 1)
+    for kept in (weights, weights * ~is_one_s):
+        search.search_at(KEY, x, np.ones(len(x)), mu=1.0, row_weights=kept, count=4096)
+    assert np.linalg.norm(pulls[0] - pulls[1]) == pytest.approx(1, abs=2e-3)

@@ -5,8 +5,9 @@ import pytest
 from scipy import stats
 
 import dpshift
-from dpshift.privacy import bits, noise
+from dpshift.privacy import bits, chacha, noise
 from dpshift.privacy.selection import noisy_argmin
+from dpshift.privacy.summation import Total
 
 KEY = jax.random.key(0)
 
@@ -51,7 +52,7 @@ def test_a_large_model_s_pieces_of_noise_are_one_draw(monkeypatch):
     monkeypatch.setattr(noise, "_PIECE", 10)
     sizes = (0, 4, 7, 0, 25, 10, 3, 0)
     noisy = dpshift.add_noise(KEY, [jnp.zeros(size) for size in sizes], 1.0)
-    np.testing.assert_allclose(np.concatenate(noisy), noise.standard_normal(KEY, (49,)), atol=1e-6)
+    np.testing.assert_array_equal(np.concatenate(noisy), dpshift.add_noise(KEY, jnp.zeros(49), 1.0))
     assert dpshift.add_noise(KEY, {}, 1.0) == {}
 
 
@@ -74,7 +75,56 @@ def test_selection_noise_has_deviation_one_over_mu():
     assert np.std(scores[8:]) == pytest.approx(4, rel=0.03)
 
 
-def test_secret_keys_fill_both_words():
-    words = np.array([jax.random.key_data(dpshift.secret_key()) for _ in range(3)])
-    assert len(set(words[:, 0])) > 1
-    assert len(set(words[:, 1])) > 1
+def secret(*words):
+    """A secret key's kind with known words, so that a test repeats."""
+    return jax.random.wrap_key_data(jnp.resize(jnp.uint32(words), 8), impl=chacha.KIND)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_every_noisy_value_is_on_one_grid_whatever_it_was_added_to(dtype):
+    values = np.random.default_rng(0).normal(size=20_000) * np.geomspace(1e-9, 100, 20_000)
+    with jax.enable_x64(dtype == "float64"):
+        noisy = np.asarray(dpshift.add_noise(secret(1), values.astype(dtype), 3.0))
+    assert noisy.dtype == dtype
+    steps = noisy * 2.0**9
+    assert (steps == np.round(steps)).all()
+    assert np.mean(steps % 2) == pytest.approx(0.5, abs=0.02)
+    assert not np.signbit(noisy[noisy == 0]).any()
+    assert stats.kstest(noisy - values, stats.norm(0, 3).cdf).pvalue > 0.01
+
+
+def test_a_release_on_the_host_is_on_its_grid_and_has_one_zero():
+    noisy = noise.release(secret(1), np.full(100_000, -1e-7), 1 / 3)
+    assert (noisy * 2**9 % 1 == 0).all()
+    assert np.std(noisy) == pytest.approx(3, rel=0.01)
+    assert (noisy == 0).any()
+    assert not np.signbit(noisy[noisy == 0]).any()
+
+
+@pytest.mark.default_compiler
+@pytest.mark.parametrize("place", [0.3, 1.0, 2.5, 3.5])
+def test_each_point_of_the_grid_has_the_gaussian_s_probability(place):
+    """Counts every 31-bit draw that can reach a few neighbouring points, and their uniforms."""
+    scale, points = 2.0**11 - 1, np.round(place * 2**11) + np.arange(1, 5)
+    ends = stats.norm.sf((points[[-1, 0]] + [2, -2]) / scale) * 2**32
+    high = 2 * np.arange(*ends.astype(int), dtype=np.uint32)
+    low = np.random.default_rng(0).integers(2**16, size=len(high), dtype=np.uint32) << 16
+    whole, rest = jax.jit(noise.in_steps)(high, low, scale)
+    values = np.float64(whole) + np.float64(rest)
+    for total in (0, 0.37):
+        found = [np.maximum(1 - abs(values + total - point), 0).sum() for point in points]
+        expected = stats.norm.pdf(points - total, scale=scale) * 2**32
+        np.testing.assert_allclose(found, expected, rtol=1e-4)
+
+
+def test_noise_hides_a_sum_before_it_is_rounded_to_float32():
+    total = Total(jnp.full(50_000, 2.0**26), jnp.full(50_000, 3.0))  # whose last digit is 8
+    noisy = np.float64(noise.noisy_total(KEY, total, 8.0))
+    assert np.mean(noisy - 2**26) == pytest.approx(3, abs=0.15)
+
+
+def test_rounding_lets_gradients_and_infinities_through():
+    slope = jax.grad(lambda x: dpshift.add_noise(KEY, 2 * x, 1.0).sum())(jnp.ones(3))
+    np.testing.assert_array_equal(slope, 2)
+    huge = jnp.array([jnp.inf, 3e38])
+    np.testing.assert_array_equal(dpshift.add_noise(KEY, huge, 1e-9), huge)

@@ -72,10 +72,11 @@ def test_a_person_s_rows_share_their_lot_with_or_without_the_index(rates):
     indexed = draws(300, *roster, sampling.Members.of(owners, roster[1]))
     own_rates = np.take(rates, groups)
     for rows, expected in zip(indexed, draws(300, *roster), strict=True):
-        np.testing.assert_array_equal(np.sort(rows), expected)
+        np.testing.assert_array_equal(rows, expected)
+        assert (np.diff(np.bincount(owners)[owners[rows]]) <= 0).all()  # the smallest shares first
         lowest = np.ones(ROWS)
         np.minimum.at(lowest, owners[rows], own_rates[rows])
-        np.testing.assert_array_equal(np.flatnonzero(own_rates >= lowest[owners]), expected)
+        np.testing.assert_array_equal(np.flatnonzero(own_rates >= lowest[owners]), np.sort(rows))
     assert np.mean([len(rows) for rows in indexed]) == pytest.approx(own_rates.sum(), rel=0.03)
 
 

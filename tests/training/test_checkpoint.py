@@ -13,6 +13,9 @@ from flax import nnx
 
 import dpshift
 from dpshift import DpshiftError, Plan, StackedRun, archive, outputs
+from dpshift.privacy import summation
+from dpshift.training import identity
+from dpshift.training.losses import cross_entropy
 
 X = np.sin(np.arange(160, dtype=np.float32) ** 2).reshape(40, 4)
 Y = (X[:, 0] > 0).astype(int)
@@ -70,14 +73,35 @@ def test_a_new_key_takes_only_the_steps_that_are_left_and_a_finished_run_none(tm
     assert path.stat().st_mode & 0o077 == 0
     finished, steps = train(path, key=dpshift.secret_key(), patience=3)
     assert steps == list(range(9, 17))
-    assert finished.guarantee == PLAN.guarantee()
+    assert finished.guarantee.epsilon == np.inf  # its first steps were seeded
     again, steps = train(path, key=dpshift.secret_key())
     assert not steps
     assert_same(again, finished)
+    assert "seeded" in str(again.guarantee)
 
 
-def test_a_checkpoint_of_version_1_goes_on(tmp_path):
-    resumed, steps = train(shutil.copy(VERSION_1, tmp_path))
+def test_a_checkpoint_keeps_its_guarantee_only_while_every_step_is_secret(tmp_path):
+    key, plain = dpshift.secret_key(), {"validation": None, "patience": None}
+    path = crashed(tmp_path / "run.npz", key=key, **plain)
+    copies = [shutil.copy(path, tmp_path / name) for name in "ab"]
+    one, other = (train(file, key=key, **plain)[0] for file in (path, copies[0]))
+    assert one.guarantee == other.guarantee == PLAN.guarantee()
+    assert np.abs(one.outputs(X) - other.outputs(X)).max() > 0.01  # each resume has its own noise
+    assert train(path, **plain)[0].guarantee == PLAN.guarantee()  # this seeded key takes no step
+    assert train(copies[1], **plain)[0].guarantee.epsilon == np.inf
+
+
+def test_a_checkpoint_of_version_1_says_that_its_keys_are_unknown(tmp_path):
+    guarantee = train(shutil.copy(VERSION_1, tmp_path), key=dpshift.secret_key())[0].guarantee
+    assert guarantee.epsilon == np.inf
+    assert "whether its keys were secret is unknown" in str(guarantee)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_checkpoint_goes_on(tmp_path, monkeypatch, version):
+    if version == 1:  # whose steps paid nothing for rounding
+        monkeypatch.setattr(summation, "allowance", lambda units: 1)
+    resumed, steps = train(shutil.copy(VERSION_1.with_name(f"checkpoint-v{version}.npz"), tmp_path))
     assert steps == list(range(9, 17))
     np.testing.assert_allclose(resumed.outputs(X), train(None)[0].outputs(X), atol=1e-4)
 
@@ -132,6 +156,45 @@ def test_another_run_s_checkpoint_is_refused_and_kept(tmp_path, changes, named):
     assert path.read_bytes() == VERSION_1.read_bytes()
 
 
+def class_1_weighted(logits, y):
+    return cross_entropy(logits, y) * jnp.where(y == 1, 10, 1)
+
+
+def late_drop(step):
+    return jnp.where(step < 12, 0.1, 0.01)
+
+
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [
+        ({"loss": class_1_weighted}, "loss"),
+        ({"optimizer": optax.adam(late_drop)}, "schedule"),
+        ({"init_key": jax.random.key(1)}, "starting values"),
+    ],
+)
+def test_a_change_is_seen_under_other_libraries_too(tmp_path, monkeypatch, changes, named):
+    monkeypatch.setattr(identity, "programs", lambda *_: {"other versions": {}})
+    with pytest.raises(DpshiftError, match=f"differs in .*{named}"):
+        train(shutil.copy(VERSION_1.with_name("checkpoint-v2.npz"), tmp_path), **changes)
+
+
+def test_a_finished_run_is_not_returned_for_another(tmp_path):
+    def capped(logits, y):  # no probe reaches the cap
+        return jnp.minimum(cross_entropy(logits, y), 50)
+
+    def layer(seed):
+        return nnx.Linear(4, 2, rngs=nnx.Rngs(seed))
+
+    train(path := tmp_path / "run.npz", model=layer(0))
+    for changes, named in (
+        ({"loss": capped}, "loss"),
+        ({"key": jax.random.key(8)}, "its seed"),
+        ({"model": layer(1)}, "starting values"),
+    ):
+        with pytest.raises(DpshiftError, match=f"differs in .*{named}"):
+            train(path, **{"model": layer(0)} | changes)
+
+
 def test_a_second_writer_is_refused(tmp_path):
     with outputs.locked(tmp_path / "run.npz"), pytest.raises(DpshiftError, match="another process"):
         train(tmp_path / "run.npz")
@@ -142,7 +205,7 @@ def test_a_damaged_foreign_or_newer_file_is_refused_and_kept(tmp_path):
     with zipfile.ZipFile(VERSION_1) as zipped:
         kind = json.loads(zipped.read("header.json"))["format"]
         place = whole.index(zipped.read(zipped.namelist()[1])) + 130
-    archive.save(path, kind, 2, {}, {})
+    archive.save(path, kind, 3, {}, {})
     for content, message in (
         (path.read_bytes(), "upgrade dpshift"),
         (whole[: len(whole) // 2], "damaged"),

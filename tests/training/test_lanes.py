@@ -13,12 +13,13 @@ from dpshift.training import lanes
 def test_every_chunk_is_added_once_on_any_number_of_cores(cores, count, monkeypatch):
     monkeypatch.setattr(os, "cpu_count", lambda: cores)
     add = jax.jit(lambda number, sums: sums.at[number].add(1), donate_argnums=1)
-    total = lanes.sum_chunks(add, jnp.zeros(20), count)
-    np.testing.assert_array_equal(total, np.arange(20) < count)
+    sums = list(lanes.sum_chunks(add, lambda: jnp.zeros(20), count, longest=3))
+    np.testing.assert_array_equal(sum(sums), np.arange(20) < count)
+    assert max(part.sum() for part in sums) <= 3
 
 
 def test_lanes_keep_the_caller_s_float64(monkeypatch):
     monkeypatch.setattr(os, "cpu_count", lambda: 2)
     with jax.enable_x64(True):
-        total = lanes.sum_chunks(lambda _, sums: sums + jnp.asarray(0.1), jnp.zeros(()), 4)
+        total = sum(lanes.sum_chunks(lambda _, sums: sums + jnp.asarray(0.1), lambda: 0, 4, 4))
         assert float(total) == pytest.approx(0.4, rel=1e-14)

@@ -1,3 +1,4 @@
+import dataclasses
 import math
 
 import flax.linen as nn
@@ -11,6 +12,8 @@ from flax import nnx
 import dpshift
 from dpshift import DpshiftError, Plan
 from dpshift.models import LogisticRegression
+from dpshift.training.losses import cross_entropy
+from dpshift.training.trained import Keys
 
 KEY = jax.random.key(0)
 X = np.random.default_rng(0).normal(size=(300, 5)).astype(np.float32)
@@ -92,11 +95,6 @@ def test_given_variables_are_the_start_and_one_logit_predicts():
     assert np.mean(trained.predict(X) == Y) > 0.95
 
 
-def test_dropped_examples_are_reported():
-    with pytest.warns(UserWarning, match="NaN or infinite"):
-        train(data=(np.vstack([X[:-1], np.full(5, np.nan)]), Y))
-
-
 def test_an_nnx_model_is_left_alone_and_frozen_paths_match():
     model = nnx_model()
     before = model.layers[0].kernel[...], model.layers[2].kernel[...]
@@ -113,7 +111,7 @@ def test_early_stopping_keeps_the_best_epoch_and_is_charged_in_full():
     assert steps == list(range(1, 16))
     kept = optax.softmax_cross_entropy_with_integer_labels(trained.outputs(X), 1 - Y).mean()
     assert kept == pytest.approx(trained.history[0].validation_loss)
-    assert trained.guarantee == PRIVATE.guarantee(60)
+    assert dataclasses.replace(trained, keys=Keys.SECRET).guarantee == PRIVATE.guarantee(60)
 
 
 def test_own_loss_and_augmentation_are_used():
@@ -127,11 +125,89 @@ def test_own_loss_and_augmentation_are_used():
     np.testing.assert_allclose(trained.outputs(X)[:, 0], -2 * X[:, 0], atol=0.05)
 
 
+def squared(output, y):
+    return jnp.square(output[0] - y)
+
+
+def test_rows_that_the_loss_cannot_score_are_reported_by_a_noisy_count(recwarn):
+    def loss(output, y):
+        return squared(output, y) * jnp.where(y == 2, jnp.nan, 1)
+
+    assert not train(data=(X, np.append(Y[1:], 2)), loss=loss).dropped  # one row decides nothing
+    assert not recwarn
+    with pytest.warns(UserWarning, match="% of the examples had NaN or infinite gradients"):
+        trained = train(data=(X, np.where(np.arange(300) < 90, 2, Y)), loss=loss)
+    assert trained.dropped == pytest.approx(0.3, abs=0.03)
+
+
+class TwoHeads(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        first, second = nn.Dense(2, name="first")(x), nn.Dense(2, name="second")(x)
+        return first, {"second": second, "penalty": jnp.mean(second**2)}
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"multiplicity": 2, "augment": lambda key, x: x, "precision": "bfloat16"}]
+)
+def test_any_pytree_of_outputs_trains(options):
+    def loss(outputs, y):
+        first, rest = outputs
+        return cross_entropy(first, y) + cross_entropy(rest["second"], 1 - y) + rest["penalty"] / 99
+
+    trained = train(TwoHeads(), loss=loss, validation=(X[:50], Y[:50]), **options)
+    first, rest = trained.predict(X)
+    assert np.mean(first == Y) > 0.9 < np.mean(rest["second"] == 1 - Y)
+    _, rest = trained.outputs(X)
+    np.testing.assert_allclose(rest["penalty"], np.mean(rest["second"] ** 2, axis=1), rtol=1e-5)
+
+
+def by_layer(params):
+    return jax.tree.map_with_path(
+        lambda path, _: "fixed" if path[0].key == "Dense_0" else "moved", params
+    )
+
+
+@pytest.mark.parametrize("labels", [by_layer, {"Dense_0": "fixed", "Dense_1": "moved"}])
+def test_the_optimiser_sees_the_paths_that_frozen_sees(labels):
+    optimizer = optax.partition({"fixed": optax.set_to_zero(), "moved": NESTEROV}, labels)
+    trained = train(Linen([8]), optimizer=optimizer, checkpoint_steps=[0])
+    start, end = (model.variables["params"] for model in (trained.at(0), trained))
+    np.testing.assert_array_equal(end["Dense_0"]["kernel"], start["Dense_0"]["kernel"])
+    assert np.abs(end["Dense_1"]["kernel"] - start["Dense_1"]["kernel"]).max() > 0.1
+
+
+class Sampling(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        draws = [jax.random.normal(self.make_rng(name), x.shape) for name in ("latent", "jitter")]
+        return nn.Dense(2)(x + draws[0] / 20), draws
+
+
+def test_every_random_stream_gets_keys_of_its_own():
+    trained = train(Sampling(), loss=lambda outputs, y: cross_entropy(outputs[0], y))
+    assert np.mean(trained.predict(X)[0] == Y) > 0.9
+    draws = [trained.network.apply(trained.variables, X, jax.random.key(n))[1] for n in (1, 2)]
+    assert len(np.unique(np.array(draws)[..., 0, 0])) == 4
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
         ({"data": (X, Y + 1)}, "from 0 to 1"),
         ({"data": (X, Y[:-1])}, "same leading axis"),
+        ({"data": (np.where(Y[:, None], np.nan, X), Y)}, "inputs of data hold NaN"),
+        ({"data": (np.float64(X) * 1e300, Y)}, "too large for float32, first in row 0"),
+        ({"data": (X, np.append(Y[1:], np.inf)), "loss": squared}, "labels of data .* row 299"),
+        ({"validation": (X * np.inf, Y)}, "inputs of validation"),
+        ({"loss": lambda output, y: jnp.log(-1 - output[0] ** 2)}, "every made-up row"),
+        ({"loss": lambda output, y: jnp.sqrt(0 * output[0])}, "every made-up row"),
+        ({"optimizer": optax.contrib.reduce_on_plateau()}, "the loss is not private"),
+        ({"optimizer": optax.lbfgs()}, "the loss is not private"),
+        ({"optimizer": optax.masked(NESTEROV, {"params": True})}, "look like 'Dense_0/bias'"),
+        ({"model": TwoHeads()}, "several outputs"),
+        ({"model": nn.Sequential([nn.Dense(2), jnp.transpose]), "loss": squared}, "first axis"),
+        ({"checkpoint_steps": [61]}, "from 0 to 60"),
         ({"patience": 3}, "needs validation"),
         ({"validation": (X[:0], Y[:0])}, "no rows"),
         ({"model": "cnn"}, "Flax"),

@@ -83,7 +83,7 @@ def test_training_with_each_row_repeated_is_training_on_one_row_a_person():
     )
     np.testing.assert_allclose(one.outputs(x), many.outputs(x), atol=1e-4)
     assert "unit: all rows of one patient" in str(many.guarantee)
-    assert many.guarantee.epsilon == dataclasses.replace(plan, unit=None).guarantee().epsilon
+    assert many.plan.guarantee().epsilon == dataclasses.replace(plan, unit=None).guarantee().epsilon
 
 
 @pytest.mark.parametrize(
@@ -93,8 +93,10 @@ def test_training_with_each_row_repeated_is_training_on_one_row_a_person():
         ({"unit": None, "num_examples": 12}, IDS, "go together"),
         ({"num_examples": 12}, IDS, "for 12 persons but units names 3"),
         ({}, IDS[1:], "11 ids"),
-        ({}, [1.0] * 10 + [2.0, math.nan], "missing id"),
+        ({}, [1.0] * 10 + [2.0, math.nan], "id is missing at row 11"),
         ({}, [7] * 10 + ["7", 8], "mixes text and numbers"),
+        ({}, ["P7"] * 10 + ["p7", "P8"], "row 0 of units and at row 10 .* only in case"),
+        ({}, ["P7"] * 10 + [" ", "P8"], "id is missing at row 10"),
         ({}, "patient", "list with the id"),
         ({"unit": IDS}, IDS, "a name such as"),
     ],
@@ -102,3 +104,9 @@ def test_training_with_each_row_repeated_is_training_on_one_row_a_person():
 def test_units_that_do_not_fit_the_plan_are_refused(changes, units, message):
     with pytest.raises(DpshiftError, match=message):
         summed(dataclasses.replace(PLAN, **changes), np.ones((12, 3)), units=units)
+
+
+def test_padding_does_not_make_two_persons_of_one():
+    ids = ["P7", "P7 ", " P7"] * 3 + ["bo", "cy", "bo"]
+    rows = np.where((IDS == "ann")[:, None], [3e4, 4e4, 0], 0).astype(np.float32)
+    np.testing.assert_allclose(summed(PLAN, rows, units=ids)[0], [0.6, 0.8, 0], atol=1e-6)

@@ -73,10 +73,15 @@ def games(program: Program, plan: Plan, owners: np.ndarray) -> list[Game]:
 
 
 def _neighbours(
-    program: Program, owners: np.ndarray, canary: np.ndarray, label: Any, others: Any
+    program: Program,
+    owners: np.ndarray,
+    canary: np.ndarray,
+    label: Any,
+    others: Any,
+    row: np.ndarray = probe.INPUT,
 ) -> dict[bool, Runs]:
     """The runs with the canary's rows, and without. `label` and `others` are as `Probe` says."""
-    x = np.tile(probe.INPUT, (len(owners), 1))
+    x = np.tile(row, (len(owners), 1))
     blank = np.where(canary[:, None], np.zeros(2, np.float32), np.float32(others))
     planted = np.where(canary[:, None], np.float32(label), blank)
     # A blanked person keeps one row, with no gradient: how many they had is private too.
@@ -87,14 +92,14 @@ def _neighbours(
     }
 
 
-def _last_unit(program: Program, plan: Plan, owners: np.ndarray, others: float) -> dict[bool, Runs]:
-    huge = _HUGE * plan.clip_norm
-    return _neighbours(program, owners, owners == owners[-1], (huge, 0), (others * huge, 0))
+def _last_unit(program: Program, plan: Plan) -> dict[bool, Runs]:
+    owners = np.arange(plan.num_examples)
+    return _neighbours(program, owners, owners == owners[-1], (_HUGE * plan.clip_norm, 0), 0)
 
 
 def two_runs(attack: str, program: Program, plan: Plan) -> Game:
     """Both get one secret key. The first never holds the canary, and so costs it nothing."""
-    runs = _last_unit(program, plan, np.arange(plan.num_examples), 0)
+    runs = _last_unit(program, plan)
 
     def play(_: jax.Array, has_canary: bool) -> Scores:
         key = secret_key()
@@ -105,12 +110,12 @@ def two_runs(attack: str, program: Program, plan: Plan) -> Game:
 
 
 def low_bits(program: Program, plan: Plan, *, is_double: bool) -> Game:
-    """Noise that is added to zero keeps all its digits, and to anything else gains or loses some."""
-    runs = _last_unit(program, plan, np.arange(plan.num_examples), 0)
+    """Noise that is added to zero keeps its digits, and added to more it gains or loses some."""
+    runs = _last_unit(program, plan)
 
-    def play(key: jax.Array, has_canary: bool) -> Scores:
+    def play(_: jax.Array, has_canary: bool) -> Scores:
         with jax.enable_x64(is_double):
-            values = np.asarray(runs[has_canary](key))
+            values = np.asarray(runs[has_canary](secret_key()))  # a seeded key has another grid
         fractions, exponents = np.frexp(values.reshape(len(values), -1).astype(np.float64))
         digits = (fractions * 2.0**53).astype(np.int64)
         places = np.where(digits, exponents + np.frexp(digits & -digits)[1], 54) - 54
@@ -121,8 +126,10 @@ def low_bits(program: Program, plan: Plan, *, is_double: bool) -> Game:
 
 def many_rows(program: Program, plan: Plan, owners: np.ndarray) -> Game:
     """All others pull the canary's way, so that its rows' small shares meet a large sum."""
-    runs = _last_unit(program, plan, owners, 1)
-    return lambda key, has: {"rounded shares": _seen(runs[has](key), plan).along.sum(axis=1)}
+    label, is_canary = (_HUGE * plan.clip_norm, 0), owners == owners[-1]
+    # With no input the whole gradient is the bias's, so all of it is rounded one way.
+    runs = _neighbours(program, owners, is_canary, label, label, 0 * probe.INPUT)
+    return lambda key, has: {"rounded shares": np.asarray(runs[has](key))[:, 0, 0]}
 
 
 def _seen(gradients: jax.Array, plan: Plan) -> Seen:

@@ -16,7 +16,8 @@ from dpshift.privacy.plan import Plan
 PLAN = Plan(num_examples=96, batch_size=8, steps=4, noise_multiplier=1.0, clip_norm=3.0)
 _CHUNK, _CANARY_ROWS = 4, 12
 _LARGE_DELTA = 0.01
-_MANY_PERSONS, _MANY_ROWS, _MANY_RUNS, _MANY_CHUNK = 4096, 11_000, 32, 1
+# Added one by one, each share would be just over half the last digit of the others' sum.
+_MANY_PERSONS, _MANY_ROWS, _MANY_RUNS, _MANY_CHUNK = 2048, 12_000, 32, 1
 _stack = functools.partial(programs.stack, chunk_size=_CHUNK)
 
 
