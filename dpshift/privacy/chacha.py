@@ -107,7 +107,7 @@ def _split(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     return _keys(key, 0, _SPLIT, tuple(shape))
 
 
-def _fold_in(key: jax.Array, data: jax.Array) -> jax.Array:
+def _fold_in(key: jax.Array, data: Any) -> jax.Array:
     return _keys(key, data, _FOLD, ())
 
 

@@ -81,7 +81,7 @@ def noisy_total(key: jax.Array, total: Total, stddev: float | jax.Array) -> Any:
     grid_bits = _GRID_BITS if keys.is_secret(key) else _SEEDED_GRID_BITS
     step = power_of_two(jax.lax.stop_gradient(deviation), -grid_bits)
     pieces = [
-        in_steps(*bits.words(key, 2, ends[-1], range(*span)), deviation / step)
+        in_steps(deviation / step, *bits.words(key, 2, ends[-1], range(*span)))
         for span in itertools.pairwise(cuts)
     ]
     noisy = []
@@ -101,7 +101,7 @@ def noisy_total(key: jax.Array, total: Total, stddev: float | jax.Array) -> Any:
 _compiled = jax.jit(noisy_total)
 
 
-def in_steps(high: jax.Array, low: jax.Array, scale: jax.Array) -> tuple[jax.Array, jax.Array]:
+def in_steps(scale: jax.Array, high: jax.Array, low: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Noise of deviation `scale` plus a uniform from 0 to 1, as a whole number and the rest.
 
     The uniform makes the rounding unbiased, and evens out the gaps between float32 normals. Its
@@ -121,7 +121,7 @@ def on_grid(
     Floating-point noise takes only some values, so a plain sum's last bits show what it was added
     to. Here whole steps add up exactly, and only the fractions of a step are ever rounded.
     """
-    uppers = []
+    uppers: list[jax.Array] = []
     for part in parts:
         steps = part / step
         rest = jnp.where(jnp.isfinite(steps), steps - jnp.floor(steps), 0)

@@ -91,7 +91,7 @@ class Checkpoint:
 def _from_version_1(stored: archive.Archive) -> archive.Archive:
     """Its optimiser saw the parameters under "params", and it says nothing of its keys."""
     arrays = {_OLD_STATE.sub(r"\1", name): array for name, array in stored.arrays.items()}
-    header = {"keys": "UNKNOWN", "seed": None, "programs": {}, "is_finished": False}
+    header: Any = {"keys": "UNKNOWN", "seed": None, "programs": {}, "is_finished": False}
     return dataclasses.replace(stored, header=stored.header | header, arrays=arrays)
 
 

@@ -81,7 +81,7 @@ def _memory() -> Cell:
 
 def _gpu_targets() -> Iterator[Cell]:
     """In the order of their importance, since time may run out."""
-    own = (PLAIN, step_cells.OURS_BFLOAT16, step_cells.PLAIN_BFLOAT16)
+    own = (PLAIN, step_cells.OURS_SEEDED, step_cells.OURS_BFLOAT16, step_cells.PLAIN_BFLOAT16)
     effort, opacus = Effort(3, 0.15, own, True), ("Opacus hooks", "Opacus ew", "Opacus ghost")
     yield ("checks",), gpu_checks.run
     peers = {"cifar_cnn": (*opacus, "jax_privacy"), "resnet18": opacus}

@@ -5,7 +5,7 @@ from typing import Any
 
 from dpshift import hardware
 from jax_contenders import PLAIN
-from step_cells import OURS, OURS_BFLOAT16, PLAIN_BFLOAT16
+from step_cells import OURS, OURS_BFLOAT16, OURS_SEEDED, PLAIN_BFLOAT16
 
 Cells = Sequence[tuple[tuple[Any, ...], Any]]
 _MISSING = "not measured"
@@ -53,6 +53,7 @@ def _ratios(rows: list[dict[str, Any]]) -> list[Any]:
         ratio(ours, plain),
         ratio(ours, plain, "peak_mb"),
         f"{max(errors):.0e}" if peer else _MISSING,
+        ratio(ours, fastest(OURS_SEEDED)),
         *[ratio(fastest(OURS_BFLOAT16), fastest(PLAIN_BFLOAT16))] * (not hardware.is_cpu()),
     ]
 
@@ -61,7 +62,7 @@ def _steps(cells: Cells) -> Iterator[str]:
     ratios = ("Times as fast as the best peer", "As Opacus", "As jax_privacy")
     against = ("Time over non-private", "Memory over non-private", "Gradients agree to")
     half = ["Time over non-private, bfloat16"] * (not hardware.is_cpu())
-    header = ("Model", "Batch", *ratios, *against, *half)
+    header = ("Model", "Batch", *ratios, *against, "Secret key over seeded", *half)
     yield _table(header, [(*name, *_ratios(rows)) for name, rows in cells])
     names = list(dict.fromkeys(row["contender"] for _, rows in cells for row in rows))
 

@@ -16,6 +16,7 @@ from jax_contenders import PLAIN, Dpshift, Peer
 from workload import IS_CPU, ROWS, Contender, Workload, flat
 
 OURS, OURS_PLAIN, OURS_BFLOAT16 = "dpshift", "dpshift, not private", "dpshift, bfloat16"
+OURS_SEEDED = "dpshift, seeded"
 PLAIN_BFLOAT16 = "JAX, bfloat16, not private"
 # A max-pool or ReLU that rounding tips over changes a whole path of one example's gradient.
 _TOLERANCE = 1e-2 if IS_CPU else 5e-2
@@ -46,7 +47,8 @@ def _makers(w: Workload, batch: int) -> Iterator[tuple[str, int | None, Callable
     import opacus_contenders
 
     yield OURS, None, lambda: Dpshift(w, batch)
-    yield OURS_PLAIN, None, lambda: Dpshift(w, batch, is_private=False)
+    yield OURS_SEEDED, None, lambda: Dpshift(w, batch, is_secret=False)
+    yield OURS_PLAIN, None, lambda: Dpshift(w, batch, is_private=False, is_secret=False)
     whole = 8 * math.ceil((batch + 3 * math.sqrt(batch)) / 8)
     if not hardware.is_cpu():  # a CPU without matrix units only emulates it
         yield OURS_BFLOAT16, None, lambda: Dpshift(w, batch, dtype=jnp.bfloat16)

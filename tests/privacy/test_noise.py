@@ -109,7 +109,7 @@ def test_each_point_of_the_grid_has_the_gaussian_s_probability(place):
     ends = stats.norm.sf((points[[-1, 0]] + [2, -2]) / scale) * 2**32
     high = 2 * np.arange(*ends.astype(int), dtype=np.uint32)
     low = np.random.default_rng(0).integers(2**16, size=len(high), dtype=np.uint32) << 16
-    whole, rest = jax.jit(noise.in_steps)(high, low, scale)
+    whole, rest = jax.jit(noise.in_steps)(scale, high, low)
     values = np.float64(whole) + np.float64(rest)
     for total in (0, 0.37):
         found = [np.maximum(1 - abs(values + total - point), 0).sum() for point in points]
