@@ -76,6 +76,5 @@ def _download(name: str, folder: Path) -> None:
         return
     if source.by_hand:
         raise DpshiftError(f"{name} must be fetched by hand: {source.by_hand}")
-    for part in source.downloads:
-        download.fetch(part, folder)
+    download.fetch(source.downloads, folder)
     print(f"{name} is in {folder}")

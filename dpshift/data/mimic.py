@@ -77,11 +77,11 @@ def cohort(folder: Path) -> TypedTable:
 def _stays(folder: Path) -> list[Stay]:
     people = StreamedCsv(find(folder, "PATIENTS"), "subject_id", "gender", "dob")
     patients = {identity(person): (sex, people.time(born)) for person, sex, born in people}
-    visits = StreamedCsv(
-        find(folder, "ADMISSIONS"), "hadm_id", "hospital_expire_flag", "ethnicity", "insurance"
-    )
-    admissions = {}
-    for admission, died, ethnicity, insurance in visits:
+    outcome = ("hospital_expire_flag", "deathtime")
+    visits = StreamedCsv(find(folder, "ADMISSIONS"), "hadm_id", *outcome, "ethnicity", "insurance")
+    admissions, deaths = {}, {}
+    for admission, died, death, ethnicity, insurance in visits:
+        deaths[identity(admission)] = visits.time(death) if death.strip() else datetime.max
         if identity(died) not in ("0", "1"):
             raise visits.error(f"has {died!r} as hospital_expire_flag, not 0 or 1")
         admissions[identity(admission)] = {
@@ -107,7 +107,9 @@ def _stays(folder: Path) -> list[Stay]:
             continue
         (sex, born), start = patients[person], table.time(intime)
         age = start.year - born.year - ((start.month, start.day) < (born.month, born.day))
-        if age >= _ADULT_YEARS and table.time(outtime) - start > _WINDOW:
+        # A bed is often signed out hours after a death, which the notes would then give away.
+        end = min(table.time(outtime), deaths[admission])
+        if age >= _ADULT_YEARS and end - start > _WINDOW:
             cells = {"subject_id": person, "sex": sex, "dbsource": system}
             stays.append(Stay(admission, start, cells | admissions[admission]))
     if not stays:

@@ -20,6 +20,7 @@ from dpshift.data.options import Options
 from dpshift.data.tfds_records import Prepared, flat
 
 Columns = dict[str, list[Any]]
+_HIDDEN = "(not labelled)"
 
 
 def load(name: str, root: Path, options: Options) -> Dataset:
@@ -29,7 +30,9 @@ def load(name: str, root: Path, options: Options) -> Dataset:
     splits = [
         split
         for split, about in sorted(prepared.info.splits.items())
-        if split in ROLES and about.num_examples and next(prepared.records(split))[label] != -1
+        if split in ROLES
+        and about.num_examples
+        and any(record[label] != -1 for record in prepared.records(split))
     ]
     if TRAIN not in map(ROLES.get, splits):
         raise DpshiftError(
@@ -40,8 +43,10 @@ def load(name: str, root: Path, options: Options) -> Dataset:
         [ROLES[s] for s in splits], [prepared.info.splits[s].num_examples for s in splits]
     )
     inputs, columns = _read(prepared, splits, options.image_size)
-    frame = _as_frame(prepared, columns)
+    frame = _as_frame(prepared, columns, label)
     target, feature = None, prepared.features[label]
+    if getattr(feature, "names", None) and -1 in columns[label]:
+        options = dataclasses.replace(options, exclude=(*options.exclude, f"{label}: {_HIDDEN}"))
     if getattr(feature, "names", None) and not options.classes and options.task != "regression":
         target = Target(np.array(columns[label]), feature.names)
     options = dataclasses.replace(options, label=label)
@@ -113,8 +118,9 @@ def _read(prepared: Prepared, splits: Sequence[str], side: int) -> tuple[LazyRow
             for record in prepared.records(split):
                 for key in scalars:
                     value = record[key]
-                    text = value.decode(errors="replace") if isinstance(value, bytes) else value
-                    columns.setdefault(key, []).append(text)
+                    if isinstance(value, bytes):  # escaped, so that binary ids stay distinct
+                        value = value.decode(errors="backslashreplace")
+                    columns.setdefault(key, []).append(value)
                 yield record
 
     if name is None:
@@ -139,11 +145,12 @@ def _read(prepared: Prepared, splits: Sequence[str], side: int) -> tuple[LazyRow
     return cache.cached_rows(prepared.folder, shards, ("tfds", name, side), count, decode)
 
 
-def _as_frame(prepared: Prepared, columns: Columns) -> Frame:
+def _as_frame(prepared: Prepared, columns: Columns, label: str) -> Frame:
     cells, numbers = {}, {}
     for name, values in columns.items():
         if names := getattr(prepared.features[name], "names", None):
-            values = [names[value] if value >= 0 else "" for value in values]
+            absent = _HIDDEN if name == label else ""
+            values = [names[value] if value >= 0 else absent for value in values]
         elif not isinstance(values[0], str):
             numbers[fold(name)] = np.array(values, float)
         cells[fold(name)] = np.array([str(value) for value in values], object)

@@ -9,6 +9,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import google_crc32c
+
 from dpshift import limits
 from dpshift.checks import DpshiftError
 from dpshift.data import files
@@ -18,6 +20,7 @@ PREFIX = "tfds:"
 _NAME = re.compile(r"(?P<path>\w+(?:/\w[\w.-]*)?)(?::(?P<version>\d+\.\d+\.\d+))?")
 _INFO = "dataset_info.json"
 _EXTRA = "TensorFlow, which `pip install 'dpshift[tfds-prepare]'` adds"
+_AS_TFRECORD = "prepare the dataset with file_format='tfrecord'"
 
 
 def _offline_tfds() -> Any:
@@ -61,7 +64,7 @@ def prepare(name: str, root: Path) -> None:
         raise DpshiftError(f"preparing {name} needs {_EXTRA}; reading prepared data does not")
     tfds = _offline_tfds()
     try:
-        builder = tfds.builder(name, data_dir=str(root), file_format="array_record")
+        builder = tfds.builder(name, data_dir=str(root))  # as TFRecord, which every system reads
         config = tfds.download.DownloadConfig(try_download_gcs=False)
         builder.download_and_prepare(download_config=config)
     except Exception as error:  # each builder has its own
@@ -71,7 +74,9 @@ def prepare(name: str, root: Path) -> None:
 
 def flat(nested: Any, prefix: str = "") -> dict[str, Any]:
     """Nested features or values under names like `attributes/male`."""
-    if not (isinstance(nested, Mapping) or type(nested).__name__ == "FeaturesDict"):
+    from tensorflow_datasets.core.features import FeaturesDict
+
+    if not (isinstance(nested, Mapping) or type(nested) is FeaturesDict):
         return {prefix.removesuffix("/"): nested}
     return {
         k: v for name, part in nested.items() for k, v in flat(part, f"{prefix}{name}/").items()
@@ -92,7 +97,8 @@ class Prepared:
         """TFDS imports whatever module the description of a feature names."""
 
         def check(fields: dict[str, Any]) -> dict[str, Any]:
-            for key in ("pythonClassName", "python_class_name", "type"):
+            # The oldest descriptions name a class by `type`. A schema's `type` has no content.
+            for key in ("pythonClassName", "python_class_name", *["type"] * ("content" in fields)):
                 named = fields.get(key)
                 if isinstance(named, str) and not named.startswith("tensorflow_datasets.core."):
                     raise DpshiftError(
@@ -134,24 +140,39 @@ class Prepared:
 
 def _raw_records(path: Path) -> Iterator[bytes]:
     if ".array_record" in path.name:
-        from array_record.python.array_record_module import ArrayRecordReader
+        return _array_records(path)
+    if ".tfrecord" in path.name:
+        return _tfrecords(path)
+    raise DpshiftError(f"{path} is in a format that dpshift does not read; {_AS_TFRECORD}")
 
-        with contextlib.closing(ArrayRecordReader(str(path))) as reader:
-            count = reader.num_records()
-            for start in range(0, count, 64):
-                yield from reader.read(start, min(start + 64, count))
-    elif ".tfrecord" in path.name:
-        # A length and its checksum, then the record and its checksum.
-        size = path.stat().st_size
-        with path.open("rb") as file:
-            while header := file.read(12):
-                length = struct.unpack("<QI", header)[0] + 4
-                if file.tell() + length > size:
-                    raise EOFError("it ends within a record")
-                limits.FILE_BYTES.check(path, length, "has a record of")
-                yield file.read(length)[:-4]
-    else:
+
+def _array_records(path: Path) -> Iterator[bytes]:
+    try:
+        from array_record.python.array_record_module import ArrayRecordReader
+    except ImportError as error:
         raise DpshiftError(
-            f"{path} is in a format that dpshift does not read; prepare the dataset with "
-            "file_format='array_record'"
-        )
+            f"reading {path} needs the array-record package, which TFDS installs on Linux only; "
+            f"install it, or {_AS_TFRECORD}"
+        ) from error
+    with contextlib.closing(ArrayRecordReader(str(path))) as reader:
+        count = reader.num_records()
+        for start in range(0, count, 64):
+            yield from reader.read(start, min(start + 64, count))
+
+
+def _tfrecords(path: Path) -> Iterator[bytes]:
+    """A length and its checksum, then the record and its checksum."""
+    with path.open("rb") as file:
+        while header := file.read(12):
+            (length,) = struct.unpack("<Q", _verified(header))
+            limits.FILE_BYTES.check(path, length, "has a record of")
+            yield _verified(file.read(length + 4))
+
+
+def _verified(framed: bytes) -> bytes:
+    """All but the last four bytes, which hold the CRC-32C of the rest, rotated and offset."""
+    content = framed[:-4]
+    crc = google_crc32c.value(content)
+    if framed[-4:] != struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32):
+        raise ValueError("a record is cut short, or does not match its checksum")
+    return content

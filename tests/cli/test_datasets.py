@@ -7,6 +7,7 @@ import re
 import tarfile
 import threading
 import zipfile
+from pathlib import Path
 
 import pytest
 
@@ -16,12 +17,24 @@ from dpshift.data import DATASETS, addresses
 from dpshift.data.download import Download, fetch
 
 
+class Host(http.server.SimpleHTTPRequestHandler):
+    """Like some real ones, it turns Python's default user agent away."""
+
+    def do_GET(self):
+        if self.headers["User-Agent"].startswith("Python-urllib"):
+            self.send_error(403)
+        elif (Path(self.directory) / "down").exists() and self.path.endswith("second.gz"):
+            self.send_error(503)
+        else:
+            super().do_GET()
+
+
 @pytest.fixture
 def serve(tmp_path, monkeypatch):
     """Puts a file on a local server, and gives its address."""
     (root := tmp_path / "served").mkdir()
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=root)
+    handler = functools.partial(Host, directory=root)
     with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
 
@@ -62,14 +75,16 @@ def test_a_dataset_is_absent_then_downloaded_then_present(tmp_path, serve, monke
     assert re.search("diabetes130 +yes", run())
 
 
-def test_a_tar_archive_is_unpacked_beside_the_user_s_files(tmp_path, serve):
+def test_a_tar_archive_is_unpacked_beside_the_user_s_files(tmp_path, serve, monkeypatch):
+    extract = tarfile.TarFile.extractall  # before Python 3.11.4 it takes no filter
+    monkeypatch.setattr(tarfile.TarFile, "extractall", lambda archive, path: extract(archive, path))
     with tarfile.open(fileobj=(packed := io.BytesIO()), mode="w:gz") as archive:
         for name in ("set/a", "set/b"):
             archive.addfile(tarfile.TarInfo(name))
     (folder := tmp_path / "data/set").mkdir(parents=True)
     (folder / "a").write_text("mine")
     content = packed.getvalue()
-    fetch(Download(serve("s.tar.gz", content), "", {"s.tar.gz": sha256(content)}), folder.parent)
+    fetch([Download(serve("s.tar.gz", content), "", {"s.tar.gz": sha256(content)})], folder.parent)
     assert {path.name: path.read_text() for path in folder.iterdir()} == {"a": "mine", "b": ""}
 
 
@@ -84,8 +99,32 @@ def test_a_tar_archive_is_unpacked_beside_the_user_s_files(tmp_path, serve):
 def test_a_bad_download_leaves_nothing(tmp_path, serve, name, end, message):
     download = Download(serve(name, b"cut sho") + end, "", {name: sha256(b"cut short")})
     with pytest.raises(DpshiftError, match=f"{message}.*by hand"):
-        fetch(download, tmp_path / "data")
+        fetch([download], tmp_path / "data")
     assert not list((tmp_path / "data").iterdir())
+
+
+def test_a_tar_archive_writes_nothing_outside_its_folder(tmp_path, serve):
+    with tarfile.open(fileobj=(packed := io.BytesIO()), mode="w") as archive:
+        archive.addfile(tarfile.TarInfo("../../stray"))
+    content = packed.getvalue()
+    with pytest.raises(DpshiftError, match="outside its folder"):
+        fetch([Download(serve("s.tar", content), "", {"s.tar": sha256(content)})], tmp_path / "d")
+    assert not list(tmp_path.rglob("stray"))
+
+
+def test_a_host_that_goes_down_is_named_and_the_same_command_finishes_later(
+    tmp_path, serve, monkeypatch, capsys
+):
+    names = ["train-images-idx3-ubyte.gz", "second.gz"]
+    parts = tuple(Download(serve(name, b"x"), "mnist", {name: sha256(b"x")}) for name in names)
+    monkeypatch.setitem(DATASETS, "mnist", DATASETS["mnist"]._replace(downloads=parts))
+    command = ["datasets", f"--data_dir={tmp_path / 'data'}", "--download=mnist"]
+    serve("down", b"")
+    assert main.run(command) == 2
+    assert re.search(r"503.*host may be down.*by hand into .*mnist", capsys.readouterr().err)
+    (tmp_path / "served/down").unlink()
+    assert main.run(command) == 0
+    assert {path.name for path in (tmp_path / "data/mnist").iterdir()} == set(names)
 
 
 @pytest.mark.parametrize("download", [addresses.ADULT, addresses.DIABETES130, addresses.SENTIMENT])

@@ -1,3 +1,4 @@
+import shutil
 import tracemalloc
 
 import numpy as np
@@ -17,6 +18,7 @@ NOTE = {
 }
 PERSON = {"GENDER": "F", "DOB": "2100-01-01 00:00:00", "EXPIRE_FLAG": 1}
 VISIT = {"HOSPITAL_EXPIRE_FLAG": 0, "ETHNICITY": "WHITE - RUSSIAN", "INSURANCE": "Private"}
+VISIT |= {"DEATHTIME": ""}
 
 
 def write(folder, cases, notes, end=".csv.gz", rename=str):
@@ -68,6 +70,7 @@ def test_the_cohort(tmp_path, end, rename):
         "child": {"DOB": "2132-03-02 00:00:00"},
         "short": {"OUTTIME": "2150-03-03 12:00:00"},
         "unfinished": {"OUTTIME": ""},
+        "expired": {"HOSPITAL_EXPIRE_FLAG": 1, "DEATHTIME": "2150-03-03 11:00:00"},
     }
     others = {
         "last": {"CHARTTIME": "2150-03-03 12:00:00"},
@@ -148,3 +151,34 @@ def test_a_bad_table_is_named(tmp_path, name, damage, message):
     (tmp_path / name).write_bytes(damage((tmp_path / name).read_bytes()))
     with pytest.raises(DpshiftError, match=f"{name}.*{message}"):
         load_dataset("mimic3", tmp_path)
+
+
+def test_the_open_demo_s_tables(shared_data, tmp_path):
+    demo = shared_data / "mimic3_demo"
+    with pytest.raises(DpshiftError, match="demo has no notes"):
+        load_dataset("mimic3", demo)
+    stays, visits, people = (
+        pd.read_csv(shutil.copy(demo / f"{name}.csv", tmp_path)).drop(columns="row_id")
+        for name in ("ICUSTAYS", "ADMISSIONS", "PATIENTS")
+    )
+    stays = stays.merge(visits).merge(people)
+    notes = {name.lower(): value for name, value in NOTE.items()} | {"charttime": stays.intime}
+    notes |= {"hadm_id": stays.hadm_id, "text": "stay" + stays.icustay_id.astype(str)}
+    pd.DataFrame(notes).to_csv(tmp_path / "NOTEEVENTS.csv", index=False)
+
+    start, born, death = (
+        stays[name].to_numpy(object, na_value=None).astype("datetime64[s]")
+        for name in ("intime", "dob", "deathtime")
+    )
+    day = np.timedelta64(1, "D")
+    is_long = (stays.los > 2) & ((start - born) / day > 18 * 365.25)
+    wanted = stays[is_long & ~((death - start) / day <= 2)]
+    assert (is_long.sum(), len(wanted)) == (72, 71)  # one died within the notes' 48 hours
+    cohort = mimic.cohort(tmp_path).columns
+    found = zip(cohort["notes"], cohort["outcome"] == "died", cohort["sex"], strict=True)
+    assert {(int(text[4:]), died, sex) for text, died, sex in found} == set(
+        wanted[["icustay_id", "hospital_expire_flag", "gender"]].itertuples(index=False, name=None)
+    )
+    data = load_dataset("mimic3", tmp_path)
+    splits = (data.train, data.validation, data.test)
+    assert sum(len(set(split.units)) for split in splits) == wanted.subject_id.nunique()

@@ -5,6 +5,7 @@ import shutil
 import struct
 import sys
 
+import google_crc32c
 import numpy as np
 import pytest
 import tensorflow_datasets as tfds
@@ -97,7 +98,11 @@ def test_a_study_runs_on_a_tfds_name(built):
 
 
 def framed(records):
-    return b"".join(struct.pack("<QI", len(r), 0) + r + bytes(4) for r in records)
+    def with_checksum(content):
+        bits = f"{google_crc32c.value(content):032b}"
+        return content + struct.pack("<I", (int(bits[-15:] + bits[:-15], 2) + 0xA282EAD8) % 2**32)
+
+    return b"".join(with_checksum(struct.pack("<Q", len(r))) + with_checksum(r) for r in records)
 
 
 def convert_to_tfrecord(folder):
@@ -120,7 +125,7 @@ def small_files(tmp_path_factory):
     ]:
         rows = [{"input": value, "label": i % 3} for i in range(21)]
         folder = build(root, name, {"input": feature, "label": LABEL}, {"train": rows})
-        if name != "scalars":  # the other format has checksums, which catch most damage
+        if name != "scalars":
             convert_to_tfrecord(folder)
     return sorted(root.glob("*/1.0.0/*.*"))
 
@@ -233,3 +238,44 @@ def test_a_wrong_level_and_a_missing_extra_name_the_fix(built, tmp_path):
         load_dataset("tfds:pictures", built / "pictures/1.0.0")
     with pytest.raises(DpshiftError, match=r"needs TensorFlow.*dpshift\[tfds-prepare\]"):
         tfds_records.prepare("mnist", tmp_path)
+
+
+def test_a_schema_s_types_are_not_taken_for_code_and_an_old_description_s_are(built, folder):
+    info = json.loads((folder / "dataset_info.json").read_text())
+    info["schema"] = {"feature": [{"name": "label", "type": "INT"}]}
+    info["splits"][0]["statistics"] = {"features": [{"name": "site/name", "type": "BYTES"}]}
+    (folder / "dataset_info.json").write_text(json.dumps(info))
+    data = load_dataset("tfds:pictures", folder.parents[1])
+    assert data.fingerprint() == load_dataset("tfds:pictures", built).fingerprint()
+    (folder / "features.json").write_text('{"type": "planted.Label", "content": {}}')
+    with pytest.raises(DpshiftError, match="would run the code of planted"):
+        load_dataset("tfds:pictures", folder.parents[1])
+
+
+def test_without_array_record_the_package_is_named_and_tfrecord_reads(built, folder, monkeypatch):
+    convert_to_tfrecord(folder)
+    untouched = shutil.copytree(built, folder.parents[1] / "untouched")
+    monkeypatch.setitem(sys.modules, "array_record.python.array_record_module", None)
+    with pytest.raises(DpshiftError, match=r"needs the array-record package.*'tfrecord'"):
+        load_dataset("tfds:pictures", untouched)
+    assert len(load_dataset("tfds:pictures", folder.parents[1]).test) == 30
+
+
+def test_any_flipped_bit_of_a_tfrecord_is_refused(tmp_path):
+    whole = bytes.fromhex("0300000000000000b099490e726f775761de72")  # as TensorFlow writes b"row"
+    (path := tmp_path / "one.tfrecord").write_bytes(whole)
+    assert list(tfds_records._raw_records(path)) == [b"row"]
+    for place in range(len(whole)):
+        path.write_bytes(whole[:place] + bytes([whole[place] ^ 1]) + whole[place + 1 :])
+        with pytest.raises(ValueError, match="checksum"):
+            list(tfds_records._raw_records(path))
+
+
+def test_a_few_unlabelled_rows_drop_no_split_and_binary_ids_stay_distinct(tmp_path):
+    rows = [{"size": i, "label": i % 3, "who": bytes([128 + i])} for i in range(90)]
+    test = [row | {"label": -1} for row in rows[60:87]] + rows[87:]
+    features = {"size": np.float32, "label": LABEL, "who": F.Text()}
+    build(tmp_path, "gaps", features, {"train": rows[:60], "test": test})
+    data = load_dataset("tfds:gaps", tmp_path, unit="who")
+    assert "(not labelled) are left out" in data.about
+    assert (len(data.test), len(set(data.train.units))) == (3, 54)

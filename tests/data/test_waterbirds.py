@@ -1,8 +1,12 @@
+import gzip
+
 import numpy as np
+import pandas as pd
 import pytest
 from PIL import Image
 
 from dpshift import DpshiftError, load_dataset, run_study
+from dpshift.studies import pipeline
 
 COUNTS = {0: (60, 22, 21, 45), 1: (12, 12, 6, 6), 2: (15, 15, 7, 7)}
 HEADER = "img_id,img_filename,y,split,place,place_filename"
@@ -94,3 +98,26 @@ def test_an_empty_group_is_named(tmp_path):
         DpshiftError, match=r"metadata\.csv has no test row in the group 'waterbird on land'; add"
     ):
         run_study({"study": "subpopulation", "data": data})
+
+
+def test_the_whole_metadata_table(shared_data, tmp_path):
+    """Its images are not at hand, so each is a stand-in whose shade is its group."""
+    path = tmp_path / "metadata.csv"
+    path.write_bytes(gzip.decompress((shared_data / "waterbirds/metadata.csv.gz").read_bytes()))
+    for group in range(4):
+        Image.new("RGB", (1, 1), (group,) * 3).save(tmp_path / f"{group}.bmp")
+    for row in pd.read_csv(path).itertuples():
+        (image := tmp_path / row.img_filename).parent.mkdir(exist_ok=True)
+        image.hardlink_to(tmp_path / f"{2 * row.y + row.place}.bmp")
+    data = load_dataset("waterbirds", tmp_path, image_size=1)
+    splits = (data.train, data.validation, data.test)
+    assert [np.bincount(split.groups).tolist() for split in splits] == [
+        [3525, 186, 54, 1030],
+        [452, 452, 147, 148],
+        [2255, 2255, 642, 642],
+    ]
+    assert all((split.x[:][:, 0, 0, 0] == split.groups).all() for split in splits)
+    settings = {"study": "subpopulation", "shift.kind": "resampled", "methods": "erm"}
+    worst = pipeline.prepare(settings, None, data).runs[-1].source.scenario.dataset
+    assert np.bincount(worst.train.groups).tolist() == [342, 18, 5, 95]
+    assert np.bincount(worst.test.groups).tolist() == [642] * 4
