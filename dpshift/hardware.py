@@ -1,5 +1,6 @@
-"""The one choice between code that suits a CPU and code that suits an accelerator."""
+"""What this process runs on: a CPU or an accelerator, and how many cores."""
 
+import functools
 import os
 
 import jax
@@ -19,3 +20,11 @@ def is_cpu() -> bool:
     kind = os.environ.get(VARIABLE) or found
     checks.one_of(VARIABLE, kind, KINDS)
     return kind == "cpu"
+
+
+@functools.cache
+def cores() -> int:
+    """Those that this task may use, which a scheduler or a container may keep below the host's."""
+    import joblib  # slow to import
+
+    return joblib.cpu_count()

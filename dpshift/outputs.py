@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import glob
 import os
 import re
 import uuid
@@ -46,16 +45,35 @@ def replacing(path: Path, *, is_secret: bool = False) -> Iterator[BinaryIO]:
         draft.unlink(missing_ok=True)
 
 
-def remove_drafts(folder: Path, of: str | None = None) -> None:
-    """Those that a killed writer left, of one file or of all. No other writer may be at work."""
-    for draft in folder.glob(f".{glob.escape(of) if of else '*'}.{'[0-9a-f]' * 8}.tmp"):
-        draft.unlink(missing_ok=True)
+def remove_drafts(folder: Path, of: str | re.Pattern[str] | None = None) -> None:
+    """Those that a killed writer left: of one file, of those that match, or of all.
+
+    No other writer may be at work.
+    """
+    names = re.escape(of) if isinstance(of, str) else of.pattern if of else ".+"
+    for draft in folder.glob(".*.tmp"):
+        if re.fullmatch(rf"\.(?:{names})\.[0-9a-f]{{8}}\.tmp", draft.name):
+            draft.unlink(missing_ok=True)
+
+
+def refuse_foreign(path: Path, mark: bytes | None = None) -> None:
+    """Call it before replacing a file. dpshift's own match the pattern `mark` in their first 4 kB.
+
+    Without a `mark`, whatever is there is someone else's.
+    """
+    if mark and path.is_file():
+        with path.open("rb") as file:
+            if re.search(mark, file.read(4096)):
+                return
+    if os.path.lexists(path):
+        raise DpshiftError(f"dpshift did not write {path}; move it, or choose another folder")
 
 
 @contextlib.contextmanager
 def holding(lock_file: Path, guarded: Path) -> Iterator[None]:
     """Refuses a second writer of `guarded`. The system frees the lock of a process that dies."""
-    lock = filelock.FileLock(lock_file, timeout=0)
+    # A soft lock is a marker, which no other host would reclaim from a killed job.
+    lock = filelock.FileLock(lock_file, timeout=0, fallback_to_soft=False)
     try:
         lock.acquire()
     except filelock.Timeout as error:

@@ -18,6 +18,13 @@ def _processor() -> str:
     return hashlib.sha256(about.encode()).hexdigest()[:12]
 
 
+def _remove_cut_entries(folder: Path) -> None:
+    """JAX writes an entry and then its time of use. One without that fails every later write."""
+    for entry in folder.glob("*-cache"):
+        if not entry.with_name(entry.name.removesuffix("cache") + "atime").exists():
+            entry.unlink(missing_ok=True)
+
+
 def enable() -> None:
     """Unless the user has a cache of their own, or none can be written."""
     import jax
@@ -25,8 +32,9 @@ def enable() -> None:
     from dpshift.data import cache
 
     if jax.config.values["jax_compilation_cache_dir"] is None:
-        with contextlib.suppress(DpshiftError):
+        with contextlib.suppress(DpshiftError, OSError):
             folder = cache.folder("compiled") / _processor()
+            _remove_cut_entries(folder)
             jax.config.update("jax_compilation_cache_dir", str(folder))
             jax.config.update("jax_compilation_cache_max_size", _MAX_BYTES)
             jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)

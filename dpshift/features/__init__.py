@@ -38,7 +38,7 @@ class Extractor:
         limits.IMAGE_SIDE.check("features.size", self._size, "is")
         self._weights = weights.load(model)
         self._layers = jax.device_put(self._weights.layers)
-        self._path = cache.folder("features") / f"{self.digest}-{size}.sqlite"
+        self._store = store.Store(cache.folder("features"), f"{self.digest}-{size}")
 
     @property
     def digest(self) -> str:
@@ -62,7 +62,7 @@ class Extractor:
         status, step = Status("pretrained features", len(rows)), 256
         for start in range(0, len(rows), step):
             some = images[rows[start : start + step]]
-            found[start : start + step] = store.remembered(self._path, some, self._compute)
+            found[start : start + step] = self._store.remembered(some, self._compute)
             status.show(start + len(some))
         return found
 

@@ -4,10 +4,14 @@ On one example it normalises away the signal, and its running averages carry no 
 """
 
 import contextlib
+import functools
+import inspect
+import sys
 from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.extend import core
 
 from dpshift.checks import DpshiftError
@@ -17,6 +21,7 @@ _MESSAGE = (
     "the model updates its state (BatchNorm statistics, say), which would leak examples outside "
     "the clipped gradient; freeze it with use_running_average=True, or use GroupNorm"
 )
+Line = tuple[str, int]
 
 
 def refuse_updates(loss: Callable[..., Any], *arguments: Any) -> None:
@@ -29,17 +34,40 @@ def refuse_updates(loss: Callable[..., Any], *arguments: Any) -> None:
             if _is_state_update(error):
                 raise DpshiftError(_MESSAGE) from error
             raise
-        if any(map(_is_batch_mean, all_equations(jaxpr))):
+        # Once the statistics are mutable Flax raises nothing, and only the call stack tells.
+        lines = {_statistics_line(api) for api in ("flax.linen", "flax.nnx") if api in sys.modules}
+        if lines and any(lines.intersection(stack) for stack in _stacks_of_sums(jaxpr)):
             raise DpshiftError(_MESSAGE)
 
 
-def _is_batch_mean(eqn: core.JaxprEqn) -> bool:
-    """Once the statistics are mutable Flax raises nothing, and only the call stack tells."""
-    if eqn.primitive.name != "reduce_sum" or eqn.source_info.traceback is None:
-        return False
-    return any(
-        frame.function_name == "BatchNorm.__call__" and "flax" in frame.file_name
-        for frame in eqn.source_info.traceback.frames
+def _stacks_of_sums(jaxpr: core.Jaxpr) -> list[list[Line]]:
+    """The lines that led to each sum, innermost first."""
+    return [
+        [(frame.file_name, frame.line_num) for frame in eqn.source_info.traceback.frames]
+        for eqn in all_equations(jaxpr)
+        if eqn.primitive.name == "reduce_sum" and eqn.source_info.traceback is not None
+    ]
+
+
+@functools.cache
+def _statistics_line(api: str) -> Line:
+    """Where the installed BatchNorm takes its statistics, found by tracing one that does."""
+    flax = sys.modules[api]
+
+    def updating() -> Any:
+        x = jnp.ones((2, 2))
+        if api == "flax.nnx":
+            return flax.BatchNorm(2, use_running_average=False, rngs=flax.Rngs(0))(x)
+        return flax.BatchNorm(use_running_average=False).init_with_output(jax.random.key(0), x)
+
+    file = inspect.unwrap(flax.BatchNorm.__call__).__code__.co_filename
+    for stack in _stacks_of_sums(jax.make_jaxpr(updating)().jaxpr):
+        # The outermost is the layer's own. Those within are shared with other normalisations.
+        if own := [line for line in stack if line[0] == file]:
+            return own[-1]
+    raise DpshiftError(
+        "with these versions of Flax and JAX, dpshift cannot see whether BatchNorm updates its "
+        "statistics; upgrade dpshift, or install the versions in docs/dependencies.md"
     )
 
 

@@ -6,7 +6,6 @@ import functools
 import importlib.metadata
 import io
 import json
-import os
 import platform
 import re
 from pathlib import Path
@@ -15,7 +14,7 @@ from typing import Any
 import jax
 import pandas as pd
 
-from dpshift import checks
+from dpshift import checks, hardware
 from dpshift.checks import DpshiftError
 from dpshift.outputs import as_text_cell, write_text
 from dpshift.studies import metrics, selection
@@ -134,7 +133,7 @@ def environment() -> dict[str, Any]:
         "hardware": {
             "device": jax.devices()[0].device_kind,
             "devices": jax.device_count(),
-            "cpu_cores": os.cpu_count(),
+            "cpu_cores": hardware.cores(),
             "system": f"{platform.system()} {platform.machine()}",
         },
     }

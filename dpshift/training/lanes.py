@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -34,7 +33,7 @@ def sum_chunks(add_chunk: Callable[[int, Any], Any], zeros: Any, count: int) -> 
 
     A chunk that fits a CPU's cache is too small to fill its cores, so several run side by side.
     """
-    lanes = min(os.cpu_count() or 1, _MAX_LANES, count // 2) if hardware.is_cpu() else 1
+    lanes = min(hardware.cores(), _MAX_LANES, count // 2) if hardware.is_cpu() else 1
 
     def lane(numbers: range, sums: Any) -> Any:
         for number in numbers:

@@ -117,7 +117,7 @@ def _machine() -> str:
     if missing := [name for name in ("jax-privacy", "opacus") if name not in packages]:
         raise SystemExit(f'{missing[0]} is missing; run pip install ".[benchmarks]"')
     versions = [f"{name} {packages[name]}" for name in ("jax", "jax-privacy", "torch", "opacus")]
-    return f"{jax.devices()[0].device_kind}, {os.cpu_count()} cores; {', '.join(versions)}"
+    return f"{jax.devices()[0].device_kind}, {hardware.cores()} cores; {', '.join(versions)}"
 
 
 def main(argv: list[str]) -> None:

@@ -1,12 +1,16 @@
+import contextlib
 import json
+import shutil
+import sqlite3
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
 from dpshift import DpshiftError, features, pretrained_features, run_study
-from dpshift.features import weights
+from dpshift.features import store, weights
 
 IMAGES = np.random.default_rng(0).integers(256, size=(6, 9, 9, 3), dtype=np.uint8)
 
@@ -104,3 +108,33 @@ def test_the_real_resnet_gives_timm_s_features():
     # From timm 1.0.32 on PyTorch 2.13.
     assert pooled.argmax(axis=1).tolist() == [292, 292]
     np.testing.assert_allclose(pooled.sum(axis=1), [16.451, 16.3], rtol=1e-4)
+
+
+def means(images):
+    return images.mean(axis=(1, 2))
+
+
+def never(images):
+    pytest.fail("they were computed again")
+
+
+def test_the_store_takes_no_lock_changes_no_file_and_outlives_a_damaged_one(tmp_path):
+    one, other = store.Store(tmp_path, "model-32"), store.Store(tmp_path, "model-32")
+    one.remembered(IMAGES[:2], means)
+    (first,) = tmp_path.iterdir()
+    before = first.read_bytes()
+    with contextlib.closing(sqlite3.connect(first)) as stuck:
+        stuck.execute("BEGIN EXCLUSIVE")
+        other.remembered(IMAGES[:2], never)
+        other.remembered(IMAGES, means)
+    np.testing.assert_allclose(one.remembered(IMAGES, never), means(IMAGES), rtol=1e-6)
+    assert first.read_bytes() == before
+    first.write_bytes(before[:100])
+    found = store.Store(tmp_path, "model-32").remembered(IMAGES, means)
+    np.testing.assert_allclose(found, means(IMAGES), rtol=1e-6)
+
+
+def test_a_store_of_one_file_is_still_read(tmp_path):
+    shutil.copy(Path(__file__).with_name("version_1.sqlite"), tmp_path / "model-32.sqlite")
+    images = np.arange(24, dtype=np.uint8).reshape(2, 2, 2, 3)
+    assert (store.Store(tmp_path, "model-32").remembered(images, never) == means(images)).all()

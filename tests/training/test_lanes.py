@@ -1,24 +1,37 @@
 import os
+import threading
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from dpshift import hardware
+from dpshift.studies import store
 from dpshift.training import lanes
 
 
 @pytest.mark.parametrize("cores", [1, 3, 64])
 @pytest.mark.parametrize("count", [0, 1, 7, 20])
 def test_every_chunk_is_added_once_on_any_number_of_cores(cores, count, monkeypatch):
-    monkeypatch.setattr(os, "cpu_count", lambda: cores)
+    monkeypatch.setattr(hardware, "cores", lambda: cores)
     add = jax.jit(lambda number, sums: sums.at[number].add(1), donate_argnums=1)
     total = lanes.sum_chunks(add, jnp.zeros(20), count)
     np.testing.assert_array_equal(total, np.arange(20) < count)
 
 
 def test_lanes_keep_the_caller_s_float64(monkeypatch):
-    monkeypatch.setattr(os, "cpu_count", lambda: 2)
+    monkeypatch.setattr(hardware, "cores", lambda: 2)
     with jax.enable_x64(True):
         total = lanes.sum_chunks(lambda _, sums: sums + jnp.asarray(0.1), jnp.zeros(()), 4)
         assert float(total) == pytest.approx(0.4, rel=1e-14)
+
+
+def test_a_task_with_one_of_the_host_s_cores_uses_and_records_one(monkeypatch):
+    monkeypatch.setattr(os, "cpu_count", lambda: 64)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {5}, raising=False)
+    monkeypatch.setattr(hardware, "cores", hardware.cores.__wrapped__)
+    threads = set()
+    lanes.sum_chunks(lambda _, sums: threads.add(threading.get_ident()) or sums, jnp.zeros(()), 20)
+    assert threads == {threading.get_ident()}
+    assert store.environment()["hardware"]["cpu_cores"] == 1

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 from ml_collections import ConfigDict
 
+from dpshift import hardware
 from dpshift.data.dataset import Dataset, Split
 from dpshift.studies import persons
 from dpshift.studies.margin import learners, tasks
@@ -61,7 +62,7 @@ def plan(dataset: Dataset, config: ConfigDict) -> PlannedStudy:
             )
 
         # A small fit, and its compilation, keep only one core busy.
-        with ThreadPoolExecutor() as pool:
+        with ThreadPoolExecutor(hardware.cores()) as pool:
             return [row for rows in pool.map(one, learners.ADAPTIVE) for row in rows]
 
     runs = [
