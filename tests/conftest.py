@@ -135,7 +135,9 @@ def run_preset(tmp_path, capsys):
         path, out = ROOT / "configs" / f"{name}.py", tmp_path / "study"
         (study,) = re.findall(r"dpshift (\w+) --config", runpy.run_path(str(path))["__doc__"])
         small = {"seeds": 0, "train.epochs": 1, "sl.noise_multipliers": 1.5, "sl.clip_norm": 1}
-        for method in ("erm", "sl"):
+        methods = settings.get("methods", "erm,sl").split(",")
+        small = small if "sl" in methods else {"seeds": 0, "train.epochs": 1}
+        for method in methods:
             small |= {f"{method}.learning_rate": 0.01, f"{method}.batch_size": 16}
         small |= {name.replace("__", "."): value for name, value in settings.items()}
         flags = [f"--config.{name}={value}" for name, value in small.items()]

@@ -29,12 +29,15 @@ def run(command: str, argv: Sequence[str]) -> None:
     arguments.parse(command, values, argv)
     arguments.require(values, "out")
 
+    from dpshift.report import page
     from dpshift.studies import execution, journal, pipeline
 
     compile_cache.enable()
     folder = Path(values.out).expanduser()
     if journal.holds_a_study(folder):
         raise DpshiftError(f"{folder} holds another study's results; choose another folder")
+    for path in (folder, *(folder / name for name in _SETTINGS)):
+        page.refuse_foreign(path)
     studies = {
         name: pipeline.prepare({"study": name} | settings, folder / name)
         for name, settings in _SETTINGS.items()

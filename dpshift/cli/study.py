@@ -55,7 +55,8 @@ def run(command: str, argv: Sequence[str]) -> None:
     if not values.dry_run:
         arguments.require(values, "out")
 
-    from dpshift.studies import config, execution, folder, pipeline
+    from dpshift.report import page
+    from dpshift.studies import config, execution, pipeline
     from dpshift.studies.schedule import Layout
 
     layout = Layout(values.split, checks.parse_number(values.stack_size))
@@ -67,18 +68,18 @@ def run(command: str, argv: Sequence[str]) -> None:
     named |= {name: values[name].value for name in judging}
     named |= {f"data.{name}": values[name].value for name in _COLUMN_FLAGS}
     named |= {f"data.{name}": value for name, value in table_flags.given(values).items()}
-    settings |= overrides | {name: value for name, value in named.items() if value is not None}
+    typed = overrides | {name: value for name, value in named.items() if value is not None}
+    preset, settings = settings.keys() - typed.keys(), settings | typed
     if settings.setdefault("study", command) != command:
         raise DpshiftError(f"this config is for `dpshift {settings['study']}`, not {command}")
+    if values.out:
+        page.refuse_foreign(Path(values.out).expanduser())
+    study = pipeline.prepare(settings, values.out or None, preset=preset, is_dry=values.dry_run)
     if values.dry_run:
         from dpshift.cli import dry_run
 
-        study = pipeline.prepare(settings, None)
-        if values.out:
-            folder.check(Path(values.out).expanduser(), study.record)
         dry_run.show(study, layout.stack_size)
         return
-    study = pipeline.prepare(settings, values.out)
     finished = f", of which {n} have finished" if (n := execution.finished_runs(study)) else ""
     name = study.record["data"]["name"]
     print(f"{command} on {name}: {len(study.runs)} runs{finished}", file=sys.stderr)

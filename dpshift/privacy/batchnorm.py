@@ -42,11 +42,9 @@ def refuse_updates(loss: Callable[..., Any], *arguments: Any) -> None:
 
 def _stacks_of_sums(jaxpr: core.Jaxpr) -> list[list[Line]]:
     """The lines that led to each sum, innermost first."""
-    return [
-        [(frame.file_name, frame.line_num) for frame in eqn.source_info.traceback.frames]
-        for eqn in all_equations(jaxpr)
-        if eqn.primitive.name == "reduce_sum" and eqn.source_info.traceback is not None
-    ]
+    sums = (eqn for eqn in all_equations(jaxpr) if eqn.primitive.name == "reduce_sum")
+    stacks = filter(None, (eqn.source_info.traceback for eqn in sums))
+    return [[(frame.file_name, frame.line_num) for frame in stack.frames] for stack in stacks]
 
 
 @functools.cache

@@ -9,7 +9,7 @@ import textwrap
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from dpshift.outputs import as_text_cell, write_bytes, write_text
+from dpshift.outputs import as_text_cell, refuse_foreign, write_bytes, write_text
 from dpshift.report.estimates import Cell
 from dpshift.report.parts import Table
 from dpshift.report.sections import Section
@@ -17,7 +17,7 @@ from dpshift.report.sections import Section
 FOLDER = "exports"
 _LATEX_LINES = 36  # to a page
 _INDEX = "files.txt"
-_OWN_FILE = re.compile(r"[a-z0-9-]+\.(csv|md|tex|pdf|png)")
+_OWN_FILE = re.compile(r"(\d+-[a-z]+-)?(table|figure)-\d\d+-[a-z0-9-]*\.(csv|md|tex|pdf|png)")
 _LATEX = {char: f"\\{char}" for char in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
@@ -34,21 +34,34 @@ _LATEX = {char: f"\\{char}" for char in "&%$#_{}"} | {
 }
 
 
+def written(folder: Path) -> list[str]:
+    """The last report's files. Refuses a user's file in the place of the folder or its index."""
+    index = folder / _INDEX
+    names = index.read_text(errors="replace").split() if index.is_file() else []
+    if names and all(map(_OWN_FILE.fullmatch, names)):
+        return names
+    refuse_foreign(index if folder.is_dir() else folder)
+    return []
+
+
 def write(folder: Path, sections: Sequence[Section]) -> None:
     """Replaces the last report's files, so that none is left to contradict the page."""
-    folder.mkdir(exist_ok=True)
-    index = folder / _INDEX
-    old = index.read_text(errors="replace").split() if index.is_file() else []
     files: dict[str, bytes] = {}
     for number, section in enumerate(sections, start=1):
         prefix = f"{number}-{section.results.study}-" if len(sections) > 1 else ""
         files |= {prefix + name: content for name, content in _files(section)}
+    # Listed first: another worker's report may be adding them, which it does after its index.
+    present, old = {path.name for path in folder.glob("*")}, written(folder)
+    for name in present & files.keys() - set(old):
+        refuse_foreign(folder / name)
+    folder.mkdir(exist_ok=True)
+    # Whenever a write is cut, the index must name all that is ours.
+    write_text(folder / _INDEX, "".join(f"{name}\n" for name in dict.fromkeys([*old, *files])))
     for name, content in files.items():
         write_bytes(folder / name, content)
     for name in set(old) - set(files):
-        if _OWN_FILE.fullmatch(name):
-            (folder / name).unlink(missing_ok=True)
-    write_text(index, "".join(f"{name}\n" for name in files))
+        (folder / name).unlink(missing_ok=True)
+    write_text(folder / _INDEX, "".join(f"{name}\n" for name in files))
 
 
 def _files(section: Section) -> Iterator[tuple[str, bytes]]:

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import jinja2
 
+from dpshift import outputs
 from dpshift.checks import DpshiftError
-from dpshift.outputs import write_text
 from dpshift.report import exports, sections
 from dpshift.report.sections import Section
 from dpshift.report.shift.robustness import REACH
@@ -51,7 +51,11 @@ def write_pages(
     paths = merge.find(folders)
     if journal.holds_a_study(target) and target.resolve() not in map(Path.resolve, paths):
         raise DpshiftError(f"{target} holds another study and its report; choose another folder")
+    for path in (target, *paths) if out is None else [target]:
+        refuse_foreign(path)
     found = {path: journal.load(path) for path in paths}
+    if (verdict_metric or selection) and all(r.study == "margin" for r in found.values()):
+        raise DpshiftError("a margin study has no verdict; leave verdict_metric and selection out")
     for path, results in found.items():
         try:
             found[path] = results.judged(verdict_metric, selection)
@@ -67,9 +71,15 @@ def write_pages(
     for path, shown in (
         {path: [section] for path, section in own.items()} | {target: content}
     ).items():
-        write_text(path / REPORT, _render(shown))
         exports.write(path / exports.FOLDER, shown)
+        outputs.write_text(path / REPORT, _render(shown))
     return target / REPORT, content
+
+
+def refuse_foreign(folder: Path) -> None:
+    """Where a report would replace a file that dpshift did not write."""
+    outputs.refuse_foreign(folder / REPORT, b"<title>dpshift report</title>")
+    exports.written(folder / exports.FOLDER)
 
 
 def _told_apart(studies: dict[Path, Section]) -> list[Section]:

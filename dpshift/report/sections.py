@@ -77,6 +77,4 @@ def _warnings(results: Results) -> list[str]:
     is_by_row = ((table.unit == ROW) & (table.epsilon < math.inf)).any()
     if is_by_row and (most := data.get("rows_per_person", 1)) > 1:
         warnings.append(f"Epsilon is for one row, and one person has up to {most} training rows.")
-    if "merged" in record and record.get("own_parts"):
-        warnings.append("Parts given from Python were matched across folders by name alone.")
     return warnings

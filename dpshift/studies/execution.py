@@ -41,7 +41,9 @@ class _Found(NamedTuple):
         if not (folder := study.folder):
             return cls({})
         is_whole = folders.check(folder, study.record)
-        results = folders.finished_results(folder, study.record) if is_whole else None
+        results = folders.finished_results(folder) if is_whole else None
+        if not results:
+            store.refuse_foreign(folder)
         return cls(journal.finished(folder, study.record, study.runs), is_whole, results)
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from dpshift import outputs
 from dpshift.checks import DpshiftError
 from dpshift.studies import config as configs
-from dpshift.studies import journal, store
+from dpshift.studies import journal, probes, store
 
 _ANOTHER = "choose another folder, or delete that one"
 
@@ -27,6 +27,7 @@ def make(folder: Path) -> None:
 
 def check(folder: Path, record: dict[str, Any]) -> bool:
     """Refuses a folder with another study's results, and says whether it holds this one's whole."""
+    journal.refuse_foreign(folder)
     paths = [folder / store.CONFIG] * (folder / store.CONFIG).is_file()
     paths += [journal.record_path(folder)] * journal.holds_work(folder)
     if not paths and (folder / store.RESULTS).is_file():
@@ -40,27 +41,15 @@ def check(folder: Path, record: dict[str, Any]) -> bool:
         old, new = defaults | old, defaults | new
         if changed := [name for name in names if old.get(name) != new.get(name)]:
             raise DpshiftError(f"{folder} holds results that differ in {changed[0]}; {_ANOTHER}")
-        is_same = record["own_digest"] and stored.get("own_digest") == record["own_digest"]
-        can_go_on = is_same and (not store.is_complete(stored) or _is_current(stored, record))
-        if (stored.get("own_parts") or record["own_parts"]) and not can_go_on:
-            raise DpshiftError(
-                f"{folder} holds results already, and parts given from Python cannot be compared "
-                f"with theirs, or differ; {_ANOTHER}"
-            )
+        if part := probes.difference(stored, record):
+            raise DpshiftError(f"{folder} holds results that differ in {part}; {_ANOTHER}")
     return any(map(store.is_complete, records))
 
 
-def _is_current(stored: dict[str, Any], record: dict[str, Any]) -> bool:
-    is_alike = stored["environment"]["versions"] == record["environment"]["versions"]
-    return is_alike and stored["format_version"] == store.FORMAT_VERSION
-
-
-def finished_results(folder: Path, record: dict[str, Any]) -> store.Results | None:
-    """Those of a folder that `check` found whole, unless they are damaged or from other code."""
+def finished_results(folder: Path) -> store.Results | None:
+    """Those of a folder that `check` found whole, whichever versions made them, unless damaged."""
     with contextlib.suppress(DpshiftError, FileNotFoundError):
-        results = store.load(folder)
-        if _is_current(results.record, record):
-            return results
+        return store.load(folder)
     return None
 
 
@@ -77,17 +66,17 @@ def writing(folder: Path, worker: int) -> Iterator[None]:
             yield
         finally:
             own = {_lock(folder, worker), journal.record_path(folder)}
-            if set((folder / journal.FOLDER).glob("*")) <= own:
+            if set(journal.own_files(folder)) <= own:
                 journal.remove(folder)
 
 
 def refuse_strangers(folder: Path, team: Sequence[int]) -> None:
     """Such as the survivors of an earlier job. One who is alone also clears away drafts."""
     own = {_lock(folder, worker) for worker in team}
-    for lock in set((folder / journal.FOLDER).glob("worker-*.lock")) - own:
+    for lock in {path for path in journal.own_files(folder) if path.suffix == ".lock"} - own:
         with outputs.holding(lock, folder):
             pass
     if len(team) == 1:
-        outputs.remove_drafts(folder / journal.FOLDER)
+        outputs.remove_drafts(folder / journal.FOLDER, journal.OWN_NAME)
         for name in (store.RESULTS, store.CONFIG):
             outputs.remove_drafts(folder, name)

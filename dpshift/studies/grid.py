@@ -127,11 +127,18 @@ def slow_erm(points: Sequence[Point]) -> list[Point]:
     return [erm[0]._replace(learning_rate=max(rates) / 30)]
 
 
+def source(config: ConfigDict, method: str, name: str) -> str:
+    """The section from which a method takes a setting. The two levels go together."""
+    names = LEVELS if name in LEVELS else [name]
+    is_given = any(config[method].get(n, ()) != () for n in names)
+    parent = METHODS[method].parents.get(name)
+    return method if is_given or not parent else source(config, parent, name)
+
+
 def _given(config: ConfigDict, method: str, name: str) -> tuple[str, tuple[Any, ...]]:
     """A setting's values, and the section that they come from."""
+    method = source(config, method, name)
     values = config[method].get(name, ())
-    if values == () and name in METHODS[method].parents:
-        return _given(config, METHODS[method].parents[name], name)
     return method, values if isinstance(values, tuple) else (values,)
 
 
@@ -139,14 +146,13 @@ def _levels(config: ConfigDict, method: str) -> list[tuple[float, float | None]]
     """Pairs of a sigma and a target epsilon, of which one counts."""
     if LEVELS[0] not in config[method]:
         return [(0.0, None)]
+    method = source(config, method, LEVELS[0])
     sigmas, epsilons = (config[method][name] for name in LEVELS)
     if sigmas or epsilons:
         return [
             *((checks.number(f"{method}.{LEVELS[0]}", s, at_least=0), None) for s in sigmas),
             *((0.0, checks.number(f"{method}.{LEVELS[1]}", e, above=0)) for e in epsilons),
         ]
-    if parent := METHODS[method].parents.get(LEVELS[0]):
-        return _levels(config, parent)
     raise DpshiftError(f"{method}.{LEVELS[0]} is empty; give some, or {method}.{LEVELS[1]}")
 
 

@@ -60,6 +60,10 @@ class Featuriser:
         )
         return cls(extractor, about)
 
+    @property
+    def weights(self) -> str:
+        return self.extractor.digest if self.extractor else ""
+
     def _split(self, split: Split) -> Split:
         return split.with_inputs(self.extractor.features_of(split.x)) if self.extractor else split
 

@@ -1,16 +1,17 @@
 """The runs of a study that is under way, a file each, so that no crash can lose one."""
 
+import contextlib
 import gzip
 import hashlib
 import json
-import shutil
+import re
 import zlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from dpshift import outputs
 from dpshift.checks import DpshiftError
-from dpshift.outputs import write_bytes
 from dpshift.studies import store
 from dpshift.studies.config import flatten
 from dpshift.studies.metrics import Row
@@ -22,10 +23,26 @@ PERSONS = "who is protected"
 UNLESS_SET = {"tuning": "free", "erm.epochs": 0, "shift.examples": 0}
 OPTIONAL = (*UNLESS_SET, PERSONS)
 _ROWS, _CHECKPOINT = ".json.gz", ".npz"
+# Whatever else the folder holds is the user's.
+OWN_NAME = re.compile(
+    r"study\.json|worker-\d+\.(lock|card)|[0-9a-f]{12}-\d+-[0-9a-f]{12}\.(json\.gz|npz)"
+)
 
 
 def record_path(folder: Path) -> Path:
     return folder / FOLDER / "study.json"
+
+
+def own_files(folder: Path) -> list[Path]:
+    return [path for path in (folder / FOLDER).glob("*") if OWN_NAME.fullmatch(path.name)]
+
+
+def refuse_foreign(folder: Path) -> None:
+    """Files of the user's that stand where the journal or its record would."""
+    if (folder / FOLDER).is_file():
+        outputs.refuse_foreign(folder / FOLDER)
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+        store.read_record(record_path(folder))
 
 
 def identity(record: dict[str, Any]) -> dict[str, Any]:
@@ -58,7 +75,7 @@ def begin(folder: Path, record: dict[str, Any]) -> None:
 
 def holds_work(folder: Path) -> bool:
     """A study that failed before it saved anything has no claim to its folder."""
-    saved = (path for end in (_ROWS, _CHECKPOINT) for path in (folder / FOLDER).glob(f"*{end}"))
+    saved = (path.name.endswith((_ROWS, _CHECKPOINT)) for path in own_files(folder))
     return record_path(folder).is_file() and any(saved)
 
 
@@ -70,7 +87,7 @@ def add(folder: Path, record: dict[str, Any], number: int, run: Run, rows: list[
     if not record_path(folder).exists():
         begin(folder, record)
     text = json.dumps(rows, default=lambda number: number.item())
-    write_bytes(_path(folder, digest(record), number, run), gzip.compress(text.encode(), 1))
+    outputs.write_bytes(_path(folder, digest(record), number, run), gzip.compress(text.encode(), 1))
     checkpoint_path(folder, record, number, run).unlink(missing_ok=True)
 
 
@@ -95,7 +112,12 @@ def results(record: dict[str, Any], rows: dict[int, list[Row]]) -> store.Results
 
 
 def remove(folder: Path) -> None:
-    shutil.rmtree(folder / FOLDER, ignore_errors=True)
+    """Leaves the folder if it holds anything else."""
+    with contextlib.suppress(OSError):
+        outputs.remove_drafts(folder / FOLDER, OWN_NAME)
+        for path in own_files(folder):
+            path.unlink(missing_ok=True)
+        (folder / FOLDER).rmdir()
 
 
 def holds_a_study(folder: Path) -> bool:
@@ -110,7 +132,7 @@ def load(folder: Path) -> store.Results:
     ):
         return store.load(folder)
     record = store.read_record(record_path(folder))
-    paths = (folder / FOLDER).glob(f"{digest(record)}-*{_ROWS}")
+    paths = [path for path in own_files(folder) if path.match(f"{digest(record)}-*{_ROWS}")]
     found = {int(path.name.split("-")[1]): _rows(path) for path in paths}
     kept = {number: rows for number, rows in found.items() if rows is not None}
     if not kept:

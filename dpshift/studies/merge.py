@@ -8,7 +8,7 @@ from typing import Any
 import pandas as pd
 
 from dpshift.checks import DpshiftError
-from dpshift.studies import corrections, journal, store
+from dpshift.studies import corrections, journal, probes, store
 from dpshift.studies.config import flatten
 from dpshift.studies.methods import LEVELS, SETTINGS, TITLES, is_like_erm
 from dpshift.studies.metrics import METRICS
@@ -67,10 +67,7 @@ def difference(first: Results, second: Results) -> str:
         return differing[0]
     if first.study == "margin" or first.record["format_version"] < 3:
         return "their runs, which cannot be pooled for this study or format"
-    # Two models of one name would be told apart by nothing else.
-    if first.record["own_parts"] and len(_runs(first.table).merge(_runs(second.table))):
-        return "parts given from Python, which cannot be compared"
-    return ""
+    return probes.difference(first.record, second.record)
 
 
 def _identity(results: Results) -> dict[str, Any]:

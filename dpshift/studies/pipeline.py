@@ -3,7 +3,8 @@
 import dataclasses
 import json
 import os
-from collections.abc import Callable, Mapping
+import warnings
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from dpshift.checks import DpshiftError
 from dpshift.data.dataset import Dataset
 from dpshift.studies import config as configs
 from dpshift.studies import folder as folders
-from dpshift.studies import inputs, own_parts, persons, store
+from dpshift.studies import inputs, journal, persons, probes, store, unused
 from dpshift.studies.execution import OnProgress, Prepared, execute
 from dpshift.studies.registry import STUDIES
 from dpshift.studies.runs import OwnParts, PlannedStudy
@@ -72,7 +73,11 @@ def prepare(
     out: str | os.PathLike[str] | None,
     dataset: Dataset | None = None,
     own: OwnParts | None = None,
+    *,
+    preset: Collection[str] = (),
+    is_dry: bool = False,
 ) -> Prepared:
+    """`preset` names the settings that come from a file. If `is_dry`, `out` is only checked."""
     given = configs.flatten(settings)
     parts = {name: given.pop(name) for name in _PARTS if not isinstance(given.get(name, ""), str)}
     dataset = dataset or parts.get("dataset")
@@ -88,18 +93,33 @@ def prepare(
         "verdict_metric": planned.verdict_metric,
         "model": planned.model,
         "own_parts": own.given(),
-        "own_digest": own_parts.digest(own, planned.runs),
+        "probes": {} if out is None else probes.of(own, planned),
         "about": planned.about,
         "runs_planned": len(planned.runs),
         "environment": store.environment(),
     }
     record = json.loads(json.dumps(record))
-    if out is None:
+    folder = None if out is None else Path(out).expanduser()
+    if folder:
+        folders.check(folder, record)
+    # A file of settings serves several studies, and one that has begun cannot change its own.
+    reasons = unused.find(given, config, own, planned, dataset)
+    _refuse_unused(reasons, reasons if folder and journal.holds_a_study(folder) else preset)
+    if folder is None or is_dry:
         return Prepared(planned.runs, record, None)
-    folder = Path(out).expanduser()
-    folders.check(folder, record)
     folders.make(folder)
     return Prepared(planned.runs, record, folder)
+
+
+def _refuse_unused(reasons: dict[str, str], excused: Collection[str]) -> None:
+    """Those that are `excused` are only pointed out."""
+    for name in (name for name in reasons if name not in excused):
+        raise DpshiftError(
+            f"{name} would have no effect, since {reasons[name]}; leave it out, or change that"
+        )
+    for reason in sorted(set(reasons.values())):
+        names = ", ".join(name for name in reasons if reasons[name] == reason)
+        warnings.warn(f"not used, since {reason}: {names}", stacklevel=4)
 
 
 def _plan(

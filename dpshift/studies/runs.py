@@ -1,13 +1,13 @@
 """A planned run: checked, costed and ready to execute."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import optax
 
 from dpshift.studies.metrics import Row
-from dpshift.studies.scenario import Shift
+from dpshift.studies.scenario import Scenario, Shift
 from dpshift.training.losses import Augment, Loss
 from dpshift.training.network import Model
 
@@ -30,6 +30,7 @@ class PlannedStudy(NamedTuple):
     """`source` is the name and fingerprint of the data, where the study brings its own.
 
     `verdict_metric` selects among settings and judges them; `metric` is the first one stored.
+    `scenarios` are as the shift made them, before any features, whose digest is `weights`.
     """
 
     runs: list[Run]
@@ -40,6 +41,8 @@ class PlannedStudy(NamedTuple):
     source: tuple[str, str] | None = None
     metric: str = "accuracy"
     verdict_metric: str = "accuracy"
+    scenarios: Sequence[Scenario] = ()
+    weights: str = ""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -59,6 +59,8 @@ def plan_shift_study(
         " ".join(filter(None, [scenarios[0].about, first.about, featuriser.about])),
         metric=metric,
         verdict_metric=verdict_metric,
+        scenarios=scenarios,
+        weights=featuriser.weights,
     )
 
 

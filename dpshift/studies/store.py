@@ -14,14 +14,14 @@ from typing import Any
 import jax
 import pandas as pd
 
-from dpshift import checks, hardware
+from dpshift import checks, hardware, outputs
 from dpshift.checks import DpshiftError
 from dpshift.outputs import as_text_cell, write_text
 from dpshift.studies import metrics, selection
 from dpshift.studies.methods import MARGIN
 from dpshift.version import __version__
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 RESULTS, CONFIG = "results.csv", "config.json"
 COLUMNS = {
     **dict.fromkeys(("study", "dataset", "model", "scenario", "method"), "str"),
@@ -145,6 +145,11 @@ def save(folder: Path, results: Results) -> None:
         table[name] = table[name].map({text: as_text_cell(text) for text in table[name].unique()})
     write_text(folder / RESULTS, table.to_csv(index=False, lineterminator="\n"))
     save_record(folder / CONFIG, results.record, len(table))
+
+
+def refuse_foreign(folder: Path) -> None:
+    """Before `save`. Every version's table has named this column in its first line."""
+    outputs.refuse_foreign(folder / RESULTS, rb"\A.*tv_replace_one")
 
 
 def save_record(path: Path, record: dict[str, Any], rows: int) -> None:

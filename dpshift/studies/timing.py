@@ -61,14 +61,14 @@ def seconds(runs: Sequence[Run], stack_size: int | None = None) -> float:
     return total
 
 
-def without_features(split: Split) -> Split:
+def _without_features(split: Split) -> Split:
     """Zeros in place of features, which could take an hour to compute."""
     is_features = isinstance(split.x, LazyRows) and split.x.is_kept
     return split.with_inputs(np.zeros(split.x.shape, split.x.dtype)) if is_features else split
 
 
 def _rehearsal(run: ShiftRun, batch: float, steps: int) -> ShiftRun:
-    dataset = dataclasses.replace(run.scenario.dataset, validation=None).changed(without_features)
+    dataset = dataclasses.replace(run.scenario.dataset, validation=None).changed(_without_features)
     config = run.config.copy_and_resolve_references()
     config.train.update(patience=0, checkpoints=0)
     return dataclasses.replace(
@@ -128,11 +128,11 @@ def _row_seconds(run: ShiftRun) -> tuple[float, float]:
     job = _rehearsal(run, run.plan.batch_size, 1).job()
     trained = Trained(job.network, job.begin(run.stacked)[1], run.plan, ())
     tests = run.scenario.tests
-    sample = without_features(tests[len(tests) // 2].load()).x
+    sample = _without_features(tests[len(tests) // 2].load()).x
     size = min(len(sample), _SCORED_ROWS, 4 * lazy.block_rows(sample.shape[1:], sample.dtype))
     trained.outputs(rows := sample[:size])
     start = monotonic()
     trained.outputs(rows)
     passed = monotonic()
-    without_features(tests[len(tests) // 2 - 1].load()).x[:size]  # the other is kept by now
+    _without_features(tests[len(tests) // 2 - 1].load()).x[:size]  # the other is kept by now
     return (passed - start) / size, (monotonic() - passed) / size

@@ -42,7 +42,7 @@ def test_a_config_file_brings_its_own_model_which_a_record_cannot_replace(
 
 
 def test_a_record_of_a_dataset_from_python_is_not_rerun_on_another(tmp_path, capsys, quick):
-    settings = quick | {"study": "label", "methods": "erm", "seeds": 0}
+    settings = quick | {"study": "label", "methods": "erm", "sl": {}, "seeds": 0}
     dpshift.run_study(settings, tmp_path / "a", dataset=dpshift.load_dataset("digits").halves())
     assert main.run(["label", f"--config={tmp_path}/a/config.json", f"--out={tmp_path}/b"]) == 2
     assert "does not hold the dataset" in capsys.readouterr().err

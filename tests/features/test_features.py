@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save_file
 
 from dpshift import DpshiftError, features, pretrained_features, run_study
 from dpshift.features import store, weights
@@ -64,7 +64,7 @@ def test_other_channels_are_grey_images_side_by_side(model):
 
 
 def test_a_study_shifts_images_before_their_features_are_taken(model, quick, computed):
-    settings = quick | {"features": {"model": model, "size": 32}, "methods": "erm", "seeds": (0, 1)}
+    settings = quick | {"features": {"model": model, "size": 32}, "methods": "erm", "sl": {}}
     shift = {"corruptions": "contrast", "severities": 5}
     results = run_study(
         settings | {"study": "covariate", "shift": shift, "data.test_examples": 100}
@@ -138,3 +138,20 @@ def test_a_store_of_one_file_is_still_read(tmp_path):
     shutil.copy(Path(__file__).with_name("version_1.sqlite"), tmp_path / "model-32.sqlite")
     images = np.arange(24, dtype=np.uint8).reshape(2, 2, 2, 3)
     assert (store.Store(tmp_path, "model-32").remembered(images, never) == means(images)).all()
+
+
+def test_the_whole_image_counts_where_timm_would_cut_its_edge_off(model):
+    images = np.zeros((2, 200, 200, 3), np.uint8)
+    images[1, 0] = 255
+    plain, edged = pretrained_features(images, model=model, size=200)
+    assert np.abs(plain - edged).max() > 1e-3
+
+
+def test_other_weights_under_the_same_name_get_no_stale_results(model, tmp_path):
+    settings = {"study": "label", "features": {"model": model, "size": 32}, "methods": "erm"}
+    settings |= {"seeds": 0, "data": {"train_examples": 200, "test_examples": 100}}
+    run_study(settings | {"train.epochs": 1}, tmp_path / "out")
+    tensors = load_file(path := tmp_path / "model.safetensors")
+    save_file(tensors | {"conv1.weight": -tensors["conv1.weight"]}, path)
+    with pytest.raises(DpshiftError, match="differ in the features' weights"):
+        run_study(settings | {"train.epochs": 1}, tmp_path / "out")

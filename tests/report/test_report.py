@@ -68,6 +68,7 @@ def test_folders_of_different_studies_are_never_pooled(folders, tmp_path, capsys
 
 def test_settings_that_nothing_could_choose_among_are_not_pooled(small, tmp_path):
     blind = {"train.validation_fraction": 0, "train.patience": 0, "methods": "sl", "seeds": 0}
+    blind |= {"train.checkpoints": 0}
     for name, rate in (("a", 0.01), ("b", 0.5)):
         run_study(small | blind | {"sl.learning_rate": rate}, tmp_path / name)
     with pytest.raises(DpshiftError, match=r"differ in sl\.learning_rate"):

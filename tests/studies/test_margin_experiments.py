@@ -32,7 +32,8 @@ def test_the_comparison_learns_and_a_part_gives_the_numbers_of_the_whole(tmp_pat
     accuracy = whole[whole.metric == "accuracy"].groupby("method").value.mean()
     assert accuracy.drop("majority").min() > 0.65 > accuracy["majority"]
     assert len(accuracy) == 7
-    part = dpshift.run_study(COMPARISON | {"margin.comparison.methods": "known_margin"}).table
+    alone = {"margin.comparison": {"tasks": "digits", "methods": "known_margin"}}
+    part = dpshift.run_study(COMPARISON | alone).table
     pd.testing.assert_frame_equal(
         part, whole[whole.method == "known_margin"].reset_index(drop=True)
     )
@@ -135,7 +136,7 @@ def test_a_folder_from_before_the_experiments_opens_and_can_be_run_into(tmp_path
         ("outliers", "margin.outliers.shares", 1, "below 0.5"),
         ("comparison", "seeds", 0, "found no adult.data"),
         ("comparison", "margin.comparison.tasks", "iris", "unknown task"),
-        ("comparison", "margin.comparison.methods", "diffprivlib", "nothing to run"),
+        ("comparison", "margin.comparison.methods", "diffprivlib", "diffprivlib cannot run"),
         ("comparison", "margin.comparison.diffprivlib_python", "/no/python", "cannot run"),
         ("comparison", "margin.comparison.diffprivlib_python", sys.executable, "1.7.2"),
     ],

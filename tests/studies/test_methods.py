@@ -93,12 +93,12 @@ def test_noise_only_moves_the_parameters_by_sl_s_noise(quick):
 
 
 def test_weight_decay_shrinks_the_parameters(quick):
-    def norm(method):
-        settings = {"study": "label", "methods": method, "weight_decay.weight_decay": 0.1}
+    def norm(method, **section):
+        settings = {"study": "label", "methods": method, "sl": {}, method: section}
         variables = trained(first_run(quick | settings)).variables
         return sum(jnp.square(leaf).sum() for leaf in jax.tree.leaves(variables))
 
-    assert norm("weight_decay") < norm("erm") / 4
+    assert norm("weight_decay", weight_decay=0.1) < norm("erm") / 4
 
 
 def test_dp_is_sgd_lifts_the_worst_group_at_equal_epsilon_and_says_what_it_read():
@@ -147,7 +147,7 @@ def test_corrections_follow_their_run_and_store_no_validation_score(quick):
 
 
 def test_a_correction_of_a_diverged_run_is_undefined(quick):
-    settings = {"study": "label", "corrections": "label_shift,last_layer", "seeds": 0}
+    settings = {"study": "label", "corrections": "label_shift,last_layer", "seeds": 0, "sl": {}}
     settings |= {"methods": "weight_decay", "weight_decay.weight_decay": 1e30, "train.patience": 0}
     assert run_study(quick | settings).table.query("metric == 'accuracy'").value.isna().all()
 

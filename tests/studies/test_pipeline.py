@@ -75,7 +75,8 @@ def test_a_run_does_not_depend_on_which_others_ran(quick):
 @pytest.mark.parametrize("study", ["covariate", "label", "subpopulation"])
 def test_the_adaptive_margin_classifier_is_a_method_of_each_shift_study(study, quick):
     settings = {"study": study, "methods": ("erm", "adaptive_margin"), "shift.severities": 5}
-    results = run_study(quick | settings | {"seeds": 0, "adaptive_margin.epsilons": (0.05, 50)})
+    settings |= {"seeds": 0, "sl": {}, "adaptive_margin.epsilons": (0.05, 50)}
+    results = run_study(quick | settings)
     tests = results.table.query("split == 'test' and metric == 'accuracy'")
     tests = tests[tests.step.isna()]
     clean = tests[tests.severity == 0].groupby("epsilon").value.mean()
@@ -93,7 +94,7 @@ def test_the_adaptive_margin_classifier_is_not_set_against_a_network(quick):
 
 
 def test_a_folder_from_before_a_setting_existed_is_still_the_same_study(quick, tmp_path):
-    settings = quick | {"study": "label", "methods": "erm", "seeds": 0}
+    settings = quick | {"study": "label", "methods": "erm", "sl": {}, "seeds": 0}
     first = run_study(settings, tmp_path).table
     record = json.loads((tmp_path / store.CONFIG).read_text())
     del record["config"]["adaptive_margin"]
@@ -138,9 +139,9 @@ def test_own_data_model_shift_and_optimiser_are_plain_values(quick, tmp_path):
 
 
 def test_results_of_own_parts_are_never_replaced(quick, tmp_path):
-    settings = quick | {"study": "label", "methods": "erm", "seeds": 0}
+    settings = quick | {"study": "label", "methods": "erm", "sl": {}, "seeds": 0}
     run_study(settings, tmp_path, optimizer=lambda rate: optax.sgd(rate))
-    with pytest.raises(DpshiftError, match="cannot be compared"):
+    with pytest.raises(DpshiftError, match="differ in the optimizer given from Python"):
         run_study(settings, tmp_path, optimizer=lambda rate: optax.adam(rate))
 
 
@@ -182,7 +183,8 @@ def test_an_nnx_class_is_built_from_its_number_of_outputs(quick):
         def __call__(self, x):
             return self.layer(x.reshape(len(x), -1))
 
-    table = run_study(quick | {"study": "label", "methods": "erm", "seeds": 0}, model=Mine).table
+    settings = quick | {"study": "label", "methods": "erm", "sl": {}, "seeds": 0}
+    table = run_study(settings, model=Mine).table
     assert (
         table.query("severity == 0 and method == 'erm' and metric == 'accuracy'").value.item() > 0.8
     )

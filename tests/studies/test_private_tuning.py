@@ -86,6 +86,7 @@ def test_a_large_grid_stops_at_random_and_repeated_candidates_share_no_key():
     rates = tuple(np.geomspace(0.01, 1, 40))
     settings = {
         "methods": "sl,noise_only",
+        "train.checkpoints": 0,
         "seeds": (0, 1, 2),
         "sl": GRID | {"learning_rate": rates},
     }

@@ -53,7 +53,7 @@ def test_persons_are_drawn_accounted_and_named(trainings, tmp_path):
 
 
 def test_rows_can_still_be_protected_with_a_warning(tmp_path):
-    settings = STUDY | {"methods": "sl", "sl.batch_size": 180}
+    settings = STUDY | {"methods": "sl", "erm": {}, "sl.batch_size": 180}
     results = run_study(settings | {"protect": "row"}, tmp_path / "rows", dataset=CLINIC)
     assert set(results.table.unit) == {"one row"}
     warnings = " ".join(sections.describe(results).warnings)
@@ -85,7 +85,7 @@ def test_the_classifier_is_told_the_persons(monkeypatch):
     for module, name in ((shift_margin, "fit_linear"), (learners, "fit_linear")):
         monkeypatch.setattr(module, name, note)
     monkeypatch.setattr(learners, "search_at", note)
-    for settings in (STUDY | {"methods": "adaptive_margin"}, {"study": "margin", "seeds": 0}):
+    for settings in ({"study": "label", "methods": "adaptive_margin"}, {"study": "margin"}):
         with pytest.raises(FittedError, match=r"^60$"):
             run_study(settings, dataset=CLINIC)
 

@@ -26,6 +26,8 @@ SETTINGS = {
     "sl.noise_multipliers": "0.1,5",
 }
 STUDY = {"study": "label"} | SETTINGS
+ONLY_ERM = {k: v for k, v in STUDY.items() if not k.startswith("sl.")} | {"methods": "erm"}
+ONLY_SL = {"methods": "sl", "train.checkpoints": 0}
 
 
 @pytest.fixture(scope="module")
@@ -120,13 +122,11 @@ def test_a_damaged_run_is_made_again_and_another_study_is_refused(one_by_one, tm
 
 
 def test_a_folder_from_before_bfloat16_is_not_pooled_with_it(tmp_path):
-    run_study(STUDY | {"methods": "erm", "seeds": 0}, tmp_path / "old")
+    run_study(ONLY_ERM | {"seeds": 0}, tmp_path / "old")
     record = json.loads((path := tmp_path / "old" / store.CONFIG).read_text())
     del record["config"]["train"]["precision"]
     path.write_text(json.dumps(record))
-    run_study(
-        STUDY | {"methods": "erm", "seeds": 1, "train.precision": "bfloat16"}, tmp_path / "new"
-    )
+    run_study(ONLY_ERM | {"seeds": 1, "train.precision": "bfloat16"}, tmp_path / "new")
     with pytest.raises(DpshiftError, match=r"differ in train\.precision"):
         dpshift.load_results(tmp_path)
 
@@ -152,7 +152,7 @@ def test_corrupted_sets_are_made_once_for_all_runs(monkeypatch):
     made, corrupt = [], covariate.corrupt
     monkeypatch.setattr(covariate, "corrupt", lambda *a: made.append(a[2:]) or corrupt(*a))
     settings = {name: value for name, value in SETTINGS.items() if not name.startswith("shift.")}
-    settings |= {"study": "covariate", "shift.corruptions": "contrast", "methods": "sl"}
+    settings |= {"study": "covariate", "shift.corruptions": "contrast"} | ONLY_SL
     kept = run_study(settings).table
     assert sorted(made) == [("contrast", severity) for severity in range(1, 6)]
     monkeypatch.setenv("DPSHIFT_CACHE", __file__)  # no folder can be made there
@@ -202,10 +202,10 @@ def test_a_study_of_one_s_own_model_goes_on_only_with_that_model(tmp_path, train
     def model(activation):
         return nn.Sequential([lambda x: activation(x.reshape(len(x), -1)), nn.Dense(10)])
 
-    settings = STUDY | {"methods": "sl", "seeds": 0}
+    settings = STUDY | ONLY_SL | {"seeds": 0}
     with pytest.raises(KeyboardInterrupt):
         run_study(settings, tmp_path, model=model(nn.tanh), on_progress=interrupt, stack_size=1)
-    with pytest.raises(DpshiftError, match="or differ"):
+    with pytest.raises(DpshiftError, match="differ in the model given from Python"):
         run_study(settings, tmp_path, model=model(nn.relu))
     trainings.clear()
     assert run_study(settings, tmp_path, model=model(nn.tanh)).is_complete

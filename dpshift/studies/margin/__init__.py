@@ -29,7 +29,7 @@ def plan_margin_study(folds: Sequence[Dataset], config: ConfigDict, own: OwnPart
     featuriser = Featuriser.of(config)
     planned = _ON_A_DATASET[_checked(config, own)](featuriser.dataset(folds[0]), config)
     about = " ".join(filter(None, [planned.about, folds[0].about, featuriser.about]))
-    return planned._replace(about=about)
+    return planned._replace(about=about, weights=featuriser.weights)
 
 
 def plan_on_own_data(config: ConfigDict, own: OwnParts) -> PlannedStudy | None:

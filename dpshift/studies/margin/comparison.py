@@ -50,8 +50,11 @@ def plan(config: ConfigDict) -> PlannedStudy:
         checks.integer("margin.comparison.sgd_steps", steps, at_least=1, at_most=10**6)
     if "diffprivlib" in methods and settings.diffprivlib_python:
         about += f" The peer is {peer.versions(settings.diffprivlib_python)}."
-    elif methods == ["diffprivlib"]:
-        raise DpshiftError(f"nothing to run; set {peer.SETTING} to a Python that has diffprivlib")
+    elif "diffprivlib" in methods and tuple(methods) != METHODS:  # it was asked for by name
+        raise DpshiftError(
+            f"diffprivlib cannot run; set {peer.SETTING} to a Python that has it, or take it out "
+            "of margin.comparison.methods"
+        )
     else:
         methods = [method for method in methods if method != "diffprivlib"]
     loaded = {name: tasks.load_task(name, config.data) for name in settings.tasks}

@@ -1,0 +1,215 @@
+"""Tells whether a folder's study had the same model, loss and other parts that no setting holds.
+
+Each part is called by itself on fixed inputs. Its program's text would change with JAX's releases,
+and a run's results with dpshift's arithmetic. The numbers are stored, so the inputs must stay.
+"""
+
+import collections
+import functools
+import hashlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from dpshift.data import lazy
+from dpshift.data.dataset import Split
+from dpshift.studies.runs import OwnParts, PlannedStudy
+from dpshift.studies.scenario import Scenario
+from dpshift.studies.shift_model import checked_model
+from dpshift.studies.shift_run import ShiftRun
+from dpshift.training import network
+
+# By what was measured: a digest, or numbers that may differ by rounding.
+Probes = dict[str, str | list[float]]
+_ROWS, _VIEWS, _LABELS, _FIRST_STEPS = 16, 64, 256, 3
+_GRADIENT = "gradient norms"
+# Of gradients and parameters: an epsilon, a weight decay and a clip each show at one of them.
+_SCALES = np.array([[1e-7, 1], [1e-2, 1e3], [1, 1], [1e3, 1]], np.float32)
+
+
+def of(own: OwnParts, planned: PlannedStudy) -> dict[str, Probes]:
+    """By part. One that fails on the fixed inputs has none, and cannot be compared."""
+    runs = [run.source for run in planned.runs if isinstance(run.source, ShiftRun)]
+    found: dict[str, Probes] = {"features": {"weights": planned.weights}} if planned.weights else {}
+    ways = {"model": _model, "loss": _loss, "optimizer": _optimizer, "augment": _augment}
+    for part in own.given():
+        try:
+            with jax.default_matmul_precision("highest"):
+                found[part] = _shift(planned.scenarios) if part == "shift" else ways[part](runs)
+        except Exception:  # training reports a real fault, in better words
+            found[part] = {}
+    return found
+
+
+def difference(one: dict[str, Any], other: dict[str, Any]) -> str:
+    """The first part in which two records are not known to agree, if any."""
+    names = [record.get("own_parts") or {} for record in (one, other)]
+    was, now = (record.get("probes", {}) for record in (one, other))
+    for part in names[0] | names[1]:
+        if names[0].get(part) != names[1].get(part):
+            return f"the {part} given from Python"
+        if not was.get(part, {}).keys() & now.get(part, {}).keys():
+            return f"the {part} given from Python, or cannot be compared in it"
+    for part in filter(now.__contains__, was):
+        shared = was[part].keys() & now[part].keys()
+        if not all(_agree(name, was[part][name], now[part][name]) for name in shared):
+            return f"the {part} given from Python" if part in names[0] else "the features' weights"
+    return ""
+
+
+def _agree(name: str, was: str | list[float], now: str | list[float]) -> bool:
+    if isinstance(was, str) or isinstance(now, str) or len(was) != len(now):
+        return was == now
+    # Rounding can put a ReLU on its other side, which a gradient shows.
+    rtol = 1e-2 if name == _GRADIENT else 0
+    return np.allclose(was, now, rtol, atol=1e-4 * np.abs(was).max(initial=0))
+
+
+def _normal(seed: int, *shape: int) -> np.ndarray:
+    """NumPy promises never to change this generator."""
+    return np.random.RandomState(seed).standard_normal(shape).astype(np.float32)
+
+
+def _normal_like(seed: int, tree: Any) -> Any:
+    leaves, structure = jax.tree.flatten(tree)
+    drawn = [_normal(seed + n, *leaf.shape).astype(leaf.dtype) for n, leaf in enumerate(leaves)]
+    return jax.tree.unflatten(structure, drawn)
+
+
+def _summary(tree: Any) -> list[float]:
+    """The length of all its numbers as one vector, and three projections."""
+    leaves = [x for x in jax.tree.leaves(tree) if jnp.issubdtype(x.dtype, jnp.number)]
+    flat = np.concatenate([np.asarray(leaf, float).ravel() for leaf in leaves])
+    flat = np.nan_to_num(flat, nan=0.5, posinf=2, neginf=-2)
+    return [float(np.linalg.norm(flat)), *(float(flat @ _normal(n, len(flat))) for n in range(3))]
+
+
+def _key() -> jax.Array:
+    return jax.random.key(0, impl="threefry2x32")
+
+
+def _inputs(run: ShiftRun, count: int) -> jax.Array:
+    x = run.scenario.dataset.train.x
+    return jnp.asarray(x[np.linspace(0, len(x) - 1, count).astype(int)])
+
+
+def _model(runs: Sequence[ShiftRun]) -> Probes:
+    x = _inputs(runs[0], _ROWS)
+    structure, variables = network.split(_key(), runs[0].model, x[:1])
+    start = variables["params"]
+    # A layer that starts at zero would hide those before it.
+    moved = jax.tree.map(
+        lambda p, step: p + step / (4 * np.prod(p.shape[:-1]) ** 0.5), start, _normal_like(0, start)
+    )
+
+    @jax.jit
+    def measure(variables: Any, params: Any, x: jax.Array) -> Any:
+        def apply(params: Any, key: jax.Array | None = None) -> jax.Array:
+            return structure.apply(variables | {"params": params}, network.as_inputs(x), key)
+
+        training, pullback = jax.vjp(functools.partial(apply, key=_key()), params)
+        gradients = jax.tree.leaves(pullback(_normal_like(0, training)))
+        return apply(params), training, jnp.nan_to_num(jnp.stack(list(map(_norm, gradients))))
+
+    scoring, training, norms = measure(variables, moved, x)
+    return {
+        "starting values": _summary(start),
+        "outputs": _summary(scoring),
+        "outputs in training": _summary(training),
+        _GRADIENT: norms.tolist(),
+    }
+
+
+def _norm(x: jax.Array) -> jax.Array:
+    return jnp.linalg.norm(x.astype(jnp.float32).ravel())
+
+
+def _loss(runs: Sequence[ShiftRun]) -> Probes:
+    """At every class, or across the targets."""
+    dataset, loss = runs[0].scenario.dataset, runs[0].own.loss
+    assert loss
+    labels = np.unique(np.concatenate([s.dataset.train.y for s in {run.scenario for run in runs}]))
+    places = np.linspace(0, len(labels) - 1, max(_LABELS, 2 * len(dataset.class_names)))
+    y = labels[places.round().astype(int)]
+    usual = _normal(0, len(y), len(dataset.class_names) or 1)
+    outputs = {f"outputs of {size:g}": size * usual for size in (0.3, 3, 30)}
+    outputs["probabilities"] = 1 / (1 + np.exp(usual))
+    measure = jax.jit(jax.vmap(jax.value_and_grad(loss)))
+    return {
+        f"{what} at {name}": _summary(found)
+        for name, output in outputs.items()
+        for what, found in zip(("value", "gradient"), measure(output, y), strict=True)
+    }
+
+
+def _augment(runs: Sequence[ShiftRun]) -> Probes:
+    augment, x = runs[0].own.augment, network.as_inputs(_inputs(runs[0], _VIEWS))
+    assert augment
+    return {"views": _summary(jax.jit(jax.vmap(augment))(jax.random.split(_key(), _VIEWS), x))}
+
+
+def _optimizer(runs: Sequence[ShiftRun]) -> Probes:
+    """A few steps on the model's shapes, and a schedule's whole length on a miniature of them."""
+    first, lengths = runs[0], collections.defaultdict(set)
+    assert first.own.optimizer
+    for run in runs:
+        lengths[run.point.learning_rate].add(run.plan.steps)
+    shapes = checked_model(first.config, first.own, first.scenario.dataset)[1]
+    small = jax.tree.map(lambda p: np.empty([min(n, 2) for n in p.shape], p.dtype), shapes)
+    found: Probes = {}
+    for rate, steps in lengths.items():
+        optimizer = first.own.optimizer(rate)
+        for size, like, counts in (("whole", shapes, {_FIRST_STEPS}), ("small", small, steps)):
+            for scale, updates in enumerate(_updates(optimizer, like, max(counts))):
+                name = f"rate {rate:g}, {size}, scale {scale}"
+                found |= {f"{name}, {n} steps": _summary(updates[:n]) for n in sorted(counts)}
+    return found
+
+
+def _updates(optimizer: Any, like: Any, steps: int) -> list[np.ndarray]:
+    """At each of the scales, a projection of every step's update."""
+
+    @jax.jit
+    def follow(scales: jax.Array, weights: jax.Array, one: Any, other: Any) -> jax.Array:
+        params = jax.tree.map(lambda a: scales[1] * a, one)
+
+        def step(state: Any, weight: jax.Array) -> tuple[Any, jax.Array]:
+            grads = jax.tree.map(lambda a, b: scales[0] * (a + weight * b), one, other)
+            update, state = optimizer.update(grads, state, params)
+            parts = jax.tree.leaves(jax.tree.map(jnp.vdot, update, other))
+            return state, jnp.stack(parts).sum()
+
+        return jax.lax.scan(step, optimizer.init(params), weights)[1]
+
+    fixed = (_normal(0, steps), _normal_like(1, like), _normal_like(10**6, like))
+    return [np.asarray(follow(scales, *fixed)) for scales in _SCALES]
+
+
+def _shift(scenarios: Sequence[Scenario]) -> Probes:
+    """All the rows that it makes."""
+    found: Probes = {}
+    for scenario in scenarios:
+        loaded: Callable[[Any], str] = functools.cache(lambda load: _rows_digest(load()))
+        tests = [
+            (test.name, test.severity, loaded(test.load), _digest(test.rows))
+            for test in scenario.tests
+        ]
+        dataset = scenario.dataset
+        splits = [split and _rows_digest(split) for split in (dataset.train, dataset.validation)]
+        found[scenario.name] = _digest(repr((tests, splits, list(scenario.group_names))))
+    return {"rows": _digest(repr(found))}
+
+
+def _rows_digest(split: Split) -> str:
+    digest = hashlib.sha256(repr(list(map(_digest, (split.y, split.groups, split.units)))).encode())
+    lazy.update_digest(digest, "the shift", split.x)
+    return digest.hexdigest()
+
+
+def _digest(value: np.ndarray | str | None) -> str:
+    is_text = isinstance(value, str | None)
+    raw = str(value).encode() if is_text else np.asarray(value).tobytes()
+    return hashlib.sha256(raw).hexdigest()[:16]

@@ -1,0 +1,133 @@
+"""The settings that would have no effect on a study, each with the reason."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from dpshift.data.dataset import Dataset
+from dpshift.studies import config as configs
+from dpshift.studies import corrections, grid
+from dpshift.studies.methods import LEVELS, METHODS, SETTINGS, TITLES, is_like_erm
+from dpshift.studies.runs import OwnParts, PlannedStudy
+
+# Names of settings, and why nothing reads them. One that ends in a dot stands for its section.
+Unused = Iterator[tuple[list[str], str]]
+_SUBSETS = ("data.name", "data.seed", "data.train_examples", "data.test_examples")
+_TRAINED = ("model", "loss", "optimizer", "augment")
+_DIVIDED = ("waterbirds", "povertymap")
+_OFF_AT_ZERO = ("train.checkpoints", "train.patience")
+
+
+def find(
+    given: Mapping[str, Any],
+    config: ConfigDict,
+    own: OwnParts,
+    planned: PlannedStudy,
+    dataset: Dataset | None,
+) -> dict[str, str]:
+    """Of the dotted settings that were `given`, and the parts. `dataset` is one from Python."""
+    values = configs.flatten(config)
+    defaults = configs.flatten(configs.defaults_under(values))
+    # A copy of the defaults names every setting, and only its changes were meant.
+    is_copy = len(given) > len(defaults) / 2
+    meant = [
+        name
+        for name in given
+        if not (is_copy and values[name] == defaults[name])
+        and (values[name] or name not in _OFF_AT_ZERO)
+    ]
+    meant += [f"the {part} given from Python" for part in own.given()]
+    rules = _margin(config) if config.study == "margin" else _shift(config, own, planned)
+    found: dict[str, str] = {}
+    for names, reason in (*_inputs(config, dataset), *rules):
+        sections = tuple(name for name in names if name.endswith("."))
+        found = {n: reason for n in meant if n in names or n.startswith(sections)} | found
+    return found
+
+
+def _data_but(config: ConfigDict, *read: str) -> list[str]:
+    return [name for name in configs.flatten(config.data, "data.") if name not in read]
+
+
+def _inputs(config: ConfigDict, dataset: Dataset | None) -> Unused:
+    if not config.features.model:
+        yield ["features.size"], "features.model is not set"
+    if dataset:  # a unit only names the persons
+        yield _data_but(config, *_SUBSETS, "data.unit"), "the dataset is given from Python"
+    if dataset.validation if dataset else config.data.name in _DIVIDED:
+        yield ["train.validation_fraction"], "the dataset brings its own validation rows"
+
+
+def _shift(config: ConfigDict, own: OwnParts, planned: PlannedStudy) -> Unused:
+    networks = [name for name in config.methods if name in METHODS]
+    yield from _methods(config, networks)
+    for name in corrections.DEFAULTS.keys() - config.corrections:
+        yield [f"{name}."], f"{name} is not in corrections"
+    if not networks:
+        names = [f"train.{name}" for name in ("epochs", "patience", "momentum", "nesterov")]
+        names += ["train.precision", *(f"the {part} given from Python" for part in _TRAINED)]
+        names += ["corrections"] * ("last_layer" in config.corrections)
+        yield names, "no method in methods trains a network"
+    elif config.erm.epochs and all(map(is_like_erm, networks)):
+        yield ["train.epochs"], "erm.epochs replaces it for every method"
+    if "erm" not in networks:
+        yield ["train.checkpoints"], "erm is not in methods"
+    is_searched = [METHODS[name].role == "private" for name in networks]
+    if config.tuning == "private" and not any(is_searched):
+        yield ["tuning"], "no private method in methods has settings to tune"
+    if config.tuning == "private" and all(is_searched):
+        yield ["train.patience"], "the runs of a private search never stop early"
+    replaced = {
+        "model": ["model"],
+        "optimizer": ["train.momentum", "train.nesterov"],
+        "augment": ["augmented.mirror"],
+    }
+    for part in replaced.keys() & own.given():
+        yield replaced[part], f"the {part} is given from Python"
+    if not own.shift:  # which may read any setting
+        yield from _shifts(planned)
+
+
+def _methods(config: ConfigDict, networks: list[str]) -> Unused:
+    """A method's section also serves those that take their settings from it."""
+    read = {"erm.epochs"} if any(map(is_like_erm, networks)) else set()
+    for method in networks:
+        read |= {f"{grid.source(config, method, name)}.{name}" for name in (*SETTINGS, *LEVELS)}
+    for method in TITLES.keys() - config.methods:
+        names = configs.flatten(config[method], f"{method}.").keys() - read
+        yield list(names), f"{method} is not in methods"
+
+
+def _shifts(planned: PlannedStudy) -> Unused:
+    origins = {test.origin for scenario in planned.scenarios for test in scenario.tests}
+    if origins.isdisjoint(("generated", "resampled", "released")):
+        yield ["shift.severities", "shift.corruptions"], "the shift is the dataset's own"
+    if "generated" not in origins:
+        yield ["shift.strength"], "no stripes are painted"
+
+
+def _margin(config: ConfigDict) -> Unused:
+    settings, kind = config.margin, config.margin.experiment
+    methods, sweeps = settings.comparison.methods, settings.planted.sweeps
+    others = [f"margin.{name}." for name in ("outliers", "planted", "comparison") if name != kind]
+    reason = f"the experiment is {kind}"
+    yield [*others, "data.folds"], reason
+    if kind == "outliers":
+        yield ["margin.epsilons", "margin.conversion", "margin.max_steps", "delta"], reason
+    if kind == "planted":
+        yield ["margin.epsilons", *_data_but(config, "data.name", "data.test_examples")], reason
+        for name in set(settings.planted.tried) - set(sweeps):
+            yield [f"margin.planted.tried.{name}"], f"{name} is not in margin.planted.sweeps"
+        if len(sweeps) == 1:
+            yield [f"margin.planted.base.{sweeps[0]}"], "the only sweep replaces it"
+    if kind == "comparison":
+        yield _data_but(config, *_SUBSETS, "data.dir"), reason
+        readers = {
+            "margin.comparison.sgd_steps": {"dp_sgd"},
+            "margin.comparison.diffprivlib_python": {"diffprivlib"},
+            "margin.conversion": {"paper"},
+            "margin.max_steps": {"paper", "known_margin", "surrogate_loss"},
+        }
+        for name in (name for name, users in readers.items() if users.isdisjoint(methods)):
+            yield [name], "no method in margin.comparison.methods reads it"
