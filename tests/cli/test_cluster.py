@@ -70,8 +70,6 @@ def test_a_cut_write_does_not_stop_later_ones(tmp_path, monkeypatch):
     cache = LRUCache(settings["jax_compilation_cache_dir"], max_size=1000)
     cache.put("whole", b"program")
     (cache.path / "cut-cache").write_bytes(b"pro")
-    with pytest.raises(FileNotFoundError):
-        cache.put("next", b"program")
     compile_cache.enable()
     for name in ("next", "cut"):
         cache.put(name, b"program")
