@@ -43,8 +43,10 @@ def refuse_updates(loss: Callable[..., Any], *arguments: Any) -> None:
 def _stacks_of_sums(jaxpr: core.Jaxpr) -> list[list[Line]]:
     """The lines that led to each sum, innermost first."""
     sums = (eqn for eqn in all_equations(jaxpr) if eqn.primitive.name == "reduce_sum")
-    stacks = filter(None, (eqn.source_info.traceback for eqn in sums))
-    return [[(frame.file_name, frame.line_num) for frame in stack.frames] for stack in stacks]
+    stacks: list[Any] = [eqn.source_info.traceback for eqn in sums]
+    return [
+        [(frame.file_name, frame.line_num) for frame in stack.frames] for stack in stacks if stack
+    ]
 
 
 @functools.cache

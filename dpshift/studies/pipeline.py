@@ -102,7 +102,8 @@ def prepare(
     folder = None if out is None else Path(out).expanduser()
     if folder:
         folders.check(folder, record)
-    # A file of settings serves several studies, and one that has begun cannot change its own.
+    # A file or a ConfigDict serves several studies, and one that has begun cannot change its own.
+    preset = given if isinstance(settings, ConfigDict) else preset
     reasons = unused.find(given, config, own, planned, dataset)
     _refuse_unused(reasons, reasons if folder and journal.holds_a_study(folder) else preset)
     if folder is None or is_dry:

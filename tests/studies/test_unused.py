@@ -89,8 +89,10 @@ def test_inherited_settings_and_untouched_defaults_pass():
         point = pipeline.prepare(settings(inherited), None).runs[0].source.point
     assert (point.learning_rate, point.twin.clip_norm, point.twin.noise_multiplier) == (1, 2, 3)
     whole.sl.clip_norm = 2
-    with pytest.raises(DpshiftError, match=r"sl\.clip_norm would have no effect"):
+    with pytest.warns(UserWarning, match=r"sl is not in methods: sl\.clip_norm$"):
         pipeline.prepare(whole, None)
+    with pytest.raises(DpshiftError, match=r"sl\.clip_norm would have no effect"):
+        pipeline.prepare(whole.to_dict(), None)
 
 
 def test_a_file_s_settings_and_a_begun_study_s_are_pointed_out(
