@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import math
-import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -41,7 +40,7 @@ def sum_chunks(
 
     A chunk that fits a CPU's cache is too small to fill its cores, so several run side by side.
     """
-    lanes = min(os.cpu_count() or 1, _MAX_LANES, count // 2) if hardware.is_cpu() else 1
+    lanes = min(hardware.cores(), _MAX_LANES, count // 2) if hardware.is_cpu() else 1
     lanes = 1 if is_serial else max(lanes, 1)
     runs = lanes * max(math.ceil(count / (lanes * max(longest, 1))), 1)
     spans = [range(count * n // runs, count * (n + 1) // runs) for n in range(runs)]
