@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from absl import flags
 
-from dpshift import checks
+from dpshift import checks, outputs
 from dpshift.checks import DpshiftError
 from dpshift.cli import arguments, learning, table_flags
 from dpshift.cli.learning import LIST, TEXT
@@ -27,22 +27,28 @@ _FLAGS: learning.Flags = (
 def run(command: str, argv: Sequence[str]) -> None:
     if not (request := learning.parse(command, argv, _USAGE, _FLAGS)):
         return
-    values, train, test, out = request
+    values, _, _, out = request
     if values.seed is not None:
         checks.integer("--seed", values.seed, at_least=0)
 
+    from dpshift.tabular import model_file
+
+    learning.check_paths(request, example="model.json")
+    with outputs.locked(out):
+        learning.check_unused(request, model_file.is_model)
+        _fit(request)
+
+
+def _fit(request: learning.Request) -> None:
     from dpshift.margin.fit import cautions
     from dpshift.tabular import evaluation, fit, model_file
 
-    learning.check_paths(request, example="model.json")
-    if out.exists() and out.stat().st_size and not model_file.is_model(out):
-        raise DpshiftError(
-            f"--out {out} exists and is not a model; remove it or choose another name"
-        )
+    values, train, test, out = request
     roles, dialect = learning.roles(values), table_flags.dialect(values)
     options = _classifier_options(values, roles.target.outcomes)
     data = fit.TrainingSet.read(train, roles, dialect)
-    held_out = None if test is None else evaluation.HeldOut.read(test, data, dialect)
+    accepted = arguments.listed(values, "accept")
+    held_out = None if test is None else evaluation.HeldOut.read(test, data, dialect, accepted)
     if values.seed is not None:
         warnings.warn(f"{model_file.SEED_CAVEAT}; fit without --seed to release", stacklevel=1)
     for caution in cautions(values.epsilon, values.delta, data.units):
@@ -89,6 +95,8 @@ def _class_weight(items: Sequence[str], outcomes: Sequence[str]) -> Any:
     if not items or items == ("balanced",):
         return "balanced" if items else None
     weights = dict.fromkeys(map(identity, outcomes), 1.0)
+    if len({identity(item.rpartition("=")[0]) for item in items}) < len(items):
+        raise DpshiftError("--class_weight names a class twice; give each one weight")
     for item in items:
         name, _, weight = item.rpartition("=")
         if identity(name) not in weights:
@@ -109,6 +117,7 @@ def _print_summary(model: "TableModel", units: str, *, cut_was_asked_for: bool) 
     print(f"Fitted {model.target.column} ({learning.task(outcomes)}) on {units}.")
     print(f"\nGuarantee{' (void if the seed is known)' if model.seeded else ''}: {model.ledger}")
     print("Each further fit on the same people spends a budget of its own.")
+    learning.print_if_vague(model.profile)
     if cut.any():
         rule = "the predicted class is not always the likeliest one"
         if len(outcomes) == 2:

@@ -1,7 +1,7 @@
 """What `fit` and `train` share: their common flags, the checks of paths, and the test figures."""
 
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     import numpy as np
 
     from dpshift.tabular.fit import Roles
+    from dpshift.tabular.profile import Profile
 
 # Each flag's name, kind, default and help.
 Flags = tuple[tuple[str, Any, Any, str], ...]
@@ -29,10 +30,12 @@ _FLAGS: Flags = (
     ),
     ("epsilon", NUMBER, None, "the privacy budget: smaller is more private, and 1 is usual"),
     ("out", TEXT, None, "the model file to write"),
+    ("overwrite", flags.DEFINE_bool, False, "replace the model in --out, spending a new budget"),
     ("delta", NUMBER, 1e-5, "well below 1 / rows, or 1 / persons (default 1e-5)"),
     ("unit", TEXT, None, "the column of person ids, to protect all of a person's rows together"),
     ("positive", TEXT, None, "the class to detect, against all the others"),
     ("test", TEXT, None, "a held-out file to report accuracy, balanced accuracy and AUC on"),
+    ("accept", LIST, None, "columns that may have another form in --test than in training"),
     ("drop", LIST, None, "columns to leave out, such as ids"),
     ("text", LIST, None, "columns to read only as words"),
     ("categorical", LIST, None, "columns whose every cell is one category, numbers too"),
@@ -64,6 +67,11 @@ def parse(
     arguments.require(values, *["label"] * needs_label, "classes", "epsilon", "out")
     checks.number("--epsilon", values.epsilon, above=0, at_most=1e4)
     checks.number("--delta", values.delta, above=0, below=1)
+    if values.accept and values.test is None:
+        raise DpshiftError("--accept is for the columns of --test; leave it out")
+    for name in values:
+        if values[name].value == "":
+            raise DpshiftError(f"--{name} is blank; give it a value, or leave it out")
     test = None if values.test is None else Path(values.test).expanduser()
     return Request(values, Path(paths[0]).expanduser(), test, Path(values.out).expanduser())
 
@@ -86,6 +94,23 @@ def check_paths(request: Request, *, example: str) -> None:
         raise DpshiftError(
             f"cannot write --out {out} ({error.strerror}); create its folder or choose another"
         ) from error
+
+
+def check_unused(request: Request, is_model: Callable[[Path], bool], note: str = "") -> None:
+    """`is_model` knows the command's own kind of file, which alone may be replaced."""
+    out = request.out
+    if not (out.exists() and out.stat().st_size):
+        return
+    if not is_model(out):
+        raise DpshiftError(
+            f"--out {out} exists and is not a model of this command; remove it or choose another "
+            "name"
+        )
+    if not request.values.overwrite:
+        raise DpshiftError(
+            f"--out {out} holds a finished model, and training again would spend a new budget; "
+            f"use that model{note}, choose another --out, or pass --overwrite"
+        )
 
 
 def roles(values: flags.FlagValues) -> "Roles":
@@ -113,6 +138,14 @@ def _bounds(item: str) -> tuple[str, float, float]:
 
 def task(outcomes: Sequence[str]) -> str:
     return f"{outcomes[1]} against {outcomes[0]}" if len(outcomes) == 2 else ", ".join(outcomes)
+
+
+def print_if_vague(profile: "Profile | None") -> None:
+    from dpshift.tabular.profile import is_vague
+
+    if is_vague(profile):
+        print("With so few units, privacy hides what each column holds, and predict may miss a")
+        print("recoded one. Write new files with the training file's spellings and units.")
 
 
 def print_test(labels: "np.ndarray", predicted: "np.ndarray", probabilities: "np.ndarray") -> None:

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from dpshift.data.columns import Column
     from dpshift.data.delimited import Dialect
     from dpshift.tabular.features import Featurizer
+    from dpshift.tabular.profile import Profile
 
 # Each one's name and cells.
 _Columns = Sequence[tuple[str, Iterable[str]]]
@@ -35,6 +36,9 @@ def run(command: str, argv: Sequence[str]) -> None:
     flags.DEFINE_multi_string(
         "keep", None, "columns to copy to the output, such as an id", flag_values=values
     )
+    flags.DEFINE_multi_string(
+        "accept", None, "columns that may have another form than in training", flag_values=values
+    )
     table_flags.define(values)
     if arguments.wants_help(argv):
         print(arguments.help_text(_USAGE, values))
@@ -45,15 +49,14 @@ def run(command: str, argv: Sequence[str]) -> None:
     if len(paths) < 2:
         raise DpshiftError("name the model and the table: dpshift predict MODEL NEW.csv")
 
-    dialect, kept = table_flags.dialect(values), arguments.listed(values, "keep")
     if _is_zip(paths[0]):
-        _predict_released(paths[0], paths[1], dialect, kept)
+        _predict_released(paths[0], paths[1], values)
         return
 
     from dpshift.tabular import model_file
 
     model = model_file.load(paths[0])
-    columns, copied = _read_table(paths[1], model.featurizer, dialect, model.dialect, kept)
+    columns, copied = _read_table(paths[1], values, model.dialect, model.featurizer, model.profile)
     _write(model.target.outcomes, *model.predict(columns), copied)
 
 
@@ -65,15 +68,18 @@ def _is_zip(path: Path) -> bool:
         return file.read(2) == b"PK"
 
 
-def _predict_released(path: Path, new: Path, dialect: "Dialect", kept: Sequence[str]) -> None:
+def _predict_released(path: Path, new: Path, values: flags.FlagValues) -> None:
     from dpshift.release import array_files, image_files
     from dpshift.release.model import classified, load_model
 
-    model = load_model(path)
+    model, kept = load_model(path), arguments.listed(values, "keep")
+    of_tables = [*table_flags.given(values), *["accept"] * bool(values.accept)]
     files: _Columns = []
     if table := model.intake.table:
-        columns, copied = _read_table(new, table.featurizer, dialect, table.dialect, kept)
+        columns, copied = _read_table(new, values, *table)
         x = table.rows(columns)
+    elif of_tables:
+        raise DpshiftError(f"--{of_tables[0]} applies only to a model of a table; leave it out")
     elif image_files.are_at(new):
         if kept:
             raise DpshiftError("images have no column to --keep; the output names each one's file")
@@ -88,12 +94,17 @@ def _predict_released(path: Path, new: Path, dialect: "Dialect", kept: Sequence[
 
 
 def _read_table(
-    path: Path, featurizer: "Featurizer", given: "Dialect", training: "Dialect", kept: Sequence[str]
+    path: Path,
+    values: flags.FlagValues,
+    training: "Dialect",
+    featurizer: "Featurizer",
+    profile: "Profile | None",
 ) -> tuple[list["Column"], _Columns]:
     """The model's columns, and the kept ones."""
     from dpshift.data.cells import fold
-    from dpshift.tabular.model import read_like
+    from dpshift.tabular.model import checked_columns, read_like
 
+    given, kept = table_flags.dialect(values), arguments.listed(values, "keep")
     table = read_like(path, [*featurizer.names, *kept], given, training)
     if table.skipped:
         warnings.warn(
@@ -101,13 +112,7 @@ def _read_table(
             f"line {table.skipped[0]}); match rows by an id with --keep, not by position",
             stacklevel=1,
         )
-    columns = featurizer.parse(table)
-    if len(odd := featurizer.doubtful_rows(columns)):
-        warnings.warn(
-            f"{table.path}: line {table.line_numbers[odd[0]]} has only missing cells, or words in "
-            f"place of numbers (rows like it: {len(odd):,}); remove it if it is not data",
-            stacklevel=1,
-        )
+    columns = checked_columns(table, featurizer, profile, arguments.listed(values, "accept"))
     return columns, [(name, table.columns[fold(name)]) for name in kept]
 
 

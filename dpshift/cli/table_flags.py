@@ -14,7 +14,7 @@ _FLAGS = (
     ("decimal", None, "point or comma: how to read 1.234 and 1,234"),
     ("dates", None, "day_first or month_first: how to read 01/02/2024"),
     ("quoting", "auto", "auto, standard (cells may span lines) or none (quotes are text)"),
-    ("encoding", None, "the encoding of lines that are not UTF-8 (default cp1252)"),
+    ("encoding", None, "needed for any but UTF-8, UTF-16 and Windows-1252, as in cp1251"),
 )
 
 

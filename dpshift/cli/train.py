@@ -43,7 +43,7 @@ _FLAGS: learning.Flags = (
     ("colour", TEXT, None, "rgb (the default) or grey: what images are converted to"),
 )
 _TUNABLE = ("learning_rate", "clip_norm", "batch_size")
-_TABLE_FLAGS = ("drop", "text", "categorical", "bounds", "buckets")
+_TABLE_FLAGS = ("drop", "text", "categorical", "bounds", "buckets", "accept")
 _IMAGE_FLAGS = ("image_size", "colour")
 
 
@@ -59,12 +59,13 @@ def run(command: str, argv: Sequence[str]) -> None:
         raise DpshiftError(f"--out {out} is within the training images; choose another folder")
 
     from dpshift.release import journal
-    from dpshift.release.model import classified
+    from dpshift.release.model import classified, is_model
 
     compile_cache.enable()
     checkpoint = out.with_name(f"{out.name}.checkpoint")
     with outputs.locked(out):
-        _check_unused(out, checkpoint)
+        left = f" (and remove {checkpoint}, which is private)" if checkpoint.exists() else ""
+        learning.check_unused(request, is_model, left)
         target = _target(values)
         source = _source(request, target)
         released = _trained(values, source, target, settings, checkpoint)
@@ -75,6 +76,8 @@ def run(command: str, argv: Sequence[str]) -> None:
     print(f"Trained {name} ({task}) on {source.rows.units}.\n")
     for line in released.statement.splitlines():
         print(line if "epsilon = " in line else textwrap.fill(line, 100, subsequent_indent="  "))
+    if released.intake.table:
+        learning.print_if_vague(released.intake.table.profile)
     if source.test:
         learning.print_test(source.test[1], *classified(released, source.test[0]))
     print(f"\nModel: {out.resolve()}")
@@ -89,20 +92,16 @@ def _settings(values: flags.FlagValues) -> dict[str, Any]:
     }
     if values.epochs is not None:
         settings["epochs"] = checks.number("--epochs", values.epochs, above=0)
+    if values["score"].present and not _is_search(settings):
+        raise DpshiftError(
+            "--score chooses among the trials of a search; give several values of "
+            "--learning_rate, --clip_norm or --batch_size, or leave it out"
+        )
     return settings
 
 
-def _check_unused(out: Path, checkpoint: Path) -> None:
-    from dpshift.release.model import is_model
-
-    if is_model(out):
-        left = f" (and remove {checkpoint}, which is private)" if checkpoint.exists() else ""
-        raise DpshiftError(
-            f"--out {out} holds a finished model, and training again would spend a new budget; "
-            f"use that model{left}, or choose another --out"
-        )
-    if out.exists() and out.stat().st_size:
-        raise DpshiftError(f"--out {out} exists; remove it or choose another name")
+def _is_search(settings: dict[str, Any]) -> bool:
+    return any(len(settings.get(name, ())) > 1 for name in _TUNABLE)
 
 
 def _target(values: flags.FlagValues) -> "Target":
@@ -143,7 +142,8 @@ def _source(request: Request, target: "Target") -> "Source":
     buckets = sources.BUCKETS if values.buckets is None else values.buckets
     checks.integer("--buckets", buckets, at_least=1, at_most=2**18)
     roles, dialect = learning.roles(values), table_flags.dialect(values)
-    return sources.of_table(train, test, roles, dialect, buckets)
+    accepted = arguments.listed(values, "accept")
+    return sources.of_table(train, test, roles, dialect, buckets, accepted)
 
 
 def _layout(values: flags.FlagValues) -> "Layout":
@@ -167,20 +167,21 @@ def _trained(
     checkpoint: Path,
 ) -> "ReleasedModel":
     from dpshift.models import MODELS
-    from dpshift.release import journal, release_model, scoring
+    from dpshift.release import journal, profiling, release_model, scoring
 
     build = MODELS[checks.one_of("--model", values.model or source.model, MODELS)]
     # The progress of a search tells how many trials it took, so it must not reach a log.
-    is_silent = not sys.stderr.isatty() and any(len(settings.get(n, ())) > 1 for n in _TUNABLE)
+    is_silent = not sys.stderr.isatty() and _is_search(settings)
     if journal.is_at(checkpoint):
         print(f"Found an unfinished run in {checkpoint}.", file=sys.stderr)
     settings = {"clip_norm": source.clip_norm, **settings}
+    fee = profiling.Fee.of(source.table, values.epsilon, values.delta) if source.table else None
     with progress.showing("training") as show:
         released = release_model(
             build(len(target.outcomes)),
             (source.rows.x, source.rows.y),
-            epsilon=values.epsilon,
-            delta=values.delta,
+            epsilon=values.epsilon - (fee.epsilon if fee else 0),
+            delta=values.delta - (fee.delta if fee else 0),
             units=source.rows.units.index,
             unit=source.unit,
             score=checks.one_of("--score", values.score, scoring.SCORES),
@@ -188,6 +189,9 @@ def _trained(
             on_progress=None if is_silent else lambda share: show("DP-SGD", share),
             **settings,
         )
+    intake = source.intake
+    if fee and source.table:
+        intake = profiling.profiled(intake, source.table, fee)
     return dataclasses.replace(
-        released, intake=source.intake, classes=target.outcomes, threshold=values.threshold
+        released, intake=intake, classes=target.outcomes, threshold=values.threshold, fee=fee
     )

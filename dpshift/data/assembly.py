@@ -13,6 +13,7 @@ from dpshift.data.categories import Categories, listing
 from dpshift.data.dataset import NO_GROUP, Dataset, Split, natural_sets
 from dpshift.data.lazy import Inputs
 from dpshift.data.options import Options
+from dpshift.data.persons import Persons
 
 TRAIN, VALIDATION, TEST = range(3)
 ROLES = {
@@ -41,7 +42,7 @@ class Roster:
     target: Target
     groupings: Sequence[Mapping[str, Categories]] = ()
     domains: Categories | None = None
-    units: Categories | None = None
+    units: Persons | None = None
     roles: np.ndarray | None = None
 
 
@@ -152,10 +153,7 @@ def _divided(
 ) -> tuple[list[np.ndarray], dict[str, np.ndarray], str]:
     """The row numbers of each role and of each shifted set, and a note."""
     count, rng = len(roster.target.y), np.random.default_rng(options.seed)
-    owners = np.arange(count)
-    if roster.units:
-        roster.units.refuse_missing("person")
-        owners = roster.units.codes
+    owners = roster.units.codes if roster.units else np.arange(count)
     is_home, away, note = _domains(roster.domains, options, count)
     if options.exclude:
         note += f" Rows with {'; '.join(options.exclude)} are left out."
@@ -178,7 +176,7 @@ def _divided(
     return splits, {name: np.flatnonzero(rows) for name, rows in away.items()}, note.strip()
 
 
-def _check_one_role_each(units: Categories, roles: np.ndarray) -> None:
+def _check_one_role_each(units: Persons, roles: np.ndarray) -> None:
     first = np.unique(units.codes, return_index=True)[1]
     if (differs := roles != roles[first][units.codes]).any():
         raise DpshiftError(

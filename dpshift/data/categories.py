@@ -13,7 +13,7 @@ from dpshift.data.columns import distinct
 BLANK = "missing"
 
 
-def _in_order(key: str) -> tuple[float, list[str | int]]:
+def in_order(key: str) -> tuple[float, list[str | int]]:
     """Numbers by value, then text with 2 before 10."""
     number = float(key) if re.fullmatch(r"-?\d{1,30}(\.\d+)?", key) else np.inf
     parts = re.split(r"(\d{1,30})", key)
@@ -50,7 +50,7 @@ class Categories:
         self.place = place
         self._spelled, written = distinct(np.asarray(cells, object))
         self._spellings, keys = [_tidy(cell) for cell in written], [key(cell) for cell in written]
-        self.keys = sorted(set(keys), key=_in_order)
+        self.keys = sorted(set(keys), key=in_order)
         codes = {key: code for code, key in enumerate(self.keys)}
         self._spelling_codes = np.array([codes[key] for key in keys])
         self.codes = self._spelling_codes[self._spelled]

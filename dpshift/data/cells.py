@@ -56,6 +56,36 @@ def number(folded: str, decimal: str) -> float:
     return value if math.isfinite(value) else math.nan
 
 
+_CODES = "usd|eur|gbp|jpy|cny|chf|cad|aud|nzd|inr|brl|mxn|sek|nok|dkk|pln|zar|kr|rs"
+_SHORT_UNITS = "[kmµμ]?g|lbs?|oz|[kcm]?m|ft|mi|[md]?l|m?s|sec|min|h|hrs?|yrs?|°[cf]?|[kmg]b"
+_RESPELLINGS = [
+    (re.compile(pattern, re.ASCII), plain)
+    for pattern, plain in (
+        (r"""(?:'|="(?=.*"$))([^"]*)"?""", r"\1"),  # how spreadsheets mark a number as text
+        (rf"({_CODES})\.? ?([-+(]?\d.*)", r"\2 \1"),
+        (rf"({_CURRENCY}) ?([-+(]) ?(.*)", r"\2\1\3"),
+        (r"([-+]) (.*)", r"\1\2"),
+        (r"(\D*\d\d?),(\d\d),(\d{3}(?:\.\d+)?)", r"\1\2\3"),  # India's lakhs
+        (r"(\D*\d\d?),(\d\d),(\d\d),(\d{3}(?:\.\d+)?)", r"\1\2\3\4"),
+    )
+]
+_WITH_UNIT = re.compile(
+    rf"(.*[\d)])(?: ((?:[^\W\d]|°)[^\d ]{{0,11}}[23]?)|({_SHORT_UNITS}|{_CODES}))"
+)
+_LONGEST_QUANTITY = 48
+
+
+def quantity(folded: str) -> tuple[str, str]:
+    """A cell as `number` may read it, and its unit: `$-5` is `-$5`, and `12 kg` is `12`, `kg`."""
+    if len(folded) > _LONGEST_QUANTITY:
+        return folded, ""
+    for pattern, plain in _RESPELLINGS:
+        if match := pattern.fullmatch(folded):
+            folded = match.expand(plain)
+    match = _WITH_UNIT.fullmatch(folded)
+    return (match[1], match[2] or match[3]) if match else (folded, "")
+
+
 def identity(text: str) -> str:
     """The same for all spellings of one label or id, such as `1`, `+1`, `01` and `1.0`."""
     folded = fold(text)

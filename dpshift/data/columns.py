@@ -11,16 +11,21 @@ from dpshift.checks import DpshiftError
 from dpshift.data import cells, dates
 from dpshift.data.delimited import Table
 
-_YEAR = re.compile(r"\d{4}")
+_YEAR, _DIGIT = re.compile(r"\d{4}"), re.compile(r"\d")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Column:
-    """Row i holds distinct cell `codes[i]`. A cell that is no number or date has NaN."""
+    """Row i holds distinct cell `codes[i]`. A cell that is no number or date has NaN.
+
+    Attributes:
+      units: by distinct cell, the word beside a number, such as `kg`.
+    """
 
     codes: np.ndarray
     texts: list[str]
     numbers: np.ndarray
+    units: dict[int, str]
 
 
 def distinct(column: np.ndarray) -> tuple[np.ndarray, list[str]]:
@@ -30,18 +35,34 @@ def distinct(column: np.ndarray) -> tuple[np.ndarray, list[str]]:
     return np.array([codes.setdefault(cell, len(codes)) for cell in column]), list(codes)
 
 
-def parse_columns(table: Table, names: Iterable[str], as_text: Collection[str]) -> list[Column]:
-    """Reads the named columns; those in `as_text` are not searched for numbers."""
+def parse_columns(
+    table: Table,
+    names: Iterable[str],
+    as_text: Collection[str],
+    *,
+    as_written: Collection[str] = (),
+) -> list[Column]:
+    """Reads the named columns.
+
+    Args:
+      as_text: those that are not searched for numbers.
+      as_written: those in which a number with a unit, or a date without a century, stays words.
+    """
     parser = _NumberParser(table)
     columns = []
     for name in names:
         codes, written = distinct(table.columns[name])
         texts = [cells.fold(cell) for cell in written]
-        numbers = np.full(len(texts), math.nan)
-        if name not in as_text:
-            first_rows = np.unique(codes, return_index=True)[1].tolist()
-            numbers[:] = [parser.value(*cell, name) for cell in zip(texts, first_rows, strict=True)]
-        columns.append(Column(codes, texts, numbers))
+        numbers, units = np.full(len(texts), math.nan), {}
+        first_rows = [] if name in as_text else np.unique(codes, return_index=True)[1].tolist()
+        for code, row in enumerate(first_rows):
+            value = parser.value(text := texts[code], row, name)
+            if math.isnan(value) and name not in as_written and _DIGIT.search(text):
+                value, unit = parser.respelled(text, row, name)
+                if unit and not math.isnan(value):
+                    units[code] = unit
+            numbers[code] = value
+        columns.append(Column(codes, texts, numbers, units))
     parser.check_guesses()
     return columns
 
@@ -53,7 +74,10 @@ class _NumberParser:
         self._table = table
         self._used: dict[str, tuple[int, str]] = {}
         self._guessed: dict[str, tuple[int, str]] = {}
-        self._certain: set[str] = set()
+        # By column and by decimal mark or order of dates: a row that has no other reading, and
+        # one that a flag settled.
+        self._certain: dict[tuple[str, str], int] = {}
+        self._settled: dict[tuple[str, str], int] = {}
 
     def value(self, text: str, row: int, column: str) -> float:
         point = cells.number(text, "point")
@@ -65,40 +89,71 @@ class _NumberParser:
         dialect = self._table.dialect
         if math.isnan(point) or math.isnan(comma):
             decimal = "comma" if math.isnan(point) else "point"
-            self._certain.add(decimal)
+            self._certain.setdefault((column, decimal), row)
         elif dialect.decimal:
             decimal = dialect.decimal
+            self._settled.setdefault((column, decimal), row)
         else:
             decimal = "comma" if "," in text and dialect.delimiter == ";" else "point"
             self._guessed.setdefault(decimal, (row, column))
         self._used.setdefault(decimal, (row, column))
         return point if decimal == "point" else comma
 
+    def respelled(self, text: str, row: int, column: str) -> tuple[float, str]:
+        """The value and unit of a cell that `value` could not read."""
+        if not (date := dates.with_century(text)):
+            plain, unit = cells.quantity(text)
+            return (math.nan if plain == text else self.value(plain, row, column)), unit
+        if self._table.dialect.dates:
+            return self._date(date, row, column), ""
+        if all(math.isnan(dates.day_number(date, order)) for order in dates.DATE_ORDERS):
+            return math.nan, ""
+        raise DpshiftError(
+            f"{self._table.place(row, column)} has a date with a two-digit year; save years with "
+            "four digits, or pass --dates day_first or --dates month_first to read them as 1950 "
+            "to 2049 (or, to train on it as a code, --categorical)"
+        )
+
     def check_guesses(self) -> None:
+        table = self._table
         for guess, other in (cells.DECIMALS, cells.DECIMALS[::-1]):
             if guess in self._guessed and other in self._used:
                 row, column = self._used[other]
                 raise DpshiftError(
-                    f"{self._table.place(*self._guessed[guess])}, which can be read two ways, as "
-                    f"line {self._table.line_numbers[row]} suggests a decimal {other} in column "
-                    f"{column!r}; pass --decimal point or --decimal comma"
+                    f"{table.place(*self._guessed[guess])} can be read two ways, as line "
+                    f"{table.line_numbers[row]} suggests a decimal {other} in column {column!r}; "
+                    "pass --decimal point or --decimal comma"
                 )
         # Where semicolons separate cells, a point is as likely to group thousands.
-        is_doubtful = self._table.dialect.delimiter == ";" and "point" not in self._certain
-        if is_doubtful and "point" in self._guessed:
+        is_borne_out = any(way == "point" for _, way in self._certain)
+        if table.dialect.delimiter == ";" and "point" in self._guessed and not is_borne_out:
             raise DpshiftError(
-                f"{self._table.place(*self._guessed['point'])}, which can be read two ways; "
-                "pass --decimal point, or --decimal comma if points group thousands"
+                f"{table.place(*self._guessed['point'])} can be read two ways; pass --decimal "
+                "point, or --decimal comma if points group thousands"
             )
+        for (column, way), row in self._settled.items():
+            flag, ways = ("decimal", cells.DECIMALS)
+            if way not in ways:
+                flag, ways = ("dates", dates.DATE_ORDERS)
+            other = ways[ways[0] == way]
+            if (column, other) in self._certain:
+                raise DpshiftError(
+                    f"{table.place(self._certain[column, other], column)} needs --{flag} {other}, "
+                    f"but line {table.line_numbers[row]} would be read by --{flag} {way}; pass "
+                    f"--{flag} {other}, or write the column one way"
+                )
 
     def _date(self, text: str, row: int, column: str) -> float:
         days = {order: dates.day_number(text, order) for order in dates.DATE_ORDERS}
-        possible = {day for day in days.values() if not math.isnan(day)}
-        if len(possible) < 2:
-            return possible.pop() if possible else math.nan
+        possible = {order: day for order, day in days.items() if not math.isnan(day)}
+        if len(possible) == 1:
+            self._certain.setdefault((column, min(possible)), row)
+        if len(set(possible.values())) < 2:
+            return next(iter(possible.values()), math.nan)
         if order := self._table.dialect.dates:
+            self._settled.setdefault((column, order), row)
             return days[order]
         raise DpshiftError(
-            f"{self._table.place(row, column)}, which can be two dates; "
-            "pass --dates day_first or --dates month_first"
+            f"{self._table.place(row, column)} can be two dates; pass --dates day_first or "
+            "--dates month_first"
         )

@@ -11,6 +11,7 @@ import numpy as np
 from dpshift.checks import DpshiftError
 from dpshift.data import lazy
 from dpshift.data.lazy import Inputs
+from dpshift.data.persons import lasting_numbers
 
 NO_GROUP = -1
 
@@ -24,7 +25,7 @@ class Split:
       y: class numbers from 0, or floats to regress on.
       groups: each row's subpopulation number, or -1 for none. With a column for each way of
         grouping, such as by sex and by age, no two columns share a number.
-      units: a number for each row's person. No person's rows go to two splits.
+      units: the id of each row's person, kept as a number. No person's rows go to two splits.
     """
 
     x: Any
@@ -46,6 +47,8 @@ class Split:
         if self.groups is not None:
             self._convert("groups", "iub", 2, np.int32)
         if self.units is not None:
+            if np.asarray(self.units).dtype.kind not in "iu":
+                object.__setattr__(self, "units", lasting_numbers(self.units, "units"))
             self._convert("units", "iu", 1, np.int64)
 
     def _convert(self, name: str, kinds: str, most_axes: int, dtype: type) -> None:

@@ -24,6 +24,21 @@ _PATTERNS = {
     )
 }
 
+_SHORT_YEAR = re.compile(
+    rf"(?P<start>\d\d?([-/])\d\d?\2|\d\d\.\d\d\.|{_DAY}[ -](?:{'|'.join(_MONTHS)})[a-z]*\.?[ -]"
+    rf"|{_NAME} \d\d?,? )(?P<year>\d\d)(?P<time>{_TIME})",
+    re.ASCII,
+)
+_FIRST_OF_1900S = 50  # as Windows has it
+
+
+def with_century(folded: str) -> str | None:
+    """A cell like `8/14/13` as `8/14/2013`; None for any other."""
+    if not (match := _SHORT_YEAR.fullmatch(folded)):
+        return None
+    century = 20 if int(match["year"]) < _FIRST_OF_1900S else 19
+    return f"{match['start']}{century}{match['year']}{match['time']}"
+
 
 def day_number(folded: str, order: str) -> float:
     """NaN if the cell is no date in that order. The time of day is dropped."""

@@ -2,6 +2,8 @@
 
 import collections
 import dataclasses
+import difflib
+import warnings
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -13,8 +15,9 @@ from dpshift.checks import DpshiftError
 from dpshift.data import records
 from dpshift.data.cells import DECIMALS, fold
 from dpshift.data.dates import DATE_ORDERS
-from dpshift.data.lines import check_encoding, read_lines
+from dpshift.data.lines import read_lines
 from dpshift.data.records import Row, RowReader
+from dpshift.data.text import check_encoding
 
 _DELIMITERS = "\t,;|"
 _MOST_TITLE_LINES, _MOST_HEADER_LINES = 100, 20
@@ -26,7 +29,7 @@ class Dialect:
 
     Attributes:
       columns: the names, in order, of a file that has no header.
-      encoding: that of lines which are not UTF-8; Windows-1252 if None.
+      encoding: needed for any but UTF-8, UTF-16 and Windows-1252.
     """
 
     columns: tuple[str, ...] | None = None
@@ -67,7 +70,11 @@ class Table:
     skipped: list[int]
 
     def place(self, row: int, column: str) -> str:
-        """Points an error message at a cell."""
+        """Points a message at a cell, and does not quote it: it may be private."""
+        return f"{self.path}: line {self.line_numbers[row]}, column {column!r}"
+
+    def quote(self, row: int, column: str) -> str:
+        """Points at a cell and shows it, for studies alone."""
         cell = self.columns[column][row].strip()
         shown = cell if len(cell) <= 40 else f"{cell[:40]}..."
         return f"{self.path}: line {self.line_numbers[row]} has {shown!r} in column {column!r}"
@@ -91,8 +98,9 @@ def read_table(
     """Reads a table of `at_least` columns. Its header is the first line with every `wanted` name.
 
     A file in which no line has any of those names is taken to have the `usual` one's columns.
+    No message quotes a line, since what looks like the header may be a private row.
     """
-    lines = read_lines(path, dialect.encoding or "cp1252")
+    lines = read_lines(path, dialect.encoding, usual.encoding if usual else None)
     _check_size(path, lines, dialect)
     wanted = [fold(name) for name in wanted]
     try:
@@ -102,10 +110,11 @@ def read_table(
             if usual and set(wanted).isdisjoint(header.names):
                 given = usual.columns
         names = header.names if given is None else [fold(name) for name in given]
-        _check_names(names, wanted, "--columns" if given else "the header")
+        _check_names(names, wanted, header.start + 1 if given is None else None)
         if given is None:
             delimiter = header.delimiter
             reader = _reader(names, delimiter, dialect)
+            _check_titles(lines[: header.start], reader)
             reader.check_header(lines[header.start : header.end], header.start + 1)
             rows = reader.rows(lines[header.end :], header.end + 1)
         else:
@@ -119,9 +128,12 @@ def read_table(
         blank, rows = [n for n, row in rows if not row], [(n, row) for n, row in rows if row]
         if not rows:
             raise DpshiftError("there are no rows below the header; export the table again")
+        _check_no_header(rows, names)
     except DpshiftError as error:
         raise DpshiftError(f"{path}: {error}") from error
-    cells = np.array([row for _, row in rows], dtype=object)
+    _point_out_unnamed(path, rows, names)
+    width = _width(names)
+    cells = np.array([row[:width] for _, row in rows], dtype=object)
     # A column without a name is a saved index, or the trace of a separator at the end of a line.
     columns = {name: cells[:, position] for position, name in enumerate(names) if name}
     numbers = np.array([number for number, _ in rows])
@@ -137,9 +149,50 @@ def _check_size(path: Path, lines: Sequence[str], dialect: Dialect) -> None:
         limits.CELLS.check(path, min(widths[-10:]) * len(lines), "has about")
 
 
+def _width(names: Sequence[str]) -> int:
+    return max(position for position, name in enumerate(names, start=1) if name)
+
+
 def _reader(names: Sequence[str], delimiter: str, dialect: Dialect) -> RowReader:
-    width = max(position for position, name in enumerate(names, start=1) if name)
-    return RowReader(delimiter, width, len(names), dialect.quoting)
+    return RowReader(delimiter, _width(names), len(names), dialect.quoting)
+
+
+def _check_titles(lines: Sequence[str], reader: RowReader) -> None:
+    """The lines above the header are skipped, so none may be a row, as after a careless sort."""
+    for number, line in enumerate(lines, start=1):
+        cells = reader.cells(line)
+        filled = sum(bool(cell.strip()) for cell in cells)
+        is_full = filled > reader.width / 2
+        if (is_full or filled > 2) if reader.fits(cells) else (is_full and filled > 3):
+            raise DpshiftError(
+                f"line {number} looks like a row, but the header is on line {len(lines) + 1}; "
+                "move the header to the top, or remove the lines above it"
+            )
+
+
+def _check_no_header(rows: Sequence[Row], names: Sequence[str]) -> None:
+    """Files that were joined keep their headers."""
+    named = set(names) - {""}
+    position = _width(names) - 1
+    suspects = {cell for cell in {row[position] for _, row in rows} if fold(cell) in named}
+    for number, row in rows if suspects and len(named) > 1 else ():
+        if row[position] in suspects and set(map(fold, row)) >= named:
+            raise DpshiftError(
+                f"line {number} holds the names of the columns, not a row; remove it, or leave "
+                "--columns out if it is the only header"
+            )
+
+
+def _point_out_unnamed(path: Path, rows: Sequence[Row], names: Sequence[str]) -> None:
+    """Those that come first are a saved index."""
+    first = next(position for position, name in enumerate(names) if name)
+    for position in range(first, len(names)):
+        if not names[position] and any("".join(row[position:][:1]).strip() for _, row in rows):
+            warnings.warn(
+                f"{path}: column {position + 1} has no name and is left out; name it to use it",
+                stacklevel=3,
+            )
+            return
 
 
 def _possible_headers(lines: Sequence[str], dialect: Dialect) -> Iterator[_Header]:
@@ -169,23 +222,28 @@ def _find_header(
             f"no line has {at_least} or more columns; pass --delimiter if the cells are not "
             "separated by commas, semicolons, tabs or bars"
         )
-    if not matches(best):  # show the user the likeliest header, not a title
+    if not matches(best):  # point the user at the likeliest header, not a title
         return max(_possible_headers(lines[:10], dialect), key=lambda header: len(header.names))
     return best
 
 
-def _check_names(names: Sequence[str], wanted: Sequence[str], source: str) -> None:
+def _check_names(names: Sequence[str], wanted: Sequence[str], line: int | None) -> None:
+    """`line` is that of the header, if the names come from one."""
+    source = "--columns" if line is None else "the header"
     counts = collections.Counter(names)
     if missing := [name for name in dict.fromkeys(wanted) if name not in counts]:
-        found = ", ".join(name[:30] for name in names[:15]) + (", ..." if names[15:] else "")
+        found = f"line {line} has {len(names):,} cells" if line else f"it has {len(names):,} names"
+        if near := difflib.get_close_matches(missing[0], set(names) - set(wanted), 1, 0.75):
+            found += f", and number {names.index(near[0]) + 1} is spelled nearly so"
         fix = "correct the name or add the column"
-        if source != "--columns" and set(wanted).isdisjoint(names):
+        if line and set(wanted).isdisjoint(names):
             fix = "correct the name, or name the columns with --columns if there is no header"
         raise DpshiftError(
-            f"{source} has no column {', '.join(map(repr, missing))} (it has: {found}); {fix}"
+            f"{source} has no column {', '.join(map(repr, missing))} ({found}); {fix}"
         )
-    if repeated := [name for name in names if name and counts[name] > 1]:
-        raise DpshiftError(f"{source} names two columns {repeated[0]!r}; rename one")
+    if repeated := next((name for name in names if name and counts[name] > 1), None):
+        first, second, *_ = (place for place, name in enumerate(names, 1) if name == repeated)
+        raise DpshiftError(f"{source} gives columns {first} and {second} one name; rename one")
 
 
 def _read_without_header(
@@ -221,6 +279,7 @@ def _read_without_header(
                 f"both {delimiter!r} and {rival.delimiter!r} could separate the cells; "
                 "pass --delimiter"
             )
-    if filled and list(map(fold, filled[0][1])) == list(names[: len(filled[0][1])]):
+    width = _width(names)
+    if filled and list(map(fold, filled[0][1][:width])) == list(names[:width]):
         rows = rows[rows.index(filled[0]) + 1 :]  # it has a header after all
     return delimiter, rows

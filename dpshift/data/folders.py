@@ -62,7 +62,7 @@ def image_files(root: Path) -> list[Path]:
     def refuse(error: OSError) -> None:
         raise error
 
-    found, skipped, empty = [], [], []
+    found, skipped, empty, photos = [], [], [], []
     for place, folders, names in os.walk(root, onerror=refuse, followlinks=True):
         folder = Path(place)
         if folder.resolve() in (parent.resolve() for parent in folder.parents) and folder != root:
@@ -71,7 +71,8 @@ def image_files(root: Path) -> list[Path]:
         here = [folder / name for name in sorted(filter(is_wanted, names))]
         pictures = [path for path in here if path.suffix.lower() in images.SUFFIXES]
         found += pictures
-        if not folders:
+        photos += [path for path in here if path.suffix.lower() in _UNREAD_IMAGES]
+        if pictures or not folders:
             skipped += sorted(set(here) - set(pictures))
             empty += [] if pictures else [folder]
     if not found:
@@ -81,7 +82,7 @@ def image_files(root: Path) -> list[Path]:
         )
     if empty:
         raise DpshiftError(f"{empty[0]} holds no PNG, JPEG or like images; add some, or remove it")
-    if photos := [path for path in skipped if path.suffix.lower() in _UNREAD_IMAGES]:
+    if photos:
         raise DpshiftError(
             f"{photos[0]} and {len(photos) - 1:,} more are images of a kind that dpshift does not "
             "read; convert them to PNG or JPEG, or remove them"

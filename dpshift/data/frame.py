@@ -11,8 +11,10 @@ from dpshift.checks import DpshiftError
 from dpshift.data import files, parquet
 from dpshift.data.categories import Categories, likeness, listing
 from dpshift.data.cells import fold
-from dpshift.data.columns import parse_columns
+from dpshift.data.columns import Column, parse_columns
 from dpshift.data.delimited import Dialect, Table, read_table
+from dpshift.data.persons import Persons
+from dpshift.data.totals import refuse_totals
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -27,7 +29,13 @@ class TypedTable(Table):
         return cls(path, Dialect(), cells, np.arange(1, count + 1), [], numbers)
 
     def place(self, row: int, column: str) -> str:
-        return super().place(row, column).replace(f"{self.path}: line", f"{self.path}: row", 1)
+        return self._by_row(super().place(row, column))
+
+    def quote(self, row: int, column: str) -> str:
+        return self._by_row(super().quote(row, column))
+
+    def _by_row(self, place: str) -> str:
+        return place.replace(f"{self.path}: line", f"{self.path}: row", 1)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,8 +70,20 @@ class Frame:
         return np.concatenate([table.columns[name] for table in self.tables])
 
     def place(self, row: int, name: str) -> str:
+        """Shows the cell too."""
+        table, row = self._table_of(row)
+        return table.quote(row, name)
+
+    def _table_of(self, row: int) -> tuple[Table, int]:
         number = int(np.searchsorted(np.cumsum(self.sizes), row, "right"))
-        return self.tables[number].place(row - sum(self.sizes[:number]), name)
+        return self.tables[number], row - sum(self.sizes[:number])
+
+    def persons(self, name: str) -> Persons:
+        def place(row: int) -> str:
+            table, row = self._table_of(row)
+            return table.place(row, name)
+
+        return Persons.of(self.cells(name), name, place, likeness)
 
     def categories(self, name: str, key: Callable[[str], str] = likeness) -> Categories:
         return Categories(self.cells(name), lambda row: self.place(row, name), key)
@@ -79,14 +99,29 @@ class Frame:
         return type(self)([part(table, kept) for table, kept in pairs if kept.any()])
 
     def numbers(self, names: Sequence[str]) -> dict[str, np.ndarray]:
-        """NaN where a cell is no number or date."""
+        """NaN where a cell is no number or date, or has a unit in a column of several units."""
         parts = []
+        units: dict[str, set[str]] = {name: set() for name in names}
         for table in self.tables:
             known = table.numbers if isinstance(table, TypedTable) else {}
             written = [name for name in names if name not in known]
-            parsed = zip(written, parse_columns(table, written, ()), strict=True)
-            parts.append(known | {name: column.numbers[column.codes] for name, column in parsed})
-        return {name: np.concatenate([part[name] for part in parts]) for name in names}
+            parsed = dict(zip(written, parse_columns(table, written, ()), strict=True))
+            parts.append((known, parsed))
+            for name, column in parsed.items():
+                units[name].update(column.units.values())
+
+        def values(name: str, column: Column) -> np.ndarray:
+            numbers = column.numbers.copy()
+            if len(units[name]) > 1:  # 3 months is not more than 1 year
+                numbers[list(column.units)] = np.nan
+            return numbers[column.codes]
+
+        return {
+            name: np.concatenate(
+                [k[name] if name in k else values(name, p[name]) for k, p in parts]
+            )
+            for name in names
+        }
 
     def targets(self, name: str) -> np.ndarray:
         y = self.numbers([name])[name]
@@ -128,7 +163,8 @@ def is_parquet(path: Path) -> bool:
 
 def _read(path: Path, wanted: Collection[str], dialect: Dialect) -> Table:
     if not is_parquet(path):
-        return read_table(path, wanted, dialect)
+        refuse_totals(written := read_table(path, wanted, dialect))
+        return written
     table = _read_parquet(path)
     _require(table, wanted)
     return table

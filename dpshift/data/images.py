@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 
 from dpshift import limits
 from dpshift.checks import DpshiftError
@@ -38,6 +38,8 @@ _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
 _GREY_MODES = ("1", "L", "LA", "I", "I;16", "I;16B", "I;16L", "F")
 _USUAL_SIDE, _LARGEST_KEPT = 224, 256
 _BATCH = 64
+_SIDEWAYS = (5, 6, 7, 8)  # the EXIF orientations that swap width and height
+_DIMMEST = 16  # in 8 bits, what is left of 12-bit data in a 16-bit file
 _PILLOW_SETTINGS = threading.RLock()
 
 # A file, or its name and its bytes.
@@ -68,9 +70,15 @@ def opened(file: Encoded) -> Iterator[Image.Image]:
     try:
         with Image.open(content, formats=_FORMATS) as image:
             limits.IMAGE_PIXELS.check(name, image.width * image.height)
+            _check_one_picture(name, image)
             yield image
     except DpshiftError:
         raise
+    except _RangeError as error:
+        raise DpshiftError(
+            f"{name}: its pixels are {error}; scale all the images alike to 0 to 255 and save them "
+            "as PNG, or save the values as x in an .npz file"
+        ) from error
     except Exception as error:  # decoders raise many kinds
         # At twice the limit Pillow refuses first, and only its message has the size.
         if size := re.match(r"Image size \((\d+) pixels\)", str(error)):
@@ -84,13 +92,36 @@ def opened(file: Encoded) -> Iterator[Image.Image]:
         ) from error
 
 
+def _check_one_picture(name: object, image: Any) -> None:
+    """A camera's JPEG may hold previews, and a TIFF smaller copies; these are not pages."""
+    if image.format == "MPO" or not getattr(image, "is_animated", False):
+        return
+    for page in range(1, image.n_frames):
+        image.seek(page)
+        if image.format != "TIFF" or not image.tag_v2.get(ExifTags.Base.NewSubfileType, 0) & 1:
+            raise DpshiftError(
+                f"{name} holds several pages or frames; save each as an image of its own, or keep "
+                "only the one that you mean"
+            )
+    image.seek(0)
+
+
+def _shown_size(image: Image.Image) -> tuple[int, int]:
+    # The size of a large image is never kept, so it need not be decoded.
+    if max(image.size) <= _LARGEST_KEPT and (
+        image.getexif().get(ExifTags.Base.Orientation) in _SIDEWAYS
+    ):
+        return ImageOps.exif_transpose(image).size
+    return image.size
+
+
 def common_layout(files: Iterable[Encoded], side: int) -> Layout:
     """Small images of one size keep it, unless a `side` is given. Others become squares."""
     sizes, is_grey = set(), True
     with _our_pixel_limit():
         for file in files:
             with opened(file) as image:
-                sizes.add(image.size)
+                sizes.add(_shown_size(image))
                 is_grey &= image.mode in _GREY_MODES
     if not side and len(sizes) == 1 and max(size := sizes.pop()) <= _LARGEST_KEPT:
         return Layout(*size, is_grey)
@@ -99,15 +130,37 @@ def common_layout(files: Iterable[Encoded], side: int) -> Layout:
 
 def upright(image: Image.Image, is_grey: bool = False) -> Image.Image:
     """As a viewer shows it: turned by its EXIF tag, in 8 bits, and on white."""
-    image = ImageOps.exif_transpose(image)
-    if image.mode == "F":
-        raise ValueError("its pixels are floats of unknown range")
-    if image.mode.startswith("I"):
-        image = Image.fromarray((np.asarray(image).clip(0, 65535) / 257).round().astype(np.uint8))
+    image = _in_eight_bits(image)
     if image.has_transparency_data:
         white = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(white, image.convert("RGBA"))
     return image.convert("L" if is_grey else "RGB")
+
+
+class _RangeError(ValueError):
+    """The pixels' range is unknown, and a guess from one image would differ for the next."""
+
+
+def _in_eight_bits(stored: Image.Image) -> Image.Image:
+    # Pillow cuts 16-bit colour to 8 bits as it loads, and takes signed bytes for unsigned ones.
+    is_deep = re.search(r"(RGB[AaX]?|LA|CMYK);16[BLN]", str(getattr(stored, "tile", "")))
+    is_signed = 2 in getattr(stored, "tag_v2", {}).get(ExifTags.Base.SampleFormat, ())
+    image = ImageOps.exif_transpose(stored)
+    if image.mode == "F":
+        raise _RangeError("floats of unknown range")
+    if image.mode.startswith("I"):
+        pixels = np.asarray(image)
+        if pixels.min() < 0 or pixels.max() > 65535:
+            raise _RangeError("negative or beyond 16 bits")
+        is_dim = pixels.min() < pixels.max() < 256 * _DIMMEST
+        image = Image.fromarray((pixels / 257).round().astype(np.uint8))
+    elif is_signed and np.asarray(image).max() > 127:
+        raise _RangeError("negative")
+    else:
+        is_dim = is_deep and np.asarray(image.convert("RGB")).max() < _DIMMEST
+    if is_dim:
+        raise _RangeError("in 12 or fewer of their 16 bits, so that it would be nearly black")
+    return image
 
 
 def fitted(layout: Layout, image: Image.Image) -> Image.Image:
@@ -136,7 +189,7 @@ def read_images(source: object, paths: Sequence[Path], side: int) -> tuple[LazyR
     def decode(notes: dict[str, Any]) -> Iterator[np.ndarray]:
         return decoded(paths, functools.partial(fitted, common_layout(paths, side)))
 
-    rows, _ = cache.cached_rows(source, paths, ("images", side), len(paths), decode)
+    rows, _ = cache.cached_rows(source, paths, ("images as shown", side), len(paths), decode)
     return rows, size_note(rows)
 
 

@@ -16,6 +16,7 @@ from dpshift.data.categories import Categories, listing
 from dpshift.data.dataset import Dataset
 from dpshift.data.lazy import LazyRows
 from dpshift.data.options import Options
+from dpshift.data.persons import Persons
 
 _INPUTS, _LABELS = ("x", "images", "inputs", "features", "data"), ("y", "labels", "label", "target")
 
@@ -41,6 +42,11 @@ def load(path: Path, options: Options) -> Dataset:
             cells, lambda row: f"{path}: row {row} has {cells[row]!r} in {names[0]}", str
         )
 
+    def persons(name: str) -> Persons:
+        with files.decoding(path):
+            ids = _as_text(values(name))
+        return Persons.of(ids, name, lambda row: f"{path}: row {row} of {name}", str.strip)
+
     def optional(chosen: str, usual: str) -> str:
         return chosen or (usual if any(usual in part for part in parts.values()) else "")
 
@@ -60,7 +66,7 @@ def load(path: Path, options: Options) -> Dataset:
         target,
         [{name: column(name) for name in entry.split("+")} for entry in groups],
         column(domain) if domain else None,
-        column(unit) if unit else None,
+        persons(unit) if unit else None,
         assembly.roles_of(column(options.split)) if options.split else roles,
     )
 

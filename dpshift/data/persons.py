@@ -1,15 +1,20 @@
 """Whose each row is: the one rule by which every command and function reads person ids."""
 
+import hashlib
 import numbers
+import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
 
 from dpshift.checks import DpshiftError
-from dpshift.data.cells import MISSING, identity
+from dpshift.data.categories import in_order, likeness
+from dpshift.data.cells import MISSING
 from dpshift.data.columns import distinct
+
+_ROUNDED = re.compile(r"\d[.,]\d+e\+\d+")  # what a spreadsheet leaves of a long id
 
 
 def person_numbers(ids: Any, name: str, where: Callable[[int], str] | None = None) -> np.ndarray:
@@ -36,10 +41,45 @@ def person_numbers(ids: Any, name: str, where: Callable[[int], str] | None = Non
     if len(kinds) > 1:
         raise DpshiftError(f'{name} mixes text and numbers, as in 7 and "7"; convert to one type')
     if kinds == {str}:
-        written = [(p.decode("latin-1") if isinstance(p, bytes) else p).strip() for p in written]
+        written = [_as_text(person) for person in written]
         _refuse_doubtful(written, codes, place)
     ranks = {person: rank for rank, person in enumerate(sorted(set(written)))}
     return np.array([ranks[person] for person in written], np.int32)[codes]
+
+
+class Persons(NamedTuple):
+    """Whose each row of a study is. `place` points a message at a row's id."""
+
+    codes: np.ndarray
+    place: Callable[[int], str]
+
+    @classmethod
+    def of(
+        cls, ids: np.ndarray, name: str, place: Callable[[int], str], key: Callable[[str], str]
+    ) -> Self:
+        """Numbered by `key`, with p2 before p10: stored studies' splits follow that order."""
+        found = person_numbers(ids, name, place)
+        keys = [in_order(key(ids[row])) for row in np.unique(found, return_index=True)[1]]
+        return cls(np.argsort(sorted(range(len(keys)), key=keys.__getitem__))[found], place)
+
+
+def lasting_numbers(ids: Any, name: str) -> np.ndarray:
+    """A number for each id that is the same in any list, so that splits can be compared."""
+
+    def lasting(person: Any) -> int:
+        if isinstance(person, numbers.Real) and abs(float(person)) < 2**53 and person % 1 == 0:
+            return int(float(person))
+        digest = hashlib.blake2b(likeness(_as_text(person)).encode(errors="replace"), digest_size=8)
+        return int.from_bytes(digest.digest(), signed=True)
+
+    found = person_numbers(ids, name)
+    firsts = np.asarray(ids, object)[np.unique(found, return_index=True)[1]]
+    return np.array([lasting(person) for person in firsts], np.int64)[found]
+
+
+def _as_text(person: Any) -> str:
+    """Latin-1 keeps different bytes apart."""
+    return (person.decode("latin-1") if isinstance(person, bytes) else str(person)).strip()
 
 
 def _kind(person: Any) -> type:
@@ -57,10 +97,15 @@ def _refuse_missing(is_missing: np.ndarray, place: Callable[[int], str]) -> None
 
 
 def _refuse_doubtful(written: list[str], codes: np.ndarray, place: Callable[[int], str]) -> None:
-    keys = [identity(person) for person in written]
+    keys = [likeness(person) for person in written]
     _refuse_missing(np.array([key in MISSING for key in keys])[codes], place)
     first: dict[str, int] = {}
     for code, key in enumerate(keys):
+        if _ROUNDED.fullmatch(key):
+            raise DpshiftError(
+                f"the id at {place(int((codes == code).argmax()))} was rounded, as a spreadsheet "
+                "does in 1.23E+15; export the ids again as text"
+            )
         if written[other := first.setdefault(key, code)] != written[code]:
             one, two = (place(int((codes == c).argmax())) for c in (other, code))
             raise DpshiftError(

@@ -81,7 +81,7 @@ class RowReader:
                 cells = []
             elif not self.fits(cells):
                 raise DpshiftError(self._misfit(number, cells, broken))
-            rows.append((number, cells[: self.width]))
+            rows.append((number, cells))
         if self.quoting == "auto":
             self._check_long_rows(lines, first_number, read_by_line=broken is not None)
         return rows

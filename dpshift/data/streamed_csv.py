@@ -6,7 +6,7 @@ import io
 import itertools
 import operator
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from datetime import datetime
 from pathlib import Path
 from typing import IO
@@ -15,8 +15,8 @@ from dpshift import limits
 from dpshift.checks import DpshiftError
 from dpshift.data import files, records
 from dpshift.data.cells import fold
-from dpshift.data.lines import wide_encoding
 from dpshift.data.status import Status
+from dpshift.data.text import decoded_lines, wide_encoding
 
 _DELIMITERS = ",;\t|"
 _BLOCK = 2**16
@@ -43,17 +43,18 @@ class StreamedCsv:
         with self.path.open("rb") as raw:
             try:
                 unpacked = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
-                encoding = wide_encoding(unpacked.peek(4)) or "utf-8-sig"
-                with io.TextIOWrapper(unpacked, encoding, "replace", "") as text:
-                    lines = itertools.chain.from_iterable(self._blocks(text))
+                # Latin-1 keeps each byte as it is, and only finds the lines.
+                wide = wide_encoding(unpacked.peek(4))
+                with io.TextIOWrapper(unpacked, wide or "latin-1", newline="") as text:
+                    lines = itertools.chain.from_iterable(self._blocks(text, bool(wide)))
                     for count, cells in enumerate(self._rows(lines)):
                         if count % 4096 == 0:
                             status.show(raw.tell())
                         yield cells
-            except (EOFError, zlib.error, gzip.BadGzipFile, csv.Error) as error:
+            except (EOFError, zlib.error, gzip.BadGzipFile, csv.Error, UnicodeError) as error:
                 raise files.damaged(self.path, f"after line {self.line}: {error}") from error
 
-    def _blocks(self, text: IO[str]) -> Iterator[io.StringIO]:
+    def _blocks(self, text: IO[str], is_decoded: bool) -> Iterator[Iterable[str]]:
         """Whole lines, up to one without end or a quoted cell without end."""
         most = limits.LINE_BYTES.most
         while block := text.read(_BLOCK):
@@ -61,7 +62,10 @@ class StreamedCsv:
             where = f"{self.path}: the row after line {self.line}"
             limits.LINE_BYTES.check(where, max(len(rest), self._unended), "has at least")
             self._unended += len(block) + len(rest)
-            yield io.StringIO(block + rest, "")
+            if is_decoded or (block + rest).isascii():
+                yield io.StringIO(block + rest, "")
+            else:
+                yield (f"{line}\n" for line in decoded_lines((block + rest).encode("latin-1")))
 
     def _rows(self, lines: Iterator[str]) -> Iterator[tuple[str, ...]]:
         first = next(lines, "")

@@ -80,7 +80,7 @@ def from_frame(
         Target(y, class_names),
         [{name: column(name) for name in columns} for columns in groupings],
         _files(frame) if by_file else frame.categories(domain) if domain else None,
-        frame.categories(unit) if unit else None,
+        frame.persons(unit) if unit else None,
         assembly.roles_of(frame.categories(split)) if split else roles,
     )
     spent = {label, domain, split, unit, *drop}
@@ -134,7 +134,7 @@ def image_paths(frame: Frame, column: str) -> list[Path]:
             path = table.path.parent / PureWindowsPath(cell.strip()).as_posix()
             if not path.is_file():
                 raise DpshiftError(
-                    f"{table.place(row, column)}, but there is no file {path}; restore the image, "
+                    f"{table.quote(row, column)}, but there is no file {path}; restore the image, "
                     "or correct or remove the row"
                 )
             paths.append(path)

@@ -17,6 +17,7 @@ import pandas as pd
 from dpshift.data import files
 from dpshift.data.assembly import held_out
 from dpshift.data.dataset import Dataset, Split
+from dpshift.data.text import decoded_lines
 from dpshift.data.uci_presets import ADULT_COLUMNS, find
 
 Bounds = Mapping[str, tuple[float, float]]
@@ -81,7 +82,7 @@ def load_sentiment(folder: Path | None, rng: np.random.Generator) -> Dataset:
     sentences, labels = [], []
     for path in find("sentiment", folder):
         # Sentences hold stray quotes and U+0085, so neither a CSV reader nor splitlines will do.
-        lines = files.read_bytes(path).decode("utf-8", "replace").lower().split("\n")
+        lines = map(str.lower, decoded_lines(files.read_bytes(path)))
         cells = [line.rstrip().rpartition("\t") for line in lines if line.strip()]
         labels += list(_labels(path, pd.Series([cell[2] for cell in cells]), "1", "0"))
         sentences += [" ".join(sorted(set(re.findall(r"[\w']+", cell[0])))) for cell in cells]

@@ -52,4 +52,4 @@ def cells(path: Path, name: str, count: int) -> tuple[np.ndarray, Place]:
             f"{path}: {name} has shape {values.shape}; save one value for each of {count:,} rows"
         )
     texts = values.ravel().astype(str).astype(object)
-    return texts, lambda row: f"{path}: row {row} has {texts[row]!r} in {name}"
+    return texts, lambda row: f"{path}: row {row} of {name}"

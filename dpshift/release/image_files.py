@@ -45,4 +45,4 @@ def cells(root: Path, paths: Sequence[Path], level: int) -> tuple[np.ndarray, Pl
     """The name of each image's folder at that level below `root`."""
     places = [path.relative_to(root).parts for path in paths]
     names = np.array([place[min(level, len(place) - 1)] for place in places], object)
-    return names, lambda row: f"{paths[row]} is under {names[row]!r}"
+    return names, lambda row: str(paths[row])

@@ -1,9 +1,9 @@
-"""What a released model takes as input. All of it is public."""
+"""What a released model takes as input. All of it is public, or paid for."""
 
 import dataclasses
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -19,12 +19,14 @@ from dpshift.data.lazy import Inputs
 from dpshift.release import array_files, image_files, rows
 from dpshift.tabular import model_file
 from dpshift.tabular.features import Featurizer
-from dpshift.tabular.model import read_like
+from dpshift.tabular.model import checked_columns, read_like
+from dpshift.tabular.profile import Profile
 
 
 class TableReading(NamedTuple):
     dialect: Dialect
     featurizer: Featurizer
+    profile: Profile | None = None
 
     def rows(self, columns: Sequence[Column]) -> Inputs:
         return rows.as_inputs(self.featurizer.transform(columns))
@@ -56,10 +58,12 @@ class Intake:
         limits.IMAGE_SIDE.check("the model's input", max(self.shape), "is")
         return Layout(self.shape[1], self.shape[0], self.shape[2] == 1)
 
-    def rows(self, x: Any) -> Inputs:
+    def rows(self, x: Any, accepted: Collection[str] = ()) -> Inputs:
         """From arrays, or from the path of a table, an .npz file, an image or a folder of them."""
+        if accepted and not (self.table and isinstance(x, str | os.PathLike)):
+            raise DpshiftError("accept names columns of a table's file; leave it out")
         if isinstance(x, str | os.PathLike):
-            x = self._read(Path(x).expanduser())
+            x = self._read(Path(x).expanduser(), accepted)
         elif self.table and np.shape(x)[1:] != self.shape:
             raise DpshiftError("this model reads tables; give it the path of a CSV or TSV file")
         x = rows.as_inputs(x)
@@ -78,26 +82,17 @@ class Intake:
             )
         return x
 
-    def _read(self, path: Path) -> Inputs:
+    def _read(self, path: Path, accepted: Collection[str]) -> Inputs:
         if self.table:
-            dialect, featurizer = self.table
+            dialect, featurizer, profile = self.table
             table = read_like(path, featurizer.names, Dialect(), dialect)
-            return self.table.rows(featurizer.parse(table))
+            return self.table.rows(checked_columns(table, featurizer, profile, accepted))
         if image_files.are_at(path):
             return image_files.pixels(image_files.listed(path), self.layout)
         return array_files.inputs(path, self.dtype)
 
     def as_record(self) -> dict[str, Any]:
-        table = None
-        if self.table:
-            dialect, featurizer = self.table
-            table = {
-                "dialect": dataclasses.asdict(dialect),
-                "columns": featurizer.names,
-                "kinds": featurizer.kinds,
-                "buckets": featurizer.buckets,
-                "knots": featurizer.knots.tolist(),
-            }
+        table = self.table and model_file.reading_record(*self.table)
         return {"shape": self.shape, "dtype": self.dtype.name, "table": table}
 
     @classmethod

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import os
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -18,11 +18,12 @@ from dpshift.privacy.guarantee import Guarantee
 from dpshift.release import architectures, rows, scoring
 from dpshift.release.account import Account
 from dpshift.release.intake import Intake
+from dpshift.release.profiling import Fee
 from dpshift.tabular import model_file
 from dpshift.training import network as networks
 from dpshift.training.network import Model, Network
 
-FORMAT, FORMAT_VERSION = "dpshift released model", 1
+FORMAT, FORMAT_VERSION = "dpshift released model", 2
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -33,6 +34,7 @@ class ReleasedModel:
       classes: the label of each output; None for a model with the user's own loss and no classes.
       threshold: the probability from which the second of two classes is predicted, if not 0.5.
       weights: None where a file of the user's own model was opened without that model.
+      fee: what the profile of a table cost, beside the training that `account` holds.
     """
 
     account: Account
@@ -41,6 +43,7 @@ class ReleasedModel:
     classes: tuple[rows.Label, ...] | None
     weights: tuple[Network, dict[str, Any]] | None
     threshold: float | None = None
+    fee: Fee | None = None
 
     def __repr__(self) -> str:
         return f"<released {self.architecture['name']}: {self.guarantee}>"
@@ -48,28 +51,38 @@ class ReleasedModel:
     @property
     def guarantee(self) -> Guarantee:
         """The one to quote. After tuning it is the whole search's."""
-        return self.account.guarantee
+        return self._whole_account.guarantee
 
     @property
     def run_guarantee(self) -> Guarantee:
         """After tuning, what the winner would have had as the only run."""
-        return self.account.run_guarantee
+        return self._whole_account.run_guarantee
 
     @property
     def statement(self) -> str:
-        return "\n".join(self.account.lines)
+        return "\n".join([*self._whole_account.lines, *([str(self.fee)] if self.fee else [])])
+
+    @property
+    def _whole_account(self) -> Account:
+        if not (fee := self.fee):
+            return self.account
+        whole, run = map(fee.added_to, (self.account.guarantee, self.account.run_guarantee))
+        return dataclasses.replace(self.account, guarantee=whole, run_guarantee=run)
 
     @property
     def variables(self) -> dict[str, Any]:
         return self._weights()[1]
 
-    def outputs(self, x: Any) -> np.ndarray:
-        """For a batch of rows or the path of a file of them. A classifier's are logits."""
-        return scoring.separate_outputs(*self._weights(), self.intake.rows(x))
+    def outputs(self, x: Any, *, accept: Collection[str] = ()) -> np.ndarray:
+        """For a batch of rows or the path of a file of them. A classifier's are logits.
 
-    def predict(self, x: Any) -> np.ndarray:
+        `accept` lists the columns of a table that may have another form than in training.
+        """
+        return scoring.separate_outputs(*self._weights(), self.intake.rows(x, accept))
+
+    def predict(self, x: Any, *, accept: Collection[str] = ()) -> np.ndarray:
         """Each row's class."""
-        numbers, _ = classified(self, x)
+        numbers, _ = classified(self, x, accept)
         return np.array(self.classes)[numbers]
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -79,7 +92,11 @@ class ReleasedModel:
             raise DpshiftError(f"{path} exists and is not a released model; choose another name")
         if not path.parent.is_dir():
             raise DpshiftError(f"there is no folder {path.parent}; create it or choose another")
-        header = self.account.as_record() | {
+        training = self.account.as_record()
+        parts = {name: training[name] for name in ("guarantee", "run_guarantee")}
+        header = self._whole_account.as_record() | {
+            "statement": self.statement.splitlines(),
+            "parts": self.fee and {"training": parts, "profile": dataclasses.asdict(self.fee)},
             "model": self.architecture,
             "classes": self.classes,
             "threshold": self.threshold,
@@ -96,11 +113,13 @@ class ReleasedModel:
         return self.weights
 
 
-def classified(model: ReleasedModel, x: Any) -> tuple[np.ndarray, np.ndarray]:
+def classified(
+    model: ReleasedModel, x: Any, accept: Collection[str] = ()
+) -> tuple[np.ndarray, np.ndarray]:
     """Each row's class number, and the probability of each class."""
     if model.classes is None:
         raise DpshiftError("this model has its own loss and no classes; in Python, use its outputs")
-    probabilities = special.softmax(scoring.as_logits(model.outputs(x)), axis=1)
+    probabilities = special.softmax(scoring.as_logits(model.outputs(x, accept=accept)), axis=1)
     if model.threshold is None:
         return probabilities.argmax(axis=1), probabilities
     return (probabilities[:, 1] >= model.threshold).astype(int), probabilities
@@ -188,8 +207,20 @@ def _without_weights(header: dict[str, Any]) -> ReleasedModel:
         if len(classes or ()) != 2:
             raise ValueError("its threshold needs two classes")
     architecture = {name: header["model"][name] for name in ("name", "arguments")}
-    account, intake = Account.from_record(header), Intake.from_record(header["inputs"])
-    return ReleasedModel(account, architecture, intake, classes, None, threshold)
+    parts = header.get("parts") or {}
+    account = Account.from_record(header | parts.get("training", {}))
+    intake, fee = Intake.from_record(header["inputs"]), Fee(**parts["profile"]) if parts else None
+    released = ReleasedModel(account, architecture, intake, classes, None, threshold, fee)
+    if bool(fee) != bool(intake.table and intake.table.profile):
+        raise ValueError("its profile and what it cost do not go together")
+    if fee:
+        stated, added = (
+            header["guarantee"],
+            fee.added_to(Guarantee(**parts["training"]["guarantee"])),
+        )
+        if not (stated["epsilon"] >= added.epsilon and stated["delta"] >= added.delta):
+            raise ValueError("its guarantee is not the sum of its parts")
+    return released
 
 
 @contextlib.contextmanager

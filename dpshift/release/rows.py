@@ -12,8 +12,8 @@ from scipy import sparse
 from dpshift.checks import DpshiftError
 from dpshift.data import lazy
 from dpshift.data.lazy import Inputs, LazyRows
+from dpshift.data.persons import person_numbers
 from dpshift.privacy.units import Units
-from dpshift.training.roster import owners_of
 
 Label = str | int | float
 
@@ -28,7 +28,8 @@ class Rows:
     def checked(cls, data: Any, ids: Any, classes: Sequence[Label] | None) -> Self:
         if not isinstance(data, tuple | list) or len(data) != 2:
             raise DpshiftError("data must be a pair (inputs, labels)")
-        x, y, owners = as_inputs(data[0]), np.asarray(data[1]), owners_of(ids)
+        x, y = as_inputs(data[0]), np.asarray(data[1])
+        owners = None if ids is None else person_numbers(ids, "units")
         if not len(x) or y.shape[:1] != x.shape[:1]:
             raise DpshiftError(
                 f"inputs have shape {x.shape} and labels {y.shape}; give one or more rows, each "
@@ -105,11 +106,11 @@ def declared(classes: Any) -> tuple[Label, ...]:
 def _class_numbers(y: np.ndarray, classes: Sequence[Label]) -> np.ndarray:
     if y.ndim != 1:
         raise DpshiftError(f"labels have shape {y.shape}; with classes, give one for each row")
-    known, labels = {name: number for number, name in enumerate(classes)}, y.tolist()
-    numbers = np.array([known.get(label, -1) for label in labels])
+    known = {name: number for number, name in enumerate(classes)}
+    numbers = np.array([known.get(label, -1) for label in y.tolist()])
     if numbers[row := numbers.argmin()] < 0:
         raise DpshiftError(
-            f"row {row} has the label {labels[row]!r}, which is not among classes; correct or "
-            "remove the row, or add the class"
+            f"the label of row {row} is not among classes; correct or remove the row, or add the "
+            "class"
         )
     return numbers

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import warnings
+from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
@@ -23,12 +24,13 @@ BUCKETS = 2048
 
 
 class Source(NamedTuple):
-    """`unit` is what a person is called, if rows have them."""
+    """`unit` is what a person is called, if rows have them. `table` is what they came from."""
 
     rows: Rows
     unit: str | None
     intake: Intake
     test: tuple[Inputs, np.ndarray] | None
+    table: TrainingSet | None = None
 
     @property
     def clip_norm(self) -> float:
@@ -44,10 +46,17 @@ class Source(NamedTuple):
         return "grey_cnn" if shape[2] == 1 else "cifar_cnn"
 
 
-def of_table(path: Path, test: Path | None, roles: Roles, dialect: Dialect, buckets: int) -> Source:
+def of_table(
+    path: Path,
+    test: Path | None,
+    roles: Roles,
+    dialect: Dialect,
+    buckets: int,
+    accepted: Collection[str] = (),
+) -> Source:
     """Its knots are the public bounds alone, so reading costs no budget."""
     data = TrainingSet.read(path, roles, dialect)
-    held_out = None if test is None else HeldOut.read(test, data, dialect)
+    held_out = None if test is None else HeldOut.read(test, data, dialect, accepted)
     reading = TableReading(data.dialect, dataclasses.replace(data.featurizer, buckets=buckets))
     x = reading.rows(data.columns)
     return Source(
@@ -55,6 +64,7 @@ def of_table(path: Path, test: Path | None, roles: Roles, dialect: Dialect, buck
         roles.unit,
         Intake(x.shape[1:], x.dtype, reading),
         None if held_out is None else (reading.rows(held_out.columns), held_out.labels),
+        data,
     )
 
 

@@ -1,6 +1,8 @@
 """A model's figures on a test table. They are exact, so the guarantee does not cover them."""
 
 import dataclasses
+import warnings
+from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -9,8 +11,11 @@ from sklearn import metrics
 
 from dpshift.data.columns import Column
 from dpshift.data.delimited import Dialect
+from dpshift.data.totals import refuse_totals
 from dpshift.tabular.fit import TrainingSet
-from dpshift.tabular.model import read_like
+from dpshift.tabular.labels import person_ids
+from dpshift.tabular.model import checked_columns, read_like
+from dpshift.tabular.profile import Profile
 
 
 class Figures(NamedTuple):
@@ -29,11 +34,23 @@ class HeldOut:
     labels: np.ndarray
 
     @classmethod
-    def read(cls, path: Path, training: TrainingSet, given: Dialect) -> Self:
+    def read(
+        cls, path: Path, training: TrainingSet, given: Dialect, accepted: Collection[str] = ()
+    ) -> Self:
         target, featurizer = training.roles.target, training.featurizer
-        given = dataclasses.replace(given, columns=None)  # this file may have a header
+        # This file may have a header, and be in Unicode.
+        given = dataclasses.replace(given, columns=None, encoding=None)
         table = read_like(path, [target.column, *featurizer.names], given, training.dialect)
-        return cls(featurizer.parse(table), target.class_numbers(table))
+        refuse_totals(table)
+        labels = target.class_numbers(table)
+        if training.person_ids & person_ids(table, training.roles.unit):
+            warnings.warn(
+                f"{path} shares persons with the training file, so its figures are not those for "
+                "new persons; split the rows by person to get these",
+                stacklevel=2,
+            )
+        profile = Profile.exact(featurizer, training.columns, training.units)
+        return cls(checked_columns(table, featurizer, profile, accepted), labels)
 
 
 def majority_figures(labels: np.ndarray, classes: int) -> Figures:

@@ -19,6 +19,7 @@ from dpshift.data.delimited import Table
 
 KINDS = ("auto", "categorical", "text")
 BUCKETS = 2**15
+CELL_RULES = 2
 
 # A word or category has norm 1. These weigh a number's three parts against it.
 _WAVE_HEIGHTS = np.array([0.8, 0.4, 0.2])
@@ -50,30 +51,24 @@ class Featurizer:
       names: the folded column names, sorted so that the order in a file is of no account.
       kinds: each column's entry of `KINDS`.
       knots: (columns, knots) numbers at evenly spaced ranks; all equal where none are known.
+      cell_rules: under 1, numbers with units and dates without a century are words.
     """
 
     names: tuple[str, ...]
     kinds: tuple[str, ...]
     knots: np.ndarray
     buckets: int = BUCKETS
+    cell_rules: int = CELL_RULES
 
     @property
     def size(self) -> int:
         return len(self.names) * len(_WAVE_HEIGHTS) + self.buckets
 
     def parse(self, table: Table) -> list[Column]:
-        as_text = {
-            name for name, kind in zip(self.names, self.kinds, strict=True) if kind == "text"
-        }
-        return parse_columns(table, self.names, as_text)
-
-    def doubtful_rows(self, columns: Sequence[Column]) -> np.ndarray:
-        """Rows like a line of units: only words where there are knots, or nothing anywhere."""
-        numeric = self.knots[:, 0] < self.knots[:, -1]
-        has_number = np.array([~np.isnan(c.numbers)[c.codes] for c in columns])
-        filled = np.array([np.array([t not in MISSING for t in c.texts])[c.codes] for c in columns])
-        is_worded = filled[numeric].any(axis=0) & ~has_number[numeric].any(axis=0)
-        return np.flatnonzero(is_worded | ~filled.any(axis=0))
+        kinds = dict(zip(self.names, self.kinds, strict=True))
+        as_text = {name for name, kind in kinds.items() if kind == "text"}
+        as_written = {name for name, kind in kinds.items() if kind != "auto" or self.cell_rules < 2}
+        return parse_columns(table, self.names, as_text, as_written=as_written)
 
     def transform(self, columns: Sequence[Column]) -> sparse.csr_matrix:
         """(rows, size), from the columns that `parse` returned."""
@@ -94,7 +89,9 @@ class Featurizer:
         is_number = ~np.isnan(column.numbers) & (kind == "auto")
         numbered, values = np.flatnonzero(is_number), column.numbers[is_number]
         words = _word_tokens(np.flatnonzero(~is_number), column, kind)
-        parts = [self._hashed(name, t) for t in (words, *_number_tokens(numbered, values))]
+        measured = np.array(list(column.units), int)
+        units = _Tokens("unit", measured, list(column.units.values()), np.ones(len(measured)))
+        parts = [self._hashed(name, t) for t in (words, units, *_number_tokens(numbered, values))]
         if knots[0] < knots[-1]:
             ranks = np.interp(values, knots, np.linspace(0, 1, len(knots)))
             for wave, height in enumerate(_WAVE_HEIGHTS):
@@ -105,29 +102,29 @@ class Featurizer:
         return sparse.csr_matrix((entries.astype(np.float32), (cells, features)), shape)
 
     def _hashed(self, name: str, found: _Tokens) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        hashes = {t: _stable_hash(f"{name}\n{found.family}\n{t}") for t in set(found.tokens)}
+        hashes = {t: stable_hash(f"{name}\n{found.family}\n{t}") for t in set(found.tokens)}
         codes = np.array([hashes[token] for token in found.tokens], np.int64)
         features = self.size - self.buckets + (codes >> 1) % self.buckets
         # With random signs, tokens that share a bucket cancel on average.
         return found.cells, features, (1 - 2 * (codes & 1)) * found.weights
 
 
-def _stable_hash(text: str) -> int:
+def stable_hash(text: str) -> int:
     digest = hashlib.blake2b(text.encode(errors="replace"), digest_size=7).digest()
     return int.from_bytes(digest, "little")
 
 
-def _word_tokens(cells: np.ndarray, column: Column, kind: str) -> _Tokens:
+def words_of(text: str, number: float, kind: str) -> list[str]:
     """A category is a text of one word, and a missing cell is the empty word."""
+    if text in MISSING:
+        return [""]
+    if kind == "categorical":
+        return [text if math.isnan(number) else repr(float(number))]
+    return list(dict.fromkeys(_WORDS[kind].findall(text))) or [text]
 
-    def words(text: str, number: float) -> list[str]:
-        if text in MISSING:
-            return [""]
-        if kind == "categorical":
-            return [text if math.isnan(number) else repr(float(number))]
-        return list(dict.fromkeys(_WORDS[kind].findall(text))) or [text]
 
-    found = [words(column.texts[cell], column.numbers[cell]) for cell in cells]
+def _word_tokens(cells: np.ndarray, column: Column, kind: str) -> _Tokens:
+    found = [words_of(column.texts[cell], column.numbers[cell], kind) for cell in cells]
     counts = np.array([len(some) for some in found], int)
     tokens = [word for some in found for word in some]
     return _Tokens("word", np.repeat(cells, counts), tokens, np.repeat(counts**-0.5, counts))

@@ -1,4 +1,4 @@
-"""From a raw table to a model. Quantiles and the classifier share one budget."""
+"""From a raw table to a model. Quantiles, the profile and the classifier share one budget."""
 
 import dataclasses
 import math
@@ -13,16 +13,20 @@ from dpshift.checks import DpshiftError
 from dpshift.data.cells import fold
 from dpshift.data.columns import Column
 from dpshift.data.delimited import Dialect, read_table
+from dpshift.data.totals import refuse_totals
 from dpshift.margin.fit import fit_linear
 from dpshift.privacy import keys
 from dpshift.privacy.gaussian import gaussian_mu
 from dpshift.privacy.guarantee import unit_name
 from dpshift.privacy.ledger import Charge, Ledger
 from dpshift.privacy.units import Units
-from dpshift.tabular import quantiles
+from dpshift.tabular import profile, quantiles
 from dpshift.tabular.features import Featurizer
-from dpshift.tabular.labels import Target, read_units
+from dpshift.tabular.labels import Target, person_ids, read_units
 from dpshift.tabular.model import TableModel
+from dpshift.tabular.profile import Profile
+
+_LITTLE_SHARE, _MUCH_SHARE = 0.02, 0.1  # of mu squared, for the profile
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,6 +55,8 @@ class Roles:
             for name in names:
                 if not fold(name):
                     raise DpshiftError(f"--{role} has a blank column name; name a column")
+                if role == "bounds" and roles.get(fold(name)) == role:
+                    raise DpshiftError(f"--bounds names {name!r} twice; keep one range")
                 earlier = roles.setdefault(fold(name), role)
                 if earlier != role and (earlier, role) != ("unit", "drop"):
                     raise DpshiftError(f"--{earlier} and --{role} both name {name!r}; keep one")
@@ -67,11 +73,13 @@ class TrainingSet:
     columns: list[Column]
     labels: np.ndarray
     units: Units
+    person_ids: frozenset[str] = frozenset()
 
     @classmethod
     def read(cls, path: Path, roles: Roles, dialect: Dialect) -> Self:
         role = roles.by_column()
         table = read_table(path, role, dialect, at_least=2)
+        refuse_totals(table)
         names = sorted(n for n in table.columns if role.get(n) not in ("label", "unit", "drop"))
         if not names:
             raise DpshiftError(f"{path} has no column left to learn from; keep at least one")
@@ -81,7 +89,8 @@ class TrainingSet:
             knots[names.index(fold(name))] = np.linspace(low, high, quantiles.KNOTS)
         featurizer = Featurizer(tuple(names), tuple(kinds), knots)
         labels, units = roles.target.class_numbers(table), read_units(table, roles.unit)
-        return cls(roles, table.dialect, featurizer, featurizer.parse(table), labels, units)
+        columns, ids = featurizer.parse(table), person_ids(table, roles.unit)
+        return cls(roles, table.dialect, featurizer, columns, labels, units, ids)
 
 
 def fit_table(
@@ -94,8 +103,13 @@ def fit_table(
 ) -> TableModel:
     """`options` go to `fit_linear`."""
     mu = gaussian_mu(epsilon, delta)
-    knots_key, classifier_key = jax.random.split(keys.key_from(seed))
+    knots_key, classifier_key, profile_key = jax.random.split(keys.key_from(seed), 3)
     featurizer, charges = _with_private_knots(knots_key, data, mu)
+    little, much = (mu * math.sqrt(share) for share in (_LITTLE_SHARE, _MUCH_SHARE))
+    found = None
+    if price := profile.price(data.units.count, len(data.columns), little=little, much=much):
+        found = Profile.private(profile_key, featurizer, data.columns, data.units, price)
+        charges.append(Charge(profile.PURPOSE, price))
     linear = fit_linear(
         classifier_key,
         featurizer.transform(data.columns),
@@ -108,7 +122,9 @@ def fit_table(
     )
     unit = unit_name(data.roles.unit)
     ledger = Ledger.of([*charges, *linear.charges], epsilon=epsilon, delta=delta, unit=unit)
-    return TableModel(data.roles.target, data.dialect, featurizer, linear, ledger, seed is not None)
+    return TableModel(
+        data.roles.target, data.dialect, featurizer, linear, ledger, seed is not None, found
+    )
 
 
 def _with_private_knots(

@@ -7,12 +7,13 @@ from collections.abc import Callable, Container
 import numpy as np
 
 from dpshift.checks import DpshiftError
-from dpshift.data.cells import MISSING, fold, identity
+from dpshift.data.cells import fold, identity
 from dpshift.data.columns import distinct
 from dpshift.data.delimited import Table
+from dpshift.data.persons import person_numbers
 from dpshift.privacy.units import Units
 
-# From a row's number to the start of an error message that points at its cell.
+# From a row's number to where its cell is, for a message. It never quotes the cell.
 Place = Callable[[int], str]
 
 
@@ -61,7 +62,7 @@ class Target:
         numbers = np.array([known.get(_as_class(label, known), -1) for label in labels])[codes]
         if (numbers < 0).any():
             raise DpshiftError(
-                f"{place(int(numbers.argmin()))}, which is not among --classes "
+                f"{place(int(numbers.argmin()))}: the label is not among --classes "
                 f"{','.join(self.classes)}; correct or remove the row, or add the class"
             )
         return numbers
@@ -81,21 +82,10 @@ def read_units(table: Table, column: str | None) -> Units:
     return Units(len(table.line_numbers)) if column is None else persons_of(*_cells(table, column))
 
 
+def person_ids(table: Table, column: str | None) -> frozenset[str]:
+    """To compare two tables' persons by. Empty if the table has no such column."""
+    return frozenset(map(identity, set(table.columns.get(fold(column or ""), ()))))
+
+
 def persons_of(cells: np.ndarray, place: Place) -> Units:
-    """Refuses doubtful ids: splitting one person or merging two would break the guarantee."""
-    codes, written = distinct(cells)
-    ids = [cell.strip() for cell in written]
-    spellings: dict[str, str] = {}
-    for code, person in enumerate(ids):
-        key = identity(person)
-        if key in MISSING:
-            problem = "so the row's person is unknown; fill in the id or remove the row"
-        elif (other := spellings.setdefault(key, person)) != person:
-            problem = (
-                f"and another row has {other!r}; spell one person's id one way, or give two "
-                "people clearly different ids"
-            )
-        else:
-            continue
-        raise DpshiftError(f"{place(int((codes == code).argmax()))}, {problem}")
-    return Units.of_persons(np.array(ids, dtype=object)[codes])
+    return Units.of_persons(person_numbers(cells, "--unit", place))

@@ -1,6 +1,7 @@
 """A fitted table classifier, and how it reads new tables."""
 
 import dataclasses
+import warnings
 from collections.abc import Collection
 from pathlib import Path
 
@@ -8,10 +9,13 @@ import numpy as np
 
 from dpshift.data.columns import Column
 from dpshift.data.delimited import Dialect, Table, read_table
+from dpshift.data.totals import total_rows
 from dpshift.margin.model import LinearModel
 from dpshift.privacy.ledger import Ledger
+from dpshift.tabular import changes
 from dpshift.tabular.features import Featurizer
 from dpshift.tabular.labels import Target
+from dpshift.tabular.profile import Profile
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -21,6 +25,7 @@ class TableModel:
     Attributes:
       dialect: that of the training file.
       seeded: whether the noise came from a seed, which voids the guarantee if it is known.
+      profile: None if the table was too small for one, or the model is older than they are.
     """
 
     target: Target
@@ -29,6 +34,7 @@ class TableModel:
     linear: LinearModel
     ledger: Ledger
     seeded: bool
+    profile: Profile | None = None
 
     def predict(self, columns: list[Column]) -> tuple[np.ndarray, np.ndarray]:
         """Each row's number among `target.outcomes`, and the probability of each outcome."""
@@ -36,9 +42,29 @@ class TableModel:
         return self.linear.predict(features), self.linear.probabilities(features)
 
 
+def checked_columns(
+    table: Table, featurizer: Featurizer, profile: Profile | None, accepted: Collection[str] = ()
+) -> list[Column]:
+    """A new table's columns for the model. Names what would be scored wrongly."""
+
+    def point_out(lines: Collection[int], problem: str) -> None:
+        if len(lines):
+            warnings.warn(
+                f"{table.path}: line {min(lines)} {problem} (rows like it: {len(lines):,}); "
+                "remove it if it is not data",
+                stacklevel=3,
+            )
+
+    columns = featurizer.parse(table)
+    changes.check(table, featurizer, columns, profile, accepted)
+    point_out(table.line_numbers[total_rows(table)], "seems to hold totals")
+    odd = changes.doubtful_rows(featurizer, columns, profile)
+    point_out(table.line_numbers[odd], "has only missing cells, or words in place of numbers")
+    return columns
+
+
 def read_like(path: Path, wanted: Collection[str], given: Dialect, training: Dialect) -> Table:
     """Reads a new table. What `given` leaves open is as it was said to be in training."""
-    given = dataclasses.replace(given, encoding=given.encoding or training.encoding)
     table = read_table(path, wanted, given, usual=training)
     # Another delimiter is a sign of another locale, and a single column shows no delimiter.
     if table.dialect.delimiter != training.delimiter and len(table.columns) > 1:

@@ -15,13 +15,14 @@ from dpshift.margin.model import LinearModel
 from dpshift.outputs import write_text
 from dpshift.privacy.guarantee import Guarantee
 from dpshift.privacy.ledger import Charge, Ledger
-from dpshift.tabular.features import KINDS, Featurizer
+from dpshift.tabular.features import CELL_RULES, KINDS, Featurizer
 from dpshift.tabular.labels import Target
 from dpshift.tabular.model import TableModel
+from dpshift.tabular.profile import SLOTS, Profile
 from dpshift.tabular.quantiles import KNOTS
 from dpshift.version import __version__
 
-FORMAT, FORMAT_VERSION = "dpshift table model", 1
+FORMAT, FORMAT_VERSION = "dpshift table model", 2
 SEED_CAVEAT = "the noise came from a seed: anyone who knows or guesses it voids the guarantee"
 
 
@@ -29,7 +30,7 @@ def save(path: Path, model: TableModel) -> None:
     featurizer, linear, guarantee = model.featurizer, model.linear, model.ledger.guarantee
     record = {
         "format": FORMAT,
-        "format_version": FORMAT_VERSION,
+        "format_version": FORMAT_VERSION if featurizer.cell_rules > 1 else 1,
         "dpshift_version": __version__,
         "statement": f"{guarantee}; {SEED_CAVEAT}" if model.seeded else str(guarantee),
         "neighbours": model.ledger.neighbours,
@@ -37,14 +38,10 @@ def save(path: Path, model: TableModel) -> None:
         "seeded": model.seeded,
         "ledger": [{"purpose": purpose, "mu": float(mu)} for purpose, mu in model.ledger.charges],
         "target": dataclasses.asdict(model.target),
-        "dialect": dataclasses.asdict(model.dialect),
-        "columns": featurizer.names,
-        "kinds": featurizer.kinds,
-        "buckets": featurizer.buckets,
         "margin": float(linear.margin),
         "intercept": linear.intercept.tolist(),
         "cut": linear.cut.tolist(),
-        "knots": featurizer.knots.tolist(),
+        **reading_record(model.dialect, featurizer, model.profile),
         "weights": linear.weights.T.tolist(),
     }
     # A line for each field, so that `head` shows the guarantee.
@@ -89,7 +86,24 @@ def _damaged(path: Path, problem: object) -> DpshiftError:
     return DpshiftError(f"{path} is a damaged model file ({problem}); copy it again")
 
 
-def reading_from(record: dict[str, Any]) -> tuple[Dialect, Featurizer]:
+def reading_record(
+    dialect: Dialect, featurizer: Featurizer, profile: Profile | None
+) -> dict[str, Any]:
+    """How a model reads tables. One of version 1 has neither `cell_rules` nor `profile`."""
+    record = {
+        "dialect": dataclasses.asdict(dialect),
+        "columns": featurizer.names,
+        "kinds": featurizer.kinds,
+        "buckets": featurizer.buckets,
+        "knots": featurizer.knots.tolist(),
+    }
+    if featurizer.cell_rules == 1:
+        return record
+    stored = profile and {"stddev": profile.stddev, "shares": profile.shares.tolist()}
+    return record | {"cell_rules": featurizer.cell_rules, "profile": stored}
+
+
+def reading_from(record: dict[str, Any]) -> tuple[Dialect, Featurizer, Profile | None]:
     """How a stored model reads tables. A damaged record raises one of Python's own errors."""
     layout = record["dialect"]
     dialect = Dialect(**layout | {"columns": layout["columns"] and _texts(layout, "columns")})
@@ -100,12 +114,19 @@ def reading_from(record: dict[str, Any]) -> tuple[Dialect, Featurizer]:
     if (knots[:, 1:] < knots[:, :-1]).any():
         raise ValueError("its knots are out of order")
     buckets = checks.integer("buckets", record["buckets"], at_least=1)
-    return dialect, Featurizer(names, kinds, knots, buckets)
+    rules = checks.integer(
+        "cell_rules", record.get("cell_rules", 1), at_least=1, at_most=CELL_RULES
+    )
+    profile = None
+    if stored := rules > 1 and record["profile"]:
+        stddev = checks.number("the profile's stddev", stored["stddev"], above=0)
+        profile = Profile(_array(stored, "shares", (len(names), SLOTS)), stddev)
+    return dialect, Featurizer(names, kinds, knots, buckets, rules), profile
 
 
 def _from_record(record: dict[str, Any]) -> TableModel:
     target = Target(**record["target"] | {"classes": _texts(record["target"], "classes")})
-    dialect, featurizer = reading_from(record)
+    dialect, featurizer, profile = reading_from(record)
     scores = 1 if len(target.outcomes) == 2 else len(target.outcomes)
     charges = tuple(Charge(**charge) for charge in record["ledger"])
     linear = LinearModel(
@@ -116,7 +137,7 @@ def _from_record(record: dict[str, Any]) -> TableModel:
         charges=charges,
     )
     ledger = Ledger(Guarantee(**record["guarantee"]), charges)
-    return TableModel(target, dialect, featurizer, linear, ledger, bool(record["seeded"]))
+    return TableModel(target, dialect, featurizer, linear, ledger, bool(record["seeded"]), profile)
 
 
 def _texts(record: dict[str, Any], field: str) -> tuple[str, ...]:

@@ -9,8 +9,11 @@ import pytest
 from sklearn import metrics
 
 from dpshift.cli import main
+from dpshift.data.delimited import Dialect
 from dpshift.privacy import keys
 from dpshift.tabular import fit
+from dpshift.tabular.evaluation import HeldOut
+from dpshift.tabular.labels import Target
 
 FIT = "fit train.csv --label sick --classes no,yes --epsilon 2 --out model"
 HEADER = ["year", "dose", "town", "note", "who", "sick"]
@@ -25,7 +28,7 @@ def make_rows(count, seed):
         risk = (year - 2012.5) / 2 + dose / 3 + (town == "Köln") * 2 - (word == "well") * 2
         note = f"Looks {word}, said so"
         sick = "yes" if risk > 0 else "no"
-        rows.append([str(year), str(dose), town, note, f"p{number // 2}", sick])
+        rows.append([str(year), str(dose), town, note, f"{'pq'[seed]}{number // 2}", sick])
     return rows
 
 
@@ -92,7 +95,7 @@ def test_a_messy_file_gives_the_clean_file_s_predictions(run):
         messy = [[f" {c.upper().replace('.', ',')} " for c in r[::-1]] for r in [HEADER, *rows]]
         write(name, [["Export"], [], *messy[:9], [""] * 6, *messy[9:]], "cp1252", delimiter=";")
     assert run("predict model test.csv").out == clean
-    run(f"{FIT} --seed 3987654321")
+    run(f"{FIT} --seed 3987654321 --overwrite")
     assert run("predict model test.csv").out == clean
 
 
@@ -102,7 +105,7 @@ def test_predictions_can_be_matched_to_their_rows(run):
     printed = run("predict model new.csv --keep Who,dose")
     assert [row[:2] for row in rows_of(printed)] == [
         ["Who", "dose"],
-        ["p0", TEST[0][1]],
+        ["q0", TEST[0][1]],
         ["'=1+1", ""],
     ]
     assert "blank lines get no prediction (1, the first at line 3)" in printed.err
@@ -126,13 +129,44 @@ def test_a_lone_column_of_text_keeps_its_commas_and_empty_cells(run):
     assert "its commas may be text" in run("predict model new.txt", status=2).err
 
 
-def test_without_a_seed_the_noise_is_new(run):
+def test_a_model_is_replaced_only_when_asked_and_with_new_noise(run):
     assert "void" not in run(FIT).out
     first = json.loads(Path("model").read_text())
-    run(FIT)
+    assert "would spend a new budget" in run(FIT, status=2).err
+    assert json.loads(Path("model").read_text()) == first
+    run(f"{FIT} --overwrite")
     second = json.loads(Path("model").read_text())
     assert first["weights"] != second["weights"]
     assert first["knots"] != second["knots"]
+    assert first["profile"] != second["profile"]
+
+
+@pytest.mark.parametrize("command", [FIT, FIT.replace("fit", "train")])
+@pytest.mark.parametrize(
+    ("rows", "flags", "place"),
+    [
+        ([["zq7", "zq8", "no"]] * 2, "", "line 1 has 3 cells"),
+        ([["zq7", "zq7", "sick"], ["a", "b", "no"]], "", "columns 1 and 2"),
+        ([["zq7", "zq8", "no"], ["a", "b", "sick"], ["1", "2", "no"]], "", "line 1 looks like"),
+        ([["a", "sick"], ["1", "zq7"]], "", "line 2, column 'sick'"),
+        ([["a", "sick"], ["03/04/1977", "no"]], "", "line 2, column 'a'"),
+        ([["a", "sick"], ["1,977", "no"], ["1,5", "no"]], "", "line 2, column 'a'"),
+        ([["a", "b", "sick"], ["zq7", "", "no"], ["ZQ7", "", "no"]], "--unit a", "line 3, col"),
+    ],
+)
+def test_no_error_quotes_a_private_cell(run, command, rows, flags, place):
+    write("train.csv", rows)
+    message = run(f"{command} {flags}", status=2).err
+    assert place in message
+    assert not [secret for secret in ("zq", "977") if secret in message.lower()]
+
+
+def test_a_test_file_with_the_training_file_s_persons_is_pointed_out():
+    write("test.csv", [HEADER, *TEST, TRAIN[0]])
+    roles = fit.Roles(Target("sick", ("no", "yes")), unit="who")
+    training = fit.TrainingSet.read(Path("train.csv"), roles, Dialect())
+    with pytest.warns(UserWarning, match="shares persons with the training file"):
+        HeldOut.read(Path("test.csv"), training, Dialect())
 
 
 def test_three_classes_without_a_header_and_as_spreadsheet_text(run):
@@ -147,7 +181,7 @@ def test_three_classes_without_a_header_and_as_spreadsheet_text(run):
     assert "too large for 600 rows" in printed.err
     assert "histograms" not in printed.out
     assert [row[0] for row in rows_of(run("predict model test.csv"))[1:]] == ["-1", "+1", "'=A1"]
-    run(f"{line} --positive 1 --bounds a=20:22 --drop b")
+    run(f"{line} --positive 1 --bounds a=20:22 --drop b --overwrite")
     assert json.loads(Path("model").read_text())["knots"][0][::16] == [20, 21, 22]
     predictions = [row[0] for row in rows_of(run("predict model test.csv"))[1:]]
     assert predictions == ["not +1", "+1", "not +1"]
@@ -162,7 +196,7 @@ def test_a_rare_class_moves_the_threshold_and_a_flag_undoes_it(run):
     write("new.csv", [["a"], [0.02], [0.2]])
     assert "--threshold accuracy undoes it" in run(f"{FIT} --seed 0").out
     assert [row[0] for row in rows_of(run("predict model new.csv"))[1:]] == ["no", "yes"]
-    assert "Threshold" not in run(f"{FIT} --seed 0 --threshold accuracy").out
+    assert "Threshold" not in run(f"{FIT} --seed 0 --threshold accuracy --overwrite").out
     assert [row[0] for row in rows_of(run("predict model new.csv"))[1:]] == ["no", "no"]
 
 
@@ -176,7 +210,7 @@ def test_a_rare_class_moves_the_threshold_and_a_flag_undoes_it(run):
         (f"{FIT} --epsilon inf", "--epsilon must be"),
         (f"{FIT} --delta 1", "--delta must be"),
         (f"{FIT} --seed -1", "--seed must be"),
-        (FIT.replace("no,yes", "no,maybe"), "has 'yes' in column 'sick', which is not among"),
+        (FIT.replace("no,yes", "no,maybe"), "column 'sick': the label is not among"),
         (FIT.replace("no,yes", "no,NO"), "two or more different labels"),
         (f"{FIT} --label yes", "is also a class"),
         (f"{FIT} --label yes.", "is also a class"),
@@ -185,7 +219,7 @@ def test_a_rare_class_moves_the_threshold_and_a_flag_undoes_it(run):
         (f"{FIT} --drop yaer", "no column 'yaer'"),
         (f"{FIT} --drop year,dose,town,note,who", "no column left"),
         (f"{FIT} --unit who --text who", "--unit and --text both"),
-        (f"{FIT} --unit=", "--unit has a blank column name"),
+        (f"{FIT} --unit=", "--unit is blank"),
         (f"{FIT} --bounds year=2016", "COLUMN=LOW:HIGH"),
         (f"{FIT} --bounds year=2016:2009", "upper bound of year"),
         (f"{FIT} --class_weight maybe=2", "CLASS=WEIGHT"),
@@ -196,8 +230,18 @@ def test_a_rare_class_moves_the_threshold_and_a_flag_undoes_it(run):
         (f"{FIT} --out .", "is a folder"),
         (f"{FIT} --test train.csv", "held out"),
         (f"{FIT} --test narrow.csv", "narrow.csv: the header has no column 'year'"),
-        (FIT.replace("train", "blank") + " --unit who", "line 3 has '' in column 'who'"),
-        (FIT.replace("train", "cased") + " --unit who", "'P0' in column 'who', and another row"),
+        (
+            FIT.replace("train", "blank") + " --unit who",
+            "missing at blank.csv: line 3, column 'who'",
+        ),
+        (FIT.replace("train", "cased") + " --unit who", "line 3, column 'who' differ only in case"),
+        (f"{FIT} --out test.csv --overwrite", "exists and is not a model"),
+        (f"{FIT} --accept dose", "--accept is for the columns of --test"),
+        (f"{FIT} --test test.csv --accept sick", "which the model does not use"),
+        (f"{FIT} --bounds year=1:2,Year=3:4", "names 'Year' twice"),
+        (f"{FIT} --class_weight yes=2,yes=3", "names a class twice"),
+        (f"{FIT} --test=", "--test is blank"),
+        ("predict model test.csv --out train.csv", "Unknown command line flag 'out'"),
         ("predict model", "name the model and the table"),
         ("predict test.csv model", "not a dpshift model"),
     ],

@@ -27,6 +27,9 @@ def numbers(tmp_path):
     [
         (1234.5, ["1234.5", " +1234.50 ", "1,234.5", "1234,5", "1.234,5", "1\u00a0234,5"]),
         (1234.5, ["1.2345E3", "$1,234.50", "1234,5 €", "1'234.5", "₹1234.5", "R$ 1.234,5"]),
+        (-5, ["$-5.00", "$ (5.00)", "- 5", "USD -5", "-5 USD", "-5°C", "'-5", '=""-5""']),
+        (1234567, ["12,34,567", "1234567kg", "1,234,567 m2"]),
+        (NAN, ["11th", "7th-8th", "12 to 15", "A 11", "5 ft 11"]),
         (1234567, ["1,234,567", "1.234.567", "1 234 567"]),
         (-0.25, ["-.25", "\u22120.25", "(0.25)", "0.25-", "-0,250", "-25%"]),
         (12, ["12", "012", "12.0", "\uff11\uff12"]),
@@ -50,6 +53,9 @@ def test_spellings_of_a_number(numbers, value, spellings):
         ("1,234", ";", {"decimal": "point"}, 1234),
         ("01/02/2024", ",", {"dates": "day_first"}, 45323),
         ("01/02/2024", ",", {"dates": "month_first"}, 45293),
+        ("1/31/24", ",", {"dates": "month_first"}, 45322),
+        ("31.01.24 08:30", ",", {"dates": "day_first"}, 45322),
+        ("31-Jan-99", ",", {"dates": "day_first"}, 36191),
     ],
 )
 def test_public_facts_settle_an_ambiguous_cell(numbers, cell, delimiter, dialect, value):
@@ -59,16 +65,24 @@ def test_public_facts_settle_an_ambiguous_cell(numbers, cell, delimiter, dialect
 @pytest.mark.parametrize(
     ("cells", "delimiter", "message"),
     [
-        (["1.500", "2,5"], ";", "line 2 has '1.500'.*line 3.*--decimal"),
-        (["186.009", "40"], ";", "line 2 has '186.009'.*--decimal"),
-        (["2.5", "1,500"], ";", "line 3 has '1,500'.*line 2.*--decimal"),
-        (["1,500", "0,125"], "\t", "line 2 has '1,500'.*--decimal"),
-        (["31/01/2024", "01/02/2024"], ",", "line 3 has '01/02/2024'.*--dates"),
+        (["1.500", "2,5"], ";", "line 2, column 'a'.*line 3.*--decimal"),
+        (["186.009", "40"], ";", "line 2, column 'a'.*--decimal"),
+        (["2.5", "1,500"], ";", "line 3, column 'a'.*line 2.*--decimal"),
+        (["1,500", "0,125"], "\t", "line 2, column 'a'.*--decimal"),
+        (["31/01/2024", "01/02/2024"], ",", "line 3, column 'a'.*--dates"),
+        (["8/14/13"], ",", "line 2, column 'a' has a date with a two-digit year.*--dates"),
     ],
 )
 def test_another_row_can_refuse_a_guess_but_not_change_it(numbers, cells, delimiter, message):
     with pytest.raises(DpshiftError, match=message):
         numbers(cells, delimiter)
+
+
+def test_a_flag_that_a_column_contradicts_is_refused(numbers):
+    with pytest.raises(DpshiftError, match=r"line 3, .* needs --dates month_first, but line 2"):
+        numbers(["1/2/2024", "1/31/2024"], dates="day_first")
+    with pytest.raises(DpshiftError, match=r"line 3, .* needs --decimal point, but line 2"):
+        numbers(["1.500", "2.5"], decimal="comma")
 
 
 def test_a_plain_decimal_point_lets_the_guess_stand_between_semicolons(numbers):

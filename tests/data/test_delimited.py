@@ -51,7 +51,20 @@ def test_a_file_as_people_save_it(read, content, dialect):
 
 
 def test_a_stray_byte_changes_only_its_own_row(read):
-    assert read(CLEAN.encode() + b"na\xefve\x81,b")[::2] == [("café", "a"), ("naïve\ufffd", "b")]
+    assert read(CLEAN.encode() + b"na\xefve\x81,b")[::2] == [("café", "a"), ("naïve\x81", "b")]
+
+
+def test_a_named_encoding_holds_for_lines_that_could_be_utf_8(read):
+    content = "note,label\n女,a\n男,b\n".encode("gbk")
+    assert read(content, encoding="gbk") == [("女", "a"), ("男", "b")]
+    with pytest.warns(UserWarning, match="looks like Unicode"):
+        read(CLEAN, encoding="cp1251")
+
+
+def test_a_column_without_a_name_is_pointed_out(read):
+    for content in ("note,,label\nx,7,a", "note,label,\nx,a,7"):
+        with pytest.warns(UserWarning, match="column [23] has no name and is left out"):
+            assert read(content) == [("x", "a")]
 
 
 def test_stray_quotes_swallow_no_row(read):
@@ -101,8 +114,16 @@ def test_removing_a_row_leaves_the_others_as_they_were(read, rows, position):
         ("note,label\n,\n", {}, "no rows"),
         (b"PK\x03\x04", {}, "Excel.*save the table as CSV"),
         ("note label\nx a", {}, "--delimiter"),
-        ("Title\nnote,lable\nx,a", {}, r"no column 'label' \(it has: note, lable\).*--columns"),
-        ("note,Note,label\nx,y,a", {}, "two columns 'note'"),
+        (
+            "Title\nnote,lable\nx,a",
+            {},
+            r"no column 'label' \(line 2 .* number 2 is spelled.*--columns",
+        ),
+        ("note,Note,label\nx,y,a", {}, "columns 1 and 2 one name"),
+        ("x,a\n" + CLEAN, {}, "line 1 looks like a row, but the header is on line 2"),
+        (CLEAN + CLEAN, {}, "line 4 holds the names of the columns"),
+        ("label,note\na,x\n", NO_HEADER, "line 1 holds the names of the columns"),
+        (b"note,label\n\xe9,a", {"encoding": "utf-8"}, "not utf-8 from line 2 on.*--encoding"),
         (CLEAN + "x\n", {}, "line 4 has 1 cells for 2 columns"),
         (CLEAN + "x,y,a\n", {}, "line 4 has 3 cells for 2 columns"),
         (CLEAN + '5" nail,a\n"x\ny",a\n', {}, "stray quote from line 4"),

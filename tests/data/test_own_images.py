@@ -67,6 +67,54 @@ def test_images_read_as_a_viewer_shows_them(tmp_path):
     assert x[:, :, :3].max() < 10 < 240 < x[:, :, 5:].min()
 
 
+def load_with(root, save, name="a.tif"):
+    for split in ("train", "test"):
+        write(root, split, count=0)
+        for label in SHADES:
+            save(root / split / label / name)
+    return load_dataset(root, validation_fraction=0).test.x[:]
+
+
+@pytest.mark.parametrize("name", ["a.jpg", "a.png", "a.tif", "a.webp"])
+def test_a_turned_image_keeps_its_whole_size(tmp_path, name):
+    stored = np.zeros((16, 48), np.uint8)
+    stored[:, :8] = 255
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    x = load_with(tmp_path, lambda path: Image.fromarray(stored).save(path, exif=exif), name)
+    assert x.shape[1:3] == (48, 16)
+    assert x[:, :7].min() > 240 > 15 > x[:, 9:].max()
+
+
+RAMP = np.linspace(0, 1, 64).reshape(8, 8)
+PAGE = Image.fromarray(np.uint8(255 * RAMP))
+PAGES = {"save_all": True, "append_images": [PAGE.rotate(90)]}
+
+
+@pytest.mark.parametrize(
+    ("pixels", "name", "options", "message"),
+    [
+        (np.int16(1400 * RAMP - 1000).view(np.uint16), "a.tif", {"tiffinfo": {339: 2}}, "negative"),
+        (np.int8(200 * RAMP - 100).view(np.uint8), "a.tif", {"tiffinfo": {339: 2}}, "negative"),
+        (np.int32(1e6 * RAMP), "a.tif", {}, "negative or beyond 16 bits"),
+        (np.uint16(400 * RAMP), "a.png", {}, "nearly black"),
+        (np.float32(RAMP), "a.tif", {}, "floats"),
+        *(
+            (np.asarray(PAGE), f"a.{kind}", PAGES, "several pages")
+            for kind in ("tif", "gif", "png")
+        ),
+    ],
+)
+def test_an_image_that_would_be_misread_is_refused(tmp_path, pixels, name, options, message):
+    with pytest.raises(DpshiftError, match=f"{name}.*{message}"):
+        load_with(tmp_path, lambda path: Image.fromarray(pixels).save(path, **options), name)
+
+
+def test_a_camera_s_preview_is_no_page(tmp_path):
+    x = load_with(tmp_path, lambda path: PAGE.save(path, "MPO", quality=95, **PAGES), "a.jpg")
+    np.testing.assert_allclose(x[0, ..., 0], 255 * RAMP, atol=4)
+
+
 def test_an_edited_image_is_read_again(tmp_path):
     write(tmp_path, "train", "test")
     assert load_dataset(tmp_path).test.x[:].max() == 200

@@ -245,7 +245,7 @@ def with_cell(array, value):
         (lambda x, y: {"data": (x, y[1:])}, "each with a label"),
         (lambda x, y: {"data": (with_cell(x, np.nan), y)}, "NaN"),
         (lambda x, y: {"data": (x.astype(str), y)}, "give numbers"),
-        (lambda x, y: {"data": (x, with_cell(y, "maybe"))}, "row 7 has the label 'maybe'"),
+        (lambda x, y: {"data": (x, with_cell(y, "maybe"))}, "the label of row 7 is not among"),
         (lambda x, y: {"data": (x, np.arange(200)), "classes": None}, "from 0 to 1"),
         (lambda x, y: {"classes": None}, "declare named labels"),
         (lambda x, y: {"classes": "no,yes"}, "classes must list"),

@@ -46,6 +46,17 @@ def test_a_version_1_file_predicts_as_it_did(capsys):
     assert released.run_guarantee.epsilon < 3
 
 
+def test_a_version_2_file_predicts_and_notices_as_it_did(tmp_path):
+    released, rows = dpshift.load_model(HERE / "version_2.npz"), HERE / "version_2.csv"
+    text = rows.read_text(encoding="utf-8")
+    expected = [float(row["expected"]) for row in csv.DictReader(io.StringIO(text))]
+    assert np.diff(released.outputs(rows)).ravel() == pytest.approx(expected, abs=1e-4)
+    assert released.guarantee.epsilon == pytest.approx(4, rel=0.02)
+    (tmp_path / "new.csv").write_text(text.replace(" kg", " lb"), encoding="utf-8")
+    with pytest.raises(DpshiftError, match="'weight' has a new unit"):
+        released.outputs(tmp_path / "new.csv")
+
+
 def scale_noise(factor):
     def change(header):
         for candidate in header["candidates"]:
@@ -78,7 +89,7 @@ def scale_noise(factor):
         (lambda h: h["model"].update(name="CifarCNN"), "damaged.*needs images"),
         (lambda h: h["model"]["arguments"].update(blocks=10**9), "blocks must be"),
         (lambda h: h.update(threshold=0.2, classes=None), "threshold needs two"),
-        (lambda h: h.update(format_version=2), "upgrade dpshift"),
+        (lambda h: h.update(format_version=3), "upgrade dpshift"),
     ],
 )
 def test_a_file_that_does_not_add_up_is_refused(edited, change, message):

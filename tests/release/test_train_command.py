@@ -72,6 +72,8 @@ def test_a_table_by_person_is_interrupted_resumed_and_not_trained_twice(run, dat
     saved = Path("model").read_bytes()
     assert "would spend a new budget" in run(command, 2).err
     assert Path("model").read_bytes() == saved
+    run(f"{command} --overwrite")
+    assert Path("model").read_bytes() != saved
 
 
 def test_no_cell_reaches_the_file(run, members):
@@ -80,7 +82,10 @@ def test_no_cell_reaches_the_file(run, members):
     lines[1:3] = ["someone,1e9,rare words,no", "someone,text,7,no"]
     Path("rows.csv").write_text("\n".join(lines))
     run(f"{TABLE} --unit who --out other")
-    assert members("model")[0] == members("other")[0]
+    headers = [members(name)[0] for name in ("model", "other")]
+    for header in headers:
+        assert np.shape(header["inputs"]["table"]["profile"].pop("shares")) == (2, 320)
+    assert headers[0] == headers[1]
     assert members("model")[1].keys() == members("other")[1].keys()
 
 
@@ -93,6 +98,7 @@ def test_arrays_are_tuned_by_person_with_no_progress_in_a_log(run, data, monkeyp
     assert "Whole search: " in printed.out
     assert "This run: " in printed.out
     assert "all rows of one person" in printed.out
+    assert "only to a model of a table" in run("predict model rows.npz --decimal comma", 2).err
     rows = rows_of(run("predict model rows.npz --keep unit"))
     assert [row["unit"] for row in rows[:3]] == ["0", "0", "1"]
     assert all((r["prediction"] == "yes") == (float(r["probability_yes"]) >= 0.2) for r in rows)
@@ -105,7 +111,9 @@ def test_images_take_the_size_and_colours_of_the_flags(run):
         Image.new("RGB", (5 + number, 7), shade).save(folder / "scan.png")
     command = f"train scans {REST} --image_size 3x2 --colour grey --epsilon 50"
     assert "add --unit" in run(command, 2).err
-    assert "under 'yes', which is not" in run(f"{command} --unit p".replace("yes", "a"), 2).err
+    assert (
+        "scan.png: the label is not among" in run(f"{command} --unit p".replace("yes", "a"), 2).err
+    )
     printed = run(f"{command} --unit patient")
     assert "on 20 persons" in printed.out
     assert "almost no privacy" in printed.err
@@ -131,8 +139,10 @@ def test_images_take_the_size_and_colours_of_the_flags(run):
         (f"{TABLE} --test absent.csv", "absent.csv"),
         (f"train rows.npz {REST} --drop x", "does not apply to an .npz"),
         (f"train rows.npz {REST} --unit who", "no array 'who'"),
-        ("train rows.npz --classes a,no --epsilon 1 --out model", "'yes' in y, which is not"),
-        (f"train rows.npz {REST} --score f1", "unknown --score"),
+        ("train rows.npz --classes a,no --epsilon 1 --out model", "of y: the label is not among"),
+        (f"train rows.npz {REST} --score f1 --clip_norm 1,2", "unknown --score"),
+        (f"train rows.npz {REST} --score auc", "--score chooses among the trials"),
+        (f"{TABLE} --out rows.npz --overwrite", "is not a model"),
         (f"train . {REST}", "within the training images"),
     ],
 )

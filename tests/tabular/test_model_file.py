@@ -6,8 +6,10 @@ import pytest
 
 from dpshift.checks import DpshiftError
 from dpshift.data.delimited import Dialect
+from dpshift.privacy.units import Units
 from dpshift.tabular import model_file
-from dpshift.tabular.model import read_like
+from dpshift.tabular.model import checked_columns, read_like
+from dpshift.tabular.profile import Profile
 
 # Made-up weights, and the probabilities that format version 1 gives for them. Never regenerate
 # these: if the test fails, the change breaks users' model files and needs a new version.
@@ -28,6 +30,30 @@ def test_a_version_1_file_predicts_what_it_always_did(tmp_path):
     assert again | {"dpshift_version": None} == RECORD | {"dpshift_version": None}
 
 
+def test_version_1_keeps_its_rules_for_cells(tmp_path):
+    model = model_file.load(MODEL)
+    (tmp_path / "t.csv").write_text("any,code,note\n12 kg,x,x\n8/14/13,x,x\n$-5,x,x")
+    table = read_like(tmp_path / "t.csv", model.featurizer.names, Dialect(), model.dialect)
+    with pytest.warns(UserWarning, match="words in place of numbers"):
+        columns = checked_columns(table, model.featurizer, model.profile)
+    assert all(map(math.isnan, columns[0].numbers))
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_version_2_file_predicts_and_notices_what_it_always_did(tmp_path):
+    model = model_file.load(path := MODEL.with_stem("version_2"))
+    table = read_like(ROWS.with_stem("version_2"), model.featurizer.names, Dialect(), model.dialect)
+    columns = checked_columns(table, model.featurizer, model.profile)
+    expected = table.columns["expected"].astype(float)
+    assert model.predict(columns)[1][:, 1] == pytest.approx(expected, abs=1e-6)
+    # The stored profile is that of these very rows.
+    found = Profile.exact(model.featurizer, columns, Units(len(expected)))
+    assert found.shares == pytest.approx(model.profile.shares)
+    model_file.save(tmp_path / "again", model)
+    again, stored = (json.loads(file.read_bytes()) for file in (tmp_path / "again", path))
+    assert (again["profile"], again["format_version"]) == (stored["profile"], 2)
+
+
 def test_the_training_file_s_decimal_mark_holds_for_files_like_it(tmp_path):
     training, path = Dialect(delimiter=";", decimal="comma"), tmp_path / "t.csv"
     for delimiter, decimal in ((";", "comma"), (",", None)):
@@ -41,7 +67,8 @@ def test_the_training_file_s_decimal_mark_holds_for_files_like_it(tmp_path):
         (b"\x80\x04pickle", "not a dpshift model"),
         (b'{"format_version": 1}', "not a dpshift model"),
         (MODEL.read_bytes()[:-200], "damaged.*cut short"),
-        ({"format_version": 2}, "version 2; upgrade"),
+        ({"format_version": 3}, "version 3; upgrade"),
+        ({"cell_rules": 2, "profile": {"stddev": 0.1, "shares": [[0]]}}, "damaged.*shares"),
         ({"format_version": "one"}, "damaged.*format_version"),
         ({"weights": [RECORD["weights"][0][1:]]}, "damaged.*weights"),
         ({"intercept": [float("nan")]}, "damaged.*intercept"),

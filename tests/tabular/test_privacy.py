@@ -12,7 +12,7 @@ from dpshift.data.delimited import Dialect
 from dpshift.privacy import noise
 from dpshift.privacy.gaussian import gaussian_mu
 from dpshift.privacy.units import Units
-from dpshift.tabular import model_file, quantiles
+from dpshift.tabular import model_file, profile, quantiles
 from dpshift.tabular.fit import Roles, TrainingSet, fit_table
 from dpshift.tabular.labels import Target
 
@@ -66,6 +66,24 @@ def test_a_unit_moves_each_histogram_by_at_most_one(rows, unit, tmp_path, monkey
     assert moves[0] > 0.1 or rows == [HOSTILE[2]]  # the only row without a number
 
 
+@pytest.mark.parametrize(("rows", "unit"), NEIGHBOURS, ids=range(len(NEIGHBOURS)))
+def test_a_unit_moves_the_profile_by_at_most_one(rows, unit, tmp_path, monkeypatch):
+    totals = []
+    monkeypatch.setattr(noise, "release", lambda key, total, mu: totals.append(total) or total)
+    for victim_rows in (rows, []):
+        data = training_set(tmp_path / "t.csv", victim_rows, unit)
+        profile.Profile.private(None, data.featurizer, data.columns, data.units, 1.0)
+    moved = np.linalg.norm(totals[0] - totals[1])
+    assert moved == pytest.approx(1) if unit is None else 0.4 < moved < 1
+
+
+def test_the_profile_s_noise_is_that_of_its_charge(tmp_path):
+    model = fit_table(training_set(tmp_path / "t.csv", [], None), epsilon=1, delta=1e-5, seed=0)
+    mu = dict(model.ledger.charges)[profile.PURPOSE]
+    unfilled = model.profile.shares[:2, profile.WORDS]
+    assert unfilled.std() == pytest.approx(math.sqrt(3) / (400 * mu), rel=0.1)
+
+
 def test_the_histograms_spend_their_charge_with_fresh_keys(monkeypatch):
     calls = []
     monkeypatch.setattr(noise, "release", lambda k, total, mu: calls.append((k, mu)) or total)
@@ -93,6 +111,7 @@ def test_the_file_shows_nothing_of_a_person(tmp_path):
         text = (tmp_path / "model").read_text()
         assert not [word for word in ("secretword", "victim", "person1") if word in text]
         record = json.loads(text)
+        record["profile"]["shares"] = np.shape(record["profile"]["shares"])
         noisy = ("weights", "knots", "intercept", "cut", "margin")
         shapes.append(record | {field: np.shape(record[field]) for field in noisy})
     assert shapes[0] == shapes[1]
