@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 # Each one's name and cells.
 _Columns = Sequence[tuple[str, Iterable[str]]]
+_GARBLED = re.compile("[\xa1-\xff]{4}")  # a word of another script, read as Windows-1252
 _USAGE = """predict MODEL NEW.csv [flags]
 
 Writes CSV to standard output: for each row, `prediction` and the probability of each class.
@@ -102,18 +103,20 @@ def _read_table(
 ) -> tuple[list["Column"], _Columns]:
     """The model's columns, and the kept ones."""
     from dpshift.data.cells import fold
-    from dpshift.tabular.model import checked_columns, read_like
+    from dpshift.tabular.model import checked_columns, point_out_skipped, read_like
 
     given, kept = table_flags.dialect(values), arguments.listed(values, "keep")
     table = read_like(path, [*featurizer.names, *kept], given, training)
-    if table.skipped:
+    point_out_skipped(table)
+    columns = checked_columns(table, featurizer, profile, arguments.listed(values, "accept"))
+    copied = [(name, table.columns[fold(name)]) for name in kept]
+    # The model's own columns were compared with its profile; these are just copied.
+    if garbled := [name for name, cells in copied if any(map(_GARBLED.search, cells))]:
         warnings.warn(
-            f"{table.path}: blank lines get no prediction ({len(table.skipped):,}, the first at "
-            f"line {table.skipped[0]}); match rows by an id with --keep, not by position",
+            f"{table.path}: column {garbled[0]!r} looks garbled; name the file's --encoding",
             stacklevel=1,
         )
-    columns = checked_columns(table, featurizer, profile, arguments.listed(values, "accept"))
-    return columns, [(name, table.columns[fold(name)]) for name in kept]
+    return columns, copied
 
 
 def _write(

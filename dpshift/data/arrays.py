@@ -106,6 +106,12 @@ def _check_end(file: IO[bytes]) -> None:
         raise ValueError("an array goes on past its shape")
 
 
+def as_text(values: np.ndarray) -> np.ndarray:
+    if values.dtype.kind == "S":  # as HDF5 gives; escapes keep different bytes apart
+        values = np.char.decode(values, "utf-8", "backslashreplace")
+    return values.astype(str).astype(object)
+
+
 def as_inputs(block: np.ndarray) -> np.ndarray:
     """uint8 stays pixels, and anything else becomes float32."""
     if block.dtype != np.uint8:

@@ -45,6 +45,10 @@ def encode(
             kind, block = "Standardised numbers", _numbers(frame, name, numbers[name], train)
         else:
             kind, block = "Categories", _one_hot(frame.categories(name, _category).codes, train)
+        if name not in text:
+            is_numeric = kind != "Categories"
+            is_used = ~np.isnan(numbers[name]) if is_numeric else block.getnnz(axis=1) > 0
+            _point_out_changes(frame, name, is_used, train)
         kinds.setdefault(kind if block.shape[1] else "Too varied to use", []).append(name)
         blocks.append(block)
         width += block.shape[1]
@@ -58,6 +62,19 @@ def encode(
     notes = [f"{kind}: {', '.join(columns)}." for kind, columns in sorted(kinds.items())]
     summary = f"There are {matrix.shape[1]:,} inputs, fitted on the training rows without privacy."
     return _as_inputs(matrix), " ".join([summary, *notes])
+
+
+def _point_out_changes(frame: Frame, name: str, is_used: np.ndarray, train: np.ndarray) -> None:
+    """Names a file whose cells are mostly not the numbers or categories of the training rows."""
+    if is_used[train].mean() < _NUMERIC_SHARE:
+        return
+    for table, used in zip(frame.tables, np.split(is_used, np.cumsum(frame.sizes)), strict=False):
+        if used.mean() < 0.5:
+            warnings.warn(
+                f"{table.quote(int(used.argmin()), name)}, and most of that file's cells there are "
+                "unlike the training rows'; write them alike, unless that is the shift to study",
+                stacklevel=3,
+            )
 
 
 def _as_inputs(matrix: sparse.csr_matrix) -> Inputs:
@@ -109,7 +126,15 @@ def _numbers(frame: Frame, name: str, numbers: np.ndarray, train: np.ndarray) ->
     block = sparse.csr_matrix(scores[:, None])
     if is_number.all():
         return block
-    words = _one_hot(np.where(is_number, -1, frame.categories(name, _category).codes), train)
+    others = frame.categories(name, _category)
+    words = _one_hot(np.where(is_number, -1, others.codes), train)
+    is_filled = np.array([bool(key) for key in others.keys])[others.codes]
+    if (is_lost := is_filled & ~is_number & (words.getnnz(axis=1) == 0)).any():
+        warnings.warn(
+            f"{frame.place(int(is_lost.argmax()), name)}, which is no number and counts as the "
+            f"column's mean (cells like it: {is_lost.sum():,}); correct it if it should be one",
+            stacklevel=2,
+        )
     return sparse.hstack([block, words], format="csr")
 
 

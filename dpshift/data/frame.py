@@ -163,7 +163,12 @@ def is_parquet(path: Path) -> bool:
 
 def _read(path: Path, wanted: Collection[str], dialect: Dialect) -> Table:
     if not is_parquet(path):
-        refuse_totals(written := read_table(path, wanted, dialect))
+        # Of several files, some may be in Unicode.
+        given, usual = (
+            dataclasses.replace(dialect, encoding=None),
+            Dialect(encoding=dialect.encoding),
+        )
+        refuse_totals(written := read_table(path, wanted, given, usual=usual))
         return written
     table = _read_parquet(path)
     _require(table, wanted)

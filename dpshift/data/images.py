@@ -66,9 +66,13 @@ def _our_pixel_limit() -> Iterator[None]:
 
 @contextlib.contextmanager
 def opened(file: Encoded) -> Iterator[Image.Image]:
-    name, content = (file, file) if isinstance(file, Path) else (file[0], io.BytesIO(file[1]))
+    name = file if isinstance(file, Path) else file[0]
     try:
-        with Image.open(content, formats=_FORMATS) as image:
+        # Given a path, Pillow maps a grey TIFF into memory, and scrambles one that is turned.
+        with (
+            file.open("rb") if isinstance(file, Path) else io.BytesIO(file[1]) as content,
+            Image.open(content, formats=_FORMATS) as image,
+        ):
             limits.IMAGE_PIXELS.check(name, image.width * image.height)
             _check_one_picture(name, image)
             yield image

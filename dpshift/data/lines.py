@@ -1,6 +1,5 @@
 """A text file as lines, each decoded without regard to the others."""
 
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -27,10 +26,7 @@ def read_lines(path: Path, named: str | None, usual: str | None = None) -> list[
     if usual and not named and not text.is_unicode(raw):
         named = usual
     elif named and not named.lower().startswith("u") and not raw.isascii() and text.is_unicode(raw):
-        warnings.warn(
-            f"{path} looks like Unicode, and is read as {named}; leave --encoding out if it is",
-            stacklevel=2,
-        )
+        raise DpshiftError(f"{path} is in UTF-8 or UTF-16, not {named}; leave --encoding out")
     try:
         lines = text.decoded_lines(raw, named)
     except DpshiftError as error:

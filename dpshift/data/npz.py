@@ -10,7 +10,7 @@ import numpy as np
 
 from dpshift.checks import DpshiftError
 from dpshift.data import assembly, cache, files, images
-from dpshift.data.arrays import Archive, as_inputs
+from dpshift.data.arrays import Archive, as_inputs, as_text
 from dpshift.data.assembly import ROLES, TRAIN, Roster, Target
 from dpshift.data.categories import Categories, listing
 from dpshift.data.dataset import Dataset
@@ -37,14 +37,14 @@ def load(path: Path, options: Options) -> Dataset:
 
     def column(*names: str) -> Categories:
         with files.decoding(path):
-            cells = _as_text(values(*names))
+            cells = as_text(values(*names))
         return Categories(
             cells, lambda row: f"{path}: row {row} has {cells[row]!r} in {names[0]}", str
         )
 
     def persons(name: str) -> Persons:
         with files.decoding(path):
-            ids = _as_text(values(name))
+            ids = as_text(values(name))
         return Persons.of(ids, name, lambda row: f"{path}: row {row} of {name}", str.strip)
 
     def optional(chosen: str, usual: str) -> str:
@@ -150,9 +150,3 @@ def _column(archive: Archive, name: str, size: int) -> np.ndarray:
     if values.dtype.kind == "V":
         raise DpshiftError(f"{archive.path}: {name} holds records; save one of their fields")
     return values.ravel()
-
-
-def _as_text(values: np.ndarray) -> np.ndarray:
-    if values.dtype.kind == "S":  # as HDF5 gives; escapes keep different bytes apart
-        values = np.char.decode(values, "utf-8", "backslashreplace")
-    return values.astype(str).astype(object)

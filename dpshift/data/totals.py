@@ -1,5 +1,6 @@
 """The rows of totals that a spreadsheet keeps below its data."""
 
+import collections
 import math
 import re
 
@@ -47,9 +48,10 @@ def _is_sum(columns: list[np.ndarray]) -> bool:
     """Whether the last row has gaps, and each of its numbers is the sum of several above it."""
 
     def adds_up(column: np.ndarray, decimal: str) -> bool:
-        *parts, total = (number(fold(cell), decimal) for cell in column)
-        parts = [part for part in parts if part and not math.isnan(part)]
-        return len(parts) > 2 and math.isclose(sum(parts), total, rel_tol=1e-6)
+        counts = collections.Counter(column[:-1])
+        values = np.repeat([number(fold(cell), decimal) for cell in counts], [*counts.values()])
+        parts, total = values[np.abs(values) > 0], number(fold(column[-1]), decimal)
+        return len(parts) > 2 and math.isclose(sum(parts.tolist()), total, rel_tol=1e-6)
 
     filled = _filled(columns, -1)
     numeric = [
@@ -58,4 +60,8 @@ def _is_sum(columns: list[np.ndarray]) -> bool:
         if not all(math.isnan(number(cell, decimal)) for decimal in DECIMALS)
     ]
     is_bare = len(filled) < len(columns) and len(filled) - 1 <= len(numeric) > 0
-    return is_bare and all(any(adds_up(c, decimal) for decimal in DECIMALS) for c in numeric)
+    return (
+        is_bare
+        and len(columns[0]) > 1
+        and all(any(adds_up(c, decimal) for decimal in DECIMALS) for c in numeric)
+    )

@@ -51,5 +51,4 @@ def cells(path: Path, name: str, count: int) -> tuple[np.ndarray, Place]:
         raise DpshiftError(
             f"{path}: {name} has shape {values.shape}; save one value for each of {count:,} rows"
         )
-    texts = values.ravel().astype(str).astype(object)
-    return texts, lambda row: f"{path}: row {row} of {name}"
+    return arrays.as_text(values.ravel()), lambda row: f"{path}: row {row} of {name}"

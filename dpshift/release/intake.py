@@ -19,7 +19,7 @@ from dpshift.data.lazy import Inputs
 from dpshift.release import array_files, image_files, rows
 from dpshift.tabular import model_file
 from dpshift.tabular.features import Featurizer
-from dpshift.tabular.model import checked_columns, read_like
+from dpshift.tabular.model import checked_columns, point_out_skipped, read_like
 from dpshift.tabular.profile import Profile
 
 
@@ -86,6 +86,7 @@ class Intake:
         if self.table:
             dialect, featurizer, profile = self.table
             table = read_like(path, featurizer.names, Dialect(), dialect)
+            point_out_skipped(table)
             return self.table.rows(checked_columns(table, featurizer, profile, accepted))
         if image_files.are_at(path):
             return image_files.pixels(image_files.listed(path), self.layout)

@@ -37,10 +37,10 @@ _SHARES = np.linspace(0, 1, 501)
 
 _BLANK = "is blank", "fill it in"
 _NUMBERS = "has numbers in place of words", "write its values as in training"
-_WORDS = "has words in place of numbers", "write plain numbers, or leave the cells blank"
+_WORDS = "has words in place of numbers", "write numbers or blanks"
 _UNITS = "has a new unit beside its numbers", "write them in the training file's unit and form"
 _VALUES = "has values that training hardly had", "spell its values as in training"
-_LETTERS = _VALUES[0], "name the file's encoding with --encoding, or spell them as in training"
+_LETTERS = _VALUES[0], "name the file's --encoding, spell them as in training"
 _SIZES = "has numbers of a size that training hardly had", "use the training file's units and codes"
 
 
@@ -77,14 +77,15 @@ def check(
         (cause, fix), rows, _ = found[name]
         return (
             f"{table.path}: column {name!r} {cause} in {rows.sum():,} of {len(rows):,} rows, from "
-            f"line {table.line_numbers[rows.argmax()]}; {fix}, or pass --accept"
+            f"line {table.line_numbers[rows.argmax()]}; {fix}, or pass --accept {name!r} if that "
+            "is right"
         )
 
     if grave := [name for name, change in found.items() if _is_grave(change)]:
         others = f" ({', '.join(map(repr, grave[1:]))} changed too)" if grave[1:] else ""
-        raise DpshiftError(f"{described(grave[0])} {grave[0]!r} if that is right{others}")
+        raise DpshiftError(f"{described(grave[0])}{others}")
     for name in found:
-        warnings.warn(f"{described(name)} {name!r} if that is right", stacklevel=2)
+        warnings.warn(described(name), stacklevel=2)
 
 
 def doubtful_rows(
@@ -167,7 +168,12 @@ class _Comparison:
     def _suspected(self) -> Iterator[_Change]:
         """What is odd in itself, where too few rows or too much noise rule out a proof."""
         if self._is_numeric:
-            yield _Change(self._wording(self._is_word, _WORDS), self._is_word, False)
+            words = self._is_word
+            if not (self._is_profiled or (self._slots == NUMBER).any()):
+                # Knots are all that says so, and noise gives some to columns of words.
+                has_digit = [any(map(str.isdigit, text)) for text in self._column.texts]
+                words = words & np.array(has_digit)[self._column.codes]
+            yield _Change(self._wording(words, _WORDS), words, False)
         is_blank = self._slots == BLANK
         if is_blank.all() and len(is_blank) >= _FEW_ROWS and self._shares[BLANK] < 0.5:
             yield _Change(_BLANK, is_blank, False)

@@ -42,6 +42,15 @@ class TableModel:
         return self.linear.predict(features), self.linear.probabilities(features)
 
 
+def point_out_skipped(table: Table) -> None:
+    if table.skipped:
+        warnings.warn(
+            f"{table.path}: blank lines get no prediction ({len(table.skipped):,}, the first at "
+            f"line {table.skipped[0]}); match rows by an id with --keep, not by position",
+            stacklevel=2,
+        )
+
+
 def checked_columns(
     table: Table, featurizer: Featurizer, profile: Profile | None, accepted: Collection[str] = ()
 ) -> list[Column]:

@@ -14,6 +14,7 @@ from dpshift.cli import main
 from dpshift.margin.model import LinearModel
 from dpshift.privacy import keys
 from dpshift.privacy.gaussian import gaussian_mu
+from dpshift.privacy.ledger import Charge
 from dpshift.tabular import fit, profile
 
 LABEL = "--label sick --classes no,yes --epsilon 1"
@@ -115,6 +116,13 @@ def test_a_change_in_most_rows_is_refused(predict, column, change, cause):
     assert predict(changed, f"--accept {column}")[::2] == (0, "")
 
 
+def test_a_copied_column_is_not_garbled_in_silence(predict):
+    rows, accepted = NEW.assign(name="Иванов"), "--keep name --accept city,note"
+    assert "column 'name' looks garbled" in predict(rows, accepted, encoding="cp1251")[2]
+    _, out, err = predict(rows, "--keep name --encoding cp1251", encoding="cp1251")
+    assert (out.count("Иванов"), err) == (40, "")
+
+
 def test_a_change_in_few_rows_gets_a_warning(predict):
     rows = made_up(400, 2)
     rows["wait"] = rows.wait.astype(str).mask(rows.index == 5, "12 min")
@@ -172,7 +180,13 @@ def no_classifier(monkeypatch):
     """It takes most of a fit's time, and has no say in what is noticed."""
 
     def blank(key, x, y, **options):
-        return LinearModel(np.zeros((x.shape[1], 1)), np.zeros(1), np.zeros(1), 1.0, ())
+        return LinearModel(
+            np.zeros((x.shape[1], 1)),
+            np.zeros(1),
+            np.zeros(1),
+            1.0,
+            (Charge("all", options["mu"]),),
+        )
 
     monkeypatch.setattr(fit, "fit_linear", blank)
 

@@ -57,7 +57,7 @@ def test_a_stray_byte_changes_only_its_own_row(read):
 def test_a_named_encoding_holds_for_lines_that_could_be_utf_8(read):
     content = "note,label\n女,a\n男,b\n".encode("gbk")
     assert read(content, encoding="gbk") == [("女", "a"), ("男", "b")]
-    with pytest.warns(UserWarning, match="looks like Unicode"):
+    with pytest.raises(DpshiftError, match="is in UTF-8 or UTF-16, not cp1251"):
         read(CLEAN, encoding="cp1251")
 
 

@@ -170,6 +170,15 @@ def test_a_column_of_image_files(tmp_path, table):
     np.testing.assert_array_equal(data.test.x[:][:, 1, 2, 0], data.test.y + 2)
 
 
+def test_cells_that_give_no_input_are_pointed_out(tmp_path, table):
+    with pytest.warns(UserWarning, match="line 3 has 'ca. 2' in column 'dose', which is no number"):
+        load(tmp_path, table.assign(dose=table.dose.astype(str).mask(table.index == 1, "ca. 2")))
+    table.to_csv(tmp_path / "t.csv")
+    table.assign(sex=table.sex + "x").to_csv(tmp_path / "test.csv")
+    with pytest.warns(UserWarning, match="test.csv: line 2 .* 'sex', and most of that file's"):
+        load_dataset("t.csv", tmp_path, label="sick", test_file="test.csv")
+
+
 def test_an_id_among_the_inputs_is_pointed_out(tmp_path, table):
     with pytest.warns(UserWarning, match="'id' rises with every row"):
         load(tmp_path, table.assign(id=table.index))

@@ -39,6 +39,13 @@ def test_version_1_keeps_its_rules_for_cells(tmp_path):
     assert all(map(math.isnan, columns[0].numbers))
 
 
+def test_a_file_in_unicode_does_not_inherit_the_training_file_s_encoding(tmp_path):
+    for encoding in ("cp1251", "utf-8", "utf-16"):
+        (tmp_path / "t.csv").write_text("a\n" + "нет", encoding=encoding)
+        table = read_like(tmp_path / "t.csv", ["a"], Dialect(), Dialect(encoding="cp1251"))
+        assert table.columns["a"].tolist() == ["нет"]
+
+
 @pytest.mark.filterwarnings("error")
 def test_a_version_2_file_predicts_and_notices_what_it_always_did(tmp_path):
     model = model_file.load(path := MODEL.with_stem("version_2"))
