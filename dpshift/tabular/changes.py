@@ -106,6 +106,11 @@ def _judged(
         yield _Change(cause, rows, is_telling and chance < _CERTAIN)
 
 
+def _is_new(rows: np.ndarray, share: float) -> bool:
+    """Otherwise rare values may just have become common, as under a shift."""
+    return bool(rows.mean() > min(0.9, 10 * share))
+
+
 def _is_grave(change: _Change) -> bool:
     return change.is_certain and change.rows.mean() > 0.5
 
@@ -147,28 +152,33 @@ class _Comparison:
         # More gaps than usual are natural, unless nothing is left.
         gaps = self._chance(is_blank, *self._share_of([BLANK]), times=1 if is_blank.all() else 3)
         yield from _judged(_BLANK, is_blank, gaps, self._shares[BLANK] < 0.5)
-        yield from _judged(_NUMBERS, is_number, self._chance(is_number, *self._share_of([NUMBER])))
-        words = min(
-            self._chance(self._is_word, 1 - share, stddev)
+        if not self._is_seen[NUMBER]:
+            chance = self._chance(is_number, *self._share_of([NUMBER]))
+            yield from _judged(_NUMBERS, is_number, chance)
+        words = self._is_word & ~self._is_seen[self._slots]
+        chance = min(
+            self._chance(words, 1 - share, stddev)
             for share, stddev in map(self._share_of, ([NUMBER], [NUMBER, BLANK]))
         )
-        yield from _judged(self._wording(self._is_word, _WORDS), self._is_word, words)
+        yield from _judged(self._wording(words, _WORDS), words, chance)
         # One value throughout may be a selection of rows, such as one month's or one town's.
-        for rows, chance in self._unseen(self._is_word, self._slots, slice(0, WORDS.stop)):
+        for rows, chance, is_new in self._unseen(self._is_word, self._slots, slice(0, WORDS.stop)):
             is_varied = len(np.unique(codes[rows])) > 1
-            yield from _judged(self._wording(rows, _VALUES), rows, chance, is_varied)
+            yield from _judged(self._wording(rows, _VALUES), rows, chance, is_new and is_varied)
         numbers = self._column.numbers[codes]
         is_varied = len(np.unique(numbers[is_number])) > _FEW_VALUES
         is_coded = self._is_seen[SIZES].sum() <= _FEW_VALUES
+        # A running id outgrows the training rows' without any change of form.
+        is_counter = is_varied and (np.diff(numbers) > 0).all() and (numbers % 1 == 0).all()
         if self._shares[NUMBER] > 0.25 and (is_varied or is_coded):
-            for rows, chance in self._unseen(is_number, self._sizes, SIZES):
-                is_telling = is_varied or len(np.unique(numbers[rows])) > 1
-                yield from _judged(_SIZES, rows, chance, is_telling)
+            for rows, chance, is_new in self._unseen(is_number, self._sizes, SIZES):
+                is_telling = is_new and (is_varied or len(np.unique(numbers[rows])) > 1)
+                yield from _judged(_SIZES, rows, chance, is_telling and not is_counter)
 
     def _suspected(self) -> Iterator[_Change]:
         """What is odd in itself, where too few rows or too much noise rule out a proof."""
         if self._is_numeric:
-            words = self._is_word
+            words = self._is_word & ~self._is_seen[self._slots]
             if not (self._is_profiled or (self._slots == NUMBER).any()):
                 # Knots are all that says so, and noise gives some to columns of words.
                 has_digit = [any(map(str.isdigit, text)) for text in self._column.texts]
@@ -183,18 +193,20 @@ class _Comparison:
 
     def _unseen(
         self, among: np.ndarray, slots: np.ndarray, span: slice
-    ) -> Iterator[tuple[np.ndarray, float]]:
-        """Rows in slots that did not stand out in training, by two tests, with their chance."""
+    ) -> Iterator[tuple[np.ndarray, float, bool]]:
+        """Rows in slots that did not stand out in training, their chance, and if they are new."""
         rows = among & ~self._is_seen[slots]
         # The slots that stood out leave too little for so many. Noise helped some to stand out.
         seen = span.start + np.flatnonzero(self._is_seen[span])
         share, stddev = self._share_of(seen)
         luck = (2 * _SEEN**2 * self._stddevs[seen] ** 3 / self._shares[seen] ** 2).sum()
-        yield rows, self._chance(rows, 1 - share + luck, stddev)
+        yield rows, self._chance(rows, 1 - share + luck, stddev), _is_new(rows, 1 - share)
         # Or the values that recur had too little. They are chosen without a look at the noise.
         common = np.flatnonzero(np.bincount(slots[among]) >= max(_COMMON * len(rows), 2))
         recurs = among & np.isin(slots, common)
-        yield recurs & rows, self._chance(recurs, *self._share_of(common), chosen=len(common))
+        share, stddev = self._share_of(common)
+        chance = self._chance(recurs, share, stddev, chosen=len(common))
+        yield recurs & rows, chance, _is_new(recurs & rows, share)
 
     def _share_of(self, slots: Sequence[int] | np.ndarray) -> tuple[float, float]:
         return self._shares[slots].sum(), float(np.linalg.norm(self._stddevs[slots]))

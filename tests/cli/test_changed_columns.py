@@ -116,6 +116,13 @@ def test_a_change_in_most_rows_is_refused(predict, column, change, cause):
     assert predict(changed, f"--accept {column}")[::2] == (0, "")
 
 
+def test_one_new_value_or_a_running_id_may_be_honest_and_gets_only_a_warning(predict):
+    for column, cells in (("city", "Paris"), ("wait", 10**6 + NEW.index)):
+        status, _, err = predict(NEW.assign(**{column: cells}))
+        assert status == 0
+        assert f"column {column!r} has" in err
+
+
 def test_a_copied_column_is_not_garbled_in_silence(predict):
     rows, accepted = NEW.assign(name="Иванов"), "--keep name --accept city,note"
     assert "column 'name' looks garbled" in predict(rows, accepted, encoding="cp1251")[2]
