@@ -60,7 +60,7 @@ def model(request, folder):
     path = folder / request.param.split()[0]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(keys, "secret_key", lambda: keys.key_from(0))
-        status, _, err = run(f"{request.param} {folder}/train.csv {LABEL} --out {path}")
+        status, _, err = run(f"{request.param} {folder}/train.csv {LABEL} --epsilon 5 --out {path}")
     assert status == 0, err
     return path
 
@@ -161,7 +161,7 @@ def test_a_changed_test_file_is_refused_before_anything_is_spent(folder, tmp_pat
 def test_a_released_model_s_guarantee_pays_for_its_profile(model, tmp_path):
     released = dpshift.load_model(model)
     training, fee = released.account.guarantee, released.fee
-    assert 0.98 < released.guarantee.epsilon == training.epsilon + fee.epsilon <= 1
+    assert 4.9 < released.guarantee.epsilon == training.epsilon + fee.epsilon <= 5
     assert released.guarantee.delta == pytest.approx(1e-5)
     assert released.statement.startswith(f"Guarantee: {released.guarantee}")
     unfilled = released.intake.table.profile.shares[-2:, profile.SIZES][:, 15:30]
