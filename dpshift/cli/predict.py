@@ -21,9 +21,11 @@ if TYPE_CHECKING:
     from dpshift.data.columns import Column
     from dpshift.data.delimited import Dialect
     from dpshift.tabular.features import Featurizer
+    from dpshift.tabular.profile import Profile
 
 # Each one's name and cells.
 _Columns = Sequence[tuple[str, Iterable[str]]]
+_GARBLED = re.compile("[\xa1-\xff]{4}")  # a word of another script, read as Windows-1252
 _USAGE = """predict MODEL NEW.csv [flags]
 
 Writes CSV to standard output: for each row, `prediction` and the probability of each class.
@@ -35,6 +37,9 @@ def run(command: str, argv: Sequence[str]) -> None:
     flags.DEFINE_multi_string(
         "keep", None, "columns to copy to the output, such as an id", flag_values=values
     )
+    flags.DEFINE_multi_string(
+        "accept", None, "columns that may have another form than in training", flag_values=values
+    )
     table_flags.define(values)
     if arguments.wants_help(argv):
         print(arguments.help_text(_USAGE, values))
@@ -45,15 +50,14 @@ def run(command: str, argv: Sequence[str]) -> None:
     if len(paths) < 2:
         raise DpshiftError("name the model and the table: dpshift predict MODEL NEW.csv")
 
-    dialect, kept = table_flags.dialect(values), arguments.listed(values, "keep")
     if _is_zip(paths[0]):
-        _predict_released(paths[0], paths[1], dialect, kept)
+        _predict_released(paths[0], paths[1], values)
         return
 
     from dpshift.tabular import model_file
 
     model = model_file.load(paths[0])
-    columns, copied = _read_table(paths[1], model.featurizer, dialect, model.dialect, kept)
+    columns, copied = _read_table(paths[1], values, model.dialect, model.featurizer, model.profile)
     _write(model.target.outcomes, *model.predict(columns), copied)
 
 
@@ -65,15 +69,18 @@ def _is_zip(path: Path) -> bool:
         return file.read(2) == b"PK"
 
 
-def _predict_released(path: Path, new: Path, dialect: "Dialect", kept: Sequence[str]) -> None:
+def _predict_released(path: Path, new: Path, values: flags.FlagValues) -> None:
     from dpshift.release import array_files, image_files
     from dpshift.release.model import classified, load_model
 
-    model = load_model(path)
+    model, kept = load_model(path), arguments.listed(values, "keep")
+    of_tables = [*table_flags.given(values), *["accept"] * bool(values.accept)]
     files: _Columns = []
     if table := model.intake.table:
-        columns, copied = _read_table(new, table.featurizer, dialect, table.dialect, kept)
+        columns, copied = _read_table(new, values, *table)
         x = table.rows(columns)
+    elif of_tables:
+        raise DpshiftError(f"--{of_tables[0]} applies only to a model of a table; leave it out")
     elif image_files.are_at(new):
         if kept:
             raise DpshiftError("images have no column to --keep; the output names each one's file")
@@ -88,27 +95,28 @@ def _predict_released(path: Path, new: Path, dialect: "Dialect", kept: Sequence[
 
 
 def _read_table(
-    path: Path, featurizer: "Featurizer", given: "Dialect", training: "Dialect", kept: Sequence[str]
+    path: Path,
+    values: flags.FlagValues,
+    training: "Dialect",
+    featurizer: "Featurizer",
+    profile: "Profile | None",
 ) -> tuple[list["Column"], _Columns]:
     """The model's columns, and the kept ones."""
     from dpshift.data.cells import fold
-    from dpshift.tabular.model import read_like
+    from dpshift.tabular.model import checked_columns, point_out_skipped, read_like
 
+    given, kept = table_flags.dialect(values), arguments.listed(values, "keep")
     table = read_like(path, [*featurizer.names, *kept], given, training)
-    if table.skipped:
+    point_out_skipped(table)
+    columns = checked_columns(table, featurizer, profile, arguments.listed(values, "accept"))
+    copied = [(name, table.columns[fold(name)]) for name in kept]
+    # The model's own columns were compared with its profile; these are just copied.
+    if garbled := [name for name, cells in copied if any(map(_GARBLED.search, cells))]:
         warnings.warn(
-            f"{table.path}: blank lines get no prediction ({len(table.skipped):,}, the first at "
-            f"line {table.skipped[0]}); match rows by an id with --keep, not by position",
+            f"{table.path}: column {garbled[0]!r} looks garbled; name the file's --encoding",
             stacklevel=1,
         )
-    columns = featurizer.parse(table)
-    if len(odd := featurizer.doubtful_rows(columns)):
-        warnings.warn(
-            f"{table.path}: line {table.line_numbers[odd[0]]} has only missing cells, or words in "
-            f"place of numbers (rows like it: {len(odd):,}); remove it if it is not data",
-            stacklevel=1,
-        )
-    return columns, [(name, table.columns[fold(name)]) for name in kept]
+    return columns, copied
 
 
 def _write(
