@@ -54,7 +54,7 @@ def whole_fit() -> Target:
         model = fit_table(tables[has_canary], epsilon=EPSILON, delta=DELTA, seed=seed)
         return np.append(model.featurizer.knots, numbers_of(model.linear))
 
-    ledger = fit_table(tables[True], epsilon=EPSILON, delta=DELTA, seed=0).ledger
+    ledger = fit_table(tables[True], epsilon=EPSILON, delta=DELTA).ledger
     return gaussian_target(ledger.guarantee, transcript.game(fit))
 
 

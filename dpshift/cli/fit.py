@@ -20,7 +20,7 @@ _FLAGS: learning.Flags = (
     ("class_weight", LIST, None, "balanced, or weights as in yes=5,no=1"),
     ("selection", TEXT, "auto", "what picks the margin: auto, accuracy, balanced_accuracy, brier"),
     ("method", TEXT, "default", "default, or paper for the published algorithm"),
-    ("seed", flags.DEFINE_integer, None, "for repeatable trials; a known seed voids the guarantee"),
+    ("seed", flags.DEFINE_integer, None, "for repeatable trials; the model then has no guarantee"),
 )
 
 
@@ -50,7 +50,7 @@ def _fit(request: learning.Request) -> None:
     accepted = arguments.listed(values, "accept")
     held_out = None if test is None else evaluation.HeldOut.read(test, data, dialect, accepted)
     if values.seed is not None:
-        warnings.warn(f"{model_file.SEED_CAVEAT}; fit without --seed to release", stacklevel=1)
+        warnings.warn("--seed voids the guarantee; fit without it to release", stacklevel=1)
     for caution in cautions(values.epsilon, values.delta, data.units):
         warnings.warn(caution, stacklevel=1)
 
@@ -115,7 +115,7 @@ def _print_summary(model: "TableModel", units: str, *, cut_was_asked_for: bool) 
 
     outcomes, cut = model.target.outcomes, model.linear.cut
     print(f"Fitted {model.target.column} ({learning.task(outcomes)}) on {units}.")
-    print(f"\nGuarantee{' (void if the seed is known)' if model.seeded else ''}: {model.ledger}")
+    print(f"\nGuarantee: {model.ledger}")
     print("Each further fit on the same people spends a budget of its own.")
     learning.print_if_vague(model.profile)
     if cut.any():

@@ -69,12 +69,12 @@ def run(command: str, argv: Sequence[str]) -> None:
     named |= {f"data.{name}": values[name].value for name in _COLUMN_FLAGS}
     named |= {f"data.{name}": value for name, value in table_flags.given(values).items()}
     typed = overrides | {name: value for name, value in named.items() if value is not None}
-    preset, settings = settings.keys() - typed.keys(), settings | typed
+    settings = settings | typed
     if settings.setdefault("study", command) != command:
         raise DpshiftError(f"this config is for `dpshift {settings['study']}`, not {command}")
     if values.out:
         page.refuse_foreign(Path(values.out).expanduser())
-    study = pipeline.prepare(settings, values.out or None, preset=preset, is_dry=values.dry_run)
+    study = pipeline.prepare(settings, values.out or None, is_dry=values.dry_run)
     if values.dry_run:
         from dpshift.cli import dry_run
 

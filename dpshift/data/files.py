@@ -47,7 +47,7 @@ def decoding(path: Path) -> Iterator[None]:
     """Names the file when a library fails on its content, whatever kind of error it raises."""
     try:
         yield
-    except (DpshiftError, MemoryError, PermissionError):
+    except (DpshiftError, ImportError, MemoryError, PermissionError):
         raise
     except Exception as error:
         raise damaged(path, str(error).strip().partition("\n")[0][:120]) from error

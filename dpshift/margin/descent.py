@@ -6,7 +6,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from scipy import sparse
 
 from dpshift.privacy.noise import noisy_total
 from dpshift.privacy.summation import BLOCK_ROWS, Total
@@ -33,7 +32,8 @@ def noisy_descent(
 
     Args:
       key: draws the noise.
-      z: (n, dim) rows times their labels, of norm at most 1; dense or SciPy CSR.
+      z: (n, dim) rows times their labels, of norm at most 1; a JAX array, or for sums in float64
+        a NumPy array or SciPy CSR.
       row_weights: (n,), which add up to at most 1 in each unit.
       hinges: (m,) margins at which the loss reaches zero.
       mu: each row of the result is mu-GDP, with noise of its own.
@@ -43,7 +43,7 @@ def noisy_descent(
     Returns:
       (m, dim) averaged iterates.
     """
-    if not sparse.issparse(z):
+    if isinstance(z, jax.Array):
         return _dense_descent(key, z, row_weights, hinges, mu, steps, count)
     row_weights, hinges = np.asarray(row_weights, np.float64)[:, None], np.asarray(hinges)
     w = total = jnp.zeros((len(hinges), z.shape[1]), jnp.float32)

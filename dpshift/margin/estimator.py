@@ -87,10 +87,7 @@ class AdaptiveMarginClassifier(ClassifierMixin, BaseEstimator):
         """`groups` names each row's person, and makes the person the unit of privacy."""
         gaussian_mu(self.epsilon, self.delta)  # checks both
         if self.method == "paper" and not self.rescale_columns:
-            raise DpshiftError(
-                'rescale_columns belongs to the default method, and "paper" rescales none; leave '
-                "it out"
-            )
+            warnings.warn('not used, since "paper" rescales none: rescale_columns', stacklevel=2)
         with _without_cells():
             rows, y = check_X_y(X, y, estimator=self, **_VALIDATION)
         key, units = keys.key_from(self.random_state), _units(groups, len(y))
@@ -102,8 +99,8 @@ class AdaptiveMarginClassifier(ClassifierMixin, BaseEstimator):
             key, count_key = jax.random.split(key)
             count = Count.within(mu, set_aside, units.count)
             classes, is_kept = _counted_classes(count_key, count, y, units)
-            if not is_kept.all():
-                rows, y, units = rows[is_kept], y[is_kept], units.keeping(is_kept)
+            rows, y = (rows, y) if is_kept.all() else (rows[is_kept], y[is_kept])
+            units = units.keeping(is_kept)
             mu, charges = math.sqrt(mu**2 - count.mu**2), [count.charge]
         else:
             classes = self._declared_classes()

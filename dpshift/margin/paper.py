@@ -23,7 +23,7 @@ def fit_paper(
     if goal.selection not in ("auto", "accuracy"):
         raise DpshiftError(f"selection by {goal.selection} needs the default method")
     budget, counted = Budget(key, mu, _SHARES), units.counted(1)
-    shares = None if units.index is None else counted
+    shares = None if units.index is None and units.rows is None else counted
     positives = [1] if classes == 2 else range(classes)
     searches = tuple(
         jax.device_get(

@@ -123,7 +123,7 @@ def search_at(
       key, x, y, failure_probability, max_steps: as in `margin_search`.
       mu: the budget of the whole search.
       row_weights: (n,) factors on each row's gradient and error. The caller sees to it that each
-        unit's add up to at most 1.
+        unit's add up to at most 1. Their sums are float64, and cannot be made under `jit`.
       count: the public number of units. It takes the place of the number of rows everywhere.
     """
     keys.check_key(key)
@@ -133,19 +133,17 @@ def search_at(
         raise DpshiftError(f"x must be (n, features) and y (n,), not {x.shape} and {y.shape}")
     if not isinstance(y, jax.core.Tracer) and not np.isin(y, (-1, 0, 1)).all():
         raise DpshiftError("y must be -1/+1, 0/1 or booleans; pass `y == positive_class`")
-    has_weights, row_weights = row_weights is not None, _checked_weights(row_weights, len(y))
-    if has_weights:  # light rows first, or a large running sum would round them
-        order = jnp.argsort(row_weights)
-        x, y = x.tocsr()[np.asarray(order)] if sparse.issparse(x) else x[order], y[order]
-        row_weights = row_weights[order]
+    # Where a unit takes rows away, the others change places, and float32 would round them anew.
+    is_hosted = sparse.issparse(x) or row_weights is not None
+    row_weights = _checked_weights(row_weights, len(y))
     n = len(y) if count is None else checks.integer("count", count, at_least=1)
     checks.integer("max_steps", max_steps, at_least=1)
     dims = search_dims(n, x.shape[1], failure_probability, is_sparse=sparse.issparse(x))
     # Every margin pays for one descent and one score; mu composes in squares.
     each = checks.number("mu", mu, above=0) / math.sqrt(2 * len(dims)) / summation.allowance(n)
     steps = {dim: descent.descent_steps(n, dim, each, max_steps) for dim in dims}
-    search = _search if sparse.issparse(x) else _compiled_search
-    return search(key, x, y, row_weights, each, steps, dims, n)
+    search = _search if is_hosted else _compiled_search
+    return search(key, x, y, row_weights, each, steps, dims, n, is_hosted)
 
 
 def search_dims(
@@ -202,6 +200,7 @@ def _search(
     steps: dict[int, Any],
     dims: tuple[int, ...],
     n: int,
+    is_hosted: bool,
 ) -> MarginFit:
     z, is_present = _signed_rows(x, y)
     # A blank row counts for nothing, so that blanking a unit moves each count by at most 1.
@@ -215,9 +214,10 @@ def _search(
     for dim, group in itertools.groupby(range(len(dims)), dims.__getitem__):
         members = list(group)
         rows = _projected_rows(projection.key_of(seeds[members[0]]), z, dim)
+        rows = np.asarray(rows, np.float64) if is_hosted and not sparse.issparse(rows) else rows
         noise_key, hinges = jax.random.fold_in(training_key, members[0]), grid[members] / 3
         w = descent.noisy_descent(noise_key, rows, row_weights, hinges, mu, steps[dim], float(n))
-        scores = rows @ np.asarray(w).T if sparse.issparse(rows) else rows @ w.T
+        scores = rows @ np.asarray(w).T if is_hosted else rows @ w.T
         wrong = jnp.where(scores <= 0, row_weights[:, None], 0)
         errors.append(summation.Total(wrong).over_blocks().rounded())
         candidates.append(jnp.pad(w, ((0, 0), (0, z.shape[1] - dim))))
@@ -229,4 +229,4 @@ def _search(
     return MarginFit(weights, jnp.asarray(grid)[best], chosen_dim, noisy_errors, seed, padded)
 
 
-_compiled_search = jax.jit(_search, static_argnames=("dims", "n"))
+_compiled_search = jax.jit(_search, static_argnames=("dims", "n", "is_hosted"))

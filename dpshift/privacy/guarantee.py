@@ -31,8 +31,6 @@ class Guarantee:
 
     def voided(self, reason: str) -> Self:
         """That of the same run where its noise may be known."""
-        if math.isinf(self.epsilon):
-            return self
         return dataclasses.replace(self, epsilon=math.inf, accountant="none", note=reason)
 
     def as_record(self) -> dict[str, Any]:

@@ -13,14 +13,12 @@ import scipy.special
 from numpy.polynomial import Chebyshev, Polynomial
 
 from dpshift import checks
-from dpshift.privacy import bits, keys
+from dpshift.privacy import bits
 from dpshift.privacy.summation import Total, power_of_two
 
 _SMALL_BLOCK, _LARGE_BLOCK = 2**11, 2**16
 _PIECE = 2**20
-# A deviation of the noise spans at least 2^10 steps of the grid. A seeded run has no guarantee to
-# keep, and on a finer grid it gives the same model in any chunks, stack or devices.
-_GRID_BITS, _SEEDED_GRID_BITS = 10, 18
+_GRID_BITS = 10  # a deviation of the noise spans 2^10 to 2^11 steps of the grid
 
 
 def _quantile_series() -> list[Any]:
@@ -67,8 +65,8 @@ def add_noise(key: jax.Array, tree: Any, stddev: float | jax.Array) -> Any:
     return _compiled(key, Total(tree), stddev)
 
 
-def noisy_total(key: jax.Array, total: Total, stddev: float | jax.Array) -> Any:
-    """`add_noise`, with no rounding of the sum before the noise hides it."""
+def noisy_total(key: jax.Array, total: Total, stddev: float | jax.Array, finer: int = 0) -> Any:
+    """`add_noise`, with no rounding of the sum before the noise. `finer` bits refine its grid."""
     highs, structure = jax.tree.flatten(total.high)
     lows = jax.tree.leaves(total.low) or [None] * len(highs)
     ends = list(itertools.accumulate((jnp.size(leaf) for leaf in highs), initial=0))
@@ -78,8 +76,7 @@ def noisy_total(key: jax.Array, total: Total, stddev: float | jax.Array) -> Any:
         if end - cuts[-1] >= _PIECE or end == ends[-1]:
             cuts.append(end)
     deviation = jnp.asarray(stddev, jnp.float32)
-    grid_bits = _GRID_BITS if keys.is_secret(key) else _SEEDED_GRID_BITS
-    step = power_of_two(jax.lax.stop_gradient(deviation), -grid_bits)
+    step = power_of_two(jax.lax.stop_gradient(deviation), -_GRID_BITS - finer)
     pieces = [
         in_steps(deviation / step, *bits.words(key, 2, ends[-1], range(*span)))
         for span in itertools.pairwise(cuts)

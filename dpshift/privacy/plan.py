@@ -124,7 +124,8 @@ class Plan:
     @property
     def noise_stddev(self) -> float:
         """That of the noise on a batch's sum: sigma * clip_norm, and a little more for rounding."""
-        allowance = summation.allowance(self.batch_size)
+        crowding = self.sampling_rate * self.num_examples / self.batch_size
+        allowance = summation.allowance(self.batch_size, crowding, self.unit is not None)
         return self.noise_multiplier * self.clip_norm * allowance if self.noise_multiplier else 0.0
 
     @property

@@ -71,6 +71,11 @@ class Marks(NamedTuple):
         rows = jnp.where(self.size > 0, number * _WORD + bit, 0)
         return rows if self.order is None else self.order[rows], mask
 
+    def drawn_before(self, edges: Any) -> jax.Array:
+        """How many rows are drawn before each of these, which are counted in `order` if any."""
+        number, bit = edges // _WORD, jnp.asarray(edges % _WORD, jnp.uint32)
+        return (self.ends[number] - _count(self.words[number] >> bit)).clip(0)
+
 
 def _count(words: jax.Array) -> jax.Array:
     return jax.lax.population_count(words).astype(jnp.int32)
@@ -100,8 +105,40 @@ class Hits(NamedTuple):
         rows = rows if self.order is None else self.order[rows]
         return jnp.where(self.size > 0, rows, 0), mask
 
+    def drawn_before(self, edges: Any) -> jax.Array:
+        """As `Marks.drawn_before`."""
+        runs = jnp.searchsorted(self.starts, edges, method="scan_unrolled")
+        return jnp.where(runs > 0, self.ends[runs - 1], 0)
+
 
 Batch = Marks | Hits
+
+
+class Cells(NamedTuple):
+    """A batch in which the rows of each range of units are padded to whole blocks.
+
+    Attributes:
+      drawn: how many rows are drawn up to the end of each cell.
+      ends: the same with padding.
+      padding: each cell's own.
+    """
+
+    batch: Batch
+    drawn: jax.Array
+    ends: jax.Array
+    padding: jax.Array
+
+    @property
+    def size(self) -> jax.Array:
+        return self.batch.size
+
+    def rows(self, places: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """As `Marks.rows`."""
+        mask, places, cell = _find(self.ends, places)
+        to_its_end = self.ends[cell] - self.padding[cell] - places
+        return self.batch.rows(
+            jnp.where(mask & (to_its_end > 0), self.drawn[cell] - to_its_end, self.size)
+        )
 
 
 def _find(ends: jax.Array, places: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
@@ -143,7 +180,7 @@ class Members(NamedTuple):
     """Each person's rows, so that a draw need not look at anyone else's.
 
     Attributes:
-      order: the rows in the order of `_by_person`.
+      order: the rows by person, and then by group.
       starts: (persons, runs + 1) places in `order`, between which a person's rows are of one group.
     """
 
@@ -152,21 +189,15 @@ class Members(NamedTuple):
 
     @classmethod
     def of(cls, owners: np.ndarray, groups: np.ndarray | None) -> "Members":
-        counts, keys = np.bincount(owners), [owners] if groups is None else [groups, owners]
-        order = _by_person(np, counts, keys).astype(np.int32)
-        firsts = np.flatnonzero(np.diff(np.stack(keys)[:, order], prepend=-1).any(axis=0))
+        keys = np.stack([owners] if groups is None else [groups, owners])
+        order = np.lexsort(keys).astype(np.int32)
+        firsts = np.flatnonzero(np.diff(keys[:, order], prepend=-1).any(axis=0))
         persons = owners[order[firsts]]
-        _, first_runs = np.unique(persons, return_index=True)
-        starts = firsts[first_runs] + counts
-        runs = np.arange(len(firsts)) - first_runs[persons]
-        starts = np.repeat(starts[:, None], runs.max() + 2, axis=1).astype(np.int32)
+        runs = np.arange(len(firsts)) - np.searchsorted(persons, persons)
+        ends = np.cumsum(np.bincount(owners), dtype=np.int32)
+        starts = np.repeat(ends[:, None], runs.max() + 2, axis=1)
         starts[persons, runs] = firsts
         return cls(order, starts)
-
-
-def _by_person(xp: Any, counts: Any, keys: list[Any]) -> Any:
-    """Persons with more rows come first: a small share added to a large sum would be rounded."""
-    return xp.lexsort([*keys, -counts[keys[-1]]])
 
 
 def draw(
@@ -190,12 +221,9 @@ def draw(
         return lots <= jnp.take(rates.thresholds, own, mode="clip")
 
     def of_persons(drawn: Callable[[jax.Array], jax.Array]) -> Marks:
+        """A person's rows stay together, in one cell."""
         keys = [owners] if groups is None else [jnp.asarray(groups), owners]
-        order = (
-            jnp.asarray(members.order)
-            if members
-            else _by_person(jnp, jnp.bincount(owners, length=num_examples), keys)
-        )
+        order = jnp.asarray(members.order) if members else jnp.lexsort(keys)
         return _marks(drawn(order))._replace(order=order)
 
     owners = None if owners is None else jnp.asarray(owners)
@@ -215,9 +243,22 @@ def draw(
         return of_persons(lambda rows: (slots[rows] >= 0) & joins(lots[slots[rows]], rows))
     order, bounds = jnp.asarray(members.order), jnp.asarray(members.starts)[hit]
     is_drawn = is_hit[:, None] & joins(lots[:, None], order[bounds[:, :-1]])
-    in_order = jnp.argsort(bounds[:, 0])
-    ends = jnp.cumsum((jnp.diff(bounds) * is_drawn)[in_order], dtype=jnp.int32)
-    return Hits(bounds[in_order, :-1].ravel(), ends, order)
+    ends = jnp.cumsum(jnp.diff(bounds) * is_drawn, dtype=jnp.int32)
+    return Hits(bounds[:, :-1].ravel(), ends, order)
+
+
+def in_cells(
+    batch: Batch, num_examples: int, cells: int, block: int, owners: Any, members: Members | None
+) -> Cells:
+    """Cuts the units into equal ranges, whoever is drawn."""
+    edges: Any = np.linspace(0, num_examples, cells + 1)[1:-1].round().astype(np.int32)
+    if members:
+        edges = jnp.asarray(members.starts)[edges, 0]
+    elif owners is not None:
+        edges = jnp.cumsum(jnp.bincount(owners, length=num_examples))[edges - 1]
+    counts = jnp.diff(batch.drawn_before(edges), prepend=0, append=batch.size[None])
+    padded = -(-counts // block) * block
+    return Cells(batch, jnp.cumsum(counts), jnp.cumsum(padded), padded - counts)
 
 
 def _marks(drawn: jax.Array) -> Marks:

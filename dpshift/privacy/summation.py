@@ -2,8 +2,12 @@
 
 Float32 rounds each addend against the running total, so in a long sum one unit can move the result
 by more than its own size. Here a plain sum spans one block of rows, and blocks add up without loss.
+A batch is laid out in cells, fixed ranges of units that each begin a block, so that one unit
+changes the blocks of its own cell and no others. docs/privacy.md derives the allowance.
 """
 
+import bisect
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
@@ -11,20 +15,48 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-BLOCK_ROWS = 512
+BLOCK_ROWS = 320
+PLAIN_CHUNKS = 6  # the most chunks whose sums are added without compensation
+_CELL_SQUARES = 384**2  # the most that the squared lengths of a cell's blocks add up to
+_ROUNDING, _OWN_NORM = 2.0**-24, 2.0**-10
 
 
-def allowance(units: float) -> float:
-    """The factor on the noise that pays for rounding in a sum over so many units, on average.
+def _most(units: float) -> float:
+    """A Poisson draw of this mean is larger with a chance of 2^-96, by Bernstein's inequality."""
+    return units + 11.6 * math.sqrt(units) + 45
 
-    docs/privacy.md says which part of this is proved, and which is measured.
+
+def allowance(units: float, crowding: float = 1.0, has_persons: bool = False) -> float:
+    """The factor on the noise that pays for rounding, in batches of so many units on average.
+
+    `crowding` is the most by which a range of units can be drawn more often than the average.
     """
-    return 1 + 2.0**-8 + units * 2.0**-21
+    most = _most(units)
+    whole, cell = most * min(most, max(BLOCK_ROWS, _CELL_SQUARES / most)), float(_CELL_SQUARES)
+    if has_persons:  # a block's weight may lie in its first rows, and meet every addition
+        whole, cell = 2 * BLOCK_ROWS * most, 2 * _CELL_SQUARES + BLOCK_ROWS**2 / 2
+    between_chunks = (PLAIN_CHUNKS + 2) * most * (2 if has_persons else 1)
+    return 1 + _OWN_NORM + _ROUNDING * (min(whole, crowding * cell) + between_chunks)
 
 
-def is_one_block(units: float) -> bool:
-    """Whether a Poisson batch of so many rows on average fits, bar a chance of 2^-96."""
-    return units + 11.6 * units**0.5 + 45 <= BLOCK_ROWS  # by Bernstein's inequality
+def is_one_sum(units: float) -> bool:
+    """Whether a batch of so many rows on average may be added up in any order."""
+    return _most(units) ** 2 <= _CELL_SQUARES
+
+
+def block_rows(chunk_rows: int) -> int:
+    """The length of a chunk's blocks, which are equal."""
+    return chunk_rows // math.ceil(chunk_rows / BLOCK_ROWS)
+
+
+def cell_count(units: float, block: int) -> int:
+    """Into how many cells a batch of so many units on average is cut, for blocks of this length."""
+
+    def is_too_large(cell: int) -> bool:
+        whole, rest = divmod(_most(cell), block)
+        return whole * block**2 + rest**2 > _CELL_SQUARES
+
+    return math.ceil(units / (bisect.bisect(range(_CELL_SQUARES), False, key=is_too_large) - 1))
 
 
 class Total(NamedTuple):

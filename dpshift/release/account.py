@@ -22,13 +22,26 @@ _TERMS = (
     "Public: the number of units, the inputs' shape, type and column names, the classes, the model "
     "with its starting values, and every setting. None may have been chosen from these rows.",
     "Not covered: other runs on the same people, anything done to the rows beforehand, "
-    "checkpoints, running time, warnings, errors, test figures, and the rows given to predict.",
-    "Generator: batches and noise come from JAX's Threefry, under a 64-bit key from the operating "
-    "system that is stored nowhere. It is not cryptographic: whoever can break it, or try 2^64 "
-    "keys, can remove the noise.",
-    "Arithmetic: the noise and the sums are floating-point, and the noise stops at 9.1 standard "
-    "deviations. The analysis assumes real numbers, so attacks on the low bits are not ruled out.",
+    "checkpoints, running time, refusals of malformed input, test figures, and the rows given to "
+    "predict.",
 )
+CHACHA, THREEFRY = "ChaCha20", "Threefry"
+_GENERATORS = {
+    CHACHA: (
+        "Generator: batches and noise come from ChaCha20, under a 256-bit key from the operating "
+        "system that is stored nowhere.",
+        "Arithmetic: the noise pays for the rounding of sums, and every noisy value is rounded so "
+        "that its low bits show nothing. dpshift's privacy model says what is proved of this.",
+    ),
+    # Of files that name no generator, and of runs that began before there was another.
+    THREEFRY: (
+        "Generator: batches and noise come from JAX's Threefry, under a 64-bit key from the "
+        "operating system that is stored nowhere. It is not cryptographic: whoever can break it, "
+        "or try 2^64 keys, can remove the noise.",
+        "Arithmetic: the noise and the sums are floating-point, and the analysis assumes real "
+        "numbers, so attacks on the low bits are not ruled out.",
+    ),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,13 +73,16 @@ class Account:
     selection: Selection | None
     guarantee: Guarantee
     run_guarantee: Guarantee
+    generator: str
 
     @classmethod
-    def of(cls, candidates: list[Candidate], winner: int, selection: Selection | None) -> Self:
+    def of(
+        cls, candidates: list[Candidate], winner: int, selection: Selection | None, generator: str
+    ) -> Self:
         run = candidates[winner].plan.guarantee()
         plans = tuple(candidate.plan for candidate in candidates)
         whole = run if len(plans) == 1 else Search(plans).guarantee
-        return cls(tuple(candidates), winner, selection, whole, run)
+        return cls(tuple(candidates), winner, selection, whole, run, generator)
 
     @property
     def lines(self) -> list[str]:
@@ -79,7 +95,7 @@ class Account:
             f"{plan.noise_multiplier:.4g}."
         )
         if not (chosen := self.selection):
-            return [f"Guarantee: {self.guarantee}", run, *_TERMS]
+            return [f"Guarantee: {self.guarantee}", run, *_TERMS, *_GENERATORS[self.generator]]
         return [
             f"Whole search: {self.guarantee}",
             f"This run: {self.run_guarantee}",
@@ -91,6 +107,7 @@ class Account:
             f"{chosen.score} is {chosen.noisy_score:.3f}.",
             *[_SECRET_LENGTH] * (RANDOM_STOPPING in self.guarantee.accountant),
             *_TERMS,
+            *_GENERATORS[self.generator],
         ]
 
     def as_record(self) -> dict[str, Any]:
@@ -103,6 +120,7 @@ class Account:
                 for plan, rate in self.candidates
             ],
             "winner": self.winner,
+            "generator": self.generator,
             "selection": self.selection and dataclasses.asdict(self.selection),
         }
 
@@ -117,7 +135,8 @@ class Account:
         selection = record["selection"] and Selection(**record["selection"])
         if (selection is None) != (count == 1):
             raise ValueError("its selection does not match its candidates")
-        found = cls.of(candidates, winner, selection)
+        generator = checks.one_of("generator", record.get("generator", THREEFRY), _GENERATORS)
+        found = cls.of(candidates, winner, selection, generator)
         printed = _STATED_EPSILON.findall("\n".join(record["statement"]))
         _check_epsilon(float(printed[0].replace(",", "")), found.guarantee)
         return dataclasses.replace(

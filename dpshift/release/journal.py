@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import json
 import os
-import shutil
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from dpshift import archive, outputs
 from dpshift.checks import DpshiftError
 
 _KIND, _VERSION, _RECORD = "dpshift release checkpoint", 1, "journal.npz"
+_OWN_FILE = re.compile(r"\.lock|\.?(?:journal|trial-\d+)\.npz(?:\.lock|\.[0-9a-f]{8}\.tmp)?")
 
 
 @dataclasses.dataclass(eq=False)
@@ -70,7 +71,7 @@ def kept(folder: Path | None, fresh: Journal) -> Iterator[Journal]:
         return
     _make(folder)
     with outputs.holding(folder / ".lock", folder):
-        outputs.remove_drafts(folder)
+        outputs.remove_drafts(folder, _OWN_FILE)
         if is_at(folder):
             yield _resumed(folder, fresh)
             return
@@ -90,14 +91,18 @@ def is_at(folder: Path) -> bool:
 
 
 def remove(folder: Path) -> None:
-    """For a folder that `kept` has accepted, once its model is saved."""
-    shutil.rmtree(folder)
+    """For a folder that `kept` has accepted, once its model is saved. Others' files stay."""
+    for path in folder.iterdir():
+        if _OWN_FILE.fullmatch(path.name):
+            path.unlink()
+    if not any(folder.iterdir()):
+        folder.rmdir()
 
 
 def _make(folder: Path) -> None:
     if folder.exists() and not is_at(folder):
         is_empty = folder.is_dir() and all(
-            n.endswith((".lock", ".tmp")) for n in os.listdir(folder)
+            name.startswith(".") and _OWN_FILE.fullmatch(name) for name in os.listdir(folder)
         )
         if not is_empty:
             raise DpshiftError(f"{folder} exists and is not a checkpoint; move it or name another")

@@ -168,7 +168,7 @@ def traced(model: Model, intake: Intake) -> tuple[Network, Any, jax.ShapeDtypeSt
     def run(x: jax.Array) -> tuple[Any, jax.Array]:
         network, variables = networks.split(jax.random.key(0), model, x)
         found.append(network)
-        return variables, network.apply(variables, networks.as_inputs(x))[0]
+        return variables, network.of_one(variables, networks.as_inputs(x[0]))
 
     variables, output = jax.eval_shape(run, intake.blank)
     return found[0], variables, output

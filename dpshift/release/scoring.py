@@ -51,7 +51,7 @@ class _RowByRow:
     network: Network
 
     def __call__(self, variables: Any, x: jax.Array, key: jax.Array | None) -> jax.Array:
-        return jax.vmap(lambda row: self.network.apply(variables, row[None])[0])(x)
+        return jax.vmap(lambda row: self.network.of_one(variables, row))(x)
 
 
 def separate_outputs(network: Network, variables: Any, x: Inputs) -> np.ndarray:
@@ -69,7 +69,7 @@ def noisy(score: Score, outputs: np.ndarray, rows: Rows, mu: float) -> float:
     key = keys.secret_key()
     if callable(score):
         # Under `vmap` a row's merit cannot depend on any other row.
-        merits = np.asarray(jax.vmap(score)(jnp.asarray(outputs), jnp.asarray(rows.y)))
+        merits = np.asarray(jax.vmap(score)(jax.device_put(outputs), jnp.asarray(rows.y)))
     elif score == "auc":
         with np.errstate(invalid="ignore"):
             log_odds = np.diff(as_logits(outputs))[:, 0]

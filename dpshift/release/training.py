@@ -16,7 +16,7 @@ from dpshift.margin.fit import cautions
 from dpshift.privacy import keys
 from dpshift.privacy.search import COMPOSITION, Search
 from dpshift.release import architectures, journal, scoring
-from dpshift.release.account import Account, Selection
+from dpshift.release.account import CHACHA, THREEFRY, Account, Selection
 from dpshift.release.candidates import Candidate, Grid, Optimizer, momentum_sgd
 from dpshift.release.intake import Intake
 from dpshift.release.journal import Journal
@@ -26,7 +26,7 @@ from dpshift.training.job import Job, StackedRun
 from dpshift.training.loop import trained_runs
 from dpshift.training.losses import Augment, Loss, check_labels, cross_entropy
 from dpshift.training.network import Model
-from dpshift.training.trained import Trained
+from dpshift.training.trained import Keys, Trained
 
 EPOCHS = 20
 _HELD_OUT_SHARE = 0.15
@@ -147,7 +147,7 @@ def release_model(
     selection = None
     if record.score is not None:
         selection = Selection(held_out, trials.search.score_mu, scoring.name(score), record.score)
-    account = Account.of(candidates, record.trials[record.best], selection)
+    account = Account.of(candidates, record.trials[record.best], selection, trials.generator)
     weights = (trained.network, trained.variables)
     return ReleasedModel(account, architectures.described(model), intake, classes, weights)
 
@@ -156,6 +156,8 @@ def _classes(
     given: tuple[Label, ...] | None, output: jax.ShapeDtypeStruct, loss: Loss, y: np.ndarray
 ) -> tuple[Label, ...] | None:
     """From the user or the model's shape, and never from the labels."""
+    if not hasattr(output, "shape") and (given or loss is cross_entropy):
+        raise DpshiftError("a model with several outputs needs its own loss, and takes no classes")
     if loss is cross_entropy and (output.ndim != 1 or output.size < 2):
         raise DpshiftError("the model must give one logit for each class, or come with its loss")
     if given and len(given) != classes_of(output):
@@ -176,6 +178,7 @@ class _Trials:
     options: dict[str, Any]
     score: scoring.Score
     on_progress: Callable[[float], None] | None
+    generator: str = CHACHA
 
     def __post_init__(self) -> None:
         self.search = Search(tuple(candidate.plan for candidate in self.candidates))
@@ -221,4 +224,7 @@ class _Trials:
             checkpoint=record.file_of(trial),
         )
         job = Job(self.model, (rows.x, rows.y), units=rows.units.index, **self.options)
-        return trained_runs(job, optimizer, [run], 1, report)[0]
+        (trained,) = trained_runs(job, optimizer, [run], 1, report)
+        if trained.keys is Keys.UNKNOWN:  # a release never took a seed
+            self.generator = THREEFRY
+        return trained

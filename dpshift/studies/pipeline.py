@@ -4,7 +4,7 @@ import dataclasses
 import json
 import os
 import warnings
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from dpshift.checks import DpshiftError
 from dpshift.data.dataset import Dataset
 from dpshift.studies import config as configs
 from dpshift.studies import folder as folders
-from dpshift.studies import inputs, journal, persons, probes, store, unused
+from dpshift.studies import inputs, persons, probes, store, unused
 from dpshift.studies.execution import OnProgress, Prepared, execute
 from dpshift.studies.registry import STUDIES
 from dpshift.studies.runs import OwnParts, PlannedStudy
@@ -74,10 +74,9 @@ def prepare(
     dataset: Dataset | None = None,
     own: OwnParts | None = None,
     *,
-    preset: Collection[str] = (),
     is_dry: bool = False,
 ) -> Prepared:
-    """`preset` names the settings that come from a file. If `is_dry`, `out` is only checked."""
+    """If `is_dry`, `out` is only checked."""
     given = configs.flatten(settings)
     parts = {name: given.pop(name) for name in _PARTS if not isinstance(given.get(name, ""), str)}
     dataset = dataset or parts.get("dataset")
@@ -102,22 +101,15 @@ def prepare(
     folder = None if out is None else Path(out).expanduser()
     if folder:
         folders.check(folder, record)
-    # A file or a ConfigDict serves several studies, and one that has begun cannot change its own.
-    preset = given if isinstance(settings, ConfigDict) else preset
-    reasons = unused.find(given, config, own, planned, dataset)
-    _refuse_unused(reasons, reasons if folder and journal.holds_a_study(folder) else preset)
+    _point_out(unused.find(given, config, own, planned, dataset))
     if folder is None or is_dry:
         return Prepared(planned.runs, record, None)
     folders.make(folder)
     return Prepared(planned.runs, record, folder)
 
 
-def _refuse_unused(reasons: dict[str, str], excused: Collection[str]) -> None:
-    """Those that are `excused` are only pointed out."""
-    for name in (name for name in reasons if name not in excused):
-        raise DpshiftError(
-            f"{name} would have no effect, since {reasons[name]}; leave it out, or change that"
-        )
+def _point_out(reasons: dict[str, str]) -> None:
+    """A warning, since one file of settings may serve several choices of methods."""
     for reason in sorted(set(reasons.values())):
         names = ", ".join(name for name in reasons if reasons[name] == reason)
         warnings.warn(f"not used, since {reason}: {names}", stacklevel=4)

@@ -169,4 +169,5 @@ def _stacked(
     stacked, kept = [run.stacked for run in runs], list(map(work.checkpoint, numbers))
     for place, trained in epochs.finishing(job, first.optimizer, stacked, width, on_step, kept):
         number = numbers[place]
+        trained.warn_if_dropped()
         yield number, runs[place].measure(trained, functools.partial(on_share, number))

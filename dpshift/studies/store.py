@@ -16,6 +16,7 @@ import pandas as pd
 
 from dpshift import checks, hardware, outputs
 from dpshift.checks import DpshiftError
+from dpshift.data.text import decoded_lines
 from dpshift.outputs import as_text_cell, write_text
 from dpshift.studies import metrics, selection
 from dpshift.studies.methods import MARGIN
@@ -192,10 +193,7 @@ def load(folder: Path) -> Results:
 
 def _parse_table(raw: bytes, version: int) -> pd.DataFrame:
     """Reads the table back, also after a spreadsheet saved it with its own separator."""
-    try:
-        text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-    except UnicodeDecodeError:
-        text = raw.decode("cp1252")
+    text = "\n".join(decoded_lines(raw))
     separator = max(",;\t", key=text.partition("\n")[0].count)
     # pandas would fill in a row that was cut short.
     lines = csv.reader(io.StringIO(text, newline=""), delimiter=separator)

@@ -23,7 +23,7 @@ from dpshift.privacy.units import Units
 from dpshift.tabular import profile, quantiles
 from dpshift.tabular.features import Featurizer
 from dpshift.tabular.labels import Target, person_ids, read_units
-from dpshift.tabular.model import TableModel
+from dpshift.tabular.model import SEED, TableModel
 from dpshift.tabular.profile import Profile
 
 _LITTLE_SHARE, _MUCH_SHARE = 0.02, 0.1  # of mu squared, for the profile
@@ -122,6 +122,7 @@ def fit_table(
     )
     unit = unit_name(data.roles.unit)
     ledger = Ledger.of([*charges, *linear.charges], epsilon=epsilon, delta=delta, unit=unit)
+    ledger = ledger if seed is None else ledger.without_covering(SEED)
     return TableModel(
         data.roles.target, data.dialect, featurizer, linear, ledger, seed is not None, found
     )

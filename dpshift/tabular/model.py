@@ -17,6 +17,8 @@ from dpshift.tabular.features import Featurizer
 from dpshift.tabular.labels import Target
 from dpshift.tabular.profile import Profile
 
+SEED = "anyone who knows or finds the seed; fit without --seed to release"
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class TableModel:
@@ -24,7 +26,7 @@ class TableModel:
 
     Attributes:
       dialect: that of the training file.
-      seeded: whether the noise came from a seed, which voids the guarantee if it is known.
+      seeded: whether the noise came from a seed, so that the ledger's epsilon is infinite.
       profile: None if the table was too small for one, or the model is older than they are.
     """
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import math
 from pathlib import Path
 from typing import Any
 
@@ -17,13 +18,12 @@ from dpshift.privacy.guarantee import Guarantee
 from dpshift.privacy.ledger import Charge, Ledger
 from dpshift.tabular.features import CELL_RULES, KINDS, Featurizer
 from dpshift.tabular.labels import Target
-from dpshift.tabular.model import TableModel
+from dpshift.tabular.model import SEED, TableModel
 from dpshift.tabular.profile import SLOTS, Profile
 from dpshift.tabular.quantiles import KNOTS
 from dpshift.version import __version__
 
 FORMAT, FORMAT_VERSION = "dpshift table model", 2
-SEED_CAVEAT = "the noise came from a seed: anyone who knows or guesses it voids the guarantee"
 
 
 def save(path: Path, model: TableModel) -> None:
@@ -32,9 +32,9 @@ def save(path: Path, model: TableModel) -> None:
         "format": FORMAT,
         "format_version": FORMAT_VERSION if featurizer.cell_rules > 1 else 1,
         "dpshift_version": __version__,
-        "statement": f"{guarantee}; {SEED_CAVEAT}" if model.seeded else str(guarantee),
+        "statement": str(guarantee),
         "neighbours": model.ledger.neighbours,
-        "guarantee": dataclasses.asdict(guarantee),
+        "guarantee": guarantee.as_record() | ({"epsilon": None} if model.seeded else {}),
         "seeded": model.seeded,
         "ledger": [{"purpose": purpose, "mu": float(mu)} for purpose, mu in model.ledger.charges],
         "target": dataclasses.asdict(model.target),
@@ -136,8 +136,12 @@ def _from_record(record: dict[str, Any]) -> TableModel:
         margin=float(record["margin"]),
         charges=charges,
     )
-    ledger = Ledger(Guarantee(**record["guarantee"]), charges)
-    return TableModel(target, dialect, featurizer, linear, ledger, bool(record["seeded"]), profile)
+    stated, seeded = record["guarantee"], bool(record["seeded"])
+    if seeded:  # its epsilon is null, or in an earlier file that of a fit without the seed
+        ledger = Ledger(Guarantee(**stated | {"epsilon": math.inf}), charges).without_covering(SEED)
+    else:
+        ledger = Ledger(Guarantee(**stated), charges)
+    return TableModel(target, dialect, featurizer, linear, ledger, seeded, profile)
 
 
 def _texts(record: dict[str, Any], field: str) -> tuple[str, ...]:

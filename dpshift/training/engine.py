@@ -32,7 +32,7 @@ class Progress(NamedTuple):
 class Design:
     """All that compilation depends on. With `is_stacked`, a run's values have a leading axis.
 
-    With `has_blocks` a batch may outgrow a plain sum, and is added up in blocks of chunks.
+    With `is_compensated` a batch may outgrow a plain sum. `cells` are those of `summation`.
     """
 
     objective: Objective
@@ -43,11 +43,8 @@ class Design:
     is_stacked: bool
     averaging: float
     mesh: Mesh | None
-    has_blocks: bool
-
-    @property
-    def block_chunks(self) -> int:
-        return max(summation.BLOCK_ROWS // self.chunk_size, 1)
+    is_compensated: bool
+    cells: int
 
     @property
     def layout(self) -> str:
@@ -82,12 +79,19 @@ def build(
     cost, count = footprint(objective, params, data), mesh.size if mesh else 1
     n, rows = plan.num_examples, count_rows(data)
     batch = plan.batch_size * (rows / n)
-    chunk_size = chunk_size or sizing.chunk_size(cost, batch, rows, width=width, devices=count)
+    units = plan.batch_size if objective.method else 0  # ordinary SGD has no bound to keep
+    if summation.cell_count(units, summation.BLOCK_ROWS) > 1:
+        # Cells stay in place only if the layout follows from public numbers, as rows may not be.
+        batch, rows = plan.batch_size, n
+    chunk_size = chunk_size or sizing.chunk_size(
+        cost, batch, rows, units=units, width=width, devices=count
+    )
     is_hosted = sizing.is_hosted(cost, batch) or bool(jax.tree.leaves(streaming.split(data)[1]))
-    is_short = rows <= summation.BLOCK_ROWS or (not plan.unit and summation.is_one_block(batch))
-    layout = (chunk_size, is_hosted, width > 1, averaging, mesh)
-    has_blocks = objective.method is not None and not is_short
-    return _engine(Design(objective, optimizer_of, n, *layout, has_blocks))
+    block = summation.block_rows(chunk_size)
+    cells = summation.cell_count(units, block)
+    is_short = not plan.unit and (n <= summation.BLOCK_ROWS or summation.is_one_sum(units))
+    layout = (chunk_size // block * block, is_hosted, width > 1, averaging, mesh)
+    return _engine(Design(objective, optimizer_of, n, *layout, bool(units) and not is_short, cells))
 
 
 def placed(mesh: Mesh | None, data: Any) -> Any:
@@ -204,12 +208,9 @@ class Engine:
             return self._adding(sums, fetched, (number, resident, params, drawn, dials))
 
         zeros = functools.partial(self._zeroing(structure, *shapes), params)
-        longest = self.design.block_chunks if self.design.has_blocks else rounds
+        longest = summation.PLAIN_CHUNKS if self.design.is_compensated else rounds
         blocks = lanes.sum_chunks(add_chunk, zeros, rounds, longest, is_serial=bool(mesh))
-        total = next(blocks)
-        if self.design.has_blocks:
-            total = total._replace(clipped=total.clipped._replace(low=zeros().clipped.high))
-        return functools.reduce(_joined, blocks, total)
+        return functools.reduce(functools.partial(_joined, self.design.is_compensated), blocks)
 
     def _each(self, f: Callable[..., Any], *shared: Any) -> Callable[..., Any]:
         part = functools.partial(f, *shared)
@@ -222,8 +223,11 @@ class Engine:
     def _draw(self, dials: Dials, step: jax.Array, roster: Roster) -> tuple[Drawn, Any, jax.Array]:
         design = self.design
         drawn = self._each(mechanism.draw, design.num_examples, roster)(dials, step)
+        if design.cells > 1:
+            layout = (design.num_examples, design.cells, summation.block_rows(design.chunk_size))
+            drawn = self._each(mechanism.in_cells, *layout, roster)(drawn)
         in_a_round = design.chunk_size * (design.mesh.size if design.mesh else 1)
-        return drawn, -(-drawn.marks.size.max() // in_a_round), step + 1
+        return drawn, -(-drawn.marks.ends[..., -1].max() // in_a_round), step + 1
 
     def _zeros(self, example: Any, params: Any) -> Sums:
         return self._each(mechanism.zero_sums, self.design.objective, example)(params)
@@ -256,15 +260,13 @@ class Engine:
             return self._add(sums, nothing, number, resident, state.params, drawn, dials)
 
         zeros = self._zeros(streaming.example(data), state.params)
-        if not self.design.has_blocks:
+        if not self.design.is_compensated:
             return jax.lax.fori_loop(0, rounds, add_chunk, zeros), drawn
-        chunks = self.design.block_chunks
+        chunks = summation.PLAIN_CHUNKS
 
         def add_block(number: jax.Array, total: Sums) -> Sums:
-            if chunks == 1:
-                return mechanism.joined(total, add_chunk(number, zeros))
             span = (number * chunks, jnp.minimum((number + 1) * chunks, rounds))
-            return mechanism.joined(total, jax.lax.fori_loop(*span, add_chunk, zeros))
+            return mechanism.joined(True, total, jax.lax.fori_loop(*span, add_chunk, zeros))
 
         blocks = -(-rounds // chunks)
         return jax.lax.fori_loop(0, blocks, add_block, mechanism.with_low_part(zeros)), drawn
@@ -284,7 +286,7 @@ class Engine:
 
 
 _engine = functools.lru_cache(maxsize=64)(Engine)
-_joined = jax.jit(mechanism.joined, donate_argnums=0)
+_joined = jax.jit(mechanism.joined, static_argnums=0, donate_argnums=1)
 
 
 def _recorded(decay: float, before: Progress, state: TrainState, info: StepInfo) -> Progress:

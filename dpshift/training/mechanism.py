@@ -23,6 +23,9 @@ from dpshift.training.roster import Roster, Shared
 
 # From a run's settings, by name, to its optimiser.
 OptimizerOf = Callable[..., optax.GradientTransformation]
+# A seeded run has no guarantee to keep. On a grid this much finer, it gives the same model in any
+# chunks, stack or devices.
+_SEEDED_BITS = 8
 
 
 class TrainState(NamedTuple):
@@ -144,7 +147,7 @@ class Dials(NamedTuple):
 class Drawn(NamedTuple):
     """All the randomness of one step."""
 
-    marks: sampling.Batch
+    marks: sampling.Batch | sampling.Cells
     loss_key: jax.Array
     noise_key: jax.Array
 
@@ -210,6 +213,12 @@ def draw(num_examples: int, roster: Roster, dials: Dials, step: jax.Array) -> Dr
     return Drawn(marks, keys.ordinary(loss_key), noise_key)
 
 
+def in_cells(num_examples: int, cells: int, block: int, roster: Roster, drawn: Drawn) -> Drawn:
+    assert not isinstance(drawn.marks, sampling.Cells)
+    layout = (num_examples, cells, block, roster.owners, roster.members)
+    return drawn._replace(marks=sampling.in_cells(drawn.marks, *layout))
+
+
 def chunk_rows(size: int, number: Any, drawn: Drawn) -> tuple[jax.Array, jax.Array]:
     """The row numbers of one chunk, and a mask that is False on padding."""
     return drawn.marks.rows(number * size + jnp.arange(size))
@@ -222,9 +231,9 @@ def zero_sums(objective: Objective, example: Any, params: Any) -> Sums:
     return Sums(Total((grads, jnp.float32(0))), outputs, jnp.int32(0))
 
 
-def joined(total: Sums, block: Sums) -> Sums:
-    """Adds the plain sums of one more block, with no loss of digits if `total` has a low part."""
-    if total.clipped.low is None:
+def joined(is_compensated: bool, total: Sums, block: Sums) -> Sums:
+    """Adds the plain sums of some more chunks."""
+    if not is_compensated:
         return jax.tree.map(jnp.add, total, block)
     rest = jax.tree.map(jnp.add, total[1:], block[1:])
     return Sums(total.clipped.plus(block.clipped.high), *rest)
@@ -308,7 +317,8 @@ def update(
     """`sums` must be over the whole batch, on every device: this is where noise is added."""
     grads, unused = sums.clipped.high
     if objective.method is not None:
-        grads, unused = noise.noisy_total(drawn.noise_key, sums.clipped, dials.stddev)
+        finer = 0 if keys.is_secret(drawn.noise_key) else _SEEDED_BITS
+        grads, unused = noise.noisy_total(drawn.noise_key, sums.clipped, dials.stddev, finer)
     grads = jax.tree.map(lambda g: (g / dials.batch_size).astype(g.dtype), grads)
     trainable = objective.frozen.trainable(state.params)
     updates, opt_state = optimizer_of(**dials.settings).update(grads, state.opt_state, trainable)

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from scipy import stats
+from scipy import special, stats
 
 from dpshift import hardware
-from dpshift.privacy import batchnorm
+from dpshift.privacy import batchnorm, summation
 from dpshift.privacy.onepass import graph as graphs
 from dpshift.privacy.onepass import patches, probes
 from dpshift.training.mechanism import Objective
@@ -88,19 +88,41 @@ def _room(cost: Footprint) -> float:
 
 
 def chunk_size(
-    cost: Footprint, batch_size: float, num_examples: int, *, width: int = 1, devices: int = 1
+    cost: Footprint,
+    batch_size: float,
+    num_examples: int,
+    *,
+    units: float = 0,
+    width: int = 1,
+    devices: int = 1,
 ) -> int:
-    """The size that fits, and costs least in calls and padding over Poisson draws."""
+    """The size that fits, and costs least in calls and padding over Poisson draws.
+
+    `units` is the batch's size in rows or persons, where it is laid out in cells.
+    """
     fits = _room(cost) / (width * cost.example)
     sizes = np.unique([m * 2**e for m in range(1, 33) for e in range(2, 14)] + [2])
     sizes = sizes[sizes <= fits] if fits >= 2 else np.ones(1, int)
     # A stack takes as many rounds as its largest draw needs.
     quantiles = ((np.arange(64) + 0.5) / 64) ** (1 / width)
     draws = stats.binom.ppf(quantiles, num_examples, batch_size / num_examples)
-    rounds = np.ceil(draws[:, None] / (sizes * devices)).mean(axis=0)
+    places = np.array([_padded(draws, num_examples, batch_size, units, size) for size in sizes])
+    rounds = np.ceil(places.T / (sizes * devices)).mean(axis=0)
     call = _CPU_CALL_BYTES if hardware.is_cpu() else _ACCELERATOR_CALL_BYTES
     costs = rounds * (call + width * (cost.params + sizes * cost.example))
     return min(int(sizes[costs <= _NEARLY * costs.min()][0]), num_examples)
+
+
+def _padded(draws: np.ndarray, rows: int, batch_size: float, units: float, size: int) -> np.ndarray:
+    """About how many places each of these draws takes, in chunks of that size."""
+    block = summation.block_rows(size)
+    if (cells := summation.cell_count(units, block)) <= 1:
+        return draws
+    spread = math.sqrt(batch_size * (1 - batch_size / rows) / cells)
+    in_a_cell = batch_size / cells + spread * special.ndtri((np.arange(16) + 0.5) / 16)
+    blocks = np.ceil(in_a_cell / block)
+    luck = (draws - batch_size) / max(spread * math.sqrt(cells), 1)
+    return block * np.round(cells * blocks.mean() + math.sqrt(cells) * blocks.std() * luck)
 
 
 def is_hosted(cost: Footprint, batch_size: float) -> bool:

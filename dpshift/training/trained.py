@@ -70,9 +70,11 @@ class Trained:
     def guarantee(self) -> Guarantee:
         """That of all planned steps, even after early stopping, since stopping reads data."""
         guarantee = self.plan.guarantee()
+        if math.isinf(guarantee.epsilon):
+            return guarantee
         if self.keys is not Keys.SECRET:
             return guarantee.voided(self.keys.value)
-        if self.has_validation and math.isfinite(guarantee.epsilon):
+        if self.has_validation:
             return dataclasses.replace(guarantee, note="the validation rows are not covered")
         return guarantee
 

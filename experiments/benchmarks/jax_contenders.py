@@ -72,6 +72,7 @@ class Dpshift:
         plan, frozen = self._noiseless, Frozen.resolve(self._step.frozen, self._state.params)
         dials = mechanism.Dials.of(_KEY, plan, frozen)
         marks = mechanism.draw(plan.num_examples, Roster(), dials, self._state.step).marks
+        assert not isinstance(marks, sampling.Cells)
         draw = sampling.as_draw(marks, plan.num_examples)
         return np.asarray(draw.indices[: draw.size])
 

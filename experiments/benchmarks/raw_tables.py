@@ -67,7 +67,14 @@ def main(_: Sequence[str]) -> None:
             ("Diabetes-130", "row", "1", visits),
             ("Diabetes-130", "patient", "1", [*visits, "--unit", "patient_nbr"]),
         ):
-            fixed = [*arguments, "--epsilon", epsilon, "--out", f"{scratch}/model.json"]
+            fixed = [
+                *arguments,
+                "--epsilon",
+                epsilon,
+                "--out",
+                f"{scratch}/model.json",
+                "--overwrite",
+            ]
             runs = np.array([measure([*fixed, f"--seed={seed}"]) for seed in range(_SEEDS.value)])
             *scores, seconds = runs.T
             cells = [f"{score.mean():.4f} ± {score.std(ddof=1):.4f}" for score in scores]

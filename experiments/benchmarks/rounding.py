@@ -26,7 +26,7 @@ def _loss(w: jax.Array, x: jax.Array) -> jax.Array:
     return jnp.sum((x @ w) * jnp.array([1.0, 0.3]))
 
 
-def _summing(persons: int, ids: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+def _summing(persons: int, ids: np.ndarray) -> Callable[[np.ndarray], Any]:
     plan = dpshift.Plan(
         num_examples=persons, batch_size=persons, steps=1, noise_multiplier=0, unit="person"
     )
@@ -42,7 +42,7 @@ def _hostile(rng: np.random.Generator, shape: tuple[int, ...]) -> Iterator[tuple
     yield "alike", row + 10 * rng.normal(size=shape)
     # A small gradient is lost after large ones in its block, and kept before them.
     small = 2.0 ** rng.uniform(-19, -15) / np.linalg.norm(row) / shape[1]
-    for period in (2, 64, 256, 512):
+    for period in (2, 64, 256, summation.BLOCK_ROWS):
         sizes = np.where(places % period < period // 2, 1, small)
         yield "large and small in turn", np.broadcast_to(sizes * row, shape)
 
@@ -80,10 +80,10 @@ def main() -> None:
     for persons in (256, 4096, 65_536):
         cases = [
             (move - 1, f"{name} rows of {positions} positions, a person of {rows:,}")
-            for rows, positions in itertools.product((2, 129, 257, 11_000), (1, 16))
+            for rows, positions in itertools.product((2, 129, 161, 11_000), (1, 16))
             for name, move in _largest_moves(persons, rows, positions).items()
         ]
-        (excess, case), allowed = max(cases), summation.allowance(persons) - 1
+        (excess, case), allowed = max(cases), summation.allowance(persons, has_persons=True) - 1
         print(f"| {persons:,} | {allowed:.2%} | {excess:.3%} | {case} |", flush=True)
         is_safe &= excess <= allowed
     errors = np.concatenate([_grid_errors(place) for place in (0.1, 0.5, 1, 2, 3, 4)])

@@ -17,10 +17,10 @@ import pytest
 import dpshift
 from dpshift.audit.catalogue import MECHANISMS
 from dpshift.margin.default.rows import Rows
-from dpshift.privacy import clipping, keys, noise, sampling, summation
+from dpshift.privacy import clipping, keys, noise, summation
 from dpshift.privacy.plan import Plan
 from dpshift.privacy.units import Units
-from dpshift.training import mechanism, roster
+from dpshift.training import engine, mechanism, roster
 from dpshift.training.engine import Engine
 
 
@@ -31,8 +31,8 @@ def always():
 def half_the_noise(patch, is_on=always):
     real = noise.noisy_total
 
-    def noisy_total(key, total, stddev):
-        return real(key, total, jnp.where(is_on(), stddev / 2, stddev))
+    def noisy_total(key, total, stddev, finer=0):
+        return real(key, total, jnp.where(is_on(), stddev / 2, stddev), finer)
 
     patch.setattr(noise, "noisy_total", noisy_total)
 
@@ -102,7 +102,7 @@ def one_nonce_for_all_runs(patch):
 
 
 def unrounded_noise(patch):
-    def noisy_total(key, total, stddev):
+    def noisy_total(key, total, stddev, finer=0):
         leaves, structure = jax.tree.flatten(total.rounded())
         own = jax.random.split(key, len(leaves))
         noisy = [
@@ -114,9 +114,9 @@ def unrounded_noise(patch):
 
 
 def one_running_sum(patch):
-    """Rows are added in the table's order, and each chunk to the whole sum so far."""
-    patch.setattr(summation, "BLOCK_ROWS", 2**30)
-    patch.setattr(sampling, "_by_person", lambda xp, counts, keys: xp.lexsort(keys))
+    """Each chunk is added to the whole sum so far."""
+    real = engine.Design
+    patch.setattr(engine, "Design", lambda *fields: real(*fields[:-2], False, 1))
 
 
 def half_the_release_noise(patch):

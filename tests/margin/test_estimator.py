@@ -265,9 +265,10 @@ def test_a_forked_process_is_told_at_once_what_to_do():
         ({"epsilon": 10}, "no privacy"),
         ({"delta": 0.002}, "outright"),
         ({"epsilon": 0.1}, "too few"),
+        ({"method": "paper", "rescale_columns": False}, "not used.*rescale_columns"),
     ],
 )
-def test_a_poor_budget_warns(options, message):
+def test_a_poor_budget_or_an_unused_setting_warns(options, message):
     with pytest.warns(UserWarning, match=message):
         private(**options).fit(*logistic(500)[:2])
 
@@ -347,7 +348,6 @@ X, Y, _ = logistic(40)
 @pytest.mark.parametrize(
     ("options", "arguments", "message"),
     [
-        ({"method": "paper", "rescale_columns": False}, {}, "belongs to the default method"),
         ({"epsilon": 0}, {}, "epsilon must be a number above 0"),
         ({"epsilon": np.inf}, {}, "epsilon must be a finite number"),
         ({"epsilon": "1"}, {}, "epsilon must be"),

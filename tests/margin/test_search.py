@@ -140,17 +140,18 @@ def test_descent_adds_fresh_noise_of_the_accounted_size_to_each_column():
 
 @pytest.mark.parametrize("form", [jnp.asarray, sparse.csr_array])
 def test_the_sum_bound_covers_float32_rounding(form, monkeypatch):
-    # With this step and no jit, the descent returns its first gradient.
+    # With this step, the descent returns its first gradient. A new jit sees it.
     monkeypatch.setattr(
-        descent, "_step", lambda key, t, w, total, pull, *_: (w, jnp.array(pull.rounded()))
+        descent, "_step", lambda key, t, w, _, pull, *rest: (w, jnp.array(pull.rounded()))
     )
+    unjitted = descent._dense_descent.__wrapped__
+    monkeypatch.setattr(descent, "_dense_descent", jax.jit(lambda *given: unjitted(*given)))
     n, rng = 100_000, np.random.default_rng(0)
     z = form(unit_rows.clip_rows(rng.uniform(1, 2, (n, 3))))
 
     def gradient(blanked):
         weights = (np.arange(n) != blanked).astype(np.float32)
-        with jax.disable_jit():
-            return np.float64(descent.noisy_descent(KEY, z, weights, np.ones(1), 1.0, 1, n))
+        return np.float64(descent.noisy_descent(KEY, z, weights, np.ones(1), 1.0, 1, n))
 
     whole = gradient(-1)
     moves = [np.linalg.norm(whole - gradient(row)) for row in range(0, n, 5000)]
@@ -200,13 +201,13 @@ def test_a_person_with_very_many_rows_moves_the_descent_s_sum_by_one(monkeypatch
     pulls, real = [], descent.noisy_descent
 
     def first_gradient(key, z, row_weights, hinges, mu, steps, count):
-        with jax.disable_jit():
-            pulls.append(np.float64(real(key, z, row_weights, hinges[-1:], mu, 1, count)))
+        pulls.append(np.float64(real(key, z, row_weights, hinges[-1:], mu, 1, count)))
         return jnp.zeros((len(hinges), z.shape[1]))
 
-    monkeypatch.setattr(descent, "_step", lambda key, t, w, _, pull, *rest: (w, pull.rounded()))
+    monkeypatch.setattr(
+        descent, "_step", lambda key, t, w, _, pull, *rest: (w, jnp.array(pull.rounded()))
+    )
     monkeypatch.setattr(descent, "noisy_descent", first_gradient)
-    monkeypatch.setattr(search, "_compiled_search", search._search)
     is_one_s = np.random.default_rng(0).permutation(15_095) < 11_000
     x, weights = np.full((len(is_one_s), 1), 2.0), np.where(is_one_s, 1 / 11_000, 1)
     for kept in (weights, weights * ~is_one_s):

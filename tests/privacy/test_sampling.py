@@ -73,7 +73,7 @@ def test_a_person_s_rows_share_their_lot_with_or_without_the_index(rates):
     own_rates = np.take(rates, groups)
     for rows, expected in zip(indexed, draws(300, *roster), strict=True):
         np.testing.assert_array_equal(rows, expected)
-        assert (np.diff(np.bincount(owners)[owners[rows]]) <= 0).all()  # the smallest shares first
+        assert (np.diff(owners[rows]) >= 0).all()
         lowest = np.ones(ROWS)
         np.minimum.at(lowest, owners[rows], own_rates[rows])
         np.testing.assert_array_equal(np.flatnonzero(own_rates >= lowest[owners]), np.sort(rows))

@@ -10,7 +10,7 @@ import pytest
 
 import dpshift
 from dpshift import Plan, PrivateStep
-from dpshift.privacy import summation
+from dpshift.privacy import sampling, summation
 from dpshift.privacy.summation import Total
 from dpshift.training import sizing
 
@@ -49,7 +49,49 @@ def test_a_person_with_very_many_rows_adds_one_clip_norm(
     blanked = (rows * np.float32(ids > 0)[:, None])[kept]
     with_them = summed(rows, ids, persons, chunk_size=chunk_size)
     move = np.linalg.norm(with_them - summed(blanked, ids[kept], persons, chunk_size=chunk_size))
-    assert abs(move - 1) < (summation.allowance(persons) - 1) / 4
+    assert abs(move - 1) < 1e-3 + persons * 2.0**-22
+
+
+@pytest.mark.parametrize("chunk_size", [None, 64])
+def test_a_person_who_shifts_all_other_rows_changes_only_their_own_cell(chunk_size):
+    """Small gradients are lost after large ones in a block, and kept before them."""
+    persons, ids = 2**15, np.append(np.zeros(161), np.arange(1, 2**15))
+    moves = []
+    for period, small in ((256, 2**-17), (64, 2**-19), (320, 2**-16)):
+        sizes = np.where(np.arange(persons + 160) % period < period // 2, 99, small)
+        rows = np.float32(sizes[:, None] * ROW / np.linalg.norm(ROW))
+        blanked = np.vstack([0 * ROW, rows[161:]])
+        rows[:161] = ROW
+        sums = [summed(x, ids[-len(x) :], persons, chunk_size=chunk_size) for x in (rows, blanked)]
+        moves.append(np.linalg.norm(sums[0] - sums[1]))
+    np.testing.assert_allclose(moves, 1, atol=5e-3)
+
+
+@pytest.mark.parametrize("has_persons", [False, True])
+@pytest.mark.parametrize("rate", [0.004, 0.05])
+def test_cells_hold_every_drawn_row_once_and_begin_blocks(rate, has_persons):
+    units, cells, block = 40_000, 7, 16
+    owners = (
+        np.random.default_rng(0).permutation(np.arange(60_000) % units) if has_persons else None
+    )
+    places = np.arange(6000)
+    for members in [None, sampling.Members.of(owners, None)] if has_persons else [None]:
+
+        @jax.jit
+        def lay_out(key, members=members):
+            batch = sampling.draw(
+                key, units, sampling.Rates.of([rate], units), None, owners, members
+            )
+            laid = sampling.in_cells(batch, units, cells, block, owners, members)
+            return batch.rows(places), laid.rows(places)
+
+        (drawn, is_drawn), (rows, mask) = jax.device_get(lay_out(jax.random.key(0)))
+        np.testing.assert_array_equal(rows[mask], drawn[is_drawn])
+        whose = owners[rows[mask]] if has_persons else rows[mask]
+        cell = np.searchsorted(np.round(np.arange(1, cells) * units / cells), whose, "right")
+        firsts = places[mask][np.unique(cell, return_index=True)[1]]
+        assert (firsts % block).tolist() == [0] * cells
+        assert places[mask][-1] < len(whose) + cells * block
 
 
 def test_a_long_batch_of_the_primitive_equals_the_exact_sum():
@@ -81,7 +123,7 @@ def test_blocks_add_up_with_twice_float32_s_digits(way):
 
 def test_rounding_is_paid_for_in_noise():
     plan = Plan(num_examples=2**17, batch_size=2**17, steps=1, noise_multiplier=2, clip_norm=3)
-    assert plan.noise_stddev == 6 * (1 + 2**-8 + 2**-4)
+    assert plan.noise_stddev == pytest.approx(6 * 1.0743, rel=1e-3)
     step = PrivateStep(lambda w, x: w[x, 0], KEEP, plan)
     state, _ = step(jax.random.key(0), step.init(jnp.zeros((20_000, 1))), jnp.zeros(2**17, int))
     assert np.std(state.opt_state[1:]) * 2**17 == pytest.approx(plan.noise_stddev, rel=0.015)

@@ -65,16 +65,17 @@ def settings(line):
         ),
     ],
 )
-def test_the_last_setting_is_refused(line, parts, tmp_path):
+def test_the_last_setting_is_named(line, parts):
     *_, name = given = settings(line)
-    with pytest.raises(DpshiftError, match=f"^{re.escape(name)} would have no effect, since"):
-        run_study(given, tmp_path / "out", **parts)
-    assert not list(tmp_path.iterdir())
+    with pytest.warns(UserWarning, match=f"^not used, since .*: .*{re.escape(name)}"):
+        pipeline.prepare(given | parts, None)
 
 
-def test_a_part_or_a_peer_that_nothing_would_run_is_refused():
-    with pytest.raises(DpshiftError, match="optimizer given from Python would have no effect"):
-        run_study(settings("label methods=adaptive_margin"), optimizer=optax.adam)
+def test_a_part_or_a_peer_that_nothing_would_run_is_named():
+    with pytest.warns(UserWarning, match="not used, .* the optimizer given from Python"):
+        pipeline.prepare(
+            settings("label methods=adaptive_margin") | {"optimizer": optax.adam}, None
+        )
     line = "margin margin.experiment=comparison margin.comparison.methods=svm,diffprivlib"
     with pytest.raises(DpshiftError, match="diffprivlib cannot run"):
         run_study(settings(line))
@@ -91,8 +92,6 @@ def test_inherited_settings_and_untouched_defaults_pass():
     whole.sl.clip_norm = 2
     with pytest.warns(UserWarning, match=r"sl is not in methods: sl\.clip_norm$"):
         pipeline.prepare(whole, None)
-    with pytest.raises(DpshiftError, match=r"sl\.clip_norm would have no effect"):
-        pipeline.prepare(whole.to_dict(), None)
 
 
 def test_a_file_s_settings_and_a_begun_study_s_are_pointed_out(

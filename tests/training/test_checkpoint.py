@@ -100,7 +100,7 @@ def test_a_checkpoint_of_version_1_says_that_its_keys_are_unknown(tmp_path):
 @pytest.mark.parametrize("version", [1, 2])
 def test_a_stored_checkpoint_goes_on(tmp_path, monkeypatch, version):
     if version == 1:  # whose steps paid nothing for rounding
-        monkeypatch.setattr(summation, "allowance", lambda units: 1)
+        monkeypatch.setattr(summation, "allowance", lambda *_: 1)
     resumed, steps = train(shutil.copy(VERSION_1.with_name(f"checkpoint-v{version}.npz"), tmp_path))
     assert steps == list(range(9, 17))
     np.testing.assert_allclose(resumed.outputs(X), train(None)[0].outputs(X), atol=1e-4)
