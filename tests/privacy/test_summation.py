@@ -10,7 +10,7 @@ import pytest
 
 import dpshift
 from dpshift import Plan, PrivateStep
-from dpshift.privacy import sampling, summation
+from dpshift.privacy import sampling
 from dpshift.privacy.summation import Total
 from dpshift.training import sizing
 
