@@ -99,7 +99,7 @@ def _dense_descent(
             # The last chunk overlaps the one before, and no row may count twice.
             weights = jnp.where(start + jnp.arange(size) >= chunk * size, weights, 0)
             violated = jnp.where(rows @ w.T < hinges, weights[:, None], 0)
-            return pull.plus(jnp.matmul(violated.T, rows, precision=_HIGHEST))
+            return pull.plus(Total(jnp.matmul(violated.T, rows, precision=_HIGHEST)))
 
         pull = jax.lax.fori_loop(0, chunks, add_chunk, Total(zero, zero))
         return _step(key, t, w, total, pull, mu, steps, count)

@@ -1,7 +1,7 @@
-"""Any part of a key's random bits, and a seeded key's several times as fast on a CPU.
+"""JAX's own random bits, several times as fast on a CPU.
 
 There JAX runs Threefry's rounds as a loop, which passes over memory five times. Written out, they
-fuse into one pass.
+fuse into one pass. Any other device or kind of key goes to `jax.random`.
 """
 
 import jax
@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from dpshift import hardware
-from dpshift.privacy import chacha, keys
 
 _THREEFRY = "threefry2x32"
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
@@ -41,11 +40,6 @@ def _threefry(key: jax.Array, counters: jax.Array) -> tuple[jax.Array, jax.Array
 def words(key: jax.Array, rows: int, size: int, span: range | None = None) -> list[jax.Array]:
     """The rows of `jax.random.bits(key, (rows, size), uint32)`, or one `span` of each."""
     span = range(size) if span is None else span
-    if keys.is_secret(key):
-        data = jax.random.key_data(key)
-        if len(span) == size:
-            return list(chacha.stream(data, 0, rows * size).reshape(rows, size))
-        return [chacha.stream(data, row * size + span.start, len(span)) for row in range(rows)]
     if not _is_ours(key) or rows * size >= 2**32:
         return list(jax.random.bits(key, (rows, size), jnp.uint32)[:, span.start : span.stop])
     counters = jax.lax.iota(jnp.uint32, len(span))

@@ -1,7 +1,7 @@
 """ChaCha20 (RFC 8439) as a kind of JAX key, which splits, folds and passes through `jit`.
 
-A block's last four input words are a counter, a purpose and two zeros. The purpose keeps a key's
-bits, its splits and its folds apart.
+A block's last four input words are a counter, a purpose and two more for a step. The purpose keeps
+a key's bits, its splits, its folds and its steps apart.
 """
 
 import functools
@@ -18,41 +18,49 @@ from jax.extend.random import define_prng_impl
 from dpshift import hardware
 from dpshift.checks import DpshiftError
 
-KEY_WORDS, _BLOCK_WORDS = 8, 16
+KEY_WORDS, BLOCK_WORDS = 8, 16
 _CONSTANTS = np.frombuffer(b"expand 32-byte k", "<u4")
-_BITS, _SPLIT, _FOLD = range(3)
+_BITS, _SPLIT, _FOLD, _STEP = range(4)
 _ZEROS = memoryview(bytes(2**16))
-_FEW_BLOCKS = 8  # XLA makes these in less time than it takes to call OpenSSL
+_FEW_BLOCKS = 64  # so few take less time in four rows than in sixteen
+_MANY_BLOCKS = 4096  # so many are worth a call to OpenSSL, for which JAX stops running ahead
+_COLUMNS = [(0, 4, 8, 12), (1, 5, 9, 13), (2, 6, 10, 14), (3, 7, 11, 15)]
+_DIAGONALS = [(0, 5, 10, 15), (1, 6, 11, 12), (2, 7, 8, 13), (3, 4, 9, 14)]
 
-_State = tuple[jax.Array, jax.Array, jax.Array, jax.Array]
 
-
-def _quarter_rounds(a: jax.Array, b: jax.Array, c: jax.Array, d: jax.Array) -> _State:
+def _quarter_round(a: jax.Array, b: jax.Array, c: jax.Array, d: jax.Array) -> list[jax.Array]:
     for first, second in ((16, 12), (8, 7)):
         a = a + b
         d = (d ^ a) << first | (d ^ a) >> (32 - first)
         c = c + d
         b = (b ^ c) << second | (b ^ c) >> (32 - second)
-    return a, b, c, d
+    return [a, b, c, d]
 
 
-def _double_round(_: Any, state: _State) -> _State:
-    """Rolling the rows of the 4 x 4 state turns its diagonals into columns, and back."""
-    for direction in (-1, 1):
-        a, b, c, d = _quarter_rounds(*state)
-        state = a, jnp.roll(b, direction, 0), jnp.roll(c, 2, 0), jnp.roll(d, -direction, 0)
-    return state
+def _double_round(_: Any, state: list[jax.Array]) -> list[jax.Array]:
+    """On the state's 16 words, or on its 4 rows, which roll to turn diagonals into columns."""
+    if len(state) == 4:
+        for turn in (-1, 1):
+            state = [jnp.roll(row, n * turn, 0) for n, row in enumerate(_quarter_round(*state))]
+        return state
+    words = dict(enumerate(state))
+    for half in (_COLUMNS, _DIAGONALS):
+        for places in half:
+            words.update(zip(places, _quarter_round(*map(words.__getitem__, places)), strict=True))
+        words = jax.lax.optimization_barrier(words)  # or XLA computes them again for each reader
+    return list(words.values())
 
 
 @jax.jit
 def blocks(key: jax.Array, inputs: jax.Array) -> jax.Array:
     """The (n, 16) blocks of a key's 8 words, for (4, n) words of counter and nonce."""
-    fixed = (_CONSTANTS, key[:4], key[4:])
-    start: Any = (*(jnp.broadcast_to(row[:, None], inputs.shape) for row in fixed), inputs)
-    # Under `shard_map` a loop's values must vary over the same devices from the start.
-    start = tuple(row | (key[0] & inputs & 0) for row in start)
+    if inputs.shape[1] <= _FEW_BLOCKS:
+        fixed = jnp.broadcast_to(jnp.append(_CONSTANTS, key)[:, None], (12, inputs.shape[1]))
+        whole = jnp.vstack([fixed, inputs])
+        return (whole + jnp.vstack(jax.lax.fori_loop(0, 10, _double_round, jnp.split(whole, 4)))).T
+    start = [jnp.broadcast_to(word, inputs.shape[1:]) for word in (*_CONSTANTS, *key, *inputs)]
     mixed = jax.lax.fori_loop(0, 10, _double_round, start)
-    return jnp.concatenate([a + b for a, b in zip(mixed, start, strict=True)]).T
+    return jnp.stack(list(map(jnp.add, start, mixed)), axis=-1)
 
 
 def _numbered(key: jax.Array, counters: jax.Array, purpose: int) -> jax.Array:
@@ -60,28 +68,32 @@ def _numbered(key: jax.Array, counters: jax.Array, purpose: int) -> jax.Array:
     return blocks(key, jnp.stack([counters, zeros + np.uint32(purpose), zeros, zeros]))
 
 
-def _fill(first_block: int, _: Any, out: Any, keys: Any) -> None:
-    """Under `vmap`, both arrays have leading axes."""
-    keys = np.asarray(keys).reshape(-1, KEY_WORDS)
-    nonce = np.array([first_block, _BITS, 0, 0], "<u4").tobytes()
-    for key, words in zip(keys, np.asarray(out).reshape(len(keys), -1), strict=True):
+def of_step(key: jax.Array, stream: Any, step: Any) -> jax.Array:
+    """Four keys' words for two numbers at once, in less time than two folds and a split take."""
+    inputs = [jnp.arange(2), _STEP, stream, step]
+    words = [jnp.broadcast_to(jnp.asarray(x).astype(jnp.uint32), 2) for x in inputs]
+    return blocks(key, jnp.stack(words)).reshape(-1, KEY_WORDS)
+
+
+def _fill(_: Any, out: Any, keys: Any, starts: Any) -> None:
+    """Under `vmap`, all three arrays have leading axes."""
+    keys, starts = np.asarray(keys).reshape(-1, KEY_WORDS), np.asarray(starts).ravel().tolist()
+    for key, start, words in zip(keys, starts, np.asarray(out).reshape(len(keys), -1), strict=True):
+        nonce = np.array([start, _BITS, 0, 0], "<u4").tobytes()
         cipher = Cipher(algorithms.ChaCha20(key.tobytes(), nonce), None).encryptor()
         raw = words.data.cast("B")
-        for start in range(0, len(raw), len(_ZEROS)):
-            part = raw[start : start + len(_ZEROS)]
+        for done in range(0, len(raw), len(_ZEROS)):
+            part = raw[done : done + len(_ZEROS)]
             cipher.update_into(_ZEROS[: len(part)], part)
 
 
-def stream(key: jax.Array, start: int, count: int) -> jax.Array:
-    """`count` words of a key's stream. On a CPU OpenSSL makes them, ten times as fast as XLA."""
-    first, skipped = divmod(start, _BLOCK_WORDS)
-    size = math.ceil((skipped + count) / _BLOCK_WORDS)
-    if size > _FEW_BLOCKS and hardware.is_cpu() and jax.default_backend() == "cpu":
-        shape = jax.ShapeDtypeStruct((skipped + count,), jnp.uint32)
-        words = buffer_callback(functools.partial(_fill, first), shape, vmap_method="broadcast_all")
-        return words(key)[skipped:]
-    counters = np.uint32(first) + jax.lax.iota(jnp.uint32, size)
-    return _numbered(key, counters, _BITS).ravel()[skipped : skipped + count]
+def stream(key: jax.Array, first_block: Any, count: int) -> jax.Array:
+    """`count` words of a key's stream. On a CPU OpenSSL makes many, five times as fast as XLA."""
+    first, size = jnp.uint32(first_block), math.ceil(count / BLOCK_WORDS)
+    if size >= _MANY_BLOCKS and hardware.is_cpu() and jax.default_backend() == "cpu":
+        shape = jax.ShapeDtypeStruct((count,), jnp.uint32)
+        return buffer_callback(_fill, shape, vmap_method="broadcast_all")(key, first)
+    return _numbered(key, first + jax.lax.iota(jnp.uint32, size), _BITS).ravel()[:count]
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))

@@ -15,6 +15,7 @@ from dpshift.privacy import batchnorm, keys, summation
 from dpshift.privacy.onepass import gradients, norms, terms
 from dpshift.privacy.onepass.factors import widen
 from dpshift.privacy.onepass.terms import Term
+from dpshift.privacy.summation import Total
 
 METHODS = ("auto", "vmap")
 _SLOW_SIZE = 10_000  # a smaller gradient costs little to write out
@@ -67,6 +68,21 @@ def clipped_grad_sum(
     Returns:
       The sum, shaped like `params` and in float32 or better, and a `ClipInfo`.
     """
+    total, info = clipped_total(loss_fn, params, batch, clip_norm, mask, method, key, has_aux)
+    return total.rounded(), info
+
+
+def clipped_total(
+    loss_fn: Callable[..., Any],
+    params: Any,
+    batch: Any,
+    clip_norm: float | jax.Array,
+    mask: Any,
+    method: str,
+    key: jax.Array | None,
+    has_aux: bool,
+) -> tuple[Total, ClipInfo]:
+    """`clipped_grad_sum` before its last rounding. A sum of several blocks has a low part."""
     checks.one_of("method", method, METHODS)
     if not isinstance(clip_norm, jax.core.Tracer):
         checks.number("clip_norm", clip_norm, above=0, allow_inf=True)
@@ -77,9 +93,10 @@ def clipped_grad_sum(
 
     if size == 0:
         losses, aux = jax.vmap(loss, (None, 0))(leaves, examples)
-        return jax.tree.map(_zeros, params), ClipInfo(losses, jnp.zeros(0), jnp.zeros(0), aux)
+        info = ClipInfo(losses, jnp.zeros(0), jnp.zeros(0), aux)
+        return Total(jax.tree.map(_zeros, params)), info
 
-    def clipped(examples: Any, mask: jax.Array, clip_norm: Any) -> tuple[Any, ClipInfo]:
+    def clipped(examples: Any, mask: jax.Array, clip_norm: Any) -> tuple[Total, ClipInfo]:
         differentiate = gradients.in_one_pass if method == "auto" else gradients.by_vmap
         regions, losses, aux = differentiate(loss, leaves, examples)
         _report_slow(leaf_paths(params), leaves, regions)
@@ -94,7 +111,7 @@ def clipped_grad_sum(
         ]
         lengths = jnp.where(mask, jnp.sqrt(squared), 0)
         info = ClipInfo(jnp.where(mask, losses, 0), lengths, weights, aux)
-        return jax.tree.unflatten(jax.tree.structure(params), sums), info
+        return Total(jax.tree.unflatten(jax.tree.structure(params), sums)), info
 
     if size <= summation.BLOCK_ROWS:
         return clipped(examples, mask, clip_norm)
@@ -104,7 +121,7 @@ def clipped_grad_sum(
     is_row = (jnp.arange(mask.size) < size).reshape(mask.shape)
     sums, info = jax.vmap(clipped)(examples, mask & is_row, clips)
     info = jax.tree.map(lambda x: x.reshape(mask.size, *x.shape[2:])[:size], info)
-    return summation.Total(sums).over_blocks().rounded(), info
+    return sums.over_blocks(), info
 
 
 def clipping_routes(

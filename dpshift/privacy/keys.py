@@ -13,6 +13,7 @@ from dpshift.checks import DpshiftError
 from dpshift.privacy import chacha
 
 _THREEFRY = "threefry2x32"
+_SECRET = jax.random.key_dtype(chacha.KIND)
 _NONCE = jax.ShapeDtypeStruct((4,), jnp.uint32)
 
 
@@ -34,7 +35,7 @@ def secret_key() -> jax.Array:
 
 
 def is_secret(key: jax.Array) -> bool:
-    return is_key(key) and key.dtype == jax.random.key_dtype(chacha.KIND)
+    return key.dtype == _SECRET
 
 
 def key_from(seed: int | np.random.RandomState | np.random.Generator | None) -> jax.Array:
@@ -64,15 +65,25 @@ def ordinary(key: jax.Array) -> jax.Array:
     return jax.random.wrap_key_data(jax.random.bits(key, (2,), jnp.uint32), impl=_THREEFRY)
 
 
+def of_step(key: jax.Array, stream: Any, step: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The keys of a step's batch, of its loss and of its noise. The second is `ordinary`."""
+    if not is_secret(key):
+        key = jax.random.fold_in(jax.random.fold_in(key, stream), step)
+        batch, loss, noise = jax.random.split(key, 3)
+        return batch, loss, noise
+    batch, loss, noise, _ = chacha.of_step(jax.random.key_data(key), stream, step)
+    return _secret(batch), jax.random.wrap_key_data(loss[:2], impl=_THREEFRY), _secret(noise)
+
+
 def is_tracing() -> bool:
     return isinstance(jax.lax.add(0, 0), jax.core.Tracer)
 
 
-def new_nonce() -> jax.Array:
+def new_nonce() -> Any:
     """128 bits from the operating system. A compiled function draws them each time that it runs."""
     if is_tracing():
         return io_callback(lambda: _from_system(_NONCE.size), _NONCE)
-    return jnp.asarray(_from_system(_NONCE.size))
+    return _from_system(_NONCE.size)
 
 
 @jax.jit

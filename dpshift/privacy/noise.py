@@ -1,9 +1,8 @@
 """Gaussian noise, rounded so that low bits show nothing. docs/privacy.md has the argument."""
 
-import bisect
 import functools
-import itertools
 import math
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -12,13 +11,16 @@ import numpy as np
 import scipy.special
 from numpy.polynomial import Chebyshev, Polynomial
 
-from dpshift import checks
-from dpshift.privacy import bits
+from dpshift import checks, hardware
+from dpshift.privacy import bits, chacha, keys
 from dpshift.privacy.summation import Total, power_of_two
 
 _SMALL_BLOCK, _LARGE_BLOCK = 2**11, 2**16
-_PIECE = 2**20
+_PIECE, _TILE = 2**20, 2**18
+_LANES = 64  # on a CPU, a draw of an uneven length takes several times as long
 _GRID_BITS = 10  # a deviation of the noise spans 2^10 to 2^11 steps of the grid
+
+_Noise = tuple[jax.Array, jax.Array]  # as `in_steps` gives it
 
 
 def _quantile_series() -> list[Any]:
@@ -69,43 +71,93 @@ def noisy_total(key: jax.Array, total: Total, stddev: float | jax.Array, finer: 
     """`add_noise`, with no rounding of the sum before the noise. `finer` bits refine its grid."""
     highs, structure = jax.tree.flatten(total.high)
     lows = jax.tree.leaves(total.low) or [None] * len(highs)
-    ends = list(itertools.accumulate((jnp.size(leaf) for leaf in highs), initial=0))
-    # The values of one long draw, made piece by piece so that a large model needs little memory.
-    cuts = [0]
-    for end in ends[1:]:
-        if end - cuts[-1] >= _PIECE or end == ends[-1]:
-            cuts.append(end)
     deviation = jnp.asarray(stddev, jnp.float32)
     step = power_of_two(jax.lax.stop_gradient(deviation), -_GRID_BITS - finer)
-    pieces = [
-        in_steps(deviation / step, *bits.words(key, 2, ends[-1], range(*span)))
-        for span in itertools.pairwise(cuts)
+
+    def drawn(high: jax.Array, low: jax.Array) -> _Noise:
+        # The uniform would make a seeded key's bits twice, and a fine grid can do without.
+        return in_steps(deviation / step, high, low, np.uint32(0x7FFF) if finer else low & 0xFFFF)
+
+    def added(parts: list[jax.Array], noise: _Noise) -> jax.Array:
+        rounded = on_grid(parts, *(x.astype(parts[0].dtype) for x in (*noise, step)))
+        return jnp.where(deviation > 0, rounded, sum(parts[1:], parts[0]))
+
+    sums = [
+        [jnp.asarray(x, jnp.result_type(high, jnp.float32)) for x in (high, low) if x is not None]
+        for high, low in zip(highs, lows, strict=True)
     ]
-    noisy = []
-    for high, low, start in zip(highs, lows, ends, strict=False):
-        number = min(bisect.bisect_right(cuts, start), len(pieces)) - 1
-        whole, fraction = (
-            part[start - cuts[number] :][: jnp.size(high)].reshape(jnp.shape(high))
-            for part in pieces[number]
-        )
-        dtype = jnp.result_type(high, jnp.float32)
-        parts = [jnp.asarray(x, dtype) for x in (high, low) if x is not None]
-        rounded = on_grid(parts, whole.astype(dtype), fraction.astype(dtype), step.astype(dtype))
-        noisy.append(jnp.where(deviation > 0, rounded, sum(parts[1:], parts[0])))
-    return jax.tree.unflatten(structure, noisy)
+    sizes, noisy = [parts[0].size for parts in sums], {}
+    for start, members in _pieces(sizes):
+        count = sum(sizes[n] for n in members)
+        if keys.is_secret(key) and hardware.is_cpu() and len(members) == 1 and count >= _PIECE:
+            noisy[members[0]] = _in_tiles(
+                key, start, sums[members[0]], lambda parts, words: added(parts, drawn(*words))
+            )
+            continue
+        noise, done = drawn(*_words_of(key, start, _even(count), sizes)), 0
+        for n in members:
+            own = [x[done : done + sizes[n]].reshape(sums[n][0].shape) for x in noise]
+            noisy[n], done = added(sums[n], (own[0], own[1])), done + sizes[n]
+    return jax.tree.unflatten(structure, [noisy[n] for n in range(len(sums))])
+
+
+def _even(count: int) -> int:
+    return count + -count % _LANES
+
+
+def _pieces(sizes: list[int]) -> Iterator[tuple[int, list[int]]]:
+    """Where each piece of one long draw starts, and the leaves that share it.
+
+    Many small leaves compile faster together, and a large model needs less memory in pieces.
+    """
+    start, count, members = 0, 0, []
+    for number, size in enumerate(sizes):
+        members, count = [*members, number], count + size
+        if number + 1 == len(sizes) or max(count, sizes[number + 1]) >= _PIECE:
+            yield start, members
+            start, count, members = start + _even(count), 0, []
+
+
+def _words_of(key: jax.Array, start: int, count: int, sizes: list[int]) -> list[jax.Array]:
+    """Two words for each value of a piece, which no other piece has."""
+    if keys.is_secret(key):
+        return _secret_words(key, start // _LANES, count)
+    return bits.words(key, 2, sum(map(_even, sizes)), range(start, start + count))
+
+
+def _secret_words(key: jax.Array, lane_start: Any, count: int) -> list[jax.Array]:
+    first_block = lane_start * (2 * _LANES // chacha.BLOCK_WORDS)
+    return jnp.split(chacha.stream(jax.random.key_data(key), first_block, 2 * count), 2)
+
+
+def _in_tiles(
+    key: jax.Array, start: int, parts: list[jax.Array], noised: Callable[..., jax.Array]
+) -> jax.Array:
+    """One large leaf, a little at a time, so that its random words never leave a CPU's cache."""
+    flat, size = [x.ravel() for x in parts], parts[0].size
+    whole_tiles, rest = divmod(size, _TILE)
+
+    def add_tile(number: Any, result: jax.Array, count: int = _TILE) -> jax.Array:
+        words = _secret_words(key, start // _LANES + number * (_TILE // _LANES), _even(count))
+        own = [jax.lax.dynamic_slice_in_dim(x, number * _TILE, count) for x in (result, *flat[1:])]
+        tile = noised(own, [x[:count] for x in words])
+        return jax.lax.dynamic_update_slice_in_dim(result, tile, number * _TILE, 0)
+
+    result = jax.lax.fori_loop(0, whole_tiles, add_tile, flat[0])
+    return (add_tile(whole_tiles, result, rest) if rest else result).reshape(parts[0].shape)
 
 
 _compiled = jax.jit(noisy_total)
 
 
-def in_steps(scale: jax.Array, high: jax.Array, low: jax.Array) -> tuple[jax.Array, jax.Array]:
+def in_steps(scale: jax.Array, high: jax.Array, low: jax.Array, uniform: Any) -> _Noise:
     """Noise of deviation `scale` plus a uniform from 0 to 1, as a whole number and the rest.
 
     The uniform makes the rounding unbiased, and evens out the gaps between float32 normals. Its
-    bits are the least of the normal's 63.
+    16 bits may be the least of the normal's 63.
     """
     noise = scale * normal_from_bits(high, low)
-    uniform = ((low & 0xFFFF).astype(jnp.int32).astype(jnp.float32) + 0.5) * 2.0**-16
+    uniform = (uniform.astype(jnp.int32).astype(jnp.float32) + 0.5) * 2.0**-16
     return jnp.floor(noise), (noise - jnp.floor(noise)) + uniform
 
 

@@ -16,7 +16,7 @@ from dpshift.privacy import bits
 
 _WORD = 32
 _COUNT_WORDS = 3
-_ROWS_A_DART = 32  # sorting a dart takes about as long as drawing bits for this many rows
+_ROWS_A_DART = 16  # sorting a dart takes about as long as secret bits for this many rows
 _PLACE_VALUES = np.kron(np.eye(2), 2.0 ** np.arange(16)).T.astype(np.float32)
 
 

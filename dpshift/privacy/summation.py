@@ -16,7 +16,6 @@ import jax.numpy as jnp
 import numpy as np
 
 BLOCK_ROWS = 320
-PLAIN_CHUNKS = 6  # the most chunks whose sums are added without compensation
 _CELL_SQUARES = 384**2  # the most that the squared lengths of a cell's blocks add up to
 _ROUNDING, _OWN_NORM = 2.0**-24, 2.0**-10
 
@@ -35,8 +34,13 @@ def allowance(units: float, crowding: float = 1.0, has_persons: bool = False) ->
     whole, cell = most * min(most, max(BLOCK_ROWS, _CELL_SQUARES / most)), float(_CELL_SQUARES)
     if has_persons:  # a block's weight may lie in its first rows, and meet every addition
         whole, cell = 2 * BLOCK_ROWS * most, 2 * _CELL_SQUARES + BLOCK_ROWS**2 / 2
-    between_chunks = (PLAIN_CHUNKS + 2) * most * (2 if has_persons else 1)
+    between_chunks = 2 * (plain_chunks(units) - 1) * most
     return 1 + _OWN_NORM + _ROUNDING * (min(whole, crowding * cell) + between_chunks)
+
+
+def plain_chunks(units: float) -> int:
+    """How many chunks' sums are added plainly. That is faster, but errs with the batch's size."""
+    return int(np.clip(2**14 // max(units, 1), 1, 6))
 
 
 def is_one_sum(units: float) -> bool:
@@ -65,15 +69,11 @@ class Total(NamedTuple):
     high: Any
     low: Any = None
 
-    def plus(self, addend: Any) -> Self:
-        """By Knuth's two-sum, whose error term is exact."""
-
-        def lost(a: jax.Array, b: jax.Array) -> jax.Array:
-            from_b = (a + b) - a
-            return (a - ((a + b) - from_b)) + (b - from_b)
-
-        high = jax.tree.map(jnp.add, self.high, addend)
-        return type(self)(high, self._low_plus(jax.tree.map(lost, self.high, addend)))
+    def plus(self, other: "Total") -> Self:
+        low = other._low_plus(self._low_plus(jax.tree.map(_lost, self.high, other.high)))
+        high = jax.tree.map(jnp.add, self.high, other.high)
+        # Carried over, or `low` would grow until it too was rounded.
+        return type(self)(jax.tree.map(jnp.add, high, low), jax.tree.map(_lost, high, low))
 
     def over_blocks(self) -> Self:
         """The sum over each array's leading axis."""
@@ -102,6 +102,12 @@ class Total(NamedTuple):
 
     def rounded(self) -> Any:
         return self._low_plus(self.high)
+
+
+def _lost(a: jax.Array, b: jax.Array) -> jax.Array:
+    """What rounding takes from `a + b`, exactly, by Knuth's two-sum."""
+    from_b = (a + b) - a
+    return (a - ((a + b) - from_b)) + (b - from_b)
 
 
 def power_of_two(x: jax.Array, shift: int) -> jax.Array:

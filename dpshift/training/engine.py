@@ -2,7 +2,9 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+import hashlib
+import re
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -13,6 +15,7 @@ from jax.sharding import Mesh
 from dpshift.checks import DpshiftError
 from dpshift.privacy import summation
 from dpshift.privacy.clipping import count_rows
+from dpshift.privacy.keys import is_key
 from dpshift.privacy.plan import Plan
 from dpshift.training import averaging, devices, lanes, mechanism, sizing, streaming
 from dpshift.training.devices import AXIS, SPLIT, WHOLE
@@ -32,7 +35,9 @@ class Progress(NamedTuple):
 class Design:
     """All that compilation depends on. With `is_stacked`, a run's values have a leading axis.
 
-    With `is_compensated` a batch may outgrow a plain sum. `cells` are those of `summation`.
+    Attributes:
+      fingerprint: of what the loss and the optimiser compute, which their identity does not fix.
+      plain_chunks: as in `summation`, like `cells`; 0 where the whole batch is one plain sum.
     """
 
     objective: Objective
@@ -43,7 +48,8 @@ class Design:
     is_stacked: bool
     averaging: float
     mesh: Mesh | None
-    is_compensated: bool
+    fingerprint: str
+    plain_chunks: int
     cells: int
 
     @property
@@ -63,6 +69,24 @@ def _footprint(objective: Objective, structure: Any, types: tuple[Any, ...]) -> 
     return sizing.footprint(objective, *shapes)
 
 
+def _fingerprint(objective: Objective, optimizer_of: mechanism.OptimizerOf, *values: Any) -> str:
+    """A function that reads a global value is the same function after that value has changed."""
+
+    def parts(params: Any, example: Any, settings: Any, key: jax.Array) -> Any:
+        optimizer, trainable = optimizer_of(**settings), objective.frozen.trainable(params)
+        update = optimizer.update(trainable, optimizer.init(trainable), trainable)
+        return objective.loss(params, example, key), update
+
+    traced = jax.make_jaxpr(parts)(*values, jax.eval_shape(jax.random.key, 0))
+    digest = hashlib.sha256(re.sub(r" at 0x\w+", "", str(traced)).encode())
+    for value in traced.consts:
+        if not isinstance(value, jax.core.Tracer):
+            digest.update(
+                np.asarray(jax.random.key_data(value) if is_key(value) else value).tobytes()
+            )
+    return digest.hexdigest()
+
+
 def build(
     objective: Objective,
     optimizer_of: mechanism.OptimizerOf,
@@ -74,8 +98,9 @@ def build(
     width: int = 1,
     averaging: float = 0.0,
     mesh: Mesh | None = None,
+    settings: Mapping[str, Any] | None = None,
 ) -> "Engine":
-    """`params` are one run's. Equal designs get the same engine, and so compile once."""
+    """`params` and `settings` are one run's. Equal designs share an engine, and so compile once."""
     cost, count = footprint(objective, params, data), mesh.size if mesh else 1
     n, rows = plan.num_examples, count_rows(data)
     batch = plan.batch_size * (rows / n)
@@ -91,7 +116,10 @@ def build(
     cells = summation.cell_count(units, block)
     is_short = not plan.unit and (n <= summation.BLOCK_ROWS or summation.is_one_sum(units))
     layout = (chunk_size // block * block, is_hosted, width > 1, averaging, mesh)
-    return _engine(Design(objective, optimizer_of, n, *layout, bool(units) and not is_short, cells))
+    shapes = (params, streaming.example(data))
+    fingerprint = _fingerprint(objective, optimizer_of, *shapes, dict(settings or {}))
+    plain_chunks = summation.plain_chunks(units) if units and not is_short else 0
+    return _engine(Design(objective, optimizer_of, n, *layout, fingerprint, plain_chunks, cells))
 
 
 def placed(mesh: Mesh | None, data: Any) -> Any:
@@ -208,9 +236,9 @@ class Engine:
             return self._adding(sums, fetched, (number, resident, params, drawn, dials))
 
         zeros = functools.partial(self._zeroing(structure, *shapes), params)
-        longest = summation.PLAIN_CHUNKS if self.design.is_compensated else rounds
+        longest = self.design.plain_chunks or rounds
         blocks = lanes.sum_chunks(add_chunk, zeros, rounds, longest, is_serial=bool(mesh))
-        return functools.reduce(functools.partial(_joined, self.design.is_compensated), blocks)
+        return functools.reduce(functools.partial(_joined, bool(self.design.plain_chunks)), blocks)
 
     def _each(self, f: Callable[..., Any], *shared: Any) -> Callable[..., Any]:
         part = functools.partial(f, *shared)
@@ -230,7 +258,8 @@ class Engine:
         return drawn, -(-drawn.marks.ends[..., -1].max() // in_a_round), step + 1
 
     def _zeros(self, example: Any, params: Any) -> Sums:
-        return self._each(mechanism.zero_sums, self.design.objective, example)(params)
+        shared = (self.design.objective, self.design.chunk_size, example)
+        return self._each(mechanism.zero_sums, *shared)(params)
 
     def _rows(self, round_number: Any, drawn: Drawn) -> jax.Array:
         number = self._chunk_number(round_number)
@@ -260,9 +289,8 @@ class Engine:
             return self._add(sums, nothing, number, resident, state.params, drawn, dials)
 
         zeros = self._zeros(streaming.example(data), state.params)
-        if not self.design.is_compensated:
+        if not (chunks := self.design.plain_chunks):
             return jax.lax.fori_loop(0, rounds, add_chunk, zeros), drawn
-        chunks = summation.PLAIN_CHUNKS
 
         def add_block(number: jax.Array, total: Sums) -> Sums:
             span = (number * chunks, jnp.minimum((number + 1) * chunks, rounds))

@@ -14,10 +14,10 @@ from flax import nnx
 
 from dpshift import checks
 from dpshift.checks import DpshiftError
-from dpshift.privacy import clipping, keys
+from dpshift.privacy import batchnorm, clipping, keys
 from dpshift.privacy.plan import Plan
 from dpshift.training import devices as meshes
-from dpshift.training import group_dro, mechanism, row_checks
+from dpshift.training import group_dro, mechanism, row_checks, streaming
 from dpshift.training import network as networks
 from dpshift.training.frozen import Frozen
 from dpshift.training.losses import (
@@ -159,6 +159,8 @@ class Job:
         if self.loss is not cross_entropy and math.isfinite(run.plan.clip_norm):
             start = self.begin(run)[1]
             start = {name: x for name, x in start.items() if name != group_dro.WEIGHTS}
+            example = streaming.example(self.data)
+            batchnorm.refuse_updates(self.example_loss, start, example, jax.random.key(0))
             row_checks.check_loss(self.example_loss, self._frozen, start, self.data)
 
     def check_optimizer(self, of: OptimizerOf, run: StackedRun) -> None:

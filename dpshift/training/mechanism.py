@@ -16,7 +16,7 @@ from dpshift.checks import DpshiftError
 from dpshift.privacy import clipping, keys, noise, sampling
 from dpshift.privacy.onepass.factors import widen
 from dpshift.privacy.plan import Plan
-from dpshift.privacy.summation import Total
+from dpshift.privacy.summation import BLOCK_ROWS, Total
 from dpshift.training import streaming
 from dpshift.training.frozen import Frozen
 from dpshift.training.roster import Roster, Shared
@@ -206,11 +206,10 @@ def check_updates(optimizer: optax.GradientTransformation, trainable: Any) -> No
 
 
 def draw(num_examples: int, roster: Roster, dials: Dials, step: jax.Array) -> Drawn:
-    key = jax.random.fold_in(jax.random.fold_in(dials.key, dials.stream), step)
-    sampling_key, loss_key, noise_key = jax.random.split(key, 3)
+    sampling_key, loss_key, noise_key = keys.of_step(dials.key, dials.stream, step)
     marks = sampling.draw(sampling_key, num_examples, dials.rates, *roster)
     marks = marks._replace(ends=marks.ends * (step < dials.until))
-    return Drawn(marks, keys.ordinary(loss_key), noise_key)
+    return Drawn(marks, loss_key, noise_key)
 
 
 def in_cells(num_examples: int, cells: int, block: int, roster: Roster, drawn: Drawn) -> Drawn:
@@ -224,11 +223,12 @@ def chunk_rows(size: int, number: Any, drawn: Drawn) -> tuple[jax.Array, jax.Arr
     return drawn.marks.rows(number * size + jnp.arange(size))
 
 
-def zero_sums(objective: Objective, example: Any, params: Any) -> Sums:
+def zero_sums(objective: Objective, size: int, example: Any, params: Any) -> Sums:
     arguments = (params, example, jax.eval_shape(jax.random.key, 0))
     shapes = (objective.frozen.trainable(params), jax.eval_shape(objective.loss, *arguments))
     grads, outputs = jax.tree.map(lambda x: widen(jnp.zeros(x.shape, x.dtype)), shapes)
-    return Sums(Total((grads, jnp.float32(0))), outputs, jnp.int32(0))
+    sums = Sums(Total((grads, jnp.float32(0))), outputs, jnp.int32(0))
+    return with_low_part(sums) if objective.method and size > BLOCK_ROWS else sums
 
 
 def joined(is_compensated: bool, total: Sums, block: Sums) -> Sums:
@@ -236,7 +236,7 @@ def joined(is_compensated: bool, total: Sums, block: Sums) -> Sums:
     if not is_compensated:
         return jax.tree.map(jnp.add, total, block)
     rest = jax.tree.map(jnp.add, total[1:], block[1:])
-    return Sums(total.clipped.plus(block.clipped.high), *rest)
+    return Sums(total.clipped.plus(block.clipped), *rest)
 
 
 def with_low_part(sums: Sums) -> Sums:
@@ -285,24 +285,21 @@ def add_chunk(
 
     if objective.method is None:
         grads, outputs = jax.grad(summed_loss, has_aux=True)(trainable)
-        dropped, unused = jnp.int32(0), jnp.float32(0)
+        # A chunk of padding alone repeats a row that was not drawn, and zero times NaN is NaN.
+        grads = jax.tree.map(lambda g: jnp.where(mask[0], g, 0), grads)
+        clipped, dropped = Total((grads, jnp.float32(0))), jnp.int32(0)
     else:
         clip_norm = share_of(batch, jnp.asarray(dials.clip_norm))
-        grads, info = clipping.clipped_grad_sum(
-            loss,
-            trainable,
-            (batch, row_keys),
-            clip_norm=clip_norm,
-            mask=mask,
-            method=objective.method,
-            has_aux=True,
+        total, info = clipping.clipped_total(
+            loss, trainable, (batch, row_keys), clip_norm, mask, objective.method, None, True
         )
         is_dropped = mask & ~jnp.isfinite(info.norms)
         outputs, dropped = info.aux, jnp.sum(is_dropped)
-        unused = Total(jnp.where(is_dropped, clip_norm, 0.0)).over_blocks().rounded()
-    # A chunk of padding alone repeats a row that was not drawn, and zero times NaN is NaN.
-    grads = grads if objective.method else jax.tree.map(lambda g: jnp.where(mask[0], g, 0), grads)
-    addends = Sums(Total((grads, unused)), jax.tree.map(masked_sum, outputs), dropped)
+        unused = Total(jnp.where(is_dropped, clip_norm, 0.0)).over_blocks()
+        clipped = Total((total.high, unused.high), (total.low, unused.low))
+        if total.low is None:
+            clipped = Total((total.high, unused.rounded()))
+    addends = Sums(clipped, jax.tree.map(masked_sum, outputs), dropped)
     return jax.tree.map(lambda total, x: total + x.astype(total.dtype), sums, addends)
 
 

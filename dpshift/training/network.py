@@ -31,6 +31,7 @@ class Network:
     """A model's structure. Its variables are a dict whose "params" entry alone is trained."""
 
     apply_fn: Callable[[Any, jax.Array, jax.Array | None], Any]
+    fingerprint: str = ""
 
     def apply(self, variables: Any, x: jax.Array, key: jax.Array | None = None) -> Any:
         """The outputs for a batch: in training mode with a key, in evaluation mode without."""

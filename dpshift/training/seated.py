@@ -87,4 +87,4 @@ class Seated:
         variables = stack.variables(seat, best=self.has_best)
         plan, history = self.run.plan, tuple(self.history)
         record = (plan, history, self.kept, stack.has_diverged(seat), dropped_share(plan, history))
-        return Trained(job.network, variables, *record, self.keys, bool(job.validation))
+        return Trained(stack.network, variables, *record, self.keys, bool(job.validation))

@@ -101,6 +101,8 @@ def chunk_size(
     `units` is the batch's size in rows or persons, where it is laid out in cells.
     """
     fits = _room(cost) / (width * cost.example)
+    if units and hardware.is_cpu():  # which gains nothing from several blocks side by side
+        fits = min(fits, summation.BLOCK_ROWS)
     sizes = np.unique([m * 2**e for m in range(1, 33) for e in range(2, 14)] + [2])
     sizes = sizes[sizes <= fits] if fits >= 2 else np.ones(1, int)
     # A stack takes as many rounds as its largest draw needs.

@@ -27,6 +27,7 @@ class Stack:
         self._shapes = jax.eval_shape(lambda: job.begin(like)[1])
         self._objective = job.objective(like.plan, self._shapes)
         self._cost = engine.footprint(self._objective, self._shapes, job.rows)
+        self._settings = like.settings
         self._batch_rows = job.batch_rows(like.plan)
         self._progress: Any = None
         self._dials: Any = None
@@ -45,7 +46,14 @@ class Stack:
         """Sets the number of seats, which is part of the compiled program."""
         job, self.width = self._job, width
         parts = (self._objective, self._optimizer_of, self._plan, self._shapes, job.rows)
-        self._engine = engine.build(*parts, width=width, averaging=job.averaging, mesh=job.mesh)
+        self._engine = engine.build(
+            *parts, width=width, averaging=job.averaging, mesh=job.mesh, settings=self._settings
+        )
+
+    @property
+    def network(self) -> Network:
+        """One whose compiled predictions serve no model that computes something else."""
+        return dataclasses.replace(self._job.network, fingerprint=self._engine.design.fingerprint)
 
     def keep_only(self, seats: list[int]) -> None:
         kept = np.array(seats) if len(seats) > 1 else seats[0]
@@ -104,13 +112,13 @@ class Stack:
         return tally.reshape(self.width, -1).astype(float)
 
     def validation_losses(self) -> np.ndarray:
-        job, network = self._job, self._job.network
+        job, network = self._job, self.network
         assert job.validation
         x, y = job.validation
         network = Network(_Abreast(network)) if self.width > 1 else network
         outputs = batched_outputs(network, _variables(self._progress), x, models=self.width)
         outputs = outputs if self.width > 1 else jax.tree.map(lambda x: x[:, None], outputs)
-        losses = _mean_losses(job.loss, outputs, y)
+        losses = _mean_losses(job.loss, self.network, outputs, y)
         # Processes that disagreed in the last digit could stop apart, and wait for ever.
         return np.asarray(devices.agreed(job.mesh, losses), float)
 
@@ -171,8 +179,9 @@ def _variables(progress: Progress) -> dict[str, Any]:
     return jax.tree.map(jnp.copy, kept)
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _mean_losses(loss: Loss, outputs: Any, y: jax.Array) -> jax.Array:
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _mean_losses(loss: Loss, _: Network, outputs: Any, y: jax.Array) -> jax.Array:
+    """The network's fingerprint covers the loss too."""
     losses = jax.vmap(jax.vmap(loss), (1, None))(outputs, y)
     return losses.reshape(len(losses), -1).mean(axis=1)
 

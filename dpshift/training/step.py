@@ -69,8 +69,8 @@ class PrivateStep:
         frozen = Frozen.resolve(self.frozen, params)
         mechanism.check_updates(self.optimizer, frozen.trainable(params))
         state = mechanism.start(frozen, self.optimizer, params)
-        state = state._replace(nonce=keys.one_for_each(keys.new_nonce(), params))
-        return jax.tree.map(jax.numpy.copy, state) if self.donate else state
+        state = jax.tree.map(jax.numpy.copy, state) if self.donate else state
+        return state._replace(nonce=keys.one_for_each(keys.new_nonce(), params))
 
     def place(self, data: Any) -> Any:
         """`data` on the step's devices. Otherwise it is copied there on every call."""
@@ -104,12 +104,11 @@ class PrivateStep:
             meshes.check_same(mesh, "their plans or chunks", repr(plan), runner.design.layout)
             key, state, roster = meshes.spread(mesh, meshes.agreed(mesh, (key, state, roster)))
         taken, nonce = self._steps_taken(state), state.nonce
-        is_direct = taken is not None and not keys.is_tracing()
-        if taken is not None and is_direct and taken >= plan.steps:
+        if taken is not None and taken >= plan.steps and not keys.is_tracing():
             raise DpshiftError(f"the plan's {plan.steps} steps are spent; more would cost privacy")
         run = None
         if keys.is_secret(key):
-            if taken is not None and is_direct and not isinstance(nonce, jax.core.Tracer):
+            if taken is not None and not isinstance(nonce, jax.core.Tracer):
                 run = _unspent(nonce, taken)
             key = self._key_of_run(key, keys.one_for_each(nonce, state, data, roster))
         dials, bare = self._dials(key, runner), state._replace(nonce=None)
@@ -186,7 +185,7 @@ class PrivateStep:
 def _unspent(nonce: jax.Array, taken: int) -> bytes:
     """The name of the state's run, unless a step has been taken from that state already."""
     run = np.asarray(nonce).tobytes()
-    if _STEPS_TAKEN.get(run, 0) > taken:
+    if _STEPS_TAKEN.get(run, 0) > taken and not keys.is_tracing():
         raise DpshiftError(
             "a step was already taken from this state, and another would repeat its noise; go on "
             "from the state that the step returned, or start a new run with init"

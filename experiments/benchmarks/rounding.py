@@ -69,7 +69,7 @@ def _grid_errors(place: float) -> np.ndarray:
     ends = stats.norm.sf((points[[-1, 0]] + [2, -2]) / scale) * 2**32
     high = 2 * np.arange(*ends.astype(int), dtype=np.uint32)
     low = np.random.default_rng(0).integers(2**16, size=len(high), dtype=np.uint32) << 16
-    values = np.float64(jax.jit(noise.in_steps)(scale, high, low)).sum(axis=0) + 0.37
+    values = np.float64(jax.jit(noise.in_steps)(scale, high, low, 0 * low)).sum(axis=0) + 0.37
     found = [np.maximum(1 - abs(values - point), 0).sum() for point in points]
     return np.array(found) / (stats.norm.pdf(points - 0.37, scale=scale) * 2**32) - 1
 

@@ -38,12 +38,12 @@ def half_the_noise(patch, is_on=always):
 
 
 def no_clipping(patch, is_on=always):
-    real = clipping.clipped_grad_sum
+    real = clipping.clipped_total
 
-    def grad_sum(*arguments, clip_norm, **options):
-        return real(*arguments, clip_norm=jnp.where(is_on(), np.inf, clip_norm), **options)
+    def total(loss, params, batch, clip_norm, *rest):
+        return real(loss, params, batch, jnp.where(is_on(), np.inf, clip_norm), *rest)
 
-    patch.setattr(clipping, "clipped_grad_sum", grad_sum)
+    patch.setattr(clipping, "clipped_total", total)
 
 
 def reused_key(patch, is_on=always):
@@ -116,7 +116,7 @@ def unrounded_noise(patch):
 def one_running_sum(patch):
     """Each chunk is added to the whole sum so far."""
     real = engine.Design
-    patch.setattr(engine, "Design", lambda *fields: real(*fields[:-2], False, 1))
+    patch.setattr(engine, "Design", lambda *fields: real(*fields[:-2], 0, 1))
 
 
 def half_the_release_noise(patch):

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import dpshift
-from dpshift.privacy import bits, chacha, keys
+from dpshift import hardware
+from dpshift.privacy import chacha, keys
 
 
 def words(text):
@@ -17,11 +18,6 @@ def words(text):
 
 def key_of(data):
     return jax.random.wrap_key_data(data, impl=chacha.KIND)
-
-
-@pytest.fixture(params=["cpu", "accelerator"])
-def either_code(request, monkeypatch):
-    monkeypatch.setenv("DPSHIFT_TUNE_FOR", request.param)
 
 
 def test_the_block_function_gives_the_vector_of_section_2_3_2():
@@ -42,18 +38,29 @@ def test_the_block_function_gives_the_vector_of_section_2_3_2():
         ("00ff" + "00" * 30, 2, "72d54dfbf12ec44b362692df94137f328fea8da73990265ec1bbbea1ae9af0ca"),
     ],
 )
-def test_a_key_s_bits_are_the_vectors_of_appendix_a_1(either_code, key, block, start):
-    (found,) = bits.words(key_of(words(key)), 1, 1000)
+@pytest.mark.parametrize("count", [64, 2000, 70_000], ids=["rows", "words", "OpenSSL"])
+def test_a_key_s_bits_are_the_vectors_of_appendix_a_1(key, block, start, count):
+    found = jax.random.bits(key_of(words(key)), (count,))
     assert np.asarray(found[16 * block :][:8]).tobytes().hex() == start
 
 
-def test_openssl_and_xla_give_one_stream_in_any_part_and_under_vmap(either_code):
-    data = jnp.arange(24, dtype=jnp.uint32).reshape(3, 8)
-    inputs = jnp.zeros((4, 2500), jnp.uint32).at[0].set(jnp.arange(2500, dtype=jnp.uint32))
-    expected = jax.vmap(chacha.blocks, (0, None))(data, inputs).reshape(3, 2, 20_000)
-    found = jax.vmap(lambda key: jnp.stack(bits.words(key, 2, 20_000, range(7, 19_000))))
-    np.testing.assert_array_equal(jax.jit(found)(key_of(data)), expected[..., 7:19_000])
-    np.testing.assert_array_equal(jax.random.bits(key_of(data[1]), (2, 20_000)), expected[1])
+def test_openssl_and_xla_give_one_stream_from_any_block_and_under_vmap(monkeypatch):
+    data, firsts, found = jnp.arange(24, dtype=jnp.uint32).reshape(3, 8), jnp.array([0, 7, 99]), []
+    for kind in hardware.KINDS:
+        monkeypatch.setenv(hardware.VARIABLE, kind)
+        streams = jax.jit(jax.vmap(lambda key, first: chacha.stream(key, first, 70_001)))
+        assert ("callback" in streams.lower(data, firsts).as_text()) == (kind == "cpu")
+        found.append(streams(data, firsts))
+    np.testing.assert_array_equal(*found)
+    np.testing.assert_array_equal(found[0][1, :16], chacha.stream(data[1], 0, 128)[112:])
+
+
+def test_a_step_s_keys_are_its_own():
+    key = dpshift.secret_key()
+    made = [keys.of_step(key, *numbers) for numbers in ((0, 0), (0, 1), (1, 0))]
+    assert [keys.is_secret(own) for own in made[0]] == [True, False, True]
+    seen = np.concatenate([jax.random.key_data(own) for three in made for own in three])
+    assert len(np.unique(seen)) == 3 * 18
 
 
 def test_a_secret_key_has_256_bits_from_the_system():

@@ -48,11 +48,18 @@ def test_the_bits_are_jax_s_own(key):
     np.testing.assert_array_equal(bits.words(key, 2, 1001, range(7, 500)), expected[:, 7:500])
 
 
-def test_a_large_model_s_pieces_of_noise_are_one_draw(monkeypatch):
-    monkeypatch.setattr(noise, "_PIECE", 10)
-    sizes = (0, 4, 7, 0, 25, 10, 3, 0)
-    noisy = dpshift.add_noise(KEY, [jnp.zeros(size) for size in sizes], 1.0)
-    np.testing.assert_array_equal(np.concatenate(noisy), dpshift.add_noise(KEY, jnp.zeros(49), 1.0))
+@pytest.mark.parametrize("is_secret", [False, True])
+def test_no_two_values_of_a_large_model_share_their_random_words(monkeypatch, is_secret):
+    monkeypatch.setattr(noise, "_PIECE", 200)
+    monkeypatch.setattr(noise, "_TILE", 128)
+    tree = [
+        jnp.full(size, n * 2.0**-20) for n, size in enumerate((0, 4, 7, 0, 300, 256, 150, 99, 3))
+    ]
+    draw = jax.jit(lambda key, tree: noise.noisy_total(key, Total(tree, tree), 1.0, finer=12))
+    noisy = draw(secret(1) if is_secret else KEY, tree)
+    values = np.concatenate([x - 2 * start for x, start in zip(noisy, tree, strict=True)])
+    assert np.mean(np.diff(np.sort(values)) < 1e-6) < 0.003
+    assert stats.kstest(values, stats.norm.cdf).pvalue > 0.01
     assert dpshift.add_noise(KEY, {}, 1.0) == {}
 
 
@@ -109,7 +116,7 @@ def test_each_point_of_the_grid_has_the_gaussian_s_probability(place):
     ends = stats.norm.sf((points[[-1, 0]] + [2, -2]) / scale) * 2**32
     high = 2 * np.arange(*ends.astype(int), dtype=np.uint32)
     low = np.random.default_rng(0).integers(2**16, size=len(high), dtype=np.uint32) << 16
-    whole, rest = jax.jit(noise.in_steps)(scale, high, low)
+    whole, rest = jax.jit(noise.in_steps)(scale, high, low, 0 * low)
     values = np.float64(whole) + np.float64(rest)
     for total in (0, 0.37):
         found = [np.maximum(1 - abs(values + total - point), 0).sum() for point in points]

@@ -115,15 +115,21 @@ def test_blocks_add_up_with_twice_float32_s_digits(way):
         if way == "over blocks":
             return Total(blocks).over_blocks()
         start = Total(jnp.zeros(5), jnp.zeros(5))
-        return jax.lax.scan(lambda total, x: (total.plus(x), None), start, blocks)[0]
+        return jax.lax.scan(lambda total, x: (total.plus(Total(x)), None), start, blocks)[0]
 
     found, exact = np.float64(add_up(blocks)).sum(axis=0), list(map(math.fsum, blocks.T))
     np.testing.assert_allclose(found, exact, rtol=1e-11)
 
 
-def test_rounding_is_paid_for_in_noise():
-    plan = Plan(num_examples=2**17, batch_size=2**17, steps=1, noise_multiplier=2, clip_norm=3)
-    assert plan.noise_stddev == pytest.approx(6 * 1.0743, rel=1e-3)
-    step = PrivateStep(lambda w, x: w[x, 0], KEEP, plan)
-    state, _ = step(jax.random.key(0), step.init(jnp.zeros((20_000, 1))), jnp.zeros(2**17, int))
-    assert np.std(state.opt_state[1:]) * 2**17 == pytest.approx(plan.noise_stddev, rel=0.015)
+@pytest.mark.parametrize("batch", [300, 5000, 10**5, 10**8])
+def test_the_extra_noise_is_small_at_any_batch_size(batch):
+    plan = Plan(num_examples=10**8, batch_size=batch, steps=1, noise_multiplier=2, clip_norm=3)
+    assert 1.009 < plan.noise_stddev / 6 < 1.012
+
+
+def test_a_step_adds_the_extra_noise():
+    plan = Plan(num_examples=400, batch_size=400, steps=1, noise_multiplier=2, unit="person")
+    step, ids = PrivateStep(lambda w, x: w[x, 0], KEEP, plan), np.arange(400)
+    state, _ = step(jax.random.key(0), step.init(jnp.zeros((300_000, 1))), 0 * ids, units=ids)
+    assert plan.noise_stddev > 2.04
+    assert np.std(state.opt_state[1:]) * 400 == pytest.approx(plan.noise_stddev, rel=0.005)

@@ -15,7 +15,7 @@ import dpshift
 from dpshift import DpshiftError
 from dpshift.privacy import keys, scores
 from dpshift.privacy.search import COMPOSITION, RANDOM_STOPPING, Search
-from dpshift.release import training
+from dpshift.release import journal, training
 
 PERSONS = np.arange(200) // 2
 MANY_RATES = [0.1 * number for number in range(1, 21)]
@@ -32,13 +32,13 @@ def kernel(released):
 @pytest.fixture
 def runs(monkeypatch):
     """The run, the rows and the persons of each call of the trainer."""
-    seen, train = [], training.train_stacked
+    seen, train = [], training.trained_runs
 
-    def recording(runs, model, data, **options):
-        seen.append((runs[0], data[0], options["units"]))
-        return train(runs, model, data, **options)
+    def recording(job, optimizer, runs, *rest):
+        seen.append((runs[0], np.asarray(job.data[0][:]), job.roster.owners))
+        return train(job, optimizer, runs, *rest)
 
-    monkeypatch.setattr(training, "train_stacked", recording)
+    monkeypatch.setattr(training, "trained_runs", recording)
     return seen
 
 
@@ -51,7 +51,7 @@ def test_it_learns_within_the_epsilon_of_the_plan_that_ran(release, data, runs, 
     )
     assert 7.9 < spent == released.guarantee.epsilon <= 8
     assert released.run_guarantee == released.guarantee
-    for words in ("one row", "add/remove", "Threefry", "not cryptographic", "floating-point"):
+    for words in ("one row", "add/remove", "ChaCha20", "256-bit", "low bits show nothing"):
         assert words in released.statement
 
 
@@ -247,6 +247,7 @@ def with_cell(array, value):
         (lambda x, y: {"data": (x.astype(str), y)}, "give numbers"),
         (lambda x, y: {"data": (x, with_cell(y, "maybe"))}, "the label of row 7 is not among"),
         (lambda x, y: {"data": (x, np.arange(200)), "classes": None}, "from 0 to 1"),
+        (lambda x, y: {"model": nn.Sequential([nn.Dense(2), lambda x: [x, x]])}, "several outputs"),
         (lambda x, y: {"classes": None}, "declare named labels"),
         (lambda x, y: {"classes": "no,yes"}, "classes must list"),
         (lambda x, y: {"classes": ["no", "yes", "maybe"]}, "2 outputs for 3 classes"),
@@ -267,6 +268,39 @@ def test_bad_input_is_refused_before_any_step(release, data, runs, change, messa
     with pytest.raises(DpshiftError, match=message):
         release(**change(*data))
     assert not runs
+
+
+def test_a_loss_that_is_always_nan_is_refused_before_any_step(release, trainings):
+    with pytest.raises(DpshiftError, match="every made-up row"):
+        release(loss=lambda output, y: output[0] * np.nan)
+    assert not trainings
+
+
+def test_a_loss_that_fails_on_most_rows_gives_no_model(release, data):
+    def loss(output, y):
+        return output[0] * jnp.where(y == 0, np.nan, 1)
+
+    with pytest.raises(DpshiftError, match=r"about [89].% of the examples had NaN"):
+        release((data[0], np.where(np.arange(200) < 180, "no", "yes")), loss=loss)
+
+
+def test_a_model_with_several_outputs_is_released_whole(release, data, tmp_path):
+    def loss(outputs, y):
+        return outputs[0]["size"] + outputs[0]["logits"][y]
+
+    model = nn.Sequential([nn.Dense(2), lambda x: [{"logits": x, "size": jnp.sum(x**2)}]])
+    options = {"loss": loss, "classes": None, "score": lambda *both: jnp.exp(-loss(*both))}
+    released = release((data[0], np.int32(data[1] == "yes")), model, clip_norm=[1, 2], **options)
+    released.save(tmp_path / "m.npz")
+    (outputs,) = dpshift.load_model(tmp_path / "m.npz", model=model).outputs(data[0])
+    np.testing.assert_allclose(outputs["size"], np.sum(outputs["logits"] ** 2, axis=1), rtol=1e-4)
+
+
+def test_removing_a_checkpoint_leaves_the_files_of_others(release, tmp_path):
+    release(checkpoint=(folder := tmp_path / "run"))
+    (folder / "notes.txt").write_text("mine")
+    journal.remove(folder)
+    assert [path.name for path in folder.iterdir()] == ["notes.txt"]
 
 
 def test_a_weak_budget_gets_a_warning(release):

@@ -10,6 +10,7 @@ import dpshift
 from dpshift import DpshiftError, default_config, run_study
 from dpshift.cli import main, report
 from dpshift.studies import config, pipeline
+from dpshift.studies.runs import OwnParts
 
 DIGITS = dpshift.load_dataset("digits")
 GROUPED = DIGITS.changed(
@@ -67,8 +68,9 @@ def settings(line):
 )
 def test_the_last_setting_is_named(line, parts):
     *_, name = given = settings(line)
+    own = {part: value for part, value in parts.items() if part != "dataset"}
     with pytest.warns(UserWarning, match=f"^not used, since .*: .*{re.escape(name)}"):
-        pipeline.prepare(given | parts, None)
+        pipeline.prepare(given, None, parts.get("dataset"), OwnParts(**own))
 
 
 def test_a_part_or_a_peer_that_nothing_would_run_is_named():

@@ -72,6 +72,18 @@ def in_the_user_s_own_shard_map(devices, check_vma=False):
     return ravel_pytree(jax.jit(sharded)(w, X))[0]
 
 
+def under_secret_keys(devices):
+    """Each process has a key of its own, and fresh bits of its own."""
+    sgd, key = optax.sgd(1.0), dpshift.secret_key()
+    linear = dpshift.models.LogisticRegression(2)
+    trained = dpshift.train(key, linear, (X, Y), plan=PLAN, optimizer=sgd, devices=devices)
+    step = dpshift.PrivateStep(loss, sgd, PLAN, devices=devices)
+    state = step.init({"kernel": jnp.zeros((36, 3)), "bias": jnp.zeros(3)})
+    for _ in range(2):
+        state, _ = step(key, state, X)
+    return ravel_pytree(jax.tree.map(np.asarray, (trained.variables, state.params)))[0]
+
+
 def refusal(data, chunk_size):
     step = dpshift.PrivateStep(
         loss, optax.sgd(1.0), PLAN, chunk_size=chunk_size, devices=jax.devices()
@@ -98,6 +110,7 @@ if __name__ == "__main__":
         )
     found = results(Path(folder), jax.devices(), number)
     if job:
+        found["secret"] = under_secret_keys(jax.devices())
         found["refusals"] = [refusal(X + number, 4), refusal(X, 4 + number)]
     else:
         found["own"] = in_the_user_s_own_shard_map(jax.devices())

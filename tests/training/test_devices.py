@@ -38,6 +38,8 @@ def test_four_devices_and_two_processes_equal_one_device(on_one_device, processe
     (tmp_path / "0.npz").unlink()
     address = processes.free_address()
     processes.finish(*[processes.start(SCRIPT, tmp_path, 1, address, n) for n in (0, 1)])
+    with np.load(tmp_path / "0.npz") as first:
+        expected = expected | {"secret": first["secret"]}
     for number in (0, 1):
         assert_equal(tmp_path / f"{number}.npz", expected)
         with np.load(tmp_path / f"{number}.npz") as found:

@@ -33,6 +33,6 @@ def test_a_task_with_one_of_the_host_s_cores_uses_and_records_one(monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {5}, raising=False)
     monkeypatch.setattr(hardware, "cores", hardware.cores.__wrapped__)
     threads = set()
-    lanes.sum_chunks(lambda _, sums: threads.add(threading.get_ident()) or sums, jnp.zeros(()), 20)
+    list(lanes.sum_chunks(lambda *_: threads.add(threading.get_ident()), lambda: None, 20, 20))
     assert threads == {threading.get_ident()}
     assert store.environment()["hardware"]["cpu_cores"] == 1

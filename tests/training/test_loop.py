@@ -140,6 +140,24 @@ def test_rows_that_the_loss_cannot_score_are_reported_by_a_noisy_count(recwarn):
     assert trained.dropped == pytest.approx(0.3, abs=0.03)
 
 
+def test_a_value_that_the_loss_or_the_optimiser_reads_may_change_between_runs():
+    values = {"target": np.ones(2, np.float32), "rate": 0.3}
+    optimizer = optax.sgd(lambda _: values["rate"])
+
+    def loss(output, y):
+        return jnp.sum(jnp.square(output - values["target"]))
+
+    def outputs():
+        trained = train(plan=ORDINARY, loss=loss, optimizer=optimizer, validation=(X, Y))
+        return trained.outputs(X).mean(), trained.history[-1].validation_loss
+
+    assert outputs() == pytest.approx((1, 0), abs=0.05)
+    values["target"] = np.full(2, -3, np.float32)
+    assert outputs() == pytest.approx((-3, 0), abs=0.05)
+    values["rate"] = 0.0
+    assert abs(outputs()[0]) < 0.5
+
+
 class TwoHeads(nn.Module):
     @nn.compact
     def __call__(self, x):
