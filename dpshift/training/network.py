@@ -145,7 +145,8 @@ class _Nnx:
 def _rekey(model: nnx.Module, key: jax.Array) -> None:
     streams = [node for _, node in nnx.iter_graph(model) if isinstance(node, nnx.RngStream)]
     for number, stream in enumerate(streams):
-        stream.key[...] = jax.random.split(jax.random.fold_in(key, number), stream.key.shape)
+        # Replaced whole, since the model's own key may be of another kind.
+        stream.key.set_value(jax.random.split(jax.random.fold_in(key, number), stream.key.shape))
 
 
 def _split_nnx(model: nnx.Module) -> tuple[Network, dict[str, Any]]:

@@ -1,7 +1,9 @@
 import dataclasses
 import functools
 import os
+import shutil
 import stat
+from pathlib import Path
 
 import flax.linen as nn
 import jax
@@ -294,6 +296,16 @@ def test_a_model_with_several_outputs_is_released_whole(release, data, tmp_path)
     released.save(tmp_path / "m.npz")
     (outputs,) = dpshift.load_model(tmp_path / "m.npz", model=model).outputs(data[0])
     np.testing.assert_allclose(outputs["size"], np.sum(outputs["logits"] ** 2, axis=1), rtol=1e-4)
+
+
+def test_a_search_that_began_under_threefry_goes_on_and_says_so(release, tmp_path):
+    folder = shutil.copytree(Path(__file__).with_name("journal_1"), tmp_path / "run")
+    x, shares = np.sin(np.arange(800, dtype=np.float32) ** 2).reshape(200, 4), []
+    options = {"classes": None, "learning_rate": [0.1, 0.2], "on_progress": shares.append}
+    released = release((x, (x[:, 0] > 0).astype(int)), checkpoint=folder, **options)
+    assert min(shares) > 0.5
+    released.save(tmp_path / "m.npz")
+    assert "Threefry" in dpshift.load_model(tmp_path / "m.npz").statement
 
 
 def test_removing_a_checkpoint_leaves_the_files_of_others(release, tmp_path):

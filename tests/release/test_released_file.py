@@ -43,6 +43,7 @@ def test_a_version_1_file_predicts_as_it_did(capsys):
     assert released.predict(TABLE).tolist() == [row["prediction"] for row in expected]
     assert released.guarantee.epsilon == pytest.approx(4, rel=0.02)
     assert released.guarantee.unit == "all rows of one patient"
+    assert "not cryptographic" in released.statement  # as was true of its noise
     assert released.run_guarantee.epsilon < 3
 
 

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import nnx
 
 import dpshift
 from dpshift import DpshiftError, Plan, PrivateStep, StackedRun
@@ -39,6 +40,15 @@ def test_runs_of_train_that_are_given_one_secret_key_share_no_noise():
     kernels = [[m.variables["params"]["Dense_0"]["kernel"] for m in (t.at(0), t)] for t in models]
     assert_unrelated([end - start for start, end in kernels])
     assert all(model.guarantee == PLAN.guarantee() for model in models)
+
+
+def test_an_nnx_model_that_was_built_from_a_secret_key_trains_and_resumes(tmp_path):
+    rngs = nnx.Rngs(KEY)
+    model = nnx.Sequential(nnx.Dropout(0.5, rngs=rngs), nnx.Linear(20, 2, rngs=rngs))
+    options = {"plan": PLAN, "optimizer": SGD, "checkpoint": tmp_path / "run.npz"}
+    first, again = (dpshift.train(KEY, model, (X[:150], Y[:150]), **options) for _ in range(2))
+    np.testing.assert_array_equal(first.outputs(X), again.outputs(X))
+    assert again.guarantee == PLAN.guarantee()
 
 
 def first_step(params, rows):
