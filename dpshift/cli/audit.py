@@ -20,7 +20,7 @@ none of your data. The exit status is 1 if a claim is refuted. Without a NAME it
 
 def run(command: str, argv: Sequence[str]) -> None:
     values = flags.FlagValues()
-    about = "take few trials: about 2 minutes in place of 8"
+    about = "take few trials: about 2 minutes in place of 10"
     flags.DEFINE_boolean("quick", False, about, flag_values=values)
     about = "on each neighbour; it raises a slow mechanism's number only if that is named"
     flags.DEFINE_string("trials", None, about, flag_values=values)
