@@ -110,7 +110,8 @@ def _pieces(sizes: list[int]) -> Iterator[tuple[int, list[int]]]:
 
     Many small leaves compile faster together, and a large model needs less memory in pieces.
     """
-    start, count, members = 0, 0, []
+    members: list[int] = []
+    start, count = 0, 0
     for number, size in enumerate(sizes):
         members, count = [*members, number], count + size
         if number + 1 == len(sizes) or max(count, sizes[number + 1]) >= _PIECE:
