@@ -68,8 +68,7 @@ def run(command: str, argv: Sequence[str]) -> None:
     named |= {name: values[name].value for name in judging}
     named |= {f"data.{name}": values[name].value for name in _COLUMN_FLAGS}
     named |= {f"data.{name}": value for name, value in table_flags.given(values).items()}
-    typed = overrides | {name: value for name, value in named.items() if value is not None}
-    settings = settings | typed
+    settings |= overrides | {name: value for name, value in named.items() if value is not None}
     if settings.setdefault("study", command) != command:
         raise DpshiftError(f"this config is for `dpshift {settings['study']}`, not {command}")
     if values.out:

@@ -85,17 +85,15 @@ class AdaptiveMarginClassifier(ClassifierMixin, BaseEstimator):
 
     def fit(self, X: Matrix, y: Any, groups: Any = None) -> Self:
         """`groups` names each row's person, and makes the person the unit of privacy."""
-        gaussian_mu(self.epsilon, self.delta)  # checks both
+        mu = gaussian_mu(self.epsilon, self.delta)
         if self.method == "paper" and not self.rescale_columns:
             warnings.warn('not used, since "paper" rescales none: rescale_columns', stacklevel=2)
         with _without_cells():
             rows, y = check_X_y(X, y, estimator=self, **_VALIDATION)
         key, units = keys.key_from(self.random_state), _units(groups, len(y))
-        rows, set_aside, charges = as_matrix(rows), 0.0, []
         if self.classes is None:
-            set_aside = Count.delta_within(self.delta)
-        mu = gaussian_mu(self.epsilon, self.delta - set_aside)
-        if self.classes is None:
+            rows, set_aside = as_matrix(rows), Count.delta_within(self.delta)  # checks every row
+            mu = gaussian_mu(self.epsilon, self.delta - set_aside)
             key, count_key = jax.random.split(key)
             count = Count.within(mu, set_aside, units.count)
             classes, is_kept = _counted_classes(count_key, count, y, units)
@@ -103,7 +101,7 @@ class AdaptiveMarginClassifier(ClassifierMixin, BaseEstimator):
             units = units.keeping(is_kept)
             mu, charges = math.sqrt(mu**2 - count.mu**2), [count.charge]
         else:
-            classes = self._declared_classes()
+            classes, set_aside, charges = self._declared_classes(), 0.0, []
         model = fit_linear(
             key,
             rows,

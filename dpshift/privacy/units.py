@@ -16,7 +16,7 @@ class Units:
     Attributes:
       count: the number of units.
       index: each row's unit, from 0; None where each row is its own.
-      rows: without `index`, how many units are not blank, if any is. That is private.
+      rows: without `index`, how many units are not blank, where some may be. That is private.
     """
 
     count: int

@@ -296,9 +296,10 @@ def add_chunk(
         is_dropped = mask & ~jnp.isfinite(info.norms)
         outputs, dropped = info.aux, jnp.sum(is_dropped)
         unused = Total(jnp.where(is_dropped, clip_norm, 0.0)).over_blocks()
-        clipped = Total((total.high, unused.high), (total.low, unused.low))
         if total.low is None:
             clipped = Total((total.high, unused.rounded()))
+        else:
+            clipped = Total((total.high, unused.high), (total.low, unused.low))
     addends = Sums(clipped, jax.tree.map(masked_sum, outputs), dropped)
     return jax.tree.map(lambda total, x: total + x.astype(total.dtype), sums, addends)
 

@@ -43,7 +43,7 @@ def _check_finite(subject: str, rows: Any) -> None:
     if not jnp.issubdtype(rows.dtype, jnp.floating) or getattr(rows, "source_digest", None):
         return
     dtype, start = jax.dtypes.canonicalize_dtype(rows.dtype), 0
-    for block in _blocks(rows):
+    for block in lazy.blocks(lazy.as_rows(rows)):
         with np.errstate(over="ignore"):
             is_finite = np.isfinite(block.astype(dtype, copy=False))
         if not is_finite.all():
@@ -55,11 +55,7 @@ def _check_finite(subject: str, rows: Any) -> None:
         start += len(block)
 
 
-def _blocks(rows: Any) -> Any:
-    return lazy.blocks(rows if isinstance(rows, lazy.LazyRows) else np.asarray(rows))
-
-
-def made_up(like: Any, row: int) -> np.ndarray:
+def _made_up(like: Any, row: int) -> np.ndarray:
     """Values that no row decides: positive, and valid as labels or tokens."""
     wave = np.abs(np.sin(np.arange(1 + row, 1 + row + like.size) ** 1.5)).reshape(like.shape)
     if jnp.issubdtype(like.dtype, jnp.floating):
@@ -83,7 +79,7 @@ def check_loss(
         return jnp.array([jnp.isfinite(x).all() for x in jax.tree.leaves((value, grads))]).all()
 
     shapes = streaming.example(data)
-    rows = (jax.tree.map(lambda x, n=n: made_up(x, n), shapes) for n in range(_MADE_UP_ROWS))
+    rows = (jax.tree.map(lambda x, n=n: _made_up(x, n), shapes) for n in range(_MADE_UP_ROWS))
     if not any(is_finite(variables, example) for example in rows):
         raise DpshiftError(
             "the loss or its gradient is NaN or infinite on every made-up row that was tried, so "
@@ -118,7 +114,7 @@ def _digests(pair: tuple[Any, Any]) -> np.ndarray:
     def of(rows: Any, part: bytes) -> np.ndarray:
         digests = (
             hashlib.blake2b(row.tobytes(), digest_size=8, person=part).digest()
-            for block in _blocks(rows)
+            for block in lazy.blocks(lazy.as_rows(rows))
             for row in block.astype(np.float32)
         )
         return np.frombuffer(b"".join(digests), np.uint64)
