@@ -90,11 +90,15 @@ def own_folders(tmp_path_factory):
 
 @pytest.fixture(scope="session", autouse=True)
 def compiled_once(tmp_path_factory):
-    """Many tests compile the same programs, so all workers share one cache."""
+    """Many tests compile the same programs, so all workers share one cache.
+
+    `JAX_COMPILATION_CACHE_DIR` names one that outlives the run.
+    """
     folder = tmp_path_factory.getbasetemp()
     if "PYTEST_XDIST_WORKER" in os.environ:
         folder = folder.parent
-    jax.config.update("jax_compilation_cache_dir", str(folder / "compiled"))
+    kept = os.environ.get("JAX_COMPILATION_CACHE_DIR")
+    jax.config.update("jax_compilation_cache_dir", kept or str(folder / "compiled"))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
