@@ -13,6 +13,7 @@ import dpshift
 from dpshift import limits
 from dpshift.cli import main
 from dpshift.studies import config
+from dpshift.studies.methods import METHODS
 from dpshift.studies.registry import STUDIES
 
 ROOT = Path(__file__).parents[1]
@@ -109,9 +110,43 @@ def test_every_limit_is_stated():
             assert f"`{limit.variable}` | {limit.default:,} |" in PAGES["limits.md"]
 
 
+def documented_settings(manual):
+    """The dotted names in backticks. In "`a.b`, `c`", the second stands for `a.c`."""
+    found = set()
+    for listed in re.findall(r"`[\w.]+`(?:(?:,| and) `[\w.]+`)*", manual):
+        section = ""
+        for name in re.findall(r"`([\w.]+)`", listed):
+            if "." in name:
+                section, _, name = name.rpartition(".")
+            found.add(f"{section}.{name}".lstrip("."))
+    return found
+
+
+def undocumented_settings(names, manual):
+    found = documented_settings(manual)
+
+    def is_documented(name):
+        section, _, last = name.rpartition(".")
+        # One sentence says that the other methods repeat the settings of these two.
+        is_inherited = section in METHODS and section not in ("erm", "sl") and section in found
+        if is_inherited and {f"erm.{last}", f"sl.{last}"} & found:
+            return True
+        # `margin.planted.tried` is described as holding the same names as the base point.
+        return name in found or (section in found and name.replace(".tried.", ".base.") in found)
+
+    return [name for name in names if not is_documented(name)]
+
+
 @pytest.mark.parametrize("study", STUDIES)
 def test_every_setting_is_documented(study):
-    names = config.flatten(config.default_config(study))
-    pages = ("reference", "robustness", "own-data", "datasets", "margin-experiments")
-    manual = "".join(PAGES[f"{page}.md"] for page in pages)
-    assert not [name for name in names if f"{name.rpartition('.')[2]}`" not in manual]
+    names = config.flatten(dpshift.default_config(study))
+    assert "data.seed" in names
+    missing = undocumented_settings(names, "".join(PAGES.values()))
+    assert not missing
+
+
+def test_a_setting_is_not_documented_by_a_namesake():
+    manual = "`train.epochs`, `patience`; `sl.batch_size`; `data.image_size`; `clip_only`; `seed`"
+    present = ["train.epochs", "train.patience", "clip_only.batch_size"]
+    absent = ["erm.epochs", "erm.batch_size", "features.size", "data.seed", "clip_only.epochs"]
+    assert undocumented_settings(present + absent, manual) == absent
