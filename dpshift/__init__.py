@@ -36,23 +36,23 @@ if TYPE_CHECKING:
     from dpshift.studies.merge import load_results as load_results
     from dpshift.studies.pipeline import run_study as run_study
     from dpshift.studies.scenario import Scenario as Scenario
-    from dpshift.training.job import StackedRun as StackedRun
-    from dpshift.training.label_shift import label_shift_correction as label_shift_correction
-    from dpshift.training.last_layer import retrain_last_layer as retrain_last_layer
-    from dpshift.training.loop import train as train
-    from dpshift.training.loop import train_stacked as train_stacked
-    from dpshift.training.step import PrivateStep as PrivateStep
+    from dpshift.training.corrections import label_shift_correction as label_shift_correction
+    from dpshift.training.corrections import retrain_last_layer as retrain_last_layer
+    from dpshift.training.private_step import PrivateStep as PrivateStep
+    from dpshift.training.problem import StackedRun as StackedRun
+    from dpshift.training.train import train as train
+    from dpshift.training.train import train_stacked as train_stacked
 
 # JAX, Flax and SciPy take seconds to import, so each name loads its module on first use.
 _MODULES = {
     "AdaptiveMarginClassifier": "margin.estimator",
     "Dataset": "data.dataset",
     "Plan": "privacy.plan",
-    "PrivateStep": "training.step",
+    "PrivateStep": "training.private_step",
     "Scenario": "studies.scenario",
     "ShiftedSet": "data.dataset",
     "Split": "data.dataset",
-    "StackedRun": "training.job",
+    "StackedRun": "training.problem",
     "add_noise": "privacy.noise",
     "calibrate_noise": "privacy.accounting",
     "clipped_grad_sum": "privacy.clipping",
@@ -61,7 +61,7 @@ _MODULES = {
     "default_config": "studies.defaults",
     "epsilon": "privacy.accounting",
     "jl_project": "margin.projection",
-    "label_shift_correction": "training.label_shift",
+    "label_shift_correction": "training.corrections",
     "load_dataset": "data",
     "load_model": "release",
     "load_results": "studies.merge",
@@ -69,13 +69,13 @@ _MODULES = {
     "margin_search": "margin.search",
     "pretrained_features": "features",
     "release_model": "release",
-    "retrain_last_layer": "training.last_layer",
+    "retrain_last_layer": "training.corrections",
     "run_audit": "audit",
     "run_study": "studies.pipeline",
     "secret_key": "privacy.keys",
     "total_variation": "privacy.stability",
-    "train": "training.loop",
-    "train_stacked": "training.loop",
+    "train": "training.train",
+    "train_stacked": "training.train",
     "tv_stability": "privacy.stability",
     "verdicts": "report.shift.verdict",
     "write_report": "report.page",

@@ -12,7 +12,7 @@ from dpshift import hardware
 from dpshift.cli import main
 from dpshift.report.figures import Plot
 from dpshift.studies import store
-from dpshift.training.stack import Stack
+from dpshift.training.loop import Stack
 
 ROOT = Path(__file__).resolve().parents[1]
 

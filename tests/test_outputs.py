@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from dpshift import outputs
+from dpshift.storage import files
 
 
 @pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK])
@@ -15,8 +15,8 @@ def test_without_flock_a_killed_job_s_lock_stops_no_other_host(code, tmp_path, m
 
     monkeypatch.setattr(fcntl, "flock", missing)
     (first := tmp_path / "first").mkdir()
-    with pytest.warns(UserWarning, match="has no locks"), outputs.locked(first / "model"):
+    with pytest.warns(UserWarning, match="has no locks"), files.locked(first / "model"):
         killed = shutil.copytree(first, tmp_path / "killed")  # while its holder seems alive
-    with pytest.warns(UserWarning, match="has no locks"), outputs.locked(killed / "model"):
-        outputs.write_text(killed / "model", "resumed")
+    with pytest.warns(UserWarning, match="has no locks"), files.locked(killed / "model"):
+        files.write_text(killed / "model", "resumed")
     assert (killed / "model").read_text() == "resumed"

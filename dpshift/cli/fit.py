@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING, Any
 
 from absl import flags
 
-from dpshift import checks, outputs
+from dpshift import checks
 from dpshift.checks import DpshiftError
 from dpshift.cli import arguments, learning, table_flags
 from dpshift.cli.learning import LIST, TEXT
+from dpshift.storage import files
 
 if TYPE_CHECKING:
     from dpshift.tabular.model import TableModel
@@ -34,7 +35,7 @@ def run(command: str, argv: Sequence[str]) -> None:
     from dpshift.tabular import model_file
 
     learning.check_paths(request, example="model.json")
-    with outputs.locked(out):
+    with files.locked(out):
         learning.check_unused(request, model_file.is_model)
         _fit(request)
 

@@ -13,7 +13,7 @@ from absl import flags
 
 from dpshift.checks import DpshiftError
 from dpshift.cli import arguments, table_flags
-from dpshift.outputs import as_text_cell
+from dpshift.storage.files import as_text_cell
 
 if TYPE_CHECKING:
     import numpy as np

@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, Any
 
 from absl import flags
 
-from dpshift import checks, limits, outputs
+from dpshift import checks, limits
 from dpshift.checks import DpshiftError
 from dpshift.cli import arguments, compile_cache, learning, progress, table_flags
 from dpshift.cli.learning import LIST, NUMBER, TEXT, Request
+from dpshift.storage import files
 
 if TYPE_CHECKING:
     from dpshift.data.images import Layout
@@ -63,7 +64,7 @@ def run(command: str, argv: Sequence[str]) -> None:
 
     compile_cache.enable()
     checkpoint = out.with_name(f"{out.name}.checkpoint")
-    with outputs.locked(out):
+    with files.locked(out):
         left = f" (and remove {checkpoint}, which is private)" if checkpoint.exists() else ""
         learning.check_unused(request, is_model, left)
         target = _target(values)

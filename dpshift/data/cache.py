@@ -17,7 +17,7 @@ from dpshift.checks import DpshiftError
 from dpshift.data import lazy
 from dpshift.data.lazy import LazyRows
 from dpshift.data.status import Status
-from dpshift.outputs import write_text
+from dpshift.storage.files import write_text
 
 FORMAT_VERSION = 1
 _FIX = "free some space, or set DPSHIFT_CACHE to another folder"

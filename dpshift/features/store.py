@@ -13,8 +13,8 @@ from pathlib import Path
 
 import numpy as np
 
-from dpshift import outputs
 from dpshift.checks import DpshiftError
+from dpshift.storage import files
 
 
 def _opened(path: Path, option: str) -> contextlib.closing[sqlite3.Connection]:
@@ -69,7 +69,7 @@ class Store:
         batch = hashlib.sha256(b"".join(found)).hexdigest()[:16]
         path = self._folder / f"{self._name}.{batch}.sqlite"
         try:
-            with outputs.replacing(path) as draft, _opened(Path(draft.name), "nolock=1") as file:
+            with files.replacing(path) as draft, _opened(Path(draft.name), "nolock=1") as file:
                 file.execute("PRAGMA journal_mode = OFF")
                 file.execute("CREATE TABLE features (image BLOB PRIMARY KEY, value BLOB)")
                 file.executemany("INSERT INTO features VALUES (?, ?)", found.items())

@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from dpshift import archive, outputs
 from dpshift.checks import DpshiftError
+from dpshift.storage import archive, files
 
 _KIND, _VERSION, _RECORD = "dpshift release checkpoint", 1, "journal.npz"
 _OWN_FILE = re.compile(r"\.lock|\.?(?:journal|trial-\d+)\.npz(?:\.lock|\.[0-9a-f]{8}\.tmp)?")
@@ -70,8 +70,8 @@ def kept(folder: Path | None, fresh: Journal) -> Iterator[Journal]:
         yield fresh
         return
     _make(folder)
-    with outputs.holding(folder / ".lock", folder):
-        outputs.remove_drafts(folder, _OWN_FILE)
+    with files.holding(folder / ".lock", folder):
+        files.remove_drafts(folder, _OWN_FILE)
         if is_at(folder):
             yield _resumed(folder, fresh)
             return

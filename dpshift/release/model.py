@@ -12,13 +12,14 @@ import jax
 import numpy as np
 from scipy import special
 
-from dpshift import archive, checks, limits
+from dpshift import checks, limits
 from dpshift.checks import DpshiftError
 from dpshift.privacy.guarantee import Guarantee
 from dpshift.release import architectures, rows, scoring
 from dpshift.release.account import Account
 from dpshift.release.intake import Intake
 from dpshift.release.profiling import Fee
+from dpshift.storage import archive
 from dpshift.tabular import model_file
 from dpshift.training import network as networks
 from dpshift.training.network import Model, Network

@@ -22,10 +22,10 @@ from dpshift.release.intake import Intake
 from dpshift.release.journal import Journal
 from dpshift.release.model import ReleasedModel, classes_of, traced
 from dpshift.release.rows import Label, Rows, declared
-from dpshift.training.job import Job, StackedRun
-from dpshift.training.loop import trained_runs
-from dpshift.training.losses import Augment, Loss, check_labels, cross_entropy
 from dpshift.training.network import Model
+from dpshift.training.objective import Augment, Loss, check_labels, cross_entropy
+from dpshift.training.problem import Problem, StackedRun
+from dpshift.training.train import trained_runs
 from dpshift.training.trained import Keys, Trained
 
 EPOCHS = 20
@@ -223,7 +223,7 @@ class _Trials:
             init_key=jax.random.key(0),
             checkpoint=record.file_of(trial),
         )
-        job = Job(self.model, (rows.x, rows.y), units=rows.units.index, **self.options)
+        job = Problem(self.model, (rows.x, rows.y), units=rows.units.index, **self.options)
         (trained,) = trained_runs(job, optimizer, [run], 1, report)
         if trained.keys is Keys.UNKNOWN:  # a release never took a seed
             self.generator = THREEFRY

@@ -9,10 +9,10 @@ import textwrap
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from dpshift.outputs import as_text_cell, refuse_foreign, write_bytes, write_text
 from dpshift.report.estimates import Cell
 from dpshift.report.parts import Table
 from dpshift.report.sections import Section
+from dpshift.storage.files import as_text_cell, refuse_foreign, write_bytes, write_text
 
 FOLDER = "exports"
 _LATEX_LINES = 36  # to a page

@@ -8,11 +8,11 @@ from pathlib import Path
 
 import jinja2
 
-from dpshift import outputs
 from dpshift.checks import DpshiftError
 from dpshift.report import exports, sections
 from dpshift.report.sections import Section
 from dpshift.report.shift.robustness import REACH
+from dpshift.storage import files
 from dpshift.studies import journal, merge
 from dpshift.studies.merge import Folder
 
@@ -72,13 +72,13 @@ def write_pages(
         {path: [section] for path, section in own.items()} | {target: content}
     ).items():
         exports.write(path / exports.FOLDER, shown)
-        outputs.write_text(path / REPORT, _render(shown))
+        files.write_text(path / REPORT, _render(shown))
     return target / REPORT, content
 
 
 def refuse_foreign(folder: Path) -> None:
     """Where a report would replace a file that dpshift did not write."""
-    outputs.refuse_foreign(folder / REPORT, b"<title>dpshift report</title>")
+    files.refuse_foreign(folder / REPORT, b"<title>dpshift report</title>")
     exports.written(folder / exports.FOLDER)
 
 

@@ -12,8 +12,8 @@ from dpshift.data.dataset import Dataset
 from dpshift.studies import balance
 from dpshift.studies.methods import METHODS
 from dpshift.studies.shift_scores import Outputs, Scored
-from dpshift.training import last_layer
-from dpshift.training.label_shift import label_shift_correction
+from dpshift.training import corrections
+from dpshift.training.corrections import label_shift_correction
 from dpshift.training.trained import Trained
 
 TITLES = {"label_shift": "label-shift correction", "last_layer": "last-layer retraining"}
@@ -34,7 +34,7 @@ def check(config: ConfigDict, dataset: Dataset, params: Any) -> None:
             )
     if "last_layer" in config.corrections:
         checks.number("last_layer.penalty", config.last_layer.penalty, above=0)
-        last_layer.find_kernel(params, len(dataset.class_names), config.last_layer.kernel)
+        corrections.find_kernel(params, len(dataset.class_names), config.last_layer.kernel)
 
 
 def corrected(
@@ -56,6 +56,8 @@ def corrected(
         found.append(Scored(outputs, "label_shift", label_shift_correction(logits, rows.y)))
     if trained and "last_layer" in names:
         groups, section = balance.cells(dataset, rows), config.last_layer
-        retrained = last_layer.retrain_last_layer(key, trained, (rows.x, rows.y), groups, **section)
+        retrained = corrections.retrain_last_layer(
+            key, trained, (rows.x, rows.y), groups, **section
+        )
         found.append(Scored(retrained, "last_layer"))
     return found

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from dpshift import outputs
 from dpshift.checks import DpshiftError
+from dpshift.storage import files
 from dpshift.studies import config as configs
 from dpshift.studies import journal, probes, store
 
@@ -61,7 +61,7 @@ def _lock(folder: Path, worker: int) -> Path:
 def writing(folder: Path, worker: int) -> Iterator[None]:
     """Holds this worker's place. Those of the others are free until `refuse_strangers`."""
     (folder / journal.FOLDER).mkdir(exist_ok=True)
-    with outputs.holding(_lock(folder, worker), folder):
+    with files.holding(_lock(folder, worker), folder):
         try:
             yield
         finally:
@@ -74,9 +74,9 @@ def refuse_strangers(folder: Path, team: Sequence[int]) -> None:
     """Such as the survivors of an earlier job. One who is alone also clears away drafts."""
     own = {_lock(folder, worker) for worker in team}
     for lock in {path for path in journal.own_files(folder) if path.suffix == ".lock"} - own:
-        with outputs.holding(lock, folder):
+        with files.holding(lock, folder):
             pass
     if len(team) == 1:
-        outputs.remove_drafts(folder / journal.FOLDER, journal.OWN_NAME)
+        files.remove_drafts(folder / journal.FOLDER, journal.OWN_NAME)
         for name in (store.RESULTS, store.CONFIG):
-            outputs.remove_drafts(folder, name)
+            files.remove_drafts(folder, name)

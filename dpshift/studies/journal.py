@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from dpshift import outputs
 from dpshift.checks import DpshiftError
+from dpshift.storage import files
 from dpshift.studies import store
 from dpshift.studies.config import flatten
 from dpshift.studies.metrics import Row
@@ -40,7 +40,7 @@ def own_files(folder: Path) -> list[Path]:
 def refuse_foreign(folder: Path) -> None:
     """Files of the user's that stand where the journal or its record would."""
     if (folder / FOLDER).is_file():
-        outputs.refuse_foreign(folder / FOLDER)
+        files.refuse_foreign(folder / FOLDER)
     with contextlib.suppress(FileNotFoundError, NotADirectoryError):
         store.read_record(record_path(folder))
 
@@ -87,7 +87,7 @@ def add(folder: Path, record: dict[str, Any], number: int, run: Run, rows: list[
     if not record_path(folder).exists():
         begin(folder, record)
     text = json.dumps(rows, default=lambda number: number.item())
-    outputs.write_bytes(_path(folder, digest(record), number, run), gzip.compress(text.encode(), 1))
+    files.write_bytes(_path(folder, digest(record), number, run), gzip.compress(text.encode(), 1))
     checkpoint_path(folder, record, number, run).unlink(missing_ok=True)
 
 
@@ -114,7 +114,7 @@ def results(record: dict[str, Any], rows: dict[int, list[Row]]) -> store.Results
 def remove(folder: Path) -> None:
     """Leaves the folder if it holds anything else."""
     with contextlib.suppress(OSError):
-        outputs.remove_drafts(folder / FOLDER, OWN_NAME)
+        files.remove_drafts(folder / FOLDER, OWN_NAME)
         for path in own_files(folder):
             path.unlink(missing_ok=True)
         (folder / FOLDER).rmdir()

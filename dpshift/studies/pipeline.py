@@ -21,8 +21,8 @@ from dpshift.studies.registry import STUDIES
 from dpshift.studies.runs import OwnParts, PlannedStudy
 from dpshift.studies.scenario import Shift
 from dpshift.studies.schedule import Layout
-from dpshift.training.losses import Augment, Loss
 from dpshift.training.network import Model
+from dpshift.training.objective import Augment, Loss
 
 # Values that a config may hold beside its settings.
 _PARTS = ("dataset", *(field.name for field in dataclasses.fields(OwnParts)))

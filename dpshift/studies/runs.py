@@ -8,8 +8,8 @@ import optax
 
 from dpshift.studies.metrics import Row
 from dpshift.studies.scenario import Scenario, Shift
-from dpshift.training.losses import Augment, Loss
 from dpshift.training.network import Model
+from dpshift.training.objective import Augment, Loss
 
 
 class Run(NamedTuple):

@@ -15,9 +15,9 @@ from dpshift import checks
 from dpshift.studies.metrics import Row
 from dpshift.studies.runs import Run
 from dpshift.studies.shift_run import ShiftRun
-from dpshift.training import epochs
+from dpshift.training import loop
 from dpshift.training.checkpoint import Checkpoint
-from dpshift.training.lanes import in_this_context
+from dpshift.training.kernel import in_this_context
 
 SPLITS = ("runs", "batch")
 # Both take a run's place in the study; the first also the share of its work that is done.
@@ -155,7 +155,7 @@ def _stacked(
     """The rows of runs of one kind, as they finish; or of the first, if a stack holds one."""
     first: ShiftRun = work.runs[work.numbers[0]].source
     job = first.job(devices)
-    width = stack_size or epochs.width_for(job, first.optimizer, [first.stacked] * of_this_kind)
+    width = stack_size or loop.width_for(job, first.optimizer, [first.stacked] * of_this_kind)
     width = min(width, of_this_kind)
     numbers = work.numbers if width > 1 else work.numbers[:1]
     runs: list[ShiftRun] = [work.runs[number].source for number in numbers]
@@ -167,7 +167,7 @@ def _stacked(
             on_share(numbers[place], parts[place] * done)
 
     stacked, kept = [run.stacked for run in runs], list(map(work.checkpoint, numbers))
-    for place, trained in epochs.finishing(job, first.optimizer, stacked, width, on_step, kept):
+    for place, trained in loop.finishing(job, first.optimizer, stacked, width, on_step, kept):
         number = numbers[place]
         trained.warn_if_dropped()
         yield number, runs[place].measure(trained, functools.partial(on_share, number))

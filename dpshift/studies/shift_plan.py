@@ -30,7 +30,7 @@ from dpshift.studies.scenario import Scenario, Shift
 from dpshift.studies.seeding import rng_for
 from dpshift.studies.shift_model import checked_model
 from dpshift.studies.shift_run import ShiftRun
-from dpshift.training.losses import PRECISIONS
+from dpshift.training.objective import PRECISIONS
 
 
 def plan_shift_study(

@@ -21,9 +21,9 @@ from dpshift.studies.runs import OwnParts
 from dpshift.studies.scenario import Scenario
 from dpshift.studies.seeding import key_for, rng_for
 from dpshift.studies.shift_scores import Scored
-from dpshift.training import losses
-from dpshift.training.job import Job, StackedRun
+from dpshift.training import objective
 from dpshift.training.network import Model
+from dpshift.training.problem import Problem, StackedRun
 from dpshift.training.trained import Trained
 
 
@@ -173,15 +173,15 @@ class ShiftRun:
         seed = self.seed if has_own_validation else None
         return self.scenario, self.point.method, self.optimizer, seed, self.stacked.kind
 
-    def job(self, devices: Sequence[jax.Device] | None = None) -> Job:
+    def job(self, devices: Sequence[jax.Device] | None = None) -> Problem:
         dataset, groups, patience = self.scenario.dataset, None, self.patience
         validation = dataset.validation if patience else None
         if self.plan.group_sizes:
             groups, rng = balance.cells(dataset, dataset.train), rng_for(self.seed, "evened")
             # Stopping watches the loss that the method lowers.
             validation = validation and balance.evened(rng, dataset, validation)
-        usual_loss = losses.squared_error if dataset.is_regression else losses.cross_entropy
-        return Job(
+        usual_loss = objective.squared_error if dataset.is_regression else objective.cross_entropy
+        return Problem(
             self.model,
             (dataset.train.x, dataset.train.y),
             loss=self.own.loss or usual_loss,

@@ -14,10 +14,11 @@ from typing import Any
 import jax
 import pandas as pd
 
-from dpshift import checks, hardware, outputs
+from dpshift import checks, hardware
 from dpshift.checks import DpshiftError
 from dpshift.data.text import decoded_lines
-from dpshift.outputs import as_text_cell, write_text
+from dpshift.storage import files
+from dpshift.storage.files import as_text_cell, write_text
 from dpshift.studies import metrics, selection
 from dpshift.studies.methods import MARGIN
 from dpshift.version import __version__
@@ -150,7 +151,7 @@ def save(folder: Path, results: Results) -> None:
 
 def refuse_foreign(folder: Path) -> None:
     """Before `save`. Every version's table has named this column in its first line."""
-    outputs.refuse_foreign(folder / RESULTS, rb"\A.*tv_replace_one")
+    files.refuse_foreign(folder / RESULTS, rb"\A.*tv_replace_one")
 
 
 def save_record(path: Path, record: dict[str, Any], rows: int) -> None:

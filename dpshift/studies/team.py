@@ -10,7 +10,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from dpshift.checks import DpshiftError
-from dpshift.outputs import write_text
+from dpshift.storage.files import write_text
 from dpshift.studies import journal
 from dpshift.training import devices
 

@@ -16,7 +16,7 @@ from dpshift.studies import grid, schedule, shift_scores
 from dpshift.studies.methods import METHODS
 from dpshift.studies.runs import Run
 from dpshift.studies.shift_run import ShiftRun
-from dpshift.training.stack import Stack
+from dpshift.training.loop import Stack
 from dpshift.training.trained import Trained
 
 _LARGEST_CPU_BATCH = 128  # beyond it, time grows in proportion

@@ -13,9 +13,9 @@ from dpshift.checks import DpshiftError
 from dpshift.data.delimited import Dialect
 from dpshift.data.files import read_bytes
 from dpshift.margin.model import LinearModel
-from dpshift.outputs import write_text
 from dpshift.privacy.guarantee import Guarantee
 from dpshift.privacy.ledger import Charge, Ledger
+from dpshift.storage.files import write_text
 from dpshift.tabular.features import CELL_RULES, KINDS, Featurizer
 from dpshift.tabular.labels import Target
 from dpshift.tabular.model import SEED, TableModel

@@ -12,8 +12,8 @@ from scipy import stats
 from dpshift.checks import DpshiftError
 from dpshift.data import lazy
 from dpshift.privacy.clipping import count_rows
-from dpshift.training import streaming
-from dpshift.training.frozen import Frozen
+from dpshift.training import batches
+from dpshift.training.objective import Frozen
 
 _MADE_UP_ROWS = 8
 _CHANCE = 1e-4  # that rows which were truly held out are taken for training rows
@@ -25,7 +25,7 @@ def as_arrays(name: str, pair: Any) -> tuple[Any, jax.Array]:
         x, y = pair
         with np.errstate(over="ignore"):
             y = jnp.asarray(y if isinstance(y, jax.Array) else np.asarray(y))
-            arrays = (streaming.placed_for_a_run(x), y)
+            arrays = (batches.placed_for_a_run(x), y)
     except DpshiftError:
         raise
     except (TypeError, ValueError):
@@ -78,7 +78,7 @@ def check_loss(
         value, grads = jax.value_and_grad(of)(frozen.trainable(variables["params"]))
         return jnp.array([jnp.isfinite(x).all() for x in jax.tree.leaves((value, grads))]).all()
 
-    shapes = streaming.example(data)
+    shapes = batches.example(data)
     rows = (jax.tree.map(lambda x, n=n: _made_up(x, n), shapes) for n in range(_MADE_UP_ROWS))
     if not any(is_finite(variables, example) for example in rows):
         raise DpshiftError(

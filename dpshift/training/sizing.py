@@ -12,7 +12,7 @@ from dpshift import hardware
 from dpshift.privacy import batchnorm, summation
 from dpshift.privacy.onepass import graph as graphs
 from dpshift.privacy.onepass import patches, probes
-from dpshift.training.mechanism import Objective
+from dpshift.training.objective import Objective
 
 _CONVOLUTION = "conv_general_dilated"
 _MIB = 2**20

@@ -11,7 +11,7 @@ import dpshift
 import meters
 from dpshift.studies import metrics, pipeline, schedule, shift_scores
 from dpshift.studies.runs import Run
-from dpshift.training.job import Job
+from dpshift.training.problem import Problem
 from dpshift.training.trained import Trained
 from stack_cells import Stacked
 from step_cells import Effort
@@ -35,7 +35,7 @@ def _scoring_seconds_a_row(run: Any) -> float:
     workload = WORKLOADS["cifar_cnn"]
     x, y = (part[:_TIMED_ROWS] for part in workload.data)
     trained = Trained(
-        Job(workload.model, (x, y)).network, {"params": workload.params}, run.plan, ()
+        Problem(workload.model, (x, y)).network, {"params": workload.params}, run.plan, ()
     )
 
     def score(count: int) -> int:

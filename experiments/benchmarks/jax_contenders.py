@@ -13,10 +13,11 @@ import optax
 
 import dpshift
 from dpshift.privacy import sampling
-from dpshift.training import mechanism
-from dpshift.training.frozen import Frozen
+from dpshift.training import dp_sgd
+from dpshift.training import state as training_state
+from dpshift.training.batches import Membership
 from dpshift.training.network import as_inputs
-from dpshift.training.roster import Roster
+from dpshift.training.objective import Frozen
 from workload import CLIP_NORM, LEARNING_RATE, MOMENTUM, SIGMA, Workload
 
 PLAIN = "JAX, not private"
@@ -70,8 +71,8 @@ class Dpshift:
     def first_rows(self) -> np.ndarray:
         """The batch that `first_gradient` draws for itself."""
         plan, frozen = self._noiseless, Frozen.resolve(self._step.frozen, self._state.params)
-        dials = mechanism.Dials.of(_KEY, plan, frozen)
-        marks = mechanism.draw(plan.num_examples, Roster(), dials, self._state.step).marks
+        dials = training_state.Hyperparameters.of(_KEY, plan, frozen)
+        marks = dp_sgd.draw(plan.num_examples, Membership(), dials, self._state.step).marks
         assert not isinstance(marks, sampling.Cells)
         draw = sampling.as_draw(marks, plan.num_examples)
         return np.asarray(draw.indices[: draw.size])

@@ -35,7 +35,7 @@ import speed_tables
 import stack_cells
 import step_cells
 from dpshift import hardware
-from dpshift.outputs import write_text
+from dpshift.storage.files import write_text
 from jax_contenders import PLAIN
 from step_cells import Effort
 from workload import IS_CPU, WORKLOADS

@@ -12,8 +12,8 @@ import optax
 
 import dpshift
 import meters
-from dpshift.training.job import Job
-from dpshift.training.stack import Stack
+from dpshift.training.loop import Stack
+from dpshift.training.problem import Problem
 from step_cells import Effort
 from workload import MOMENTUM, ROWS, Workload
 
@@ -109,7 +109,7 @@ class Stacked:
 
     def __init__(self, workload: Workload, batch: int, runs: int, is_private: bool = True) -> None:
         grid = _grid(ROWS, batch, 10**9, is_private=is_private)
-        self._stack = Stack(Job(workload.model, workload.on_device), _SGD, grid[0])
+        self._stack = Stack(Problem(workload.model, workload.on_device), _SGD, grid[0])
         self._stack.open(width := self._stack.width_for(runs))
         for seat, run in zip(range(width), itertools.cycle(grid)):
             self._stack.seat(seat, dpshift.StackedRun(jax.random.key(seat), run.plan, run.settings))

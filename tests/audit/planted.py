@@ -20,8 +20,8 @@ from dpshift.margin.default.rows import Rows
 from dpshift.privacy import clipping, keys, noise, summation
 from dpshift.privacy.plan import Plan
 from dpshift.privacy.units import Units
-from dpshift.training import engine, mechanism, roster
-from dpshift.training.engine import Engine
+from dpshift.training import batches, dp_sgd, kernel
+from dpshift.training.kernel import Engine
 
 
 def always():
@@ -48,36 +48,36 @@ def no_clipping(patch, is_on=always):
 
 def reused_key(patch, is_on=always):
     """Only the noise's: the batches stay fresh."""
-    real = mechanism.update
+    real = dp_sgd.update
 
     def update(objective, optimizer_of, state, sums, drawn, dials):
         key = jnp.where(is_on(), dials.key, drawn.noise_key)
         return real(objective, optimizer_of, state, sums, drawn._replace(noise_key=key), dials)
 
-    patch.setattr(mechanism, "update", update)
+    patch.setattr(dp_sgd, "update", update)
 
 
 def drawn_divisor(patch, is_on=always):
-    real = mechanism.update
+    real = dp_sgd.update
 
     def update(objective, optimizer_of, state, sums, drawn, dials):
         divisor = jnp.where(is_on(), jnp.maximum(drawn.marks.size, 1), dials.batch_size)
         return real(objective, optimizer_of, state, sums, drawn, dials._replace(batch_size=divisor))
 
-    patch.setattr(mechanism, "update", update)
+    patch.setattr(dp_sgd, "update", update)
 
 
 STEP_BUGS = (half_the_noise, no_clipping, reused_key, drawn_divisor)
 
 
 def padding_counted(patch):
-    real = mechanism.chunk_rows
+    real = dp_sgd.chunk_rows
 
     def chunk_rows(size, number, drawn):
         rows, mask = real(size, number, drawn)
         return rows, mask | mask[0]
 
-    patch.setattr(mechanism, "chunk_rows", chunk_rows)
+    patch.setattr(dp_sgd, "chunk_rows", chunk_rows)
 
 
 def same_chunk_on_each_device(patch):
@@ -90,7 +90,7 @@ def overall_rate_accounted(patch):
 
 def whole_share_for_each_row(patch):
     """A person's gradient is the sum of their rows' clipped gradients."""
-    patch.setattr(roster, "_shares", lambda owners: jnp.ones(len(owners)))
+    patch.setattr(batches, "_shares", lambda owners: jnp.ones(len(owners)))
 
 
 def no_fresh_bits_in_train(patch):
@@ -115,8 +115,8 @@ def unrounded_noise(patch):
 
 def one_running_sum(patch):
     """Each chunk is added to the whole sum so far."""
-    real = engine.Design
-    patch.setattr(engine, "Design", lambda *fields: real(*fields[:-2], 0, 1))
+    real = kernel.Design
+    patch.setattr(kernel, "Design", lambda *fields: real(*fields[:-2], 0, 1))
 
 
 def half_the_release_noise(patch):

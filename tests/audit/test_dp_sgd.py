@@ -7,7 +7,7 @@ import pytest
 
 import dpshift
 from dpshift.audit.sgd import attacks, probe, targets
-from dpshift.training.engine import Engine
+from dpshift.training.kernel import Engine
 
 
 def audited(name, **options):

@@ -9,8 +9,8 @@ import pytest
 from PIL import Image
 
 import dpshift
-from dpshift import outputs
 from dpshift.cli import main, progress
+from dpshift.storage.files import locked
 
 REST = "--classes no,yes --epsilon 8 --epochs 10 --out model"
 TABLE = f"train rows.csv --label sick --buckets 64 {REST}"
@@ -169,5 +169,5 @@ def test_the_limits_on_input_hold(run, monkeypatch):
 
 
 def test_a_second_writer_is_refused(run):
-    with outputs.locked(Path("model")):
+    with locked(Path("model")):
         assert "another process" in run(TABLE, 2).err

@@ -11,9 +11,10 @@ import pandas as pd
 import pytest
 
 import dpshift
-from dpshift import DpshiftError, outputs, run_study
+from dpshift import DpshiftError, run_study
 from dpshift.cli import main
 from dpshift.report import sections
+from dpshift.storage import files
 from dpshift.studies import journal, store
 
 STUDY = {
@@ -134,7 +135,7 @@ def test_a_second_writer_is_refused_and_a_finished_study_is_not_trained_again(
 
 def test_the_survivor_of_an_earlier_job_keeps_its_folder(tmp_path):
     with (
-        outputs.holding(tmp_path / journal.FOLDER / "worker-3.lock", tmp_path),
+        files.holding(tmp_path / journal.FOLDER / "worker-3.lock", tmp_path),
         pytest.raises(DpshiftError, match="another process is writing"),
     ):
         run_study(STUDY, tmp_path)

@@ -11,7 +11,7 @@ from dpshift import Dataset, DpshiftError, Split, run_study
 from dpshift.cli import main
 from dpshift.report import sections
 from dpshift.studies import balance, pipeline, selection, timing
-from dpshift.training import epochs
+from dpshift.training import loop
 
 
 def first_run(settings, **parts):
@@ -73,7 +73,7 @@ def test_a_slow_erm_run_is_added_unless_the_grid_has_one():
 
 
 def trained(run):
-    return next(epochs.finishing(run.job(), run.optimizer, [run.stacked]))[1]
+    return next(loop.finishing(run.job(), run.optimizer, [run.stacked]))[1]
 
 
 def test_noise_only_moves_the_parameters_by_sl_s_noise(quick):

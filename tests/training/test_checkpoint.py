@@ -12,10 +12,11 @@ import pytest
 from flax import nnx
 
 import dpshift
-from dpshift import DpshiftError, Plan, StackedRun, archive, outputs
+from dpshift import DpshiftError, Plan, StackedRun
 from dpshift.privacy import summation
-from dpshift.training import identity
-from dpshift.training.losses import cross_entropy
+from dpshift.storage import archive, files
+from dpshift.training import checkpoint
+from dpshift.training.objective import cross_entropy
 
 X = np.sin(np.arange(160, dtype=np.float32) ** 2).reshape(40, 4)
 Y = (X[:, 0] > 0).astype(int)
@@ -173,7 +174,7 @@ def late_drop(step):
     ],
 )
 def test_a_change_is_seen_under_other_libraries_too(tmp_path, monkeypatch, changes, named):
-    monkeypatch.setattr(identity, "programs", lambda *_: {"other versions": {}})
+    monkeypatch.setattr(checkpoint, "programs", lambda *_: {"other versions": {}})
     with pytest.raises(DpshiftError, match=f"differs in .*{named}"):
         train(shutil.copy(VERSION_1.with_name("checkpoint-v2.npz"), tmp_path), **changes)
 
@@ -196,7 +197,7 @@ def test_a_finished_run_is_not_returned_for_another(tmp_path):
 
 
 def test_a_second_writer_is_refused(tmp_path):
-    with outputs.locked(tmp_path / "run.npz"), pytest.raises(DpshiftError, match="another process"):
+    with files.locked(tmp_path / "run.npz"), pytest.raises(DpshiftError, match="another process"):
         train(tmp_path / "run.npz")
 
 

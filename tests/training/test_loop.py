@@ -12,7 +12,7 @@ from flax import nnx
 import dpshift
 from dpshift import DpshiftError, Plan
 from dpshift.models import LogisticRegression
-from dpshift.training.losses import cross_entropy
+from dpshift.training.objective import cross_entropy
 from dpshift.training.trained import Keys
 
 KEY = jax.random.key(0)

@@ -14,7 +14,7 @@ import dpshift
 from dpshift import DpshiftError, Plan
 from dpshift.models import GreyCNN, LogisticRegression
 from dpshift.shifts import augmentation
-from dpshift.training import group_dro, losses, network
+from dpshift.training import group_dro, network, objective
 
 KEY = jax.random.key(0)
 ORDINARY = {"noise_multiplier": 0, "clip_norm": math.inf}
@@ -95,7 +95,7 @@ def test_group_dro_lifts_a_hard_group_that_reweighting_leaves_behind():
 def test_an_example_s_views_are_clipped_as_one():
     images, labels = jax.random.uniform(KEY, (3, 16, 16, 1)), jnp.arange(3)
     net, variables = network.split(KEY, GreyCNN(3), images)
-    loss = losses.ExampleLoss(net, losses.cross_entropy, augmentation.nudged_and_mirrored, 4)
+    loss = objective.ExampleLoss(net, objective.cross_entropy, augmentation.nudged_and_mirrored, 4)
 
     @functools.partial(jax.jit, static_argnums=0)
     def total(method, rows):
@@ -113,7 +113,7 @@ def test_multiplicity_averages_different_views():
 
     def spread(views):
         noise = lambda key, x: x + jax.random.normal(key)  # noqa: E731
-        loss = losses.ExampleLoss(net, lambda output, _: output[0], noise, views)
+        loss = objective.ExampleLoss(net, lambda output, _: output[0], noise, views)
         grads = jax.vmap(jax.grad(loss), (None, None, 0))(
             variables, (jnp.zeros(1), 0), jax.random.split(KEY, 2000)
         )

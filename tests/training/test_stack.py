@@ -15,9 +15,9 @@ from flax import nnx
 import dpshift
 from dpshift import DpshiftError, Plan, StackedRun
 from dpshift.models import CifarCNN, GreyCNN, LogisticRegression
-from dpshift.training import epochs, mechanism, sizing
-from dpshift.training.job import Job
-from dpshift.training.stack import Stack
+from dpshift.training import dp_sgd, loop, optimizers, sizing
+from dpshift.training.loop import Stack
+from dpshift.training.problem import Problem
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(300, 5)).astype(np.float32)
@@ -116,15 +116,15 @@ def test_an_accelerator_s_code_trains_the_same_model(monkeypatch):
 
 
 def test_a_grid_compiles_once(monkeypatch):
-    traces, update = [], mechanism.update
-    monkeypatch.setattr(mechanism, "update", lambda *a: traces.append(1) or update(*a))
+    traces, update = [], dp_sgd.update
+    monkeypatch.setattr(dp_sgd, "update", lambda *a: traces.append(1) or update(*a))
     options = {"validation": HELD, "patience": 1, "stack_size": 4}
     dpshift.train_stacked(grid(9), nn.Dense(2, name="new"), DATA, optimizer=SGD, **options)
     assert len(traces) == 1
 
 
 def test_a_stack_narrows_when_most_have_finished(monkeypatch):
-    monkeypatch.setattr(epochs, "_BURSTS_A_COMPILATION", 0)
+    monkeypatch.setattr(loop, "_BURSTS_A_COMPILATION", 0)
     widths, open_stack = [], Stack.open
     monkeypatch.setattr(
         Stack, "open", lambda s, width: widths.append(width) or open_stack(s, width)
@@ -261,7 +261,7 @@ def test_an_accelerator_s_stack_fits_its_memory_and_pads_little(batch_size, gibi
 )
 def test_a_cpu_keeps_xla_s_convolutions_out_of_compiled_loops(model, clip_norm, is_hosted):
     plan = Plan(num_examples=4, batch_size=1, steps=1, noise_multiplier=0, clip_norm=clip_norm)
-    job = Job(model, (np.zeros((4, 28, 28, 1), np.uint8), np.zeros(4, int)))
-    stack = Stack(job, mechanism.Constant(SGD(0.1)), StackedRun(jax.random.key(0), plan))
+    job = Problem(model, (np.zeros((4, 28, 28, 1), np.uint8), np.zeros(4, int)))
+    stack = Stack(job, optimizers.Constant(SGD(0.1)), StackedRun(jax.random.key(0), plan))
     stack.open(1)
     assert stack._engine.design.is_hosted == is_hosted

@@ -12,7 +12,7 @@ import numpy as np
 import optax
 
 from dpshift.training import network
-from dpshift.training.losses import ExampleLoss
+from dpshift.training.objective import ExampleLoss
 
 _FEATURES = 47
 # Every row's input: of norm 1, in numbers that half precision rounds. The bias gets as much of a

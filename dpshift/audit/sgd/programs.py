@@ -11,11 +11,12 @@ import numpy as np
 from dpshift.audit.sgd import probe
 from dpshift.data.lazy import LazyRows
 from dpshift.privacy.plan import Plan
-from dpshift.training import mechanism
-from dpshift.training.engine import Engine
-from dpshift.training.job import Job, StackedRun
-from dpshift.training.stack import Stack
-from dpshift.training.step import PrivateStep
+from dpshift.training import optimizers
+from dpshift.training.kernel import Engine
+from dpshift.training.loop import Stack
+from dpshift.training.private_step import PrivateStep
+from dpshift.training.problem import Problem, StackedRun
+from dpshift.training.state import TrainState
 
 _BLOCK = 1024
 
@@ -31,7 +32,7 @@ def private_step(plan: Plan, *, block: int = _BLOCK, **options: Any) -> Program:
     step = PrivateStep(loss, recorder, plan, has_key=True, **options)
 
     def run(key: jax.Array, data: Any, units: Any) -> Any:
-        def advance(_: Any, state: mechanism.TrainState) -> mechanism.TrainState:
+        def advance(_: Any, state: TrainState) -> TrainState:
             return step(key, state, data, units=units)[0]
 
         return jax.lax.fori_loop(0, plan.steps, advance, step.init(probe.variables())).opt_state
@@ -47,13 +48,13 @@ def private_step(plan: Plan, *, block: int = _BLOCK, **options: Any) -> Program:
 
 def stack(plan: Plan, *, chunk_size: int, is_streamed: bool = False, **options: Any) -> Program:
     """The job and the stack that `train` and `train_stacked` make of these options."""
-    optimizer_of = mechanism.Constant(probe.recorder(plan.steps))
+    optimizer_of = optimizers.Constant(probe.recorder(plan.steps))
     engine_of = functools.cache(Engine)
 
     def runs_on(data: tuple[np.ndarray, np.ndarray], owners: np.ndarray) -> Runs:
         x, y = data
         lazy = LazyRows(x.__getitem__, np.arange(len(x)), x.shape[1:], x.dtype)
-        job = Job(
+        job = Problem(
             probe.Probe(),
             (lazy if is_streamed else x, y),
             loss=probe.weighted,

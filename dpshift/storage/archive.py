@@ -12,10 +12,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from dpshift import outputs
 from dpshift.checks import DpshiftError
 from dpshift.privacy.clipping import leaf_paths
 from dpshift.privacy.keys import is_key
+from dpshift.storage import files
 from dpshift.version import __version__
 
 _HEADER = "header.json"
@@ -77,7 +77,7 @@ def save(
     # NumPy's format has no bfloat16 or float8, and float32 holds them exactly.
     narrow = {name: x.dtype.name for name, x in arrays.items() if x.dtype.isbuiltin != 1}
     first = {"format": kind, "format_version": version, "dpshift_version": __version__}
-    with outputs.replacing(path, is_secret=is_secret) as file, zipfile.ZipFile(file, "w") as zipped:
+    with files.replacing(path, is_secret=is_secret) as file, zipfile.ZipFile(file, "w") as zipped:
         text = json.dumps(first | header | {"narrow_types": narrow}, indent=1)
         zipped.writestr(zipfile.ZipInfo(_HEADER), text)  # which carries no time of day
         for name, array in arrays.items():

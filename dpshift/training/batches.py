@@ -1,18 +1,73 @@
-"""Whose each training row is, and of which group: what the sampler needs beside the plan."""
+"""Training data whose rows stay on disk until a step draws them."""
 
+import math
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from dpshift import hardware
 from dpshift.checks import DpshiftError
+from dpshift.data import lazy
+from dpshift.data.lazy import LazyRows
 from dpshift.data.persons import person_numbers
 from dpshift.privacy.plan import Plan
 from dpshift.privacy.sampling import Members
 
+_RESIDENT_BYTES = 4 * 2**30
 
-class Roster(NamedTuple):
+
+def placed(x: Any) -> jax.Array | LazyRows:
+    """On the device, unless it is lazy or memory-mapped."""
+    if isinstance(x, jax.Array):
+        return x
+    x = lazy.as_rows(x) if isinstance(x, np.memmap) else x
+    if isinstance(x, LazyRows):
+        return jnp.asarray(x[:]) if x.is_kept else x
+    return jnp.asarray(x)
+
+
+def placed_for_a_run(x: Any) -> jax.Array | LazyRows:
+    """An accelerator also gets the streamed rows that it has room for."""
+    x = placed(x if isinstance(x, jax.Array) else lazy.as_rows(x))
+    fits = math.prod(x.shape) * x.dtype.itemsize <= _RESIDENT_BYTES
+    return jnp.asarray(x[:]) if fits and not hardware.is_cpu() else x
+
+
+def split(data: Any) -> tuple[Any, Any]:
+    """The arrays that are on the device, and those that stream; each has None for the others."""
+    resident = jax.tree.map(lambda x: None if isinstance(x, LazyRows) else x, data)
+    return resident, jax.tree.map(lambda x: x if isinstance(x, LazyRows) else None, data)
+
+
+def batch(resident: Any, fetched: Any, rows: jax.Array) -> Any:
+    """Those rows of the resident arrays, with the fetched ones in their places."""
+
+    def either(whole: Any, part: Any) -> Any:
+        return part if whole is None else whole[rows]
+
+    return jax.tree.map(either, resident, fetched, is_leaf=lambda x: x is None)
+
+
+def example(data: Any) -> Any:
+    """The shapes and types of one row, to trace with."""
+
+    def row(x: Any) -> jax.ShapeDtypeStruct:
+        dtype = jax.dtypes.canonicalize_dtype(x.dtype, allow_extended_dtype=True)
+        return jax.ShapeDtypeStruct(x.shape[1:], dtype)
+
+    return jax.tree.map(row, data)
+
+
+def sample(x: jax.Array | LazyRows) -> np.ndarray:
+    """Enough of an array to tell it from another, without reading a whole stream."""
+    if isinstance(x, LazyRows):
+        return x[:: max(len(x) // 64, 1)]
+    return np.asarray(x)
+
+
+class Membership(NamedTuple):
     """Each row's group and person, numbered from 0. Any field may be None."""
 
     groups: Any = None
@@ -38,7 +93,7 @@ class Roster(NamedTuple):
             )
         plan.check_groups(self.groups, rows)
 
-    def indexed(self) -> "Roster":
+    def indexed(self) -> "Membership":
         """For many steps: sorts the rows by person once, so that no draw reads them all."""
         if self.owners is None:
             return self
@@ -48,10 +103,10 @@ class Roster(NamedTuple):
         """`data` as a step reads it."""
         if self.owners is None:
             return data
-        return Shared(data, _shares(self.owners))
+        return WeightedRows(data, _shares(self.owners))
 
 
-class Shared(NamedTuple):
+class WeightedRows(NamedTuple):
     """Rows with their `share` of a person, whose gradient is the mean of their rows'."""
 
     example: Any

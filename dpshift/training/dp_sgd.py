@@ -1,150 +1,26 @@
 """One run's step in three pure parts: draw a batch, add up its chunks, add noise and update."""
 
-import dataclasses
-import math
-import zlib
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 
-from dpshift import hardware
-from dpshift.checks import DpshiftError
 from dpshift.privacy import clipping, keys, noise, sampling
 from dpshift.privacy.onepass.factors import widen
-from dpshift.privacy.plan import Plan
 from dpshift.privacy.summation import BLOCK_ROWS, Total
-from dpshift.training import streaming
-from dpshift.training.frozen import Frozen
-from dpshift.training.roster import Roster, Shared
+from dpshift.training import batches
+from dpshift.training.batches import Membership, WeightedRows
+from dpshift.training.objective import Frozen, Objective
+from dpshift.training.optimizers import OptimizerOf
+from dpshift.training.state import Hyperparameters, StepInfo, TrainState
 
-# From a run's settings, by name, to its optimiser.
-OptimizerOf = Callable[..., optax.GradientTransformation]
 # A seeded run has no guarantee to keep. On a grid this much finer, it gives the same model in any
 # chunks, stack or devices.
 _SEEDED_BITS = 8
 
 
-class TrainState(NamedTuple):
-    """What a run carries from step to step. The plan's guarantee covers all of it.
-
-    Attributes:
-      nonce: random bits from `PrivateStep.init`, which keep runs under one secret key apart.
-    """
-
-    params: Any
-    opt_state: optax.OptState
-    step: jax.Array
-    nonce: Any = None
-
-
-class StepInfo(NamedTuple):
-    """Diagnostics of one step. All but the last carry no noise: no guarantee covers them.
-
-    Attributes:
-      loss: the mean over the drawn examples; 0 for an empty draw.
-      aux: the mean of the loss's aux output likewise; None without `has_aux`.
-      batch_size: how many rows were drawn.
-      dropped: how many of them contributed zero because their gradient was not finite.
-      noisy_dropped: the same in units, with noise of deviation sigma. The guarantee covers it.
-    """
-
-    loss: jax.Array
-    aux: Any
-    batch_size: jax.Array
-    dropped: jax.Array
-    noisy_dropped: jax.Array
-
-
-@dataclasses.dataclass(frozen=True)
-class Constant:
-    """An optimiser with no settings, equal for equal optimisers so that they share a program."""
-
-    optimizer: optax.GradientTransformation
-
-    def __call__(self) -> optax.GradientTransformation:
-        return self.optimizer
-
-
-@dataclasses.dataclass(frozen=True)
-class OnParams:
-    """Shows an optimiser the "params" entry of a model's variables, which its masks name."""
-
-    optimizer_of: OptimizerOf
-
-    def __call__(self, **settings: Any) -> optax.GradientTransformation:
-        inner = self.optimizer_of(**settings)
-
-        def update(grads: Any, state: Any, variables: Any = None) -> Any:
-            updates, state = inner.update(grads["params"], state, variables["params"])
-            return grads | {"params": updates}, state
-
-        return optax.GradientTransformation(lambda held: inner.init(held["params"]), update)
-
-
-@dataclasses.dataclass(frozen=True)
-class Objective:
-    """What is differentiated, and how. Plans that differ in sigma or clip norm share it."""
-
-    loss_fn: Callable[..., Any]
-    frozen: Frozen
-    has_aux: bool
-    has_key: bool
-    method: str | None  # None leaves clipping out
-    is_for_cpu: bool = dataclasses.field(default_factory=hardware.is_cpu)  # keeps programs apart
-
-    @classmethod
-    def of(
-        cls, plan: Plan, loss_fn: Any, frozen: Frozen, has_aux: bool, has_key: bool, method: str
-    ) -> Self:
-        return cls(
-            loss_fn, frozen, has_aux, has_key, None if math.isinf(plan.clip_norm) else method
-        )
-
-    def loss(self, params: Any, example: Any, key: jax.Array) -> tuple[jax.Array, Any]:
-        """The loss and its aux output, whichever form `loss_fn` has."""
-        checked = clipping.checked_loss(self.loss_fn, self.has_aux)
-        example = example.example if isinstance(example, Shared) else example
-        return checked(params, example, key) if self.has_key else checked(params, example)
-
-
-class Dials(NamedTuple):
-    """The values in which runs of one compiled program may differ.
-
-    Attributes:
-      stream: keeps a sweep that reuses its key from drawing the same noise at two scales.
-      until: the run stands still once it has taken this many steps.
-      settings: the arguments of its optimiser.
-    """
-
-    key: jax.Array
-    stream: Any
-    rates: sampling.Rates
-    clip_norm: Any
-    stddev: Any
-    batch_size: Any
-    until: Any
-    settings: Mapping[str, Any]
-
-    @classmethod
-    def of(cls, key: jax.Array, plan: Plan, frozen: Frozen, /, **settings: Any) -> Self:
-        rates = plan.sampler_rates()
-        named: tuple[Any, ...] = (
-            plan.batch_size,
-            plan.noise_multiplier,
-            plan.clip_norm,
-            frozen.flags,
-        )
-        named += (*plan.group_sizes, *filter(None, [plan.unit, len(rates.counts)]))
-        stream = np.uint32(zlib.crc32(repr(named).encode()))
-        numbers = (plan.clip_norm, plan.noise_stddev, plan.batch_size, plan.steps)
-        return cls(key, stream, rates, *numbers, settings)
-
-
-class Drawn(NamedTuple):
+class StepDraw(NamedTuple):
     """All the randomness of one step."""
 
     marks: sampling.Batch | sampling.Cells
@@ -167,11 +43,6 @@ class Sums(NamedTuple):
     dropped: jax.Array
 
 
-def check_optimizer(optimizer: Any) -> None:
-    if not hasattr(optimizer, "update"):
-        raise DpshiftError("optimizer must be an optax optimiser, such as optax.adam(1e-3)")
-
-
 def strongly_typed(x: Any) -> jax.Array:
     return jnp.asarray(x, jnp.result_type(x))
 
@@ -183,42 +54,24 @@ def start(frozen: Frozen, optimizer: optax.GradientTransformation, params: Any) 
     return TrainState(params, opt_state, jnp.zeros((), jnp.int32))
 
 
-def check_updates(optimizer: optax.GradientTransformation, trainable: Any) -> None:
-    """Traces one update, and explains why an optimiser cannot take it."""
-
-    def update(params: Any) -> Any:
-        grads = jax.tree.map(widen, params)
-        return optimizer.update(grads, optimizer.init(grads), params)
-
-    try:
-        jax.eval_shape(update, trainable)
-    except (TypeError, ValueError) as error:
-        problem = str(error).strip().partition("\n")[0][:200]
-        if "missing" in problem and "argument" in problem:
-            raise DpshiftError(
-                "the optimiser needs more than gradients, such as the loss, and the loss is not "
-                f"private ({problem}); use a schedule that is fixed beforehand"
-            ) from error
-        raise DpshiftError(
-            f"the optimiser cannot update these parameters ({problem}); the paths of its masks "
-            f"and labels must look like {clipping.leaf_paths(trainable)[0]!r}"
-        ) from error
-
-
-def draw(num_examples: int, roster: Roster, dials: Dials, step: jax.Array) -> Drawn:
+def draw(
+    num_examples: int, roster: Membership, dials: Hyperparameters, step: jax.Array
+) -> StepDraw:
     sampling_key, loss_key, noise_key = keys.of_step(dials.key, dials.stream, step)
     marks = sampling.draw(sampling_key, num_examples, dials.rates, *roster)
     marks = marks._replace(ends=marks.ends * (step < dials.until))
-    return Drawn(marks, loss_key, noise_key)
+    return StepDraw(marks, loss_key, noise_key)
 
 
-def in_cells(num_examples: int, cells: int, block: int, roster: Roster, drawn: Drawn) -> Drawn:
+def in_cells(
+    num_examples: int, cells: int, block: int, roster: Membership, drawn: StepDraw
+) -> StepDraw:
     assert not isinstance(drawn.marks, sampling.Cells)
     layout = (num_examples, cells, block, roster.owners, roster.members)
     return drawn._replace(marks=sampling.in_cells(drawn.marks, *layout))
 
 
-def chunk_rows(size: int, number: Any, drawn: Drawn) -> tuple[jax.Array, jax.Array]:
+def chunk_rows(size: int, number: Any, drawn: StepDraw) -> tuple[jax.Array, jax.Array]:
     """The row numbers of one chunk, and a mask that is False on padding."""
     return drawn.marks.rows(number * size + jnp.arange(size))
 
@@ -258,19 +111,19 @@ def add_chunk(
     fetched: Any,
     sums: Sums,
     params: Any,
-    drawn: Drawn,
-    dials: Dials,
+    drawn: StepDraw,
+    dials: Hyperparameters,
 ) -> Sums:
     """`fetched` holds this chunk's rows of each array that is None in `data`."""
     rows, mask = chunk_rows(size, number, drawn)
-    batch = streaming.batch(data, fetched, rows)
+    batch = batches.batch(data, fetched, rows)
     # Keyed by row, so that an example's dropout depends on neither its chunk nor its neighbours.
     row_keys = jax.vmap(jax.random.fold_in, (None, 0))(drawn.loss_key, rows)
     trainable = objective.frozen.trainable(params)
 
     def share_of(rows: Any, whole: Any) -> Any:
         """Each of a person's k rows has 1/k of the loss and of the clip norm, in any chunk."""
-        return whole * rows.share if isinstance(rows, Shared) else whole
+        return whole * rows.share if isinstance(rows, WeightedRows) else whole
 
     def loss(trainable: Any, keyed_example: Any) -> tuple[jax.Array, Any]:
         outputs = objective.loss(objective.frozen.merged(trainable, params), *keyed_example)
@@ -309,8 +162,8 @@ def update(
     optimizer_of: OptimizerOf,
     state: TrainState,
     sums: Sums,
-    drawn: Drawn,
-    dials: Dials,
+    drawn: StepDraw,
+    dials: Hyperparameters,
 ) -> tuple[TrainState, StepInfo]:
     """`sums` must be over the whole batch, on every device: this is where noise is added."""
     grads, unused = sums.clipped.high
@@ -329,3 +182,14 @@ def update(
 
 def where(condition: jax.Array, new: Any, old: Any) -> Any:
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), new, old)
+
+
+def updated(average: Any, params: Any, decay: float, step: jax.Array) -> Any:
+    # Early on it decays faster, or a short run would end near its initial parameters.
+    decay_now = jnp.minimum(decay, (1 + step) / (10 + step))
+    return optax.incremental_update(*jax.tree.map(widen, (params, average)), 1 - decay_now)
+
+
+def like(average: Any, params: Any) -> Any:
+    """The average, which is kept in float32 or better, in the parameters' own types."""
+    return jax.tree.map(lambda mean, param: mean.astype(param.dtype), average, params)

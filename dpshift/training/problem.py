@@ -16,21 +16,22 @@ from dpshift import checks
 from dpshift.checks import DpshiftError
 from dpshift.privacy import batchnorm, clipping, keys
 from dpshift.privacy.plan import Plan
+from dpshift.training import batches, group_dro, optimizers, row_checks
 from dpshift.training import devices as meshes
-from dpshift.training import group_dro, mechanism, row_checks, streaming
 from dpshift.training import network as networks
-from dpshift.training.frozen import Frozen
-from dpshift.training.losses import (
+from dpshift.training.batches import Membership, owners_of
+from dpshift.training.network import Model, Network
+from dpshift.training.objective import (
     PRECISIONS,
     Augment,
     ExampleLoss,
+    Frozen,
     Loss,
+    Objective,
     check_labels,
     cross_entropy,
 )
-from dpshift.training.mechanism import Objective, OnParams, OptimizerOf
-from dpshift.training.network import Model, Network
-from dpshift.training.roster import Roster, owners_of
+from dpshift.training.optimizers import OnParams, OptimizerOf
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -62,7 +63,7 @@ class StackedRun:
         return *shapes, len(plan.sampler_rates().counts), math.isinf(plan.clip_norm), settings
 
 
-class Job:
+class Problem:
     """The arguments are those of `train`."""
 
     def __init__(
@@ -100,7 +101,7 @@ class Job:
         self.averaging = checks.number("averaging", averaging, at_least=0, below=1)
         self.method = checks.one_of("method", method, clipping.METHODS)
         self.mesh, self.loss, self.patience = meshes.mesh_of(devices), loss, patience
-        self.roster = Roster(None if groups is None else np.asarray(groups), owners_of(units))
+        self.roster = Membership(None if groups is None else np.asarray(groups), owners_of(units))
         self.data = row_checks.as_arrays("data", data)
         self.validation = validation and row_checks.as_arrays("validation", validation)
         self._given_inputs = (data[0], validation and validation[0])
@@ -159,12 +160,12 @@ class Job:
         if self.loss is not cross_entropy and math.isfinite(run.plan.clip_norm):
             start = self.begin(run)[1]
             start = {name: x for name, x in start.items() if name != group_dro.WEIGHTS}
-            example = streaming.example(self.data)
+            example = batches.example(self.data)
             batchnorm.refuse_updates(self.example_loss, start, example, jax.random.key(0))
             row_checks.check_loss(self.example_loss, self._frozen, start, self.data)
 
     def check_optimizer(self, of: OptimizerOf, run: StackedRun) -> None:
-        mechanism.check_updates(of(**run.settings), self.trainable(self._params))
+        optimizers.check_updates(of(**run.settings), self.trainable(self._params))
 
     def trainable(self, params: Any) -> Any:
         return self._frozen.trainable(params)

@@ -14,11 +14,11 @@ from dpshift.checks import DpshiftError
 from dpshift.data.lazy import LazyRows
 from dpshift.privacy import clipping, keys
 from dpshift.privacy.plan import Plan
+from dpshift.training import batches, dp_sgd, kernel, optimizers
 from dpshift.training import devices as meshes
-from dpshift.training import engine, mechanism, streaming
-from dpshift.training.frozen import Frozen
-from dpshift.training.mechanism import Dials, Objective, StepInfo, TrainState
-from dpshift.training.roster import Roster, owners_of
+from dpshift.training.batches import Membership, owners_of
+from dpshift.training.objective import Frozen, Objective
+from dpshift.training.state import Hyperparameters, StepInfo, TrainState
 
 # By each secret run's nonce. It is not a step's own, since two steps may be given one state.
 _STEPS_TAKEN: dict[bytes, int] = {}
@@ -59,7 +59,7 @@ class PrivateStep:
 
     def __post_init__(self) -> None:
         checks.one_of("method", self.method, clipping.METHODS)
-        mechanism.check_optimizer(self.optimizer)
+        optimizers.check_optimizer(self.optimizer)
         if self.chunk_size is not None:
             checks.integer("chunk_size", self.chunk_size, at_least=1)
         meshes.mesh_of(self.devices)
@@ -67,18 +67,18 @@ class PrivateStep:
     def init(self, params: Any) -> TrainState:
         """The state of a new run. Under a secret key its noise is that of no other run."""
         frozen = Frozen.resolve(self.frozen, params)
-        mechanism.check_updates(self.optimizer, frozen.trainable(params))
-        state = mechanism.start(frozen, self.optimizer, params)
+        optimizers.check_updates(self.optimizer, frozen.trainable(params))
+        state = dp_sgd.start(frozen, self.optimizer, params)
         state = jax.tree.map(jax.numpy.copy, state) if self.donate else state
         return state._replace(nonce=keys.one_for_each(keys.new_nonce(), params))
 
     def place(self, data: Any) -> Any:
         """`data` on the step's devices. Otherwise it is copied there on every call."""
-        mesh, data = meshes.mesh_of(self.devices), jax.tree.map(streaming.placed, data)
+        mesh, data = meshes.mesh_of(self.devices), jax.tree.map(batches.placed, data)
         leaves = jax.tree.leaves(data)
         if not all(meshes.is_spread(mesh, x) for x in leaves):
-            meshes.check_same(mesh, "their data", *map(streaming.sample, leaves))
-        return engine.placed(mesh, data)
+            meshes.check_same(mesh, "their data", *map(batches.sample, leaves))
+        return kernel.placed(mesh, data)
 
     def __call__(
         self, key: jax.Array, state: TrainState, data: Any, *, groups: Any = None, units: Any = None
@@ -94,11 +94,11 @@ class PrivateStep:
         """
         keys.check_key(key)
         plan = self.plan
-        roster = Roster(groups, owners_of(units, plan.num_examples))
+        roster = Membership(groups, owners_of(units, plan.num_examples))
         roster.check(plan, clipping.count_rows(data, "data"))
         roster = self._indexed(roster)
         data = roster.with_shares(data)
-        data = self.place(data) if self.devices else jax.tree.map(streaming.placed, data)
+        data = self.place(data) if self.devices else jax.tree.map(batches.placed, data)
         runner = self._engine(state.params, data)
         if mesh := runner.design.mesh:
             meshes.check_same(mesh, "their plans or chunks", repr(plan), runner.design.layout)
@@ -128,7 +128,7 @@ class PrivateStep:
             self._memory["key"] = (key, nonce, own)
         return own
 
-    def _indexed(self, roster: Roster) -> Roster:
+    def _indexed(self, roster: Membership) -> Membership:
         """Sorts the rows by person once for each set of ids."""
         if not isinstance(roster.owners, np.ndarray) or isinstance(roster.groups, jax.core.Tracer):
             return roster
@@ -138,14 +138,14 @@ class PrivateStep:
             last = self._memory["roster"] = roster._replace(groups=groups).indexed()
         return last
 
-    def _dials(self, key: jax.Array, runner: engine.Engine) -> Dials:
+    def _dials(self, key: jax.Array, runner: kernel.Engine) -> Hyperparameters:
         """Kept on the device, since sending them takes as long as a small model's step."""
         frozen = runner.design.objective.frozen
         if self.devices:
-            return Dials.of(key, self.plan, frozen)
+            return Hyperparameters.of(key, self.plan, frozen)
         if runner not in self._memory:
             with jax.ensure_compile_time_eval():
-                dials = Dials.of(key, self.plan, frozen)._replace(key=None)  # type: ignore[arg-type]
+                dials = Hyperparameters.of(key, self.plan, frozen)._replace(key=None)  # type: ignore[arg-type]
                 self._memory[runner] = jax.tree.map(jax.numpy.asarray, dials)
         return self._memory[runner]._replace(key=key)
 
@@ -160,16 +160,16 @@ class PrivateStep:
     def _memory(self) -> dict[Any, Any]:
         return {}
 
-    def _engine(self, params: Any, data: Any) -> engine.Engine:
+    def _engine(self, params: Any, data: Any) -> kernel.Engine:
         leaves, structure = jax.tree.flatten((params, data))
         kind = (structure, *((x.shape, x.dtype, isinstance(x, LazyRows)) for x in leaves))
         if kind not in self._memory:
             frozen = Frozen.resolve(self.frozen, params)
-            self._memory[kind] = engine.build(
+            self._memory[kind] = kernel.build(
                 Objective.of(
                     self.plan, self.loss_fn, frozen, self.has_aux, self.has_key, self.method
                 ),
-                mechanism.Constant(self.optimizer),
+                optimizers.Constant(self.optimizer),
                 self.plan,
                 params,
                 data,

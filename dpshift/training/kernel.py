@@ -1,10 +1,13 @@
 """The parts of a step as compiled programs: for one run or a stack, on one device or many."""
 
+import contextlib
 import dataclasses
 import functools
 import hashlib
+import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
@@ -12,15 +15,66 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
+from dpshift import hardware
 from dpshift.checks import DpshiftError
 from dpshift.privacy import summation
 from dpshift.privacy.clipping import count_rows
 from dpshift.privacy.keys import is_key
 from dpshift.privacy.plan import Plan
-from dpshift.training import averaging, devices, lanes, mechanism, sizing, streaming
+from dpshift.training import batches, devices, dp_sgd, optimizers, sizing
+from dpshift.training.batches import Membership
 from dpshift.training.devices import AXIS, SPLIT, WHOLE
-from dpshift.training.mechanism import Dials, Drawn, Objective, StepInfo, Sums, TrainState
-from dpshift.training.roster import Roster
+from dpshift.training.dp_sgd import StepDraw, Sums
+from dpshift.training.objective import Objective
+from dpshift.training.state import Hyperparameters, StepInfo, TrainState
+
+_MAX_LANES = 8
+
+
+def in_this_context(f: Callable[..., Any]) -> Callable[..., Any]:
+    """`f` for another thread, under the settings that JAX keeps for this one."""
+    names = ("enable_x64", "default_matmul_precision", "default_device", "threefry_partitionable")
+    settings = [(getattr(jax, name), getattr(jax, name).value) for name in names]
+
+    def call(*arguments: Any) -> Any:
+        with contextlib.ExitStack() as stack:
+            for setting, value in settings:
+                stack.enter_context(setting(value))
+            return f(*arguments)
+
+    return call
+
+
+def sum_chunks(
+    add_chunk: Callable[[int, Any], Any],
+    zeros: Callable[[], Any],
+    count: int,
+    longest: int,
+    *,
+    is_serial: bool = False,
+) -> Iterator[Any]:
+    """One or more sums, each of `add_chunk(number, sums)` over at most `longest` of the chunks.
+
+    A chunk that fits a CPU's cache is too small to fill its cores, so several run side by side.
+    """
+    lanes = min(hardware.cores(), _MAX_LANES, count // 2) if hardware.is_cpu() else 1
+    lanes = 1 if is_serial else max(lanes, 1)
+    runs = lanes * max(math.ceil(count / (lanes * max(longest, 1))), 1)
+    spans = [range(count * n // runs, count * (n + 1) // runs) for n in range(runs)]
+
+    def lane(numbers: range) -> Any:
+        sums = functools.reduce(lambda sums, number: add_chunk(number, sums), numbers, zeros())
+        return jax.block_until_ready(sums) if lanes > 1 else sums
+
+    if lanes == 1:
+        yield from map(lane, spans)
+        return
+    with ThreadPoolExecutor(lanes - 1) as pool:
+        threaded = in_this_context(lane)
+        for first in range(0, runs, lanes):
+            others = [pool.submit(threaded, span) for span in spans[first + 1 : first + lanes]]
+            yield lane(spans[first])
+            yield from (other.result() for other in others)
 
 
 class Progress(NamedTuple):
@@ -41,7 +95,7 @@ class Design:
     """
 
     objective: Objective
-    optimizer_of: mechanism.OptimizerOf
+    optimizer_of: optimizers.OptimizerOf
     num_examples: int
     chunk_size: int
     is_hosted: bool
@@ -59,7 +113,7 @@ class Design:
 
 
 def footprint(objective: Objective, params: Any, data: Any) -> sizing.Footprint:
-    leaves, structure = jax.tree.flatten((params, streaming.example(data)))
+    leaves, structure = jax.tree.flatten((params, batches.example(data)))
     return _footprint(objective, structure, tuple((x.shape, x.dtype) for x in leaves))
 
 
@@ -69,7 +123,7 @@ def _footprint(objective: Objective, structure: Any, types: tuple[Any, ...]) -> 
     return sizing.footprint(objective, *shapes)
 
 
-def _fingerprint(objective: Objective, optimizer_of: mechanism.OptimizerOf, *values: Any) -> str:
+def _fingerprint(objective: Objective, optimizer_of: optimizers.OptimizerOf, *values: Any) -> str:
     """A function that reads a global value is the same function after that value has changed."""
 
     def parts(params: Any, example: Any, settings: Any, key: jax.Array) -> Any:
@@ -89,7 +143,7 @@ def _fingerprint(objective: Objective, optimizer_of: mechanism.OptimizerOf, *val
 
 def build(
     objective: Objective,
-    optimizer_of: mechanism.OptimizerOf,
+    optimizer_of: optimizers.OptimizerOf,
     plan: Plan,
     params: Any,
     data: Any,
@@ -111,12 +165,12 @@ def build(
     chunk_size = chunk_size or sizing.chunk_size(
         cost, batch, rows, units=units, width=width, devices=count
     )
-    is_hosted = sizing.is_hosted(cost, batch) or bool(jax.tree.leaves(streaming.split(data)[1]))
+    is_hosted = sizing.is_hosted(cost, batch) or bool(jax.tree.leaves(batches.split(data)[1]))
     block = summation.block_rows(chunk_size)
     cells = summation.cell_count(units, block)
     is_short = not plan.unit and (n <= summation.BLOCK_ROWS or summation.is_one_sum(units))
     layout = (chunk_size // block * block, is_hosted, width > 1, averaging, mesh)
-    shapes = (params, streaming.example(data))
+    shapes = (params, batches.example(data))
     fingerprint = _fingerprint(objective, optimizer_of, *shapes, dict(settings or {}))
     plain_chunks = summation.plain_chunks(units) if units and not is_short else 0
     return _engine(Design(objective, optimizer_of, n, *layout, fingerprint, plain_chunks, cells))
@@ -179,7 +233,13 @@ class Engine:
         )
 
     def step(
-        self, state: TrainState, dials: Dials, data: Any, roster: Roster, *, donate: bool
+        self,
+        state: TrainState,
+        dials: Hyperparameters,
+        data: Any,
+        roster: Membership,
+        *,
+        donate: bool,
     ) -> tuple[TrainState, StepInfo]:
         # A loop over chunks can be differentiated only if Python runs it.
         is_traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((state, data)))
@@ -188,16 +248,16 @@ class Engine:
             if not isinstance(rounds, jax.core.Tracer):
                 sums = self._hosted_sums(state.params, drawn, int(rounds), dials, data)
                 return self._updating[donate](sums, state, (drawn, dials))
-            if jax.tree.leaves(streaming.split(data)[1]):
+            if jax.tree.leaves(batches.split(data)[1]):
                 raise DpshiftError("streamed data cannot be read under jit; call the step as it is")
         return self._whole_step[donate](state, dials, data, roster)
 
     def steps(
         self,
         progress: Progress,
-        dials: Dials,
+        dials: Hyperparameters,
         data: Any,
-        roster: Roster,
+        roster: Membership,
         count: int,
         on_step: Callable[[], None],
     ) -> Progress:
@@ -218,9 +278,11 @@ class Engine:
             on_step()
         return progress
 
-    def _hosted_sums(self, params: Any, drawn: Drawn, rounds: int, dials: Dials, data: Any) -> Any:
-        mesh, (resident, streams) = self.design.mesh, streaming.split(data)
-        shapes, structure = jax.tree.flatten(streaming.example(data))
+    def _hosted_sums(
+        self, params: Any, drawn: StepDraw, rounds: int, dials: Hyperparameters, data: Any
+    ) -> Any:
+        mesh, (resident, streams) = self.design.mesh, batches.split(data)
+        shapes, structure = jax.tree.flatten(batches.example(data))
         # Listed before any chunk is launched, or each list would wait behind the chunk before it.
         listed = [self._listing(k, drawn) for k in range(rounds) if jax.tree.leaves(streams)]
 
@@ -237,7 +299,7 @@ class Engine:
 
         zeros = functools.partial(self._zeroing(structure, *shapes), params)
         longest = self.design.plain_chunks or rounds
-        blocks = lanes.sum_chunks(add_chunk, zeros, rounds, longest, is_serial=bool(mesh))
+        blocks = sum_chunks(add_chunk, zeros, rounds, longest, is_serial=bool(mesh))
         return functools.reduce(functools.partial(_joined, bool(self.design.plain_chunks)), blocks)
 
     def _each(self, f: Callable[..., Any], *shared: Any) -> Callable[..., Any]:
@@ -248,31 +310,33 @@ class Engine:
         mesh = self.design.mesh
         return round_number * mesh.size + jax.lax.axis_index(AXIS) if mesh else round_number
 
-    def _draw(self, dials: Dials, step: jax.Array, roster: Roster) -> tuple[Drawn, Any, jax.Array]:
+    def _draw(
+        self, dials: Hyperparameters, step: jax.Array, roster: Membership
+    ) -> tuple[StepDraw, Any, jax.Array]:
         design = self.design
-        drawn = self._each(mechanism.draw, design.num_examples, roster)(dials, step)
+        drawn = self._each(dp_sgd.draw, design.num_examples, roster)(dials, step)
         if design.cells > 1:
             layout = (design.num_examples, design.cells, summation.block_rows(design.chunk_size))
-            drawn = self._each(mechanism.in_cells, *layout, roster)(drawn)
+            drawn = self._each(dp_sgd.in_cells, *layout, roster)(drawn)
         in_a_round = design.chunk_size * (design.mesh.size if design.mesh else 1)
         return drawn, -(-drawn.marks.ends[..., -1].max() // in_a_round), step + 1
 
     def _zeros(self, example: Any, params: Any) -> Sums:
         shared = (self.design.objective, self.design.chunk_size, example)
-        return self._each(mechanism.zero_sums, *shared)(params)
+        return self._each(dp_sgd.zero_sums, *shared)(params)
 
-    def _rows(self, round_number: Any, drawn: Drawn) -> jax.Array:
+    def _rows(self, round_number: Any, drawn: StepDraw) -> jax.Array:
         number = self._chunk_number(round_number)
-        return self._each(mechanism.chunk_rows, self.design.chunk_size, number)(drawn)[0]
+        return self._each(dp_sgd.chunk_rows, self.design.chunk_size, number)(drawn)[0]
 
     def _add(self, sums: Sums, fetched: Any, round_number: Any, data: Any, *run: Any) -> Sums:
         shared = (self.design.objective, self.design.chunk_size, self._chunk_number(round_number))
-        return self._each(mechanism.add_chunk, *shared, data)(fetched, sums, *run)
+        return self._each(dp_sgd.add_chunk, *shared, data)(fetched, sums, *run)
 
     def _update(self, sums: Sums, state: TrainState, *run: Any) -> tuple[TrainState, StepInfo]:
         design = self.design
-        sums = mechanism.over_devices(design.objective, sums, AXIS) if design.mesh else sums
-        update = self._each(mechanism.update, design.objective, design.optimizer_of)
+        sums = dp_sgd.over_devices(design.objective, sums, AXIS) if design.mesh else sums
+        update = self._each(dp_sgd.update, design.objective, design.optimizer_of)
         return update(state, sums, *run)
 
     def _advance(self, sums: Sums, before: Progress, *run: Any) -> Progress:
@@ -280,31 +344,33 @@ class Engine:
         return self._each(_recorded, self.design.averaging)(before, *stepped)
 
     def _sums(
-        self, state: TrainState, dials: Dials, data: Any, roster: Roster
-    ) -> tuple[Sums, Drawn]:
+        self, state: TrainState, dials: Hyperparameters, data: Any, roster: Membership
+    ) -> tuple[Sums, StepDraw]:
         drawn, rounds, _ = self._draw(dials, state.step, roster)
-        resident, nothing = streaming.split(data)
+        resident, nothing = batches.split(data)
 
         def add_chunk(number: jax.Array, sums: Sums) -> Sums:
             return self._add(sums, nothing, number, resident, state.params, drawn, dials)
 
-        zeros = self._zeros(streaming.example(data), state.params)
+        zeros = self._zeros(batches.example(data), state.params)
         if not (chunks := self.design.plain_chunks):
             return jax.lax.fori_loop(0, rounds, add_chunk, zeros), drawn
 
         def add_block(number: jax.Array, total: Sums) -> Sums:
             span = (number * chunks, jnp.minimum((number + 1) * chunks, rounds))
-            return mechanism.joined(True, total, jax.lax.fori_loop(*span, add_chunk, zeros))
+            return dp_sgd.joined(True, total, jax.lax.fori_loop(*span, add_chunk, zeros))
 
         blocks = -(-rounds // chunks)
-        return jax.lax.fori_loop(0, blocks, add_block, mechanism.with_low_part(zeros)), drawn
+        return jax.lax.fori_loop(0, blocks, add_block, dp_sgd.with_low_part(zeros)), drawn
 
-    def _step(self, state: TrainState, dials: Dials, data: Any, roster: Roster) -> Any:
+    def _step(
+        self, state: TrainState, dials: Hyperparameters, data: Any, roster: Membership
+    ) -> Any:
         sums, drawn = self._sums(state, dials, data, roster)
         return self._update(sums, state, drawn, dials)
 
     def _steps(
-        self, start: Progress, dials: Dials, data: Any, roster: Roster, count: Any
+        self, start: Progress, dials: Hyperparameters, data: Any, roster: Membership, count: Any
     ) -> Progress:
         def step(_: Any, progress: Progress) -> Progress:
             sums, drawn = self._sums(progress.state, dials, data, roster)
@@ -314,14 +380,14 @@ class Engine:
 
 
 _engine = functools.lru_cache(maxsize=64)(Engine)
-_joined = jax.jit(mechanism.joined, static_argnums=0, donate_argnums=1)
+_joined = jax.jit(dp_sgd.joined, static_argnums=0, donate_argnums=1)
 
 
 def _recorded(decay: float, before: Progress, state: TrainState, info: StepInfo) -> Progress:
     average = before.average
     if decay:
-        moved = averaging.updated(average, state.params["params"], decay, state.step)
-        average = mechanism.where(state.step > before.state.step, moved, average)
+        moved = dp_sgd.updated(average, state.params["params"], decay, state.step)
+        average = dp_sgd.where(state.step > before.state.step, moved, average)
     dropped = jnp.where(state.step > before.state.step, info.noisy_dropped, 0)
     counts = jnp.array([info.loss * info.batch_size, info.batch_size, dropped], jnp.float32)
     return Progress(state, average, before.tally + counts)
