@@ -20,13 +20,13 @@ if TYPE_CHECKING:
     from dpshift.margin.search import margin_search as margin_search
     from dpshift.privacy.accounting import calibrate_noise as calibrate_noise
     from dpshift.privacy.accounting import epsilon as epsilon
+    from dpshift.privacy.accounting import total_variation as total_variation
+    from dpshift.privacy.accounting import tv_stability as tv_stability
     from dpshift.privacy.clipping import clipped_grad_sum as clipped_grad_sum
     from dpshift.privacy.clipping import clipping_routes as clipping_routes
     from dpshift.privacy.keys import secret_key as secret_key
     from dpshift.privacy.noise import add_noise as add_noise
     from dpshift.privacy.plan import Plan as Plan
-    from dpshift.privacy.stability import total_variation as total_variation
-    from dpshift.privacy.stability import tv_stability as tv_stability
     from dpshift.release import load_model as load_model
     from dpshift.release import release_model as release_model
     from dpshift.report.page import write_report as write_report
@@ -73,10 +73,10 @@ _MODULES = {
     "run_audit": "audit",
     "run_study": "studies.pipeline",
     "secret_key": "privacy.keys",
-    "total_variation": "privacy.stability",
+    "total_variation": "privacy.accounting",
     "train": "training.train",
     "train_stacked": "training.train",
-    "tv_stability": "privacy.stability",
+    "tv_stability": "privacy.accounting",
     "verdicts": "report.shift.verdict",
     "write_report": "report.page",
 }

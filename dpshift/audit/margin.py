@@ -10,7 +10,7 @@ from dpshift.audit.target import DELTA, EPSILON, Game, Scores, Target, gaussian_
 from dpshift.margin.fit import fit_linear
 from dpshift.margin.model import LinearModel
 from dpshift.margin.search import MarginFit
-from dpshift.privacy.gaussian import gaussian_mu
+from dpshift.privacy.accounting import gaussian_mu
 from dpshift.privacy.guarantee import Guarantee, unit_name
 from dpshift.privacy.ledger import Ledger
 from dpshift.privacy.units import Units

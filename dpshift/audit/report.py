@@ -5,8 +5,7 @@ import decimal
 import textwrap
 from typing import NamedTuple
 
-from dpshift import formats
-from dpshift.privacy.guarantee import Guarantee
+from dpshift.privacy.guarantee import Guarantee, rounded_up
 
 _BOUND = (("lower", "bound"), ("", "ceiling"))
 _HEADINGS = (
@@ -116,7 +115,7 @@ class AuditReport:
 
 def _cells(finding: Finding) -> tuple[str, ...]:
     def numbers(bound: Bound) -> tuple[str, ...]:
-        claimed = formats.upper_bound(bound.claimed, 4)
+        claimed = rounded_up(bound.claimed, 4)
         return claimed, _rounded_down(bound.lower), _rounded_down(bound.ceiling)
 
     first = (finding.mechanism, f"{finding.trials:,}", *numbers(finding.epsilon))

@@ -14,7 +14,7 @@ from dpshift.audit import transcript
 from dpshift.audit.margin import numbers_of
 from dpshift.audit.target import DELTA, EPSILON, Target, gaussian_target
 from dpshift.data.delimited import Dialect
-from dpshift.privacy.gaussian import gaussian_mu
+from dpshift.privacy.accounting import gaussian_mu
 from dpshift.privacy.guarantee import unit_name
 from dpshift.privacy.ledger import Charge, Ledger
 from dpshift.privacy.units import Units

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from dpshift.privacy.gaussian import gaussian_mu
+from dpshift.privacy.accounting import gaussian_mu
 from dpshift.privacy.guarantee import Guarantee
 
 # The budget of a fit. Its mu is near 1, which takes the fewest trials to refute.

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 from absl import flags
 
-from dpshift import formats
 from dpshift.checks import DpshiftError
 from dpshift.cli import arguments
+from dpshift.privacy import guarantee
 
 _USAGE = "epsilon (--noise_multiplier S | --epsilon E) --sampling_rate Q --steps T [--delta D]"
 
@@ -43,28 +43,27 @@ def _printable_noise(target: float, rate: float, steps: int, delta: float) -> fl
     from dpshift.privacy.accounting import calibrate_noise
 
     sigma = calibrate_noise(epsilon=target, delta=delta, sampling_rate=rate, steps=steps)
-    return float(formats.upper_bound(sigma, 5).replace(",", ""))
+    return float(guarantee.rounded_up(sigma, 5).replace(",", ""))
 
 
 def _explain(sigma: float, rate: float, steps: int, delta: float) -> list[str]:
-    from dpshift.privacy import accounting, stability
+    from dpshift.privacy import accounting
+    from dpshift.privacy.accounting import total_variation, tv_stability
     from dpshift.privacy.guarantee import Guarantee
 
     epsilon, accountant = accounting.epsilon_bound(sigma, rate, steps, delta)
-    loose = stability.tv_stability(epsilon, delta)
+    loose = tv_stability(epsilon, delta)
     added, replaced = (
-        stability.total_variation(
-            noise_multiplier=sigma, sampling_rate=rate, steps=steps, relation=relation
-        )
+        total_variation(noise_multiplier=sigma, sampling_rate=rate, steps=steps, relation=relation)
         for relation in ("add/remove", "replace-one")
     )
 
     def bound(value: float) -> str:
-        return formats.upper_bound(value, 3)
+        return guarantee.rounded_up(value, 3)
 
     if math.isinf(epsilon):
         meaning = "Without noise there is no guarantee."
-    elif epsilon >= formats.WEAK_EPSILON:
+    elif epsilon >= guarantee.WEAK_EPSILON:
         meaning = "An epsilon this large promises almost no privacy; add noise or take fewer steps."
     else:
         meaning = (

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from dpshift.privacy.clipping.summation import BLOCK_ROWS, Total
 from dpshift.privacy.noise import noisy_total
-from dpshift.privacy.summation import BLOCK_ROWS, Total
 
 _HIGHEST = jax.lax.Precision.HIGHEST
 _CHUNK_ENTRIES = 2**20

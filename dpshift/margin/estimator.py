@@ -22,7 +22,7 @@ from dpshift.margin.classes import Count
 from dpshift.margin.fit import as_matrix, cautions, fit_linear
 from dpshift.margin.model import Matrix, best_class, class_probabilities
 from dpshift.privacy import keys
-from dpshift.privacy.gaussian import gaussian_mu
+from dpshift.privacy.accounting import gaussian_mu
 from dpshift.privacy.ledger import Ledger
 from dpshift.privacy.units import Units
 

@@ -6,15 +6,15 @@ import jax
 import numpy as np
 from scipy import sparse
 
-from dpshift import checks, formats
+from dpshift import checks
 from dpshift.checks import DpshiftError
 from dpshift.margin.default.learner import fit_default
 from dpshift.margin.default.rows import row_blocks
 from dpshift.margin.goal import Goal
 from dpshift.margin.model import LinearModel, Matrix
 from dpshift.margin.paper import fit_paper
-from dpshift.privacy import keys
-from dpshift.privacy.gaussian import gaussian_mu
+from dpshift.privacy import guarantee, keys
+from dpshift.privacy.accounting import gaussian_mu
 from dpshift.privacy.units import Units
 
 METHODS = ("default", "paper")
@@ -73,7 +73,7 @@ def fit_linear(
 def cautions(epsilon: float, delta: float, units: Units) -> list[str]:
     """What a user should hear about this budget. It reads only public numbers."""
     found = {
-        f"epsilon {epsilon:g} promises almost no privacy": epsilon >= formats.WEAK_EPSILON,
+        f"epsilon {epsilon:g} promises almost no privacy": epsilon >= guarantee.WEAK_EPSILON,
         f"delta {delta:g} is too large for {units}: it allows for some being published outright; "
         f"choose one well below {1 / units.count:.1g}": delta * units.count >= 1,
         f"{units} are too few for epsilon {epsilon:g}: the model will be mostly noise": (

@@ -15,8 +15,9 @@ from dpshift.checks import DpshiftError
 from dpshift.margin import descent, projection
 from dpshift.margin.projection import Projection
 from dpshift.margin.unit_rows import clip_rows, clip_sparse_rows
-from dpshift.privacy import gaussian, keys, summation
-from dpshift.privacy.selection import noisy_argmin
+from dpshift.privacy import accounting, keys
+from dpshift.privacy.clipping import summation
+from dpshift.privacy.scores import noisy_argmin
 
 CONVERSIONS = ("exact", "poster")
 # Of the dense float32 copy that a projection makes of sparse rows: 2 GiB.
@@ -61,7 +62,7 @@ def margin_grid(n: int) -> np.ndarray:
 
 def search_mu(epsilon: float, delta: float, conversion: str) -> float:
     """The whole search's budget in Gaussian DP."""
-    exact = gaussian.gaussian_mu(epsilon, delta)
+    exact = accounting.gaussian_mu(epsilon, delta)
     if checks.one_of("conversion", conversion, CONVERSIONS) == "exact":
         return exact
     checks.number("epsilon, with the poster's conversion,", epsilon, below=8 * math.log(1 / delta))

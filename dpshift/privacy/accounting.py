@@ -14,7 +14,32 @@ from scipy import optimize
 
 from dpshift import checks
 from dpshift.checks import DpshiftError
-from dpshift.privacy import gaussian, pld
+from dpshift.privacy import pld
+
+# dp-accounting's root-finders land on either side of the root, by up to 1e-11.
+_SAFETY = 1 + 1e-9
+
+
+def gaussian_epsilon(mu: float, delta: float) -> float:
+    """The exact epsilon of mu-GDP, rounded up."""
+    if mu > 1e3:
+        # The root-finder loses precision here, and the loss's tail bound is tight to 0.2%.
+        return mu * mu / 2 + mu * math.sqrt(-2 * math.log(delta))
+    with np.errstate(divide="ignore"):
+        root = float(dp_accounting.get_epsilon_gaussian(1 / mu, delta))
+    return root and root * _SAFETY + 2e-12
+
+
+def gaussian_mu(epsilon: float, delta: float) -> float:
+    """The largest mu that is (epsilon, delta)-DP, rounded down."""
+    checks.number("epsilon", epsilon, above=0, at_most=1e4)
+    checks.number("delta", delta, above=0, below=1)
+    return 1 / (float(dp_accounting.get_sigma_gaussian(epsilon, delta)) * _SAFETY)
+
+
+def gaussian_total_variation(mu: float) -> float:
+    return math.erf(mu / math.sqrt(8))
+
 
 _SIGMA_RANGE = (1e-4, 1e6)
 # The PLD works with exp(-epsilon), which underflows not far beyond this.
@@ -22,7 +47,7 @@ _LARGEST_PLD_EPSILON = 600
 ORDERS = rdp.RdpAccountant().orders
 
 
-class Bound(NamedTuple):
+class EpsilonBound(NamedTuple):
     epsilon: float
     accountant: str
 
@@ -47,21 +72,23 @@ def epsilon(*, noise_multiplier: float, sampling_rate: float, steps: int, delta:
     return epsilon_bound(noise_multiplier, sampling_rate, steps, delta).epsilon
 
 
-def epsilon_bound(noise_multiplier: float, sampling_rate: float, steps: int, delta: float) -> Bound:
+def epsilon_bound(
+    noise_multiplier: float, sampling_rate: float, steps: int, delta: float
+) -> EpsilonBound:
     """The least of the valid bounds, with the accountant that gave it."""
     mechanism = check_mechanism(noise_multiplier, sampling_rate, steps)
     return _least_bound(*mechanism, checks.number("delta", delta, above=0, below=1))
 
 
 @functools.lru_cache(maxsize=1024)
-def _least_bound(sigma: float, rate: float, steps: int, delta: float) -> Bound:
+def _least_bound(sigma: float, rate: float, steps: int, delta: float) -> EpsilonBound:
     bound = _quick_bound(sigma, rate, steps, delta)
     if rate == 1 or not suits_pld(bound.epsilon, steps, delta):
         return bound
     distribution = pld.composed(sigma, rate, steps, "add/remove")
     if distribution is None:
         return bound
-    return min(bound, Bound(float(distribution.get_epsilon_for_delta(delta)), "PLD"))
+    return min(bound, EpsilonBound(float(distribution.get_epsilon_for_delta(delta)), "PLD"))
 
 
 def suits_pld(quick_epsilon: float, steps: int, delta: float) -> bool:
@@ -70,17 +97,17 @@ def suits_pld(quick_epsilon: float, steps: int, delta: float) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
-def _quick_bound(sigma: float, rate: float, steps: int, delta: float) -> Bound:
+def _quick_bound(sigma: float, rate: float, steps: int, delta: float) -> EpsilonBound:
     if steps == 0 or rate == 0:
-        return Bound(0.0, "none")
+        return EpsilonBound(0.0, "none")
     if sigma < 1e-100:
-        return Bound(math.inf, "none")
+        return EpsilonBound(math.inf, "none")
     # Sampling never costs privacy, so the full-batch value holds at every rate.
-    full_batch = Bound(gaussian.gaussian_epsilon(math.sqrt(steps) / sigma, delta), "Gaussian DP")
+    full_batch = EpsilonBound(gaussian_epsilon(math.sqrt(steps) / sigma, delta), "Gaussian DP")
     if rate == 1:
         return full_batch
     value, _ = rdp.compute_epsilon(ORDERS, renyi_divergences(sigma, rate, steps), delta)
-    return min(full_batch, Bound(float(value), "RDP"))
+    return min(full_batch, EpsilonBound(float(value), "RDP"))
 
 
 def renyi_divergences(sigma: float, rate: float, steps: int) -> np.ndarray:
@@ -116,7 +143,7 @@ def calibrate_noise(*, epsilon: float, delta: float, sampling_rate: float, steps
     rate = checks.number("sampling_rate", sampling_rate, above=0, at_most=1)
     steps = checks.integer("steps", steps, at_least=1, at_most=10**12)
 
-    def excess(bound: Callable[..., Bound]) -> Callable[[float], float]:
+    def excess(bound: Callable[..., EpsilonBound]) -> Callable[[float], float]:
         return lambda log_sigma: math.log(
             max(bound(math.exp(log_sigma), rate, steps, delta).epsilon / target, 1e-9)
         )
@@ -139,3 +166,38 @@ def calibrate_noise(*, epsilon: float, delta: float, sampling_rate: float, steps
     while _least_bound(math.exp(log_sigma), rate, steps, delta).epsilon > target:
         log_sigma += 4e-4
     return math.exp(log_sigma)
+
+
+def tv_stability(epsilon: float, delta: float) -> float:
+    """The TV that (epsilon, delta)-DP implies: (e^eps - 1 + 2 delta) / (e^eps + 1).
+
+    It holds for the neighbour relation of the guarantee. `total_variation` is much tighter.
+    """
+    epsilon = checks.number("epsilon", epsilon, at_least=0, allow_inf=True)
+    delta = checks.number("delta", delta, at_least=0, at_most=1)
+    pure = math.tanh(epsilon / 2)  # the same formula, without overflow
+    return pure + delta * (1 - pure)
+
+
+def total_variation(
+    *, noise_multiplier: float, sampling_rate: float, steps: int, relation: str = "add/remove"
+) -> float:
+    """An upper bound on DP-SGD's TV, read from its privacy-loss distribution.
+
+    `relation` is "add/remove" or "replace-one". Replace-one TV bounds the expected gap between
+    training accuracy and in-distribution test accuracy; it says nothing of a shifted test set.
+    """
+    sigma, rate, steps = check_mechanism(noise_multiplier, sampling_rate, steps)
+    checks.one_of("relation", relation, pld.RELATIONS)
+    if steps == 0 or rate == 0:
+        return 0.0
+    step_mu = (2 if relation == "replace-one" else 1) / sigma if sigma else math.inf
+    full_batch = gaussian_total_variation(step_mu * math.sqrt(steps))
+    if rate == 1:
+        return full_batch
+    # Two coupled runs part only in a step that draws the example and then tells them apart.
+    coupled = -math.expm1(steps * math.log1p(-rate * gaussian_total_variation(step_mu)))
+    distribution = pld.composed(sigma, rate, steps, relation)
+    if distribution is None:
+        return min(full_batch, coupled)
+    return min(full_batch, coupled, float(distribution.get_delta_for_epsilon(0.0)))

@@ -1,10 +1,22 @@
 """A privacy statement."""
 
 import dataclasses
+import decimal
 import math
 from typing import Any, Self
 
-from dpshift import formats
+# From here on the bound allows an attacker to be right more than 99.99% of the time.
+WEAK_EPSILON = 10
+
+
+def rounded_up(value: float, digits: int = 4) -> str:
+    """Rounds up to `digits` significant digits, so that what is printed is still a bound."""
+    if not math.isfinite(value):
+        return str(value)
+    context = decimal.Context(prec=digits, rounding=decimal.ROUND_CEILING)
+    rounded = float(context.create_decimal(repr(float(value))))
+    return f"{rounded:,.0f}" if 10**digits <= rounded < 1e7 else f"{rounded:.{digits}g}"
+
 
 ROW = "one row"
 
@@ -41,7 +53,7 @@ class Guarantee:
             reason = self.note and f": {self.note} (unit: {self.unit})"
             return f"not private (epsilon = inf){reason}"
         return (
-            f"epsilon = {formats.upper_bound(self.epsilon, 5)} at delta = {self.delta:g} "
+            f"epsilon = {rounded_up(self.epsilon, 5)} at delta = {self.delta:g} "
             f"(unit: {self.unit}; neighbours: {self.relation}; accountant: {self.accountant})"
             f"{self.note and '; '}{self.note}"
         )

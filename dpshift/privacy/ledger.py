@@ -5,9 +5,8 @@ import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from dpshift import formats
-from dpshift.privacy.gaussian import gaussian_epsilon, gaussian_mu
-from dpshift.privacy.guarantee import Guarantee
+from dpshift.privacy.accounting import gaussian_epsilon, gaussian_mu
+from dpshift.privacy.guarantee import Guarantee, rounded_up
 
 
 class Charge(NamedTuple):
@@ -69,7 +68,7 @@ class Ledger:
         if self.guarantee.epsilon == math.inf:
             return blanking
         replacing = gaussian_epsilon(2 * self.mu, self.guarantee.delta - 2 * self.threshold_delta)
-        return f"{blanking} Replacing one has epsilon = {formats.upper_bound(replacing, 3)}."
+        return f"{blanking} Replacing one has epsilon = {rounded_up(replacing, 3)}."
 
     def __str__(self) -> str:
         lines = [f"  {(mu / self.mu) ** 2:6.1%}  mu {mu:<9.4g} {use}" for use, mu in self.charges]

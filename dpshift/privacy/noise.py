@@ -12,8 +12,8 @@ import scipy.special
 from numpy.polynomial import Chebyshev, Polynomial
 
 from dpshift import checks, hardware
-from dpshift.privacy import bits, chacha, keys
-from dpshift.privacy.summation import Total, power_of_two
+from dpshift.privacy import chacha, keys
+from dpshift.privacy.clipping.summation import Total, power_of_two
 
 _SMALL_BLOCK, _LARGE_BLOCK = 2**11, 2**16
 _PIECE, _TILE = 2**20, 2**18
@@ -53,7 +53,7 @@ def normal_from_bits(high: jax.Array, low: jax.Array) -> jax.Array:
 
 
 def standard_normal(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-    return normal_from_bits(*bits.words(key, 2, math.prod(shape))).reshape(shape)
+    return normal_from_bits(*keys.random_words(key, 2, math.prod(shape))).reshape(shape)
 
 
 def add_noise(key: jax.Array, tree: Any, stddev: float | jax.Array) -> Any:
@@ -123,7 +123,7 @@ def _words_of(key: jax.Array, start: int, count: int, sizes: list[int]) -> list[
     """Two words for each value of a piece, which no other piece has."""
     if keys.is_secret(key):
         return _secret_words(key, start // _LANES, count)
-    return bits.words(key, 2, sum(map(_even, sizes)), range(start, start + count))
+    return keys.random_words(key, 2, sum(map(_even, sizes)), range(start, start + count))
 
 
 def _secret_words(key: jax.Array, lane_start: Any, count: int) -> list[jax.Array]:

@@ -10,7 +10,8 @@ import jax.numpy as jnp
 
 from dpshift import checks
 from dpshift.checks import DpshiftError
-from dpshift.privacy import accounting, sampling, stability, summation
+from dpshift.privacy import accounting, sampling
+from dpshift.privacy.clipping import summation
 from dpshift.privacy.guarantee import Guarantee, unit_name
 
 
@@ -171,7 +172,7 @@ class Plan:
 
     def total_variation(self, *, relation: str = "add/remove") -> float:
         """The whole plan's TV stability; see `dpshift.total_variation`."""
-        return stability.total_variation(
+        return accounting.total_variation(
             noise_multiplier=self.noise_multiplier,
             sampling_rate=self.sampling_rate,
             steps=self.steps,

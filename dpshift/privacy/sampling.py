@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from dpshift import checks
-from dpshift.privacy import bits
+from dpshift.privacy.keys import random_words
 
 _WORD = 32
 _COUNT_WORDS = 3
@@ -41,7 +41,7 @@ class Draw(NamedTuple):
         return self.indices[jnp.where(mask, places, 0)], mask
 
 
-class Marks(NamedTuple):
+class RowBitmap(NamedTuple):
     """A `Draw` as one bit a row, which is far cheaper to make than its list of rows.
 
     Attributes:
@@ -81,7 +81,7 @@ def _count(words: jax.Array) -> jax.Array:
     return jax.lax.population_count(words).astype(jnp.int32)
 
 
-class Hits(NamedTuple):
+class RowRuns(NamedTuple):
     """A `Draw` as a short list of runs of rows, some of them empty.
 
     Attributes:
@@ -111,7 +111,7 @@ class Hits(NamedTuple):
         return jnp.where(runs > 0, self.ends[runs - 1], 0)
 
 
-Batch = Marks | Hits
+Batch = RowBitmap | RowRuns
 
 
 class Cells(NamedTuple):
@@ -150,7 +150,7 @@ def _find(ends: jax.Array, places: jax.Array) -> tuple[jax.Array, jax.Array, jax
 
 def as_draw(batch: Batch, num_examples: int) -> Draw:
     """For a draw of single rows."""
-    room = num_examples if isinstance(batch, Marks) else len(batch.ends)
+    room = num_examples if isinstance(batch, RowBitmap) else len(batch.ends)
     rows, mask = batch.rows(jnp.arange(room))
     return Draw(jnp.where(mask, rows, 0), batch.size)
 
@@ -220,7 +220,7 @@ def draw(
         own = 0 if groups is None else jnp.asarray(groups)[rows]
         return lots <= jnp.take(rates.thresholds, own, mode="clip")
 
-    def of_persons(drawn: Callable[[jax.Array], jax.Array]) -> Marks:
+    def of_persons(drawn: Callable[[jax.Array], jax.Array]) -> RowBitmap:
         """A person's rows stay together, in one cell."""
         keys = [owners] if groups is None else [jnp.asarray(groups), owners]
         order = jnp.asarray(members.order) if members else jnp.lexsort(keys)
@@ -229,14 +229,14 @@ def draw(
     owners = None if owners is None else jnp.asarray(owners)
     if not len(rates.counts):
         if owners is not None:
-            (own,) = bits.words(key, 1, num_examples)
+            (own,) = random_words(key, 1, num_examples)
             return of_persons(lambda rows: joins(own[owners[rows]], rows))
         rows = jnp.arange(num_examples + -num_examples % _WORD)
-        (lots,) = bits.words(key, 1, len(rows))
+        (lots,) = random_words(key, 1, len(rows))
         return _marks(joins(lots, jnp.minimum(rows, num_examples - 1)) & (rows < num_examples))
     hit, is_hit, lots = _throw_darts(key, num_examples, rates.counts)
     if owners is None:
-        return Hits(hit, jnp.cumsum(is_hit & joins(lots, hit), dtype=jnp.int32))
+        return RowRuns(hit, jnp.cumsum(is_hit & joins(lots, hit), dtype=jnp.int32))
     if members is None:
         slots = jnp.full(num_examples, -1).at[hit].max(jnp.where(is_hit, jnp.arange(len(hit)), -1))
         slots = slots[owners]
@@ -244,7 +244,7 @@ def draw(
     order, bounds = jnp.asarray(members.order), jnp.asarray(members.starts)[hit]
     is_drawn = is_hit[:, None] & joins(lots[:, None], order[bounds[:, :-1]])
     ends = jnp.cumsum(jnp.diff(bounds) * is_drawn, dtype=jnp.int32)
-    return Hits(bounds[:, :-1].ravel(), ends, order)
+    return RowRuns(bounds[:, :-1].ravel(), ends, order)
 
 
 def in_cells(
@@ -261,7 +261,7 @@ def in_cells(
     return Cells(batch, jnp.cumsum(counts), jnp.cumsum(padded), padded - counts)
 
 
-def _marks(drawn: jax.Array) -> Marks:
+def _marks(drawn: jax.Array) -> RowBitmap:
     drawn = jnp.pad(drawn, (0, -len(drawn) % _WORD))
     # A sum would be fused with the generator, which is then not vectorised and five times slower.
     # Each half of a word is exact in float32.
@@ -269,7 +269,7 @@ def _marks(drawn: jax.Array) -> Marks:
         drawn.astype(jnp.float32).reshape(-1, _WORD), _PLACE_VALUES, precision="highest"
     ).astype(jnp.uint32)
     words = halves[:, 0] | halves[:, 1] << 16
-    return Marks(words, jnp.cumsum(_count(words), dtype=jnp.int32))
+    return RowBitmap(words, jnp.cumsum(_count(words), dtype=jnp.int32))
 
 
 def _throw_darts(key: jax.Array, num_examples: int, counts: Any) -> tuple[jax.Array, ...]:
@@ -278,7 +278,7 @@ def _throw_darts(key: jax.Array, num_examples: int, counts: Any) -> tuple[jax.Ar
     A Poisson number of uniform darts gives every row its own independent Poisson number of hits.
     """
     room = len(counts)
-    (words,) = bits.words(key, 1, 2 * room + _COUNT_WORDS)
+    (words,) = random_words(key, 1, 2 * room + _COUNT_WORDS)
     darts, lots, uniform = jnp.split(words, [room, 2 * room])
     is_below = jnp.ones(room, bool)
     for place in reversed(range(_COUNT_WORDS)):

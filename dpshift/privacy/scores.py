@@ -1,9 +1,11 @@
 """Private scores of a model on validation units. Each function is mu-GDP."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from dpshift.privacy import noise
+from dpshift.privacy.noise import add_noise
 from dpshift.privacy.units import Units
 
 # Finer near zero, since the scale of a model's log-odds is not known.
@@ -65,3 +67,14 @@ def noisy_aucs(
     pairs = negative.sum(axis=1) * positive.sum(axis=1)
     above = np.sum(positive * (np.cumsum(negative, axis=1) - negative / 2), axis=1)
     return above / np.where(pairs > 0, pairs, np.nan)
+
+
+def noisy_argmin(
+    key: jax.Array, scores: jax.Array, mu: float | jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """Picks the lowest noisy score, and returns its index and all the noisy scores.
+
+    Where one example moves each score by at most 1, each noisy score is mu-GDP.
+    """
+    noisy = add_noise(key, scores.astype(jnp.float32), 1 / mu)
+    return jnp.argmin(noisy), noisy

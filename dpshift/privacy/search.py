@@ -8,18 +8,81 @@ import collections
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
+from dp_accounting import rdp
 from scipy import optimize
 
 from dpshift import checks
 from dpshift.checks import DpshiftError
-from dpshift.privacy import accounting, composition, gaussian
-from dpshift.privacy.accounting import Bound
-from dpshift.privacy.composition import Steps
+from dpshift.privacy import accounting, pld
+from dpshift.privacy.accounting import EpsilonBound
 from dpshift.privacy.guarantee import Guarantee
 from dpshift.privacy.plan import Plan
+
+_FEWEST_EXPECTED_TRIALS = 10
+
+
+class GaussianSteps(NamedTuple):
+    """All that the accountant knows of a run."""
+
+    sigma: float
+    rate: float
+    steps: int
+
+
+def composition_bound(runs: Mapping[GaussianSteps, int], delta: float) -> EpsilonBound:
+    """Of releasing every run, each as many times as `runs` says."""
+    totals: collections.Counter[tuple[float, float]] = collections.Counter()
+    for run, times in runs.items():
+        totals[run.sigma, run.rate] += run.steps * times
+    parts = [GaussianSteps(*kind, count) for kind, count in totals.items()]
+    if len(parts) == 1:
+        return accounting.epsilon_bound(*parts[0], delta)
+    if any(part.sigma == 0 for part in parts):
+        return EpsilonBound(math.inf, "none")
+    mu = math.hypot(*(math.sqrt(part.steps) / part.sigma for part in parts))
+    full_batch = EpsilonBound(accounting.gaussian_epsilon(mu, delta), "Gaussian DP")
+    bound = min(full_batch, _from_divergences(sum(map(_divergences, parts)), delta))
+    if not accounting.suits_pld(bound.epsilon, sum(totals.values()), delta):
+        return bound
+    distribution = pld.of_several(parts)
+    if distribution is None:
+        return bound
+    return min(bound, EpsilonBound(float(distribution.get_epsilon_for_delta(delta)), "PLD"))
+
+
+def expected_trials(candidates: int) -> int:
+    """With a lower mean, a search would often end after a trial or two, on a poor candidate."""
+    return max(candidates, _FEWEST_EXPECTED_TRIALS)
+
+
+def random_stopping_bound(candidates: Sequence[GaussianSteps], delta: float) -> EpsilonBound:
+    """Of the best of a geometric number of runs, with `expected_trials` as its mean.
+
+    This is Theorem 2 of Papernot and Steinke (2022) at shape 1. dp-accounting has it for one event
+    alone, and a run of a random candidate is bounded by the largest divergence at each order.
+    """
+    if any(run.sigma == 0 for run in candidates):
+        return EpsilonBound(math.inf, "none")
+    orders, log_mean = accounting.ORDERS, math.log(expected_trials(len(candidates)))
+    one = np.max([_divergences(run) for run in set(candidates)], axis=0)
+    choosing = 2 * np.min((1 - 1 / orders) * one + log_mean / orders)
+    best = one + choosing + log_mean / (orders - 1)
+    # A divergence is at most that of any higher order.
+    return _from_divergences(np.minimum.accumulate(best[::-1])[::-1], delta)
+
+
+@functools.lru_cache(maxsize=1024)
+def _divergences(run: GaussianSteps) -> np.ndarray:
+    return accounting.renyi_divergences(*run)
+
+
+def _from_divergences(divergences: np.ndarray | int, delta: float) -> EpsilonBound:
+    return EpsilonBound(float(rdp.compute_epsilon(accounting.ORDERS, divergences, delta)[0]), "RDP")
+
 
 COMPOSITION, RANDOM_STOPPING = "composition", "random stopping"
 _PRECISION = 2e-3  # of a calibrated noise scale
@@ -53,7 +116,7 @@ class Search:
             return cls(tuple(dataclasses.replace(p, noise_multiplier=s) for p, s in pairs))
 
         def by_stopping(log_scale: float) -> float:
-            return composition.best_of_random(scaled(log_scale)._steps, delta).epsilon
+            return random_stopping_bound(scaled(log_scale)._steps, delta).epsilon
 
         log_scale = _last_within(by_stopping, target, -1) if by_stopping(0) < target else 0.0
         # Plans that differ in batch size compose to nearly, but not exactly, the target.
@@ -62,11 +125,13 @@ class Search:
         return search
 
     @property
-    def _steps(self) -> tuple[Steps, ...]:
-        return tuple(Steps(p.noise_multiplier, p.sampling_rate, p.steps) for p in self.plans)
+    def _steps(self) -> tuple[GaussianSteps, ...]:
+        return tuple(
+            GaussianSteps(p.noise_multiplier, p.sampling_rate, p.steps) for p in self.plans
+        )
 
     @functools.cached_property
-    def _bound(self) -> tuple[Bound, str]:
+    def _bound(self) -> tuple[EpsilonBound, str]:
         return _tighter(self._steps, self.plans[0].delta)
 
     @property
@@ -85,14 +150,14 @@ class Search:
         """The Gaussian-DP budget of each trial's score."""
         delta, count = self.plans[0].delta, len(self.plans)
         epsilon = min(self.guarantee.epsilon, 1e4)
-        composed = gaussian.gaussian_mu(max(epsilon, 1e-12), delta) / math.sqrt(count)
+        composed = accounting.gaussian_mu(max(epsilon, 1e-12), delta) / math.sqrt(count)
         if self.way == COMPOSITION:
             return composed
 
         # Composition does not hold here: there may be more trials than candidates.
         def by_stopping(log_mu: float) -> float:
-            score = Steps(math.exp(-log_mu), 1.0, 1)
-            return composition.best_of_random((score,) * count, delta).epsilon
+            score = GaussianSteps(math.exp(-log_mu), 1.0, 1)
+            return random_stopping_bound((score,) * count, delta).epsilon
 
         start = math.log(composed)
         while by_stopping(start) > epsilon:
@@ -104,7 +169,7 @@ class Search:
         count = len(self.plans)
         if self.way == COMPOSITION:
             return list(range(count))
-        trials = rng.geometric(1 / composition.expected_trials(count))
+        trials = rng.geometric(1 / expected_trials(count))
         return rng.integers(count, size=trials).tolist()
 
 
@@ -114,9 +179,9 @@ def _sigma(epsilon: float, delta: float, rate: float, steps: int) -> float:
 
 
 @functools.lru_cache(maxsize=256)
-def _tighter(steps: tuple[Steps, ...], delta: float) -> tuple[Bound, str]:
-    composed = composition.of_all(collections.Counter(steps), delta)
-    stopped = composition.best_of_random(steps, delta)
+def _tighter(steps: tuple[GaussianSteps, ...], delta: float) -> tuple[EpsilonBound, str]:
+    composed = composition_bound(collections.Counter(steps), delta)
+    stopped = random_stopping_bound(steps, delta)
     is_stopped = len(steps) > 1 and stopped.epsilon < composed.epsilon
     return (stopped, RANDOM_STOPPING) if is_stopped else (composed, COMPOSITION)
 

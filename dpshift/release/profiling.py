@@ -3,9 +3,9 @@
 import dataclasses
 from typing import Self
 
-from dpshift import checks, formats
-from dpshift.privacy import keys
-from dpshift.privacy.gaussian import gaussian_epsilon, gaussian_mu
+from dpshift import checks
+from dpshift.privacy import guarantee, keys
+from dpshift.privacy.accounting import gaussian_epsilon, gaussian_mu
 from dpshift.privacy.guarantee import Guarantee
 from dpshift.release.intake import Intake
 from dpshift.tabular import profile
@@ -44,7 +44,7 @@ class Fee:
 
     def __str__(self) -> str:
         return (
-            f"Profile: of the guarantee, epsilon {formats.upper_bound(self.epsilon, 3)} and delta "
+            f"Profile: of the guarantee, epsilon {guarantee.rounded_up(self.epsilon, 3)} and delta "
             f"{self.delta:g} paid for noisy counts of {profile.PURPOSE}."
         )
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import pandas as pd
 
-from dpshift import formats
+from dpshift.privacy import guarantee
 from dpshift.report.figures import Plot
 
 _NOT_COVERED = (
@@ -22,7 +22,7 @@ _WHOLE_SEARCH = (
     "rows, and the choice of the winner. This run's epsilon and TV would hold only if nothing else "
     "had been tried."
 )
-_WEAK = f"Weak: an epsilon of {formats.WEAK_EPSILON} or more promises almost no privacy."
+_WEAK = f"Weak: an epsilon of {guarantee.WEAK_EPSILON} or more promises almost no privacy."
 
 
 class Table(NamedTuple):
@@ -45,7 +45,7 @@ class Parts(NamedTuple):
 def epsilon_text(epsilon: float) -> str:
     if math.isinf(epsilon):
         return "inf (not private)"
-    return formats.upper_bound(epsilon) + (" (weak)" if epsilon >= formats.WEAK_EPSILON else "")
+    return guarantee.rounded_up(epsilon) + (" (weak)" if epsilon >= guarantee.WEAK_EPSILON else "")
 
 
 def terms(table: pd.DataFrame, subject: str, with_tv: bool = True) -> tuple[str, ...]:
@@ -65,7 +65,7 @@ def terms(table: pd.DataFrame, subject: str, with_tv: bool = True) -> tuple[str,
     )
     terms += " TV is replace-one total variation." if with_tv else ""
     limits = (_WHOLE_SEARCH, _NOT_COVERED_BY_A_SEARCH) if len(searched) else (_NOT_COVERED,)
-    return terms, *limits, *[_WEAK] * bool(quoted_epsilon(private) >= formats.WEAK_EPSILON)
+    return terms, *limits, *[_WEAK] * bool(quoted_epsilon(private) >= guarantee.WEAK_EPSILON)
 
 
 def quoted_epsilon(runs: pd.DataFrame) -> float:
@@ -75,4 +75,4 @@ def quoted_epsilon(runs: pd.DataFrame) -> float:
 
 def privacy_cells(runs: pd.DataFrame) -> tuple[str, str]:
     """Their `quoted_epsilon`, and the largest TV of any one."""
-    return epsilon_text(quoted_epsilon(runs)), formats.upper_bound(runs.tv_replace_one.max(), 3)
+    return epsilon_text(quoted_epsilon(runs)), guarantee.rounded_up(runs.tv_replace_one.max(), 3)

@@ -13,7 +13,7 @@ from dpshift.data import lazy
 from dpshift.data.lazy import Inputs
 from dpshift.margin.fit import fit_linear
 from dpshift.models import LogisticRegression
-from dpshift.privacy.gaussian import gaussian_mu
+from dpshift.privacy.accounting import gaussian_mu
 from dpshift.studies import corrections, persons, shift_scores
 from dpshift.studies.margin import learners
 from dpshift.studies.methods import MARGIN

@@ -16,7 +16,7 @@ from dpshift.data.delimited import Dialect, read_table
 from dpshift.data.totals import refuse_totals
 from dpshift.margin.fit import fit_linear
 from dpshift.privacy import keys
-from dpshift.privacy.gaussian import gaussian_mu
+from dpshift.privacy.accounting import gaussian_mu
 from dpshift.privacy.guarantee import unit_name
 from dpshift.privacy.ledger import Charge, Ledger
 from dpshift.privacy.units import Units

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import optax
 
 from dpshift.privacy import clipping, keys, noise, sampling
-from dpshift.privacy.onepass.factors import widen
-from dpshift.privacy.summation import BLOCK_ROWS, Total
+from dpshift.privacy.clipping.summation import BLOCK_ROWS, Total
+from dpshift.privacy.clipping.terms import widen
 from dpshift.training import batches
 from dpshift.training.batches import Membership, WeightedRows
 from dpshift.training.objective import Frozen, Objective

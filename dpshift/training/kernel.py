@@ -17,8 +17,7 @@ from jax.sharding import Mesh
 
 from dpshift import hardware
 from dpshift.checks import DpshiftError
-from dpshift.privacy import summation
-from dpshift.privacy.clipping import count_rows
+from dpshift.privacy.clipping import count_rows, summation
 from dpshift.privacy.keys import is_key
 from dpshift.privacy.plan import Plan
 from dpshift.training import batches, devices, dp_sgd, optimizers, sizing

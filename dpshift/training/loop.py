@@ -12,8 +12,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from dpshift.privacy.clipping.terms import widen
 from dpshift.privacy.keys import is_secret
-from dpshift.privacy.onepass.factors import widen
 from dpshift.privacy.plan import steps_for
 from dpshift.storage.archive import Archive
 from dpshift.training import batches, devices, dp_sgd, group_dro, kernel, optimizers, sizing

@@ -7,7 +7,7 @@ import optax
 
 from dpshift.checks import DpshiftError
 from dpshift.privacy import clipping
-from dpshift.privacy.onepass.factors import widen
+from dpshift.privacy.clipping.terms import widen
 
 # From a run's settings, by name, to its optimiser.
 OptimizerOf = Callable[..., optax.GradientTransformation]

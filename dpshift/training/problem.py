@@ -14,7 +14,8 @@ from flax import nnx
 
 from dpshift import checks
 from dpshift.checks import DpshiftError
-from dpshift.privacy import batchnorm, clipping, keys
+from dpshift.privacy import clipping, keys
+from dpshift.privacy.clipping import batchnorm
 from dpshift.privacy.plan import Plan
 from dpshift.training import batches, group_dro, optimizers, row_checks
 from dpshift.training import devices as meshes

@@ -9,9 +9,8 @@ import numpy as np
 from scipy import special, stats
 
 from dpshift import hardware
-from dpshift.privacy import batchnorm, summation
-from dpshift.privacy.onepass import graph as graphs
-from dpshift.privacy.onepass import patches, probes
+from dpshift.privacy.clipping import backward, batchnorm, patches, summation
+from dpshift.privacy.clipping import graph as graphs
 from dpshift.training.objective import Objective
 
 _CONVOLUTION = "conv_general_dilated"
@@ -53,7 +52,7 @@ def footprint(objective: Objective, params: Any, example: Any) -> Footprint:
         for step, around in graphs.all_steps(graph.steps)
         for value in graph.varying.intersection(step.outputs)
     )
-    uses = probes.find_uses(graph) if objective.method == "auto" else []
+    uses = backward.find_uses(graph) if objective.method == "auto" else []
     values += sum(
         use.layer.held(use.op, use.place) * _steps(use.loops)
         if use.layer

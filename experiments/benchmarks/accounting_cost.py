@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Sequence
 from absl import app, flags
 
 from dpshift.checks import DpshiftError
-from dpshift.privacy import accounting, pld, stability
+from dpshift.privacy import accounting, pld
 
 _DELTA = flags.DEFINE_float("delta", 1e-5, "of every epsilon")
 _SHOWN = flags.DEFINE_integer("shown", 3, "how many of the slowest cases to print")
@@ -28,7 +28,7 @@ _CALIBRATED_RATES, _CALIBRATED_STEPS = (1e-6, 0.01, 0.5), (1, 1000, 10**6)
 def explain(sigma: float, rate: float, steps: int) -> str:
     epsilon, accountant = accounting.epsilon_bound(sigma, rate, steps, _DELTA.value)
     for relation in pld.RELATIONS:
-        stability.total_variation(
+        accounting.total_variation(
             noise_multiplier=sigma, sampling_rate=rate, steps=steps, relation=relation
         )
     return f"sigma {sigma:.6g}, epsilon {epsilon:.6g} by {accountant}"

@@ -16,7 +16,8 @@ import optax
 from scipy import stats
 
 import dpshift
-from dpshift.privacy import noise, summation
+from dpshift.privacy import noise
+from dpshift.privacy.clipping import summation
 
 _WIDTH, _TRIALS = 8, 12
 _KEEP = optax.GradientTransformation(lambda w: w, lambda g, _, w=None: (jnp.zeros_like(g), g))

@@ -17,7 +17,8 @@ import pytest
 import dpshift
 from dpshift.audit.catalogue import MECHANISMS
 from dpshift.margin.default.rows import Rows
-from dpshift.privacy import clipping, keys, noise, summation
+from dpshift.privacy import clipping, keys, noise
+from dpshift.privacy.clipping import summation
 from dpshift.privacy.plan import Plan
 from dpshift.privacy.units import Units
 from dpshift.training import batches, dp_sgd, kernel

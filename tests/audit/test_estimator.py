@@ -9,7 +9,7 @@ from scipy import stats
 
 from dpshift.audit import bounds, rules, trials
 from dpshift.audit.target import gaussian_target
-from dpshift.privacy.gaussian import gaussian_epsilon
+from dpshift.privacy.accounting import gaussian_epsilon
 from dpshift.privacy.guarantee import Guarantee
 
 GUARANTEE = Guarantee(gaussian_epsilon(1.0, 1e-5), 1e-5, "Gaussian DP")

@@ -7,7 +7,7 @@ import pytest
 from dpshift.audit import transcript, trials
 from dpshift.audit.target import gaussian_target
 from dpshift.privacy import noise
-from dpshift.privacy.gaussian import gaussian_epsilon
+from dpshift.privacy.accounting import gaussian_epsilon
 from dpshift.privacy.guarantee import Guarantee
 
 KEY = jax.random.key(0)

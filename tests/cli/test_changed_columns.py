@@ -13,7 +13,7 @@ import dpshift
 from dpshift.cli import main
 from dpshift.margin.model import LinearModel
 from dpshift.privacy import keys
-from dpshift.privacy.gaussian import gaussian_mu
+from dpshift.privacy.accounting import gaussian_mu
 from dpshift.privacy.ledger import Charge
 from dpshift.tabular import fit, profile
 

@@ -21,7 +21,7 @@ from dpshift import AdaptiveMarginClassifier, DpshiftError
 from dpshift.margin import calibration, estimator
 from dpshift.margin.budget import Part
 from dpshift.margin.classes import Count
-from dpshift.privacy.gaussian import gaussian_mu
+from dpshift.privacy.accounting import gaussian_mu
 from dpshift.privacy.units import Units
 
 SLOPES = np.array([2, 1, -1, 1, 0.5, 0])

@@ -8,7 +8,7 @@ from scipy import sparse
 
 import dpshift
 from dpshift.margin import descent, search, unit_rows
-from dpshift.privacy import summation
+from dpshift.privacy.clipping import summation
 
 KEY = jax.random.key(0)
 

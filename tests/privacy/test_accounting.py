@@ -5,8 +5,7 @@ import pytest
 from scipy import stats
 
 import dpshift
-from dpshift import formats
-from dpshift.privacy import accounting, gaussian, pld
+from dpshift.privacy import accounting, guarantee, pld
 
 
 def epsilon(sigma, rate, steps, delta=1e-5):
@@ -103,9 +102,9 @@ def test_an_unreachable_target_is_refused():
 
 
 def test_total_variation_at_epsilon_one():
-    mu = gaussian.gaussian_mu(1, 1e-5)
+    mu = accounting.gaussian_mu(1, 1e-5)
     assert mu == pytest.approx(0.2681, abs=1e-4)
-    assert 1 - 1e-6 < gaussian.gaussian_epsilon(mu, 1e-5) < 1 + 1e-9
+    assert 1 - 1e-6 < accounting.gaussian_epsilon(mu, 1e-5) < 1 + 1e-9
     assert dpshift.tv_stability(1, 1e-5) == pytest.approx(0.462, abs=5e-4)
     assert tv(1 / mu, 1, 1) == pytest.approx(0.107, abs=5e-4)
     assert tv(1 / mu, 1, 1, "replace-one") == pytest.approx(0.211, abs=5e-4)
@@ -121,4 +120,4 @@ def test_tv_stability_follows_its_formula_and_never_overflows():
     [(2.38711, "2.388"), (0.1, "0.1"), (8.0, "8"), (115_721, "115,800"), (5.0041e7, "5.005e+07")],
 )
 def test_printed_bounds_round_up(value, text):
-    assert formats.upper_bound(value) == text
+    assert guarantee.rounded_up(value) == text

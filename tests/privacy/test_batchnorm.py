@@ -9,7 +9,7 @@ import pytest
 from flax import nnx
 
 from dpshift import DpshiftError
-from dpshift.privacy import batchnorm
+from dpshift.privacy.clipping import batchnorm
 
 X = jnp.ones((3, 4))
 

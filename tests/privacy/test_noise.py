@@ -5,9 +5,9 @@ import pytest
 from scipy import stats
 
 import dpshift
-from dpshift.privacy import bits, chacha, noise
-from dpshift.privacy.selection import noisy_argmin
-from dpshift.privacy.summation import Total
+from dpshift.privacy import chacha, keys, noise
+from dpshift.privacy.clipping.summation import Total
+from dpshift.privacy.scores import noisy_argmin
 
 KEY = jax.random.key(0)
 
@@ -44,8 +44,10 @@ def test_the_quantiles_are_right_to_float32_s_last_digits():
 )
 def test_the_bits_are_jax_s_own(key):
     expected = jax.random.bits(key, (2, 1001), jnp.uint32)
-    np.testing.assert_array_equal(bits.words(key, 2, 1001), expected)
-    np.testing.assert_array_equal(bits.words(key, 2, 1001, range(7, 500)), expected[:, 7:500])
+    np.testing.assert_array_equal(keys.random_words(key, 2, 1001), expected)
+    np.testing.assert_array_equal(
+        keys.random_words(key, 2, 1001, range(7, 500)), expected[:, 7:500]
+    )
 
 
 @pytest.mark.parametrize("is_secret", [False, True])

@@ -10,8 +10,8 @@ import pytest
 from jax import lax
 
 import dpshift
-from dpshift.privacy.onepass import terms
-from dpshift.privacy.onepass.graph import all_equations
+from dpshift.privacy.clipping import terms
+from dpshift.privacy.clipping.graph import all_equations
 from plain_loop import SIZE, bent, check_against_loop, contributions, normal, tokens, weights
 
 CASES = {}

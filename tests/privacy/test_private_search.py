@@ -9,13 +9,19 @@ from dp_accounting import dp_event, rdp
 from sklearn.metrics import roc_auc_score
 
 from dpshift import Plan
-from dpshift.privacy import composition, noise, scores
-from dpshift.privacy.composition import Steps
-from dpshift.privacy.gaussian import gaussian_epsilon
-from dpshift.privacy.search import COMPOSITION, RANDOM_STOPPING, Search
+from dpshift.privacy import noise, scores
+from dpshift.privacy.accounting import gaussian_epsilon
+from dpshift.privacy.search import (
+    COMPOSITION,
+    RANDOM_STOPPING,
+    GaussianSteps,
+    Search,
+    composition_bound,
+    random_stopping_bound,
+)
 from dpshift.privacy.units import Units
 
-CIFAR = Steps(1.54, 1024 / 50_000, 1465)
+CIFAR = GaussianSteps(1.54, 1024 / 50_000, 1465)
 FULL = Plan(num_examples=100, batch_size=100, steps=4, noise_multiplier=8.0)
 
 
@@ -28,22 +34,28 @@ def test_random_stopping_agrees_with_dp_accounting():
     step = dp_accounting.PoissonSampledDpEvent(CIFAR.rate, dp_accounting.GaussianDpEvent(1.54))
     expected = repeated_and_selected(dp_accounting.SelfComposedDpEvent(step, CIFAR.steps), 10)
     assert expected == pytest.approx(5.057, abs=1e-3)
-    assert composition.best_of_random([CIFAR] * 10, 1e-5).epsilon == pytest.approx(expected)
+    assert random_stopping_bound([CIFAR] * 10, 1e-5).epsilon == pytest.approx(expected)
 
 
 def test_a_random_candidate_costs_what_the_least_private_one_does():
-    mixed = composition.best_of_random([Steps(9, 1, 1), Steps(3, 1, 1), Steps(9, 1, 2)], 1e-5)
+    mixed = random_stopping_bound(
+        [GaussianSteps(9, 1, 1), GaussianSteps(3, 1, 1), GaussianSteps(9, 1, 2)], 1e-5
+    )
     worst = repeated_and_selected(dp_accounting.GaussianDpEvent(3), 10)
     assert mixed.epsilon == pytest.approx(worst)
 
 
 def test_unlike_runs_compose_as_their_privacy_losses_do():
-    runs = {Steps(2.0, 0.1, 20): 2, Steps(3.0, 0.2, 10): 1, Steps(9.0, 1.0, 3): 1}
+    runs = {
+        GaussianSteps(2.0, 0.1, 20): 2,
+        GaussianSteps(3.0, 0.2, 10): 1,
+        GaussianSteps(9.0, 1.0, 3): 1,
+    }
     accountant = dp_accounting.pld.PLDAccountant()
     for (sigma, rate, count), times in runs.items():
         step = dp_accounting.PoissonSampledDpEvent(rate, dp_accounting.GaussianDpEvent(sigma))
         accountant.compose(step, count * times)
-    found = composition.of_all(runs, 1e-5)
+    found = composition_bound(runs, 1e-5)
     assert found == (pytest.approx(accountant.get_epsilon(1e-5), rel=1e-3), "PLD")
 
 

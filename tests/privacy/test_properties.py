@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 import dpshift
-from dpshift.privacy import gaussian
+from dpshift.privacy import accounting
 
 DTYPES = (jnp.float32, jnp.bfloat16, jnp.float16)
 HOSTILE = st.floats(width=32) | st.sampled_from([1.0, -1.0, 255.0, 65504.0, 2.0**63, 2.0**-75])
@@ -69,7 +69,7 @@ def epsilon(sigma, rate, steps, delta):
 )
 def test_epsilon_rises_with_all_that_costs_privacy(sigma, rate, steps, delta, factor):
     least = epsilon(sigma, rate, steps, delta) * (1 - SLACK)
-    assert 0 <= least <= gaussian.gaussian_epsilon(math.sqrt(steps) / sigma, delta)
+    assert 0 <= least <= accounting.gaussian_epsilon(math.sqrt(steps) / sigma, delta)
     assert least <= epsilon(sigma / factor, rate, steps, delta)
     assert least <= epsilon(sigma, min(rate * factor, 1), steps, delta)
     assert least <= epsilon(sigma, rate, math.ceil(steps * factor), delta)
@@ -85,8 +85,8 @@ def test_calibrated_noise_meets_its_target(target, rate, steps, delta):
 
 @given(between(1e-3, 1e4), between(1e-12, 0.1))
 def test_a_gaussian_budget_meets_its_target(target, delta):
-    mu = gaussian.gaussian_mu(target, delta)
-    assert gaussian.gaussian_epsilon(mu, delta) == pytest.approx(target, rel=1e-6)
+    mu = accounting.gaussian_mu(target, delta)
+    assert accounting.gaussian_epsilon(mu, delta) == pytest.approx(target, rel=1e-6)
     tails = [math.erfc((target / mu + side * mu / 2) / math.sqrt(2)) / 2 for side in (-1, 1)]
     if target < 300:  # beyond that the second tail underflows
         assert tails[0] - math.exp(target) * tails[1] <= delta

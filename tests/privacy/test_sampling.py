@@ -8,7 +8,7 @@ from scipy import stats
 
 import dpshift
 from dpshift.privacy import sampling
-from dpshift.privacy.onepass.graph import all_equations
+from dpshift.privacy.clipping.graph import all_equations
 
 ROWS = 10_000
 pytestmark = pytest.mark.optimised

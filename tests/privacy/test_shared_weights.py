@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from jax import lax
 
 import dpshift
-from dpshift.privacy.onepass.graph import all_equations
+from dpshift.privacy.clipping.graph import all_equations
 from plain_loop import SIZE, bent, check_against_loop, flat, normal, tokens, weights
 
 D, T, L = 40, 3, 3

@@ -11,7 +11,7 @@ import pytest
 import dpshift
 from dpshift import Plan, PrivateStep
 from dpshift.privacy import sampling
-from dpshift.privacy.summation import Total
+from dpshift.privacy.clipping.summation import Total
 from dpshift.training import sizing
 
 pytestmark = pytest.mark.default_compiler

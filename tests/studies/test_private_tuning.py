@@ -12,7 +12,7 @@ import pytest
 import dpshift
 from dpshift import Dataset, DpshiftError, Scenario, Split, run_study
 from dpshift.privacy import noise
-from dpshift.privacy.gaussian import gaussian_epsilon
+from dpshift.privacy.accounting import gaussian_epsilon
 from dpshift.report import sections
 from dpshift.studies import config, metrics, noisy_score, pipeline, selection, store
 

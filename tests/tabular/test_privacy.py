@@ -10,7 +10,7 @@ import pytest
 
 from dpshift.data.delimited import Dialect
 from dpshift.privacy import noise
-from dpshift.privacy.gaussian import gaussian_mu
+from dpshift.privacy.accounting import gaussian_mu
 from dpshift.privacy.units import Units
 from dpshift.tabular import model_file, profile, quantiles
 from dpshift.tabular.fit import Roles, TrainingSet, fit_table

@@ -13,7 +13,7 @@ from flax import nnx
 
 import dpshift
 from dpshift import DpshiftError, Plan, StackedRun
-from dpshift.privacy import summation
+from dpshift.privacy.clipping import summation
 from dpshift.storage import archive, files
 from dpshift.training import checkpoint
 from dpshift.training.objective import cross_entropy

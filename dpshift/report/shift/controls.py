@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import pandas as pd
 
-from dpshift import formats
+from dpshift.privacy import guarantee
 from dpshift.report.estimates import INTERVALS, Estimate
 from dpshift.report.parts import Table
 from dpshift.report.shift import gaps, robustness
@@ -91,7 +91,7 @@ def stability_table(study: Study) -> Table:
             familiar.index = familiar.index.get_level_values("seed")
             scores: tuple[pd.Series, ...] = (train, familiar, train - familiar)
             cells = [Estimate.of(values).text() for values in scores]
-            bound = formats.upper_bound(runs.tv_replace_one.max(), 3)
+            bound = guarantee.rounded_up(runs.tv_replace_one.max(), 3)
             rows.append((study.labels[method], *[scenario] * several, *cells, bound))
     header = ("Method", *["Training set"] * several, "Train", "In distribution", "Gap", "TV bound")
     caption = "The in-distribution gap in accuracy, beside its replace-one TV bound"

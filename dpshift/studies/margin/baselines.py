@@ -15,7 +15,7 @@ from dpshift.data.dataset import Split
 from dpshift.margin import projection, sgd
 from dpshift.margin.unit_rows import clip_rows
 from dpshift.privacy import accounting
-from dpshift.privacy.gaussian import gaussian_mu
+from dpshift.privacy.accounting import gaussian_mu
 from dpshift.privacy.plan import Plan
 from dpshift.studies.metrics import Row
 

@@ -8,7 +8,7 @@ from ml_collections import ConfigDict
 
 from dpshift.margin.fit import fit_linear
 from dpshift.margin.search import search_at, search_mu
-from dpshift.privacy.gaussian import gaussian_mu, gaussian_total_variation
+from dpshift.privacy.accounting import gaussian_mu, gaussian_total_variation
 from dpshift.privacy.guarantee import Guarantee, unit_name
 from dpshift.privacy.units import Units
 from dpshift.studies.metrics import Row

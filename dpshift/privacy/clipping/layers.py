@@ -9,13 +9,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from dpshift.privacy.onepass import patches, terms
-from dpshift.privacy.onepass.factors import POSITION, Factor
-from dpshift.privacy.onepass.graph import Op
-from dpshift.privacy.onepass.terms import Form, Move, Term
+from dpshift.privacy.clipping import patches, terms
+from dpshift.privacy.clipping.graph import Op
+from dpshift.privacy.clipping.terms import POSITION, Factor, Form, Move, Term
 
 
-class Batch(NamedTuple):
+class LayerBatch(NamedTuple):
     """What a layer kept of its inputs, and its output's gradients, for all examples.
 
     Attributes:
@@ -53,7 +52,7 @@ class Layer(NamedTuple):
       forward: the op's output, and what `term` needs of its input.
     """
 
-    term: Callable[[Op, int, Batch], Term]
+    term: Callable[[Op, int, LayerBatch], Term]
     held: Callable[[Op, int], int]
     forward: Callable[[Op, int, Sequence[Any]], tuple[jax.Array, jax.Array]] = _with_other_operand
 
@@ -74,7 +73,7 @@ def product_labels(op: Op, place: int, free: Iterator[int]) -> tuple[list[int], 
     return other, [*batched[place], *rest]
 
 
-def _dense(op: Op, place: int, batch: Batch) -> Term:
+def _dense(op: Op, place: int, batch: LayerBatch) -> Term:
     other, output = product_labels(op, place, itertools.repeat(POSITION))
     factors = batch.factor(batch.inputs, other), batch.factor(batch.cotangents, output)
     shape = (*batch.stack, *op.input_shape(place))
@@ -93,7 +92,7 @@ def _held_by_dense(op: Op, place: int) -> int:
     return _held_by_outer(op, fan_in, math.prod(shape) // fan_in)
 
 
-def _convolution(op: Op, place: int, batch: Batch) -> Term:
+def _convolution(op: Op, place: int, batch: LayerBatch) -> Term:
     _, (outputs, inputs, *window), _ = op.params["dimension_numbers"]
     kernel, groups = op.input_shape(place), op.params["feature_group_count"]
     taps = dict(zip(window, patches.taps(op), strict=True))
@@ -142,7 +141,7 @@ def _is_row_lookup(op: Op) -> bool:
     )
 
 
-def _embedding(op: Op, place: int, batch: Batch) -> Term:
+def _embedding(op: Op, place: int, batch: LayerBatch) -> Term:
     shape = op.input_shape(place)
     rows = batch.shaped(batch.inputs, -1).astype(int)
     if op.name == "dynamic_slice" or op.params["mode"] == lax.GatherScatterMode.CLIP:

@@ -11,11 +11,10 @@ import numpy as np
 
 from dpshift import checks
 from dpshift.checks import DpshiftError
-from dpshift.privacy import batchnorm, keys, summation
-from dpshift.privacy.onepass import gradients, norms, terms
-from dpshift.privacy.onepass.factors import widen
-from dpshift.privacy.onepass.terms import Term
-from dpshift.privacy.summation import Total
+from dpshift.privacy import keys
+from dpshift.privacy.clipping import backward, batchnorm, norms, summation, terms
+from dpshift.privacy.clipping.summation import Total
+from dpshift.privacy.clipping.terms import Term, widen
 
 METHODS = ("auto", "vmap")
 _SLOW_SIZE = 10_000  # a smaller gradient costs little to write out
@@ -97,7 +96,7 @@ def clipped_total(
         return Total(jax.tree.map(_zeros, params)), info
 
     def clipped(examples: Any, mask: jax.Array, clip_norm: Any) -> tuple[Total, ClipInfo]:
-        differentiate = gradients.in_one_pass if method == "auto" else gradients.by_vmap
+        differentiate = backward.in_one_pass if method == "auto" else backward.by_vmap
         regions, losses, aux = differentiate(loss, leaves, examples)
         _report_slow(leaf_paths(params), leaves, regions)
         squared, weighted_sums = norms.measure([r for own in regions for r in own], len(mask))
@@ -141,7 +140,7 @@ def clipping_routes(
     routes: list[str] = []
 
     def find(*arguments: Any) -> None:
-        for origin in map(_origin, gradients.in_one_pass(loss, *arguments).regions):
+        for origin in map(_origin, backward.in_one_pass(loss, *arguments).regions):
             routes.append("vmap" if origin["reason"] else origin["route"])
 
     jax.eval_shape(find, leaves, examples)
@@ -225,7 +224,7 @@ def _refuse_sums_across_devices(leaves: list[jax.Array], batch: Any) -> None:
 
 def _prepare(
     loss_fn: Callable[..., Any], params: Any, batch: Any, key: jax.Array | None, has_aux: bool
-) -> tuple[gradients.LeafLoss, list[jax.Array], Any, int]:
+) -> tuple[backward.LeafLoss, list[jax.Array], Any, int]:
     """Brings every form of loss to one: (leaves, example) -> (loss, aux)."""
     size = count_rows(batch)
     leaves, structure = jax.tree.flatten(jax.tree.map(jnp.asarray, params))
@@ -242,5 +241,5 @@ def _prepare(
     batch = jax.tree.map(jnp.asarray, batch)
     _refuse_sums_across_devices(leaves, batch)
     examples = (batch,) if key is None else (batch, jax.random.split(keys.ordinary(key), size))
-    batchnorm.refuse_updates(loss, leaves, gradients.one_example(examples))
+    batchnorm.refuse_updates(loss, leaves, backward.one_example(examples))
     return loss, leaves, examples, size

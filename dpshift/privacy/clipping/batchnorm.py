@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax.extend import core
 
 from dpshift.checks import DpshiftError
-from dpshift.privacy.onepass.graph import all_equations
+from dpshift.privacy.clipping.graph import all_equations
 
 _MESSAGE = (
     "the model updates its state (BatchNorm statistics, say), which would leak examples outside "

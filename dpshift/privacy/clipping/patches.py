@@ -12,8 +12,8 @@ import numpy as np
 from jax import lax
 
 from dpshift import hardware
-from dpshift.privacy.onepass.graph import Op
-from dpshift.privacy.onepass.terms import prefers_gram
+from dpshift.privacy.clipping.graph import Op
+from dpshift.privacy.clipping.terms import prefers_gram
 
 # XLA's own derivative beats going back through the patches, unless the convolution has so few
 # positions that turning its kernel round is most of the work.

@@ -1,23 +1,23 @@
-"""Finds each place where a weight meets an example, and runs the loss with a probe there.
-
-A probe is a zero that is added to a value, so its gradient is that value's. It goes on a layer's
-output, and on the weight itself where the op is no layer.
-"""
+"""The backward pass: to the probes, and from there to each parameter's terms."""
 
 import collections
 import functools
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.extend import core
 
-from dpshift.privacy.onepass import graph as graphs
-from dpshift.privacy.onepass import layers
-from dpshift.privacy.onepass.graph import Graph, Loop, Op, Remat, Scan, Step
+from dpshift.privacy.clipping import graph as graphs
+from dpshift.privacy.clipping import layers, norms, pullbacks
+from dpshift.privacy.clipping.graph import Graph, Loop, Op, Remat, Scan, Step
+from dpshift.privacy.clipping.pullbacks import WeightValues
+from dpshift.privacy.clipping.terms import EXAMPLE, POSITION, Term
 
 
-class Use(NamedTuple):
+class WeightUse(NamedTuple):
     """A weight as operand `place` of `op`. The probe has a leading axis for each of `loops`."""
 
     op: Op
@@ -42,7 +42,7 @@ class Use(NamedTuple):
         return jax.ShapeDtypeStruct((*lengths, *probed.shape), probed.dtype)
 
 
-def find_uses(graph: Graph) -> list[Use]:
+def find_uses(graph: Graph) -> list[WeightUse]:
     """Those that the loss's gradient reaches."""
     reached, uses = _reached(graph), []
     for op, around in graphs.all_steps(graph.steps):
@@ -51,7 +51,7 @@ def find_uses(graph: Graph) -> list[Use]:
         for place, value in enumerate(op.inputs):
             if graph.is_weight(value) and graph.types[value].size:
                 layer = layers.layer_of(op, place, is_stacked=bool(graph.loops[value]))
-                uses.append(Use(op, place, layer, around if layer else graph.loops[value]))
+                uses.append(WeightUse(op, place, layer, around if layer else graph.loops[value]))
     return uses
 
 
@@ -72,12 +72,12 @@ def _reached(graph: Graph) -> set[int]:
     return reached
 
 
-def zeros(graph: Graph, uses: Sequence[Use]) -> list[jax.Array]:
+def zero_probes(graph: Graph, uses: Sequence[WeightUse]) -> list[jax.Array]:
     return [jnp.zeros_like(use.probe(graph)) for use in uses]
 
 
-def evaluate(
-    graph: Graph, uses: Sequence[Use], probes: Sequence[jax.Array], inputs: Sequence[Any]
+def evaluate_with_probes(
+    graph: Graph, uses: Sequence[WeightUse], probes: Sequence[jax.Array], inputs: Sequence[Any]
 ) -> tuple[list[Any], dict[tuple[int, ...], jax.Array]]:
     """The graph's outputs, and what each layer keeps of its input, by `Use.input_name`."""
     numbers = collections.defaultdict(list)
@@ -127,3 +127,64 @@ def evaluate(
 
     given = graph.constants | dict(zip(graph.inputs, inputs, strict=True))
     return run(graph.steps, graph.outputs, given, dict(enumerate(probes)))
+
+
+# (parameter leaves, one example) -> (loss, aux)
+LeafLoss = Callable[[list[jax.Array], Any], tuple[jax.Array, Any]]
+
+
+class Backward(NamedTuple):
+    """The terms in each region of each parameter, and each example's loss and aux."""
+
+    regions: list[list[list[Term]]]
+    losses: jax.Array
+    aux: Any
+
+
+def one_example(batch: Any) -> Any:
+    """The shapes and types of a batch's rows, to trace with."""
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), batch)
+
+
+def by_vmap(loss: LeafLoss, leaves: list[jax.Array], batch: Any) -> Backward:
+    differentiate = jax.vmap(jax.value_and_grad(loss, has_aux=True), (None, 0))
+    (losses, aux), grads = differentiate(leaves, batch)
+    return Backward([[[Term.explicit(g)]] if g.size else [] for g in grads], losses, aux)
+
+
+def in_one_pass(loss: LeafLoss, leaves: list[jax.Array], batch: Any) -> Backward:
+    """The result of `by_vmap`, without differentiating through any layer's weights."""
+    closed, outputs = jax.make_jaxpr(loss, return_shape=True)(leaves, one_example(batch))
+    graph = Graph(closed, len(leaves), len(jax.tree.leaves(batch)))
+    uses = find_uses(graph)
+
+    def probed_loss(zeros: list[jax.Array], example: Any) -> tuple[jax.Array, Any]:
+        flat, kept = evaluate_with_probes(graph, uses, zeros, leaves + jax.tree.leaves(example))
+        value, aux = jax.tree.unflatten(jax.tree.structure(outputs), flat)
+        return value, (aux, kept)
+
+    differentiate = jax.vmap(jax.value_and_grad(probed_loss, has_aux=True), (None, 0))
+    (losses, (aux, kept)), cotangents = differentiate(zero_probes(graph, uses), batch)
+    found = [
+        (use.weight, _term(graph, use, kept.get(use.input_name), cotangent))
+        for use, cotangent in zip(uses, cotangents, strict=True)
+    ]
+    params = dict(zip(graph.inputs, leaves, strict=False))
+    terms = pullbacks.to_parameters(WeightValues(graph, params), found)
+    return Backward(
+        [norms.split_into_regions(terms.get(value, [])) for value in params], losses, aux
+    )
+
+
+def _term(graph: Graph, use: WeightUse, inputs: Any, cotangents: jax.Array) -> Term:
+    op, stacked_over = use.op, graph.loops[use.weight]
+    if use.layer:
+        steps = [stacked_over.index(s) if s in stacked_over else POSITION for s in use.loops]
+        return use.layer.term(
+            op, use.place, layers.LayerBatch(inputs, cotangents, (EXAMPLE, *steps))
+        )
+    if any(True for _ in core.jaxprs_in_params(op.params)):
+        return Term.explicit(cotangents, reason=f"it is used inside `{op.name}`")
+    # The gradient of a bias, a scale or a table of positions is no larger than an activation.
+    is_small = math.prod(op.input_shape(use.place)) <= math.prod(op.output_shape)
+    return Term.explicit(cotangents, reason=None if is_small else f"it is read by `{op.name}`")

@@ -7,7 +7,7 @@ is written out and goes back through the op's own derivative, which is always ri
 import collections
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -15,18 +15,114 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from dpshift.privacy.onepass import layers
-from dpshift.privacy.onepass import terms as algebra
-from dpshift.privacy.onepass.factors import EXAMPLE, POSITION, Factor, contract, widen
-from dpshift.privacy.onepass.graph import Op
-from dpshift.privacy.onepass.terms import Form, Move, Term
-from dpshift.privacy.onepass.weights import Weights
+from dpshift.privacy.clipping import layers
+from dpshift.privacy.clipping import terms as algebra
+from dpshift.privacy.clipping.graph import Graph, Op
+from dpshift.privacy.clipping.terms import (
+    EXAMPLE,
+    POSITION,
+    Factor,
+    Form,
+    Move,
+    Term,
+    contract,
+    widen,
+)
+
+
+class WeightValues:
+    """Computes values that no example affects, outside all loops and only when asked.
+
+    The loss itself still makes its weights where the user's code does.
+    """
+
+    def __init__(self, graph: Graph, inputs: Mapping[int, Any]) -> None:
+        self.graph = graph
+        self._values = dict(inputs)
+        self._stacks: dict[int, int] = {}
+        self._factors: dict[int, Factor] = {}
+
+    def stacked(self, value: int) -> int:
+        """The value with one more leading axis for each scan in which it changes."""
+        graph = self.graph
+        if not graph.loops[value]:
+            return value
+        if value in graph.sliced:
+            return self.stacked(graph.sliced[value])
+        if value not in self._stacks:
+            op = graph.makers[value]
+            function = self._static_slices(op) or self._at_every_step(op)
+            _, outputs = graph.trace(function, *map(self.stacked, op.inputs))
+            self._stacks.update(zip(op.outputs, outputs, strict=True))
+        return self._stacks[value]
+
+    def _at_every_step(self, op: Op) -> Callable[..., Any]:
+        def function(*operands: Any) -> list[Any]:
+            return op(*operands)
+
+        for loop in reversed(self.graph.loops[op.outputs[0]]):
+            axes = tuple(0 if loop in self.graph.loops[value] else None for value in op.inputs)
+            function = jax.vmap(function, axes)
+        return function
+
+    def _static_slices(self, op: Op) -> Callable[..., Any] | None:
+        """For `stack[i]` with a loop's counter, where mapping over `i` would make a gather."""
+        loops = self.graph.loops[op.outputs[0]]
+        if op.name != "dynamic_slice" or self.graph.loops[op.inputs[0]] or len(loops) > 1:
+            return None
+        if (starts := self.slice_starts(op)) is None:
+            return None
+        sizes, length = op.output_shape, loops[0].length
+        in_order = np.array_equal(starts[:, 0], range(length))
+        if in_order and sizes[0] == 1 and op.input_shape(0) == (length, *sizes[1:]):
+            return lambda stack, *_: [stack[:, None]]
+        return lambda stack, *_: [jnp.stack([lax.slice(stack, s, s + sizes) for s in starts])]
+
+    def slice_starts(self, op: Op) -> np.ndarray | None:
+        """Where a `dynamic_slice` begins, if that is known before the program runs."""
+        indices = [self.stacked(index) for index in op.inputs[1:]]
+        sources = [s for index in indices for s in self._ancestors(index, {})]
+        given = [self.graph.constants.get(s) for s in sources if s not in self.graph.makers]
+        if not indices or any(x is None or isinstance(x, jax.core.Tracer) for x in given):
+            return None
+        with jax.ensure_compile_time_eval():
+            starts = np.stack(np.broadcast_arrays(*(self._compute(i, {}) for i in indices)), -1)
+        return np.clip(starts, 0, np.subtract(op.input_shape(0), op.output_shape))
+
+    def __getitem__(self, value: int) -> jax.Array:
+        return jnp.asarray(self._compute(value, self._values))
+
+    def factor(self, value: int) -> Factor:
+        """The very same array each time, so that terms with one pattern can be joined."""
+        if value not in self._factors:
+            self._factors[value] = Factor.of(widen(self[value]), range(self[value].ndim))
+        return self._factors[value]
+
+    def _ancestors(self, value: int, known: Mapping[int, Any]) -> list[int]:
+        found, waiting = set(), [value]
+        while waiting:
+            if (latest := waiting.pop()) not in found and latest not in known:
+                found.add(latest)
+                waiting += self.graph.makers[latest].inputs if latest in self.graph.makers else ()
+        return sorted(found)
+
+    def _compute(self, value: int, known: dict[int, Any]) -> Any:
+        for needed in self._ancestors(value, known):
+            if needed in self.graph.constants:
+                known[needed] = self.graph.constants[needed]
+            elif needed not in known:
+                op = self.graph.makers[needed]
+                known.update(zip(op.outputs, op(*(known[i] for i in op.inputs)), strict=True))
+        return known[value]
+
 
 # (the op, an operand's place, a term of the op's output, the weights) -> that operand's term
-Rule = Callable[[Op, int, Term, Weights], Term | None]
+Rule = Callable[[Op, int, Term, WeightValues], Term | None]
 
 
-def to_parameters(weights: Weights, found: Sequence[tuple[int, Term]]) -> dict[int, list[Term]]:
+def to_parameters(
+    weights: WeightValues, found: Sequence[tuple[int, Term]]
+) -> dict[int, list[Term]]:
     """From (weight, term) pairs to the terms of each parameter that they reach."""
     pending = collections.defaultdict(list)
     for value, term in found:
@@ -41,7 +137,7 @@ def to_parameters(weights: Weights, found: Sequence[tuple[int, Term]]) -> dict[i
     return pending
 
 
-def _through(op: Op, outputs: list[list[Term]], weights: Weights) -> list[tuple[int, Term]]:
+def _through(op: Op, outputs: list[list[Term]], weights: WeightValues) -> list[tuple[int, Term]]:
     graph = weights.graph
     places = [p for p, i in enumerate(op.inputs) if i in graph.learned and graph.types[i].size]
     if op.name in ("split", "unstack"):
@@ -67,7 +163,7 @@ def _at_its_cheapest(term: Term) -> Term:
 
 
 def _by_derivative(
-    op: Op, places: list[int], outputs: list[list[Term]], weights: Weights
+    op: Op, places: list[int], outputs: list[list[Term]], weights: WeightValues
 ) -> list[tuple[int, Term]]:
     reason = f"it goes through `{op.name}` on its way to a layer"
     totals = {n: algebra.total(terms, reason) for n, terms in enumerate(outputs) if terms}
@@ -100,7 +196,7 @@ def _relabelled(term: Term, labels: dict[int, int], shape: Sequence[int]) -> Ter
     return term._replace(factors=factors, shape=tuple(shape))
 
 
-def _transposed(op: Op, place: int, term: Term, weights: Weights) -> Term:
+def _transposed(op: Op, place: int, term: Term, weights: WeightValues) -> Term:
     order = op.params["permutation"]
     if term.moves:
         return _later(term, "transpose", np.argsort(order).tolist())
@@ -144,7 +240,7 @@ def _is_rows(term: Term, number: int) -> bool:
     return term.form is Form.LOOKUP and number == 0
 
 
-def _reshape(op: Op, place: int, term: Term, weights: Weights) -> Term | None:
+def _reshape(op: Op, place: int, term: Term, weights: WeightValues) -> Term | None:
     is_plain = len(op.inputs) == 1 and op.params.get("dimensions") is None
     return reshaped(term, op.input_shape(0)) if is_plain or op.name == "squeeze" else None
 
@@ -157,7 +253,7 @@ def _padded(term: Term, whole: Sequence[int], starts: Any, part: Any, strides: A
     return _later(term, "pad", padding) if np.any(padding) else term
 
 
-def _slice(op: Op, place: int, term: Term, weights: Weights) -> Term | None:
+def _slice(op: Op, place: int, term: Term, weights: WeightValues) -> Term | None:
     starts = op.params["start_indices"] if op.name == "slice" else weights.slice_starts(op)
     if starts is None:
         return None
@@ -172,7 +268,7 @@ def _from_part(op: Op, number: int, term: Term) -> Term:
     return _padded(term if op.name == "split" else reshaped(term, part), whole, starts, part)
 
 
-def _to_part(op: Op, place: int, term: Term, weights: Weights) -> Term | None:
+def _to_part(op: Op, place: int, term: Term, weights: WeightValues) -> Term | None:
     """For `concatenate` and `stack`."""
     if term.moves:
         return None
@@ -195,7 +291,7 @@ def _to_part(op: Op, place: int, term: Term, weights: Weights) -> Term | None:
     return reshaped(term._replace(factors=factors, shape=shape), op.input_shape(place))
 
 
-def _reduce_sum(op: Op, place: int, term: Term, weights: Weights) -> Term | None:
+def _reduce_sum(op: Op, place: int, term: Term, weights: WeightValues) -> Term | None:
     if term.moves:
         return None
     shape, summed = op.input_shape(0), op.params["axes"]
@@ -266,13 +362,13 @@ def _summed_outer(term: Term, shape: tuple[int, ...], summed: frozenset[int]) ->
     return term._replace(factors=tuple(map(summed_factor, term.factors)), shape=shape)
 
 
-def _broadcast(op: Op, place: int, term: Term, weights: Weights) -> Term | None:
+def _broadcast(op: Op, place: int, term: Term, weights: WeightValues) -> Term | None:
     lengths = dict(zip(op.params["broadcast_dimensions"], op.input_shape(0), strict=True))
     summed = _to_operand(term, tuple(lengths.get(a, 1) for a in range(len(op.output_shape))))
     return summed and reshaped(summed, op.input_shape(0))
 
 
-def _elementwise(op: Op, place: int, term: Term, weights: Weights) -> Term | None:
+def _elementwise(op: Op, place: int, term: Term, weights: WeightValues) -> Term | None:
     def operand(place: int) -> Factor:
         return weights.factor(op.inputs[place])
 
@@ -302,7 +398,7 @@ _ELEMENTWISE: dict[str, Callable[[Op, int, Callable[[int], Factor]], list[Factor
 }
 
 
-def _as_layer(op: Op, place: int, term: Term, weights: Weights) -> Term | None:
+def _as_layer(op: Op, place: int, term: Term, weights: WeightValues) -> Term | None:
     """An op between weights is still a layer, whose input is the same for all examples."""
     layer = layers.layer_of(op, place, is_stacked=False)
     if layer is None or term.form is not Form.EXPLICIT:
@@ -310,10 +406,10 @@ def _as_layer(op: Op, place: int, term: Term, weights: Weights) -> Term | None:
     cotangents = algebra.as_array(algebra.total([term]))
     _, kept = layer.forward(op, place, [weights[value] for value in op.inputs])
     inputs = jnp.broadcast_to(kept, (len(cotangents), *kept.shape))
-    return layer.term(op, place, layers.Batch(inputs, cotangents, (EXAMPLE,)))
+    return layer.term(op, place, layers.LayerBatch(inputs, cotangents, (EXAMPLE,)))
 
 
-def _product(op: Op, place: int, term: Term, weights: Weights) -> Term | None:
+def _product(op: Op, place: int, term: Term, weights: WeightValues) -> Term | None:
     """Multiplies one factor by the other operand, as for LoRA, and never forms the matrix."""
     if term.form is not Form.OUTER or term.moves:
         return _as_layer(op, place, term, weights)

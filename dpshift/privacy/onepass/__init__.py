@@ -1,1 +1,0 @@
-"""Per-example gradient norms and their weighted sum, from one backward pass."""
