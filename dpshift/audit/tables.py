@@ -13,7 +13,7 @@ import numpy as np
 from dpshift.audit import transcript
 from dpshift.audit.margin import numbers_of
 from dpshift.audit.target import DELTA, EPSILON, Target, gaussian_target
-from dpshift.data.delimited import Dialect
+from dpshift.data.readers.delimited import Dialect
 from dpshift.privacy.accounting import gaussian_mu
 from dpshift.privacy.guarantee import unit_name
 from dpshift.privacy.ledger import Charge, Ledger

@@ -33,7 +33,7 @@ def enable() -> None:
 
     if jax.config.values["jax_compilation_cache_dir"] is None:
         with contextlib.suppress(DpshiftError, OSError):
-            folder = cache.folder("compiled") / _processor()
+            folder = cache.subfolder("compiled") / _processor()
             _remove_cut_entries(folder)
             jax.config.update("jax_compilation_cache_dir", str(folder))
             jax.config.update("jax_compilation_cache_max_size", _MAX_BYTES)

@@ -62,10 +62,12 @@ def _list(folder: Path) -> None:
 
 
 def _download(name: str, folder: Path) -> None:
-    from dpshift.data import DATASETS, PREFIX, download, tfds_records
+    from dpshift.data import DATASETS, PREFIX
+    from dpshift.data.benchmarks import download
+    from dpshift.data.readers import tfds
 
     if name.startswith(PREFIX):
-        tfds_records.prepare(name.removeprefix(PREFIX), folder)
+        tfds.prepare(name.removeprefix(PREFIX), folder)
         print(f"{name} is prepared in {folder}")
         return
     source = DATASETS[name]

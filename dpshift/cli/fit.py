@@ -91,7 +91,7 @@ def _classifier_options(values: flags.FlagValues, outcomes: Sequence[str]) -> di
 def _class_weight(items: Sequence[str], outcomes: Sequence[str]) -> Any:
     import numpy as np
 
-    from dpshift.data.cells import identity
+    from dpshift.data.readers.cells import identity
 
     if not items or items == ("balanced",):
         return "balanced" if items else None

@@ -18,8 +18,8 @@ from dpshift.storage.files import as_text_cell
 if TYPE_CHECKING:
     import numpy as np
 
-    from dpshift.data.columns import Column
-    from dpshift.data.delimited import Dialect
+    from dpshift.data.readers.columns import Column
+    from dpshift.data.readers.delimited import Dialect
     from dpshift.tabular.features import Featurizer
     from dpshift.tabular.profile import Profile
 
@@ -70,7 +70,8 @@ def _is_zip(path: Path) -> bool:
 
 
 def _predict_released(path: Path, new: Path, values: flags.FlagValues) -> None:
-    from dpshift.release import array_files, image_files
+    from dpshift.data.readers.images import holds_images, list_images, read_pixels
+    from dpshift.release import sources
     from dpshift.release.model import classified, load_model
 
     model, kept = load_model(path), arguments.listed(values, "keep")
@@ -81,15 +82,15 @@ def _predict_released(path: Path, new: Path, values: flags.FlagValues) -> None:
         x = table.rows(columns)
     elif of_tables:
         raise DpshiftError(f"--{of_tables[0]} applies only to a model of a table; leave it out")
-    elif image_files.are_at(new):
+    elif holds_images(new):
         if kept:
             raise DpshiftError("images have no column to --keep; the output names each one's file")
-        images = image_files.listed(new)
-        x, copied = image_files.pixels(images, model.intake.layout), []
+        images = list_images(new)
+        x, copied = read_pixels(images, model.intake.layout), []
         files = [("file", list(map(str, images)))]
     else:
         x = model.intake.rows(new)
-        copied = [(name, array_files.cells(new, name, len(x))[0]) for name in kept]
+        copied = [(name, sources.array_cells(new, name, len(x))[0]) for name in kept]
     predicted, probabilities = classified(model, x)
     _write(list(map(str, model.classes or ())), predicted, probabilities, copied, files)
 
@@ -102,7 +103,7 @@ def _read_table(
     profile: "Profile | None",
 ) -> tuple[list["Column"], _Columns]:
     """The model's columns, and the kept ones."""
-    from dpshift.data.cells import fold
+    from dpshift.data.readers.cells import fold
     from dpshift.tabular.model import checked_columns, point_out_skipped, read_like
 
     given, kept = table_flags.dialect(values), arguments.listed(values, "keep")

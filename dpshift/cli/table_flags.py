@@ -7,7 +7,7 @@ from absl import flags
 from dpshift.cli import arguments
 
 if TYPE_CHECKING:
-    from dpshift.data.delimited import Dialect
+    from dpshift.data.readers.delimited import Dialect
 
 _FLAGS = (
     ("delimiter", None, "a character, or `tab` (default: the header's)"),
@@ -32,6 +32,6 @@ def given(values: flags.FlagValues) -> dict[str, Any]:
 
 
 def dialect(values: flags.FlagValues) -> "Dialect":
-    from dpshift.data.delimited import Dialect
+    from dpshift.data.readers.delimited import Dialect
 
     return Dialect(**given(values))

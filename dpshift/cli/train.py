@@ -16,7 +16,7 @@ from dpshift.cli.learning import LIST, NUMBER, TEXT, Request
 from dpshift.storage import files
 
 if TYPE_CHECKING:
-    from dpshift.data.images import Layout
+    from dpshift.data.readers.images import Layout
     from dpshift.release.model import ReleasedModel
     from dpshift.release.sources import Source
     from dpshift.tabular.labels import Target
@@ -117,7 +117,8 @@ def _target(values: flags.FlagValues) -> "Target":
 
 
 def _source(request: Request, target: "Target") -> "Source":
-    from dpshift.release import array_files, sources
+    from dpshift.data.readers import arrays
+    from dpshift.release import sources
 
     values, train, test, _ = request
 
@@ -134,9 +135,9 @@ def _source(request: Request, target: "Target") -> "Source":
         if test and not test.is_dir():
             raise DpshiftError(f"--test {test} is no folder; lay the test images out like {train}")
         return sources.of_images(train, test, target, values.unit, _layout(values))
-    if array_files.are_at(train):
+    if arrays.is_npz(train):
         refuse("an .npz file", *of_tables, *_IMAGE_FLAGS)
-        label = values.label or array_files.LABELS
+        label = values.label or arrays.LABELS
         return sources.of_arrays(train, test, target, label, values.unit)
     refuse("a table", *_IMAGE_FLAGS)
     arguments.require(values, "label")
@@ -148,7 +149,7 @@ def _source(request: Request, target: "Target") -> "Source":
 
 
 def _layout(values: flags.FlagValues) -> "Layout":
-    from dpshift.data.images import Layout
+    from dpshift.data.readers.images import Layout
 
     width, _, height = (values.image_size or "32").partition("x")
     sides = [

@@ -10,11 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from dpshift.checks import DpshiftError
-from dpshift.data import folders, frame, npz, tables, tfds
-from dpshift.data.catalogue import DATASETS
+from dpshift.data import from_arrays, from_images, from_tables, from_tfds
+from dpshift.data.benchmarks import DATASETS
 from dpshift.data.dataset import Dataset
-from dpshift.data.options import ALWAYS, COLUMN_ROLES, DIVISION, LAYOUT, TABLE, Options
-from dpshift.data.tfds_records import PREFIX
+from dpshift.data.options import ALWAYS, COLUMN_ROLES, DIVISION, LAYOUT, TABLE, DataOptions
+from dpshift.data.readers import tables
+from dpshift.data.readers.tfds import PREFIX
 
 PathName = str | os.PathLike[str]
 _OWN_TABLE = (*TABLE, "images", "image_size")
@@ -29,8 +30,8 @@ def usual_folder(name: str = "") -> Path:
     return Path(os.environ.get("DPSHIFT_DATA") or "~/dpshift_data").expanduser()
 
 
-def default_options(name: str) -> Options:
-    return Options(**DATASETS[name].presets) if name in DATASETS else Options()
+def default_options(name: str) -> DataOptions:
+    return DataOptions(**DATASETS[name].presets) if name in DATASETS else DataOptions()
 
 
 def load_dataset(name: Any, data_dir: PathName | None = None, **options: Any) -> Dataset:
@@ -45,7 +46,7 @@ def load_dataset(name: Any, data_dir: PathName | None = None, **options: Any) ->
     """
     table, name = (name, "DataFrame") if hasattr(name, "dtypes") else (None, os.fspath(name))
     folder = Path(data_dir).expanduser() if data_dir else None
-    known = [field.name for field in dataclasses.fields(Options)]
+    known = [field.name for field in dataclasses.fields(DataOptions)]
     if unknown := sorted(set(options) - set(known)):
         raise DpshiftError(f"there is no option {unknown[0]}; choose from {', '.join(known)}")
     defaults = default_options(name)
@@ -53,8 +54,8 @@ def load_dataset(name: Any, data_dir: PathName | None = None, **options: Any) ->
     if table is None:
         load, reads = _reader(name, folder, chosen)
     else:
-        tables.require_label(name, chosen)
-        load = functools.partial(tables.from_frame, name, frame.from_pandas(table), chosen)
+        from_tables.require_label(name, chosen)
+        load = functools.partial(from_tables.from_frame, name, tables.from_pandas(table), chosen)
         reads = _OWN_TABLE
     for option in known:
         if option not in (*ALWAYS, *reads) and getattr(chosen, option) != getattr(defaults, option):
@@ -64,7 +65,7 @@ def load_dataset(name: Any, data_dir: PathName | None = None, **options: Any) ->
 
 
 def _reader(
-    name: str, folder: Path | None, options: Options
+    name: str, folder: Path | None, options: DataOptions
 ) -> tuple[Callable[[], Dataset], tuple[str, ...]]:
     """What loads the dataset, and the options that it heeds."""
     if source := DATASETS.get(name):
@@ -74,17 +75,17 @@ def _reader(
     reads: tuple[str, ...]
     if name.startswith(PREFIX):
         root, reads = folder or usual_folder(name), (*TABLE, "image_size")
-        return lambda: tfds.load(name.removeprefix(PREFIX), root, options), reads
+        return lambda: from_tfds.load(name.removeprefix(PREFIX), root, options), reads
     paths = _paths(name, folder)
     others = [
         p
         for p in paths
-        if p.suffix.lower() in _NOT_TABLES or (p.is_dir() and not frame.is_parquet(p))
+        if p.suffix.lower() in _NOT_TABLES or (p.is_dir() and not tables.is_parquet(p))
     ]
     if len(paths) == 1 and others and others[0].is_dir():
-        return lambda: folders.load(paths[0], options), _FOLDER
+        return lambda: from_images.load(paths[0], options), _FOLDER
     if len(paths) == 1 and paths[0].suffix.lower() == ".npz":
-        return lambda: npz.load(paths[0], options), (*DIVISION, *COLUMN_ROLES)
+        return lambda: from_arrays.load(paths[0], options), (*DIVISION, *COLUMN_ROLES)
     if others:
         raise DpshiftError(
             f"{others[0]} is not a table; name CSV or Parquet files, one .npz file with x and y, "
@@ -95,7 +96,7 @@ def _reader(
     if not paths:
         raise DpshiftError(f"{name} is also data.test_file; name another file, or leave it out")
     reads = (*_OWN_TABLE, *LAYOUT, "test_file")
-    return lambda: tables.load(Path(name).name, paths, options, tests), reads
+    return lambda: from_tables.load(Path(name).name, paths, options, tests), reads
 
 
 def _paths(name: str, folder: Path | None, setting: str = "dataset") -> list[Path]:

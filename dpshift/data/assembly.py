@@ -12,7 +12,7 @@ from dpshift.checks import DpshiftError
 from dpshift.data.categories import Categories, listing
 from dpshift.data.dataset import NO_GROUP, Dataset, Split, natural_sets
 from dpshift.data.lazy import Inputs
-from dpshift.data.options import Options
+from dpshift.data.options import DataOptions
 from dpshift.data.persons import Persons
 
 TRAIN, VALIDATION, TEST = range(3)
@@ -23,7 +23,7 @@ ROLES = {
 }
 
 
-class Target(NamedTuple):
+class RowTargets(NamedTuple):
     """Class numbers with their names, or floats with none."""
 
     y: np.ndarray
@@ -31,7 +31,7 @@ class Target(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Roster:
+class RowInfo:
     """What is known of each row besides its inputs.
 
     Attributes:
@@ -39,14 +39,14 @@ class Roster:
       roles: TRAIN, VALIDATION or TEST, where the source says.
     """
 
-    target: Target
+    target: RowTargets
     groupings: Sequence[Mapping[str, Categories]] = ()
     domains: Categories | None = None
     units: Persons | None = None
     roles: np.ndarray | None = None
 
 
-def classes_of(labels: Categories, declared: Sequence[str]) -> Target:
+def classes_of(labels: Categories, declared: Sequence[str]) -> RowTargets:
     if declared:
         y, names = chosen(labels, declared, "data.classes")
         if (y < 0).any():
@@ -54,7 +54,7 @@ def classes_of(labels: Categories, declared: Sequence[str]) -> Target:
                 f"{labels.place(int(y.argmin()))}, which is not among data.classes; correct or "
                 "remove the row, or add the class"
             )
-        return Target(y, names)
+        return RowTargets(y, names)
     labels.refuse_missing(
         "class", "fill it in, skip such rows with data.exclude, or list the value in data.classes"
     )
@@ -66,7 +66,7 @@ def classes_of(labels: Categories, declared: Sequence[str]) -> Target:
             f"{labels.place_of(int(labels.counts.argmin()))}, a class that no other row has; "
             "correct or remove the row, list data.classes, or set data.task=regression"
         )
-    return Target(labels.codes, labels.names)
+    return RowTargets(labels.codes, labels.names)
 
 
 def roles_of(column: Categories) -> np.ndarray:
@@ -88,8 +88,8 @@ def held_out(rng: np.random.Generator, owners: np.ndarray, share: float) -> np.n
 def assemble(
     name: str,
     source: object,
-    roster: Roster,
-    options: Options,
+    roster: RowInfo,
+    options: DataOptions,
     encode: Callable[[np.ndarray], tuple[Inputs, str]],
 ) -> Dataset:
     """`encode` gets the numbers of the training rows, and gives every row's inputs and a note."""
@@ -149,7 +149,7 @@ def chosen(
 
 
 def _divided(
-    roster: Roster, options: Options
+    roster: RowInfo, options: DataOptions
 ) -> tuple[list[np.ndarray], dict[str, np.ndarray], str]:
     """The row numbers of each role and of each shifted set, and a note."""
     count, rng = len(roster.target.y), np.random.default_rng(options.seed)
@@ -186,7 +186,7 @@ def _check_one_role_each(units: Persons, roles: np.ndarray) -> None:
 
 
 def _domains(
-    domains: Categories | None, options: Options, count: int
+    domains: Categories | None, options: DataOptions, count: int
 ) -> tuple[np.ndarray, dict[str, np.ndarray], str]:
     """Whether each row is in a training domain, likewise for each test domain, and a note."""
     if domains is None:

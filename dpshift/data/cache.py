@@ -2,21 +2,25 @@
 
 import contextlib
 import hashlib
+import io
+import itertools
 import json
 import math
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Iterable
+import threading
+import weakref
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
 from dpshift.checks import DpshiftError
 from dpshift.data import lazy
-from dpshift.data.lazy import LazyRows
-from dpshift.data.status import Status
+from dpshift.data.lazy import Inputs, LazyRows
+from dpshift.data.progress import ProgressLog
 from dpshift.storage.files import write_text
 
 FORMAT_VERSION = 1
@@ -26,7 +30,7 @@ _FIX = "free some space, or set DPSHIFT_CACHE to another folder"
 Decode = Callable[[dict[str, Any]], Iterable[np.ndarray]]
 
 
-def folder(kind: str) -> Path:
+def subfolder(kind: str) -> Path:
     """Open to its owner alone, since it holds copies of the data."""
     usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "dpshift"
     root = Path(os.environ.get("DPSHIFT_CACHE") or usual).expanduser()
@@ -51,7 +55,7 @@ def cached_rows(
         found = path.stat()
         stamp = (os.path.abspath(path), found.st_size, found.st_mtime_ns, found.st_ctime_ns)
         key.update(repr(stamp).encode())
-    path = folder("rows") / f"{key.hexdigest()[:32]}.bin"
+    path = subfolder("rows") / f"{key.hexdigest()[:32]}.bin"
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError):  # absent or damaged
         return _opened(path)
     _write(path, source, count, decode)
@@ -66,7 +70,7 @@ def _opened(path: Path) -> tuple[LazyRows, dict[str, Any]]:
 
 def _write(path: Path, source: object, count: int, decode: Decode) -> None:
     notes: dict[str, Any] = {}
-    digest, done, status = hashlib.sha256(), 0, Status(f"caching {source}", count)
+    digest, done, status = hashlib.sha256(), 0, ProgressLog(f"caching {source}", count)
     with tempfile.TemporaryDirectory(dir=path.parent, prefix="draft-") as drafts:
         draft = Path(drafts) / path.name
         with draft.open("wb", buffering=0) as file:
@@ -104,3 +108,56 @@ def _check_room(path: Path, source: object, size: int) -> None:
             f"caching {source} takes {size / 1e9:.1f} GB, but {path} has {free / 1e9:.1f} GB free; "
             f"{_FIX}"
         )
+
+
+_MAX_BYTES = 16 * 2**30
+
+
+class TemporaryCache:
+    """A nameless file in the cache folder, so it takes no memory and leaves nothing behind.
+
+    It fills at most a quarter of the free space. Whatever it cannot keep is made again.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._places: dict[Hashable, int] = {}
+        self._file: IO[bytes] | None = None
+        self._room = 0
+
+    def get(self, name: Hashable, make: Callable[[], np.ndarray]) -> np.ndarray:
+        with self._lock:
+            if self._file and name in self._places:
+                self._file.seek(self._places[name])
+                return np.load(self._file)
+        block = make()
+        with self._lock, contextlib.suppress(OSError, DpshiftError):
+            file = self._file or self._open()
+            place = file.seek(0, io.SEEK_END)
+            if name not in self._places and place + block.nbytes <= self._room:
+                np.save(file, block)
+                self._places[name] = place
+        return block
+
+    def _open(self) -> IO[bytes]:
+        folder = subfolder("spill")
+        self._room = min(shutil.disk_usage(folder).free // 4, _MAX_BYTES)
+        self._file = tempfile.TemporaryFile(buffering=0, dir=folder)  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        return self._file
+
+
+_RESIDENT_BYTES = 2**30
+
+
+def temporary_rows(blocks: Iterator[np.ndarray], count: int) -> Inputs:
+    """The `count` rows of `blocks`: in memory, or if they are many, in a file without a name."""
+    first = next(blocks)
+    shape, blocks = (count, *first.shape[1:]), itertools.chain([first], blocks)
+    if math.prod(shape) * first.itemsize <= _RESIDENT_BYTES:
+        return np.concatenate(list(blocks))
+    with tempfile.TemporaryFile(dir=subfolder("spill")) as file:
+        for block in blocks:
+            file.write(np.ascontiguousarray(block).data)
+        file.flush()
+        return lazy.mapped(np.memmap(file, first.dtype, "r", shape=shape))

@@ -7,8 +7,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from dpshift.checks import DpshiftError
-from dpshift.data.cells import MISSING, identity
-from dpshift.data.columns import distinct
+from dpshift.data.readers.cells import MISSING, distinct, identity
 
 BLANK = "missing"
 

@@ -3,7 +3,7 @@
 import dataclasses
 
 from dpshift import checks, limits
-from dpshift.data.delimited import Dialect
+from dpshift.data.readers.delimited import Dialect
 
 
 class Texts(tuple[str, ...]):
@@ -14,7 +14,7 @@ TEXTS = Texts()
 
 
 @dataclasses.dataclass(frozen=True)
-class Options:
+class DataOptions:
     """docs/own-data.md explains each."""
 
     seed: int = 0

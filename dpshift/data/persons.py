@@ -11,8 +11,7 @@ import pandas as pd
 
 from dpshift.checks import DpshiftError
 from dpshift.data.categories import in_order, likeness
-from dpshift.data.cells import MISSING
-from dpshift.data.columns import distinct
+from dpshift.data.readers.cells import MISSING, distinct
 
 _ROUNDED = re.compile(r"\d[.,]\d+e\+\d+")  # what a spreadsheet leaves of a long id
 

@@ -11,7 +11,7 @@ from dpshift import checks, hardware, limits
 from dpshift.checks import DpshiftError
 from dpshift.data import cache, lazy
 from dpshift.data.lazy import Inputs, LazyRows
-from dpshift.data.status import Status
+from dpshift.data.progress import ProgressLog
 from dpshift.features import resnet, store, weights
 
 DEFAULT_MODEL, DEFAULT_SIZE = "timm/resnet18.a1_in1k", 224
@@ -38,7 +38,7 @@ class Extractor:
         limits.IMAGE_SIDE.check("features.size", self._size, "is")
         self._weights = weights.load(model)
         self._layers = jax.device_put(self._weights.layers)
-        self._store = store.Store(cache.folder("features"), f"{self.digest}-{size}")
+        self._store = store.Store(cache.subfolder("features"), f"{self.digest}-{size}")
 
     @property
     def digest(self) -> str:
@@ -59,7 +59,7 @@ class Extractor:
 
     def _read(self, images: Inputs, width: tuple[int, ...], rows: np.ndarray) -> np.ndarray:
         found = np.empty((len(rows), *width), np.float32)
-        status, step = Status("pretrained features", len(rows)), 256
+        status, step = ProgressLog("pretrained features", len(rows)), 256
         for start in range(0, len(rows), step):
             some = images[rows[start : start + step]]
             found[start : start + step] = self._store.remembered(some, self._compute)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from dpshift import limits
 from dpshift.checks import DpshiftError
-from dpshift.data import files
+from dpshift.data.readers import files
 from dpshift.features import resnet
 
 _ARCHITECTURES = ("resnet18", "resnet34", "resnet50", "resnet101", "resnet152")

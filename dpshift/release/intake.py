@@ -12,11 +12,12 @@ import numpy as np
 
 from dpshift import checks, limits
 from dpshift.checks import DpshiftError
-from dpshift.data.columns import Column
-from dpshift.data.delimited import Dialect
-from dpshift.data.images import Layout
 from dpshift.data.lazy import Inputs
-from dpshift.release import array_files, image_files, rows
+from dpshift.data.readers import arrays, images
+from dpshift.data.readers.columns import Column
+from dpshift.data.readers.delimited import Dialect
+from dpshift.data.readers.images import Layout
+from dpshift.release import rows
 from dpshift.tabular import model_file
 from dpshift.tabular.features import Featurizer
 from dpshift.tabular.model import checked_columns, point_out_skipped, read_like
@@ -88,9 +89,9 @@ class Intake:
             table = read_like(path, featurizer.names, Dialect(), dialect)
             point_out_skipped(table)
             return self.table.rows(checked_columns(table, featurizer, profile, accepted))
-        if image_files.are_at(path):
-            return image_files.pixels(image_files.listed(path), self.layout)
-        return array_files.inputs(path, self.dtype)
+        if images.holds_images(path):
+            return images.read_pixels(images.list_images(path), self.layout)
+        return arrays.read_inputs(path, self.dtype)
 
     def as_record(self) -> dict[str, Any]:
         table = self.table and model_file.reading_record(*self.table)

@@ -3,22 +3,24 @@
 import dataclasses
 import math
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from dpshift.data.delimited import Dialect
-from dpshift.data.images import Layout
+from dpshift.checks import DpshiftError
 from dpshift.data.lazy import Inputs
+from dpshift.data.readers import arrays, images
+from dpshift.data.readers.arrays import open_npz
+from dpshift.data.readers.delimited import Dialect
+from dpshift.data.readers.images import Layout
 from dpshift.privacy.units import Units
-from dpshift.release import array_files, image_files
 from dpshift.release.intake import Intake, TableReading
 from dpshift.release.rows import Rows
 from dpshift.tabular.evaluation import HeldOut
 from dpshift.tabular.fit import Roles, TrainingSet
-from dpshift.tabular.labels import Target, persons_of
+from dpshift.tabular.labels import Place, Target, persons_of
 
 BUCKETS = 2048
 
@@ -72,19 +74,19 @@ def of_arrays(
     path: Path, test: Path | None, target: Target, label: str, unit: str | None
 ) -> Source:
     def labelled(path: Path) -> tuple[Inputs, np.ndarray]:
-        x = array_files.inputs(path)
-        return x, target.numbers_of(*array_files.cells(path, label, len(x)))
+        x = arrays.read_inputs(path)
+        return x, target.numbers_of(*array_cells(path, label, len(x)))
 
-    names, (x, y) = array_files.opened(path).names, labelled(path)
-    ids = array_files.UNITS if unit is None and array_files.UNITS in names else unit
-    units = Units(len(y)) if ids is None else persons_of(*array_files.cells(path, ids, len(y)))
-    if ids is None and (unused := sorted(set(names) - {array_files.INPUTS, label})):
+    names, (x, y) = arrays.open_npz(path).names, labelled(path)
+    ids = arrays.UNITS if unit is None and arrays.UNITS in names else unit
+    units = Units(len(y)) if ids is None else persons_of(*array_cells(path, ids, len(y)))
+    if ids is None and (unused := sorted(set(names) - {arrays.INPUTS, label})):
         warnings.warn(
             f"{path}: {', '.join(unused)} is not used; if it holds person ids, name it with --unit",
             stacklevel=2,
         )
     intake, held_out = Intake.of(x), None if test is None else labelled(test)
-    person = "person" if ids == array_files.UNITS else ids
+    person = "person" if ids == arrays.UNITS else ids
     return Source(
         Rows(x, y, units), person, intake, held_out and (intake.rows(held_out[0]), held_out[1])
     )
@@ -94,12 +96,43 @@ def of_images(
     root: Path, test: Path | None, target: Target, unit: str | None, layout: Layout
 ) -> Source:
     def labelled(root: Path, paths: list[Path]) -> tuple[Inputs, np.ndarray]:
-        y = target.numbers_of(*image_files.cells(root, paths, 0))
-        return image_files.pixels(paths, layout), y
+        y = target.numbers_of(*folder_cells(root, paths, 0))
+        return images.read_pixels(paths, layout), y
 
-    paths = image_files.listed(root)
-    image_files.check_levels(root, paths, has_persons=unit is not None)
-    units = Units(len(paths)) if unit is None else persons_of(*image_files.cells(root, paths, 1))
-    held_out = None if test is None else labelled(test, image_files.listed(test))
+    paths = images.list_images(root)
+    check_levels(root, paths, has_persons=unit is not None)
+    units = Units(len(paths)) if unit is None else persons_of(*folder_cells(root, paths, 1))
+    held_out = None if test is None else labelled(test, images.list_images(test))
     x, y = labelled(root, paths)
     return Source(Rows(x, y, units), unit, Intake.of(x), held_out)
+
+
+def array_cells(path: Path, name: str, count: int) -> tuple[np.ndarray, Place]:
+    """An array of labels or ids, as text."""
+    values = open_npz(path).read(name)
+    if values.shape not in ((count,), (count, 1)):
+        raise DpshiftError(
+            f"{path}: {name} has shape {values.shape}; save one value for each of {count:,} rows"
+        )
+    return arrays.as_text(values.ravel()), lambda row: f"{path}: row {row} of {name}"
+
+
+def folder_cells(root: Path, paths: Sequence[Path], level: int) -> tuple[np.ndarray, Place]:
+    """The name of each image's folder at that level below `root`."""
+    places = [path.relative_to(root).parts for path in paths]
+    names = np.array([place[min(level, len(place) - 1)] for place in places], object)
+    return names, lambda row: str(paths[row])
+
+
+def check_levels(root: Path, paths: Sequence[Path], *, has_persons: bool) -> None:
+    """A folder within a class may be a person, who would not be protected as one."""
+    wanted = "CLASS/PERSON/IMAGE" if has_persons else "CLASS/IMAGE"
+    other = (
+        "leave --unit out for CLASS/IMAGE" if has_persons else "add --unit for CLASS/PERSON/IMAGE"
+    )
+    for path in paths:
+        if len(path.relative_to(root).parts) != len(wanted.split("/")):
+            raise DpshiftError(
+                f"{path} is not at {wanted} within {root}; name the folder of the classes, or "
+                f"{other}"
+            )

@@ -8,8 +8,8 @@ from ml_collections import ConfigDict
 from dpshift import checks
 from dpshift.checks import DpshiftError
 from dpshift.data import lazy
+from dpshift.data.cache import TemporaryCache
 from dpshift.data.dataset import Dataset, ShiftedSet, Split
-from dpshift.data.spill import Spill
 from dpshift.shifts.corruptions import APPROXIMATED, CORRUPTIONS, corrupt
 from dpshift.shifts.images import SEVERITIES, is_images
 from dpshift.studies.scenario import Scenario, unshifted
@@ -77,7 +77,7 @@ def _generated(dataset: Dataset, config: ConfigDict) -> list[ShiftedSet]:
             f"shape {dataset.test.x.shape[1:]}; for a natural shift set data.domain and "
             "data.train_domains"
         )
-    made = Spill()
+    made = TemporaryCache()
     test = _subset(dataset.test, config)
     return [
         ShiftedSet(
@@ -92,7 +92,7 @@ def _generated(dataset: Dataset, config: ConfigDict) -> list[ShiftedSet]:
     ]
 
 
-def _corrupted(made: Spill, test: Split, seed: int, name: str, severity: int) -> Split:
+def _corrupted(made: TemporaryCache, test: Split, seed: int, name: str, severity: int) -> Split:
     """Made in blocks when first read. A row is the same whichever others are read with it."""
     row_shape = test.x.shape[1:]
     size = min(lazy.block_rows(row_shape, np.float32), len(test))

@@ -7,7 +7,7 @@ from ml_collections import ConfigDict
 
 from dpshift.data import load_dataset
 from dpshift.data.dataset import Dataset, Split, changed_sets
-from dpshift.data.options import Options
+from dpshift.data.options import DataOptions
 from dpshift.features import Extractor
 from dpshift.studies.scenario import Scenario
 from dpshift.studies.seeding import rng_for
@@ -15,7 +15,7 @@ from dpshift.studies.seeding import rng_for
 
 def load_folds(config: ConfigDict, own: Dataset | None) -> list[Dataset]:
     """One dataset, or one for each of `data.folds`, cut down to the wanted numbers of rows."""
-    data, names = config.data, {field.name for field in dataclasses.fields(Options)}
+    data, names = config.data, {field.name for field in dataclasses.fields(DataOptions)}
     options: dict[str, Any] = {name: value for name, value in data.items() if name in names}
     if "train" in config:
         options["validation_fraction"] = config.train.validation_fraction

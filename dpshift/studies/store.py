@@ -16,7 +16,7 @@ import pandas as pd
 
 from dpshift import checks, hardware
 from dpshift.checks import DpshiftError
-from dpshift.data.text import decoded_lines
+from dpshift.data.readers.text import decoded_lines
 from dpshift.storage import files
 from dpshift.storage.files import as_text_cell, write_text
 from dpshift.studies import metrics, selection

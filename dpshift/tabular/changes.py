@@ -12,9 +12,9 @@ import numpy as np
 from scipy import special
 
 from dpshift.checks import DpshiftError
-from dpshift.data.cells import MISSING, fold
-from dpshift.data.columns import Column
-from dpshift.data.delimited import Table
+from dpshift.data.readers.cells import MISSING, fold
+from dpshift.data.readers.columns import Column
+from dpshift.data.readers.delimited import Table
 from dpshift.tabular.features import Featurizer
 from dpshift.tabular.profile import (
     BLANK,

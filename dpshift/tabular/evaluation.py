@@ -9,9 +9,9 @@ from typing import NamedTuple, Self
 import numpy as np
 from sklearn import metrics
 
-from dpshift.data.columns import Column
-from dpshift.data.delimited import Dialect
-from dpshift.data.totals import refuse_totals
+from dpshift.data.readers.columns import Column
+from dpshift.data.readers.delimited import Dialect
+from dpshift.data.readers.totals import refuse_totals
 from dpshift.tabular.fit import TrainingSet
 from dpshift.tabular.labels import person_ids
 from dpshift.tabular.model import checked_columns, read_like

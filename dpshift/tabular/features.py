@@ -13,9 +13,9 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
-from dpshift.data.cells import MISSING
-from dpshift.data.columns import Column, parse_columns
-from dpshift.data.delimited import Table
+from dpshift.data.readers.cells import MISSING
+from dpshift.data.readers.columns import Column, parse_columns
+from dpshift.data.readers.delimited import Table
 
 KINDS = ("auto", "categorical", "text")
 BUCKETS = 2**15

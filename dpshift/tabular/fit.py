@@ -10,10 +10,10 @@ import jax
 import numpy as np
 
 from dpshift.checks import DpshiftError
-from dpshift.data.cells import fold
-from dpshift.data.columns import Column
-from dpshift.data.delimited import Dialect, read_table
-from dpshift.data.totals import refuse_totals
+from dpshift.data.readers.cells import fold
+from dpshift.data.readers.columns import Column
+from dpshift.data.readers.delimited import Dialect, read_table
+from dpshift.data.readers.totals import refuse_totals
 from dpshift.margin.fit import fit_linear
 from dpshift.privacy import keys
 from dpshift.privacy.accounting import gaussian_mu

@@ -7,10 +7,9 @@ from collections.abc import Callable, Container
 import numpy as np
 
 from dpshift.checks import DpshiftError
-from dpshift.data.cells import fold, identity
-from dpshift.data.columns import distinct
-from dpshift.data.delimited import Table
 from dpshift.data.persons import person_numbers
+from dpshift.data.readers.cells import distinct, fold, identity
+from dpshift.data.readers.delimited import Table
 from dpshift.privacy.units import Units
 
 # From a row's number to where its cell is, for a message. It never quotes the cell.

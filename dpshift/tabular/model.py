@@ -7,9 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
-from dpshift.data.columns import Column
-from dpshift.data.delimited import Dialect, Table, read_table
-from dpshift.data.totals import total_rows
+from dpshift.data.readers.columns import Column
+from dpshift.data.readers.delimited import Dialect, Table, read_table
+from dpshift.data.readers.totals import total_rows
 from dpshift.margin.model import LinearModel
 from dpshift.privacy.ledger import Ledger
 from dpshift.tabular import changes

@@ -10,8 +10,8 @@ import numpy as np
 
 from dpshift import checks
 from dpshift.checks import DpshiftError
-from dpshift.data.delimited import Dialect
-from dpshift.data.files import read_bytes
+from dpshift.data.readers.delimited import Dialect
+from dpshift.data.readers.files import read_bytes
 from dpshift.margin.model import LinearModel
 from dpshift.privacy.guarantee import Guarantee
 from dpshift.privacy.ledger import Charge, Ledger

@@ -12,8 +12,8 @@ from typing import Self
 import jax
 import numpy as np
 
-from dpshift.data.cells import MISSING
-from dpshift.data.columns import Column
+from dpshift.data.readers.cells import MISSING
+from dpshift.data.readers.columns import Column
 from dpshift.privacy import noise
 from dpshift.privacy.units import Units
 from dpshift.tabular.features import Featurizer, stable_hash, words_of

@@ -13,8 +13,9 @@ import pytest
 
 from dpshift import DpshiftError
 from dpshift.cli import main
-from dpshift.data import DATASETS, addresses
-from dpshift.data.download import Download, fetch
+from dpshift.data import DATASETS
+from dpshift.data.benchmarks import addresses
+from dpshift.data.benchmarks.download import Download, fetch
 
 
 class Host(http.server.SimpleHTTPRequestHandler):

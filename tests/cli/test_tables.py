@@ -9,7 +9,7 @@ import pytest
 from sklearn import metrics
 
 from dpshift.cli import main
-from dpshift.data.delimited import Dialect
+from dpshift.data.readers.delimited import Dialect
 from dpshift.privacy import keys
 from dpshift.tabular import fit
 from dpshift.tabular.evaluation import HeldOut

@@ -15,12 +15,12 @@ from PIL import Image
 from pyarrow import parquet
 
 from dpshift import DpshiftError, load_dataset
-from dpshift.data import images
-from dpshift.data.arrays import Archive, open_npy
-from dpshift.data.delimited import Dialect, read_table
-from dpshift.data.frame import Frame
-from dpshift.data.idx import read_idx
-from dpshift.data.streamed_csv import StreamedCsv
+from dpshift.data.benchmarks.mnist import read_idx
+from dpshift.data.readers import images
+from dpshift.data.readers.arrays import NpzFile, open_npy
+from dpshift.data.readers.delimited import Dialect, read_table
+from dpshift.data.readers.records import StreamedCsv
+from dpshift.data.readers.tables import JoinedTables
 
 ROWS = 20
 TABLE = {
@@ -115,7 +115,9 @@ def test_damaged_delimited_text(put, damaged, read_or_refused, data, form):
 def test_parquet_is_read_back(put, rows):
     notes, doses = zip(*rows, strict=True)
     columns = {"a.note": pa.array(notes, pa.string()), "dose": pa.array(doses, pa.float64())}
-    frame = Frame.read([put("t.parquet", as_parquet(columns, row_group_size=4))], [], Dialect())
+    frame = JoinedTables.read(
+        [put("t.parquet", as_parquet(columns, row_group_size=4))], [], Dialect()
+    )
     assert frame.cells("a.note").tolist() == [note or "" for note in notes]
     written = np.array(doses, float)
     expected = np.where(np.isinf(written), np.nan, written)
@@ -137,7 +139,7 @@ def test_damaged_parquet(put, damaged, read_or_refused, data, compression):
 )
 def test_arrays_are_read_back(put, x, order, save):
     x = np.asarray(x, order=order)
-    archive = Archive(put("a.npz", saved(save, x=x)))
+    archive = NpzFile(put("a.npz", saved(save, x=x)))
     mapped = open_npy(put("a.npy", saved(np.save, x)))
     for found in (archive.read("x"), np.concatenate([*archive.blocks("x")], dtype=x.dtype), mapped):
         assert (found.shape, found.dtype, found.tobytes()) == (x.shape, x.dtype, x.tobytes())

@@ -3,9 +3,9 @@ import math
 import pytest
 
 from dpshift.checks import DpshiftError
-from dpshift.data.cells import identity
-from dpshift.data.columns import parse_columns
-from dpshift.data.delimited import Dialect, read_table
+from dpshift.data.readers.cells import identity
+from dpshift.data.readers.columns import parse_columns
+from dpshift.data.readers.delimited import Dialect, read_table
 
 NAN = math.nan
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from dpshift import DpshiftError, load_dataset
-from dpshift.data import cifar10_c
+from dpshift.data.benchmarks import cifar10_c
 
 LABELS = np.arange(20) % 10
 

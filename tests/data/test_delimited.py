@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dpshift.checks import DpshiftError
-from dpshift.data.delimited import Dialect, read_table
+from dpshift.data.readers.delimited import Dialect, read_table
 
 SHARED = Path(__file__).resolve().parents[3] / "shared/data"
 CLEAN = "note,label\ncafé,a\nplain,b\n"

@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 from dpshift import DpshiftError, load_dataset
-from dpshift.data import mimic
+from dpshift.data.benchmarks import mimic
 
 STAY = {"INTIME": "2150-03-01 12:00:00", "OUTTIME": "2150-03-04 12:00:00", "DBSOURCE": "carevue"}
 NOTE = {

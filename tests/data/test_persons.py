@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 from dpshift import Dataset, DpshiftError, Split, load_dataset
-from dpshift.data.delimited import Dialect
+from dpshift.data.readers.delimited import Dialect
 from dpshift.release import sources
 from dpshift.release.rows import Rows
 from dpshift.tabular.fit import Roles, TrainingSet

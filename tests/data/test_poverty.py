@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 from dpshift import DpshiftError, load_dataset
-from dpshift.data import poverty
+from dpshift.data.benchmarks import poverty
 
 
 def made_up(rows=250):

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from dpshift import DpshiftError, load_dataset, run_study
-from dpshift.data import tfds_records
+from dpshift.data.readers.tfds import _raw_records, prepare
 
 F = tfds.features
 LABEL = F.ClassLabel(names=["b", "a", "NA"])
@@ -147,7 +147,7 @@ def test_damaged_files_are_read_or_refused(small_files, damaged, read_or_refused
 def test_records_are_read_back(tmp_path_factory, records):
     path = tmp_path_factory.getbasetemp() / "any.tfrecord"
     path.write_bytes(framed(records))
-    assert list(tfds_records._raw_records(path)) == records
+    assert list(_raw_records(path)) == records
 
 
 def test_tfrecord_shards_read_like_array_records(built, folder):
@@ -237,7 +237,7 @@ def test_a_wrong_level_and_a_missing_extra_name_the_fix(built, tmp_path):
     with pytest.raises(DpshiftError, match=f"set data_dir to {built}$"):
         load_dataset("tfds:pictures", built / "pictures/1.0.0")
     with pytest.raises(DpshiftError, match=r"needs TensorFlow.*dpshift\[tfds-prepare\]"):
-        tfds_records.prepare("mnist", tmp_path)
+        prepare("mnist", tmp_path)
 
 
 def test_a_schema_s_types_are_not_taken_for_code_and_an_old_description_s_are(built, folder):
@@ -264,11 +264,11 @@ def test_without_array_record_the_package_is_named_and_tfrecord_reads(built, fol
 def test_any_flipped_bit_of_a_tfrecord_is_refused(tmp_path):
     whole = bytes.fromhex("0300000000000000b099490e726f775761de72")  # as TensorFlow writes b"row"
     (path := tmp_path / "one.tfrecord").write_bytes(whole)
-    assert list(tfds_records._raw_records(path)) == [b"row"]
+    assert list(_raw_records(path)) == [b"row"]
     for place in range(len(whole)):
         path.write_bytes(whole[:place] + bytes([whole[place] ^ 1]) + whole[place + 1 :])
         with pytest.raises(ValueError, match="checksum"):
-            list(tfds_records._raw_records(path))
+            list(_raw_records(path))
 
 
 def test_a_few_unlabelled_rows_drop_no_split_and_binary_ids_stay_distinct(tmp_path):

@@ -2,11 +2,11 @@ import numpy as np
 import pytest
 
 from dpshift import DpshiftError, load_dataset
-from dpshift.data import uci
+from dpshift.data.benchmarks import uci
 
 
 def test_real_adult_has_its_official_split(shared_data):
-    adult = uci.load_adult(shared_data)
+    adult = uci.adult_features(shared_data)
     assert (adult.train.x.shape, adult.test.x.shape) == ((32_561, 108), (16_281, 108))
     assert (adult.train.y.sum(), adult.test.y.sum()) == (7841, 3846)
     np.testing.assert_array_equal(adult.test.x[:, 6:].sum(axis=1), 8)
@@ -22,7 +22,7 @@ def test_no_patient_is_on_both_sides_and_no_column_gives_the_label_away(tmp_path
             ",".join([str(stay), patient, "250.8,V57,?", label, *[patient] * len(numbers)])
         )
     (tmp_path / "diabetic_data.csv").write_text("\n".join(lines))
-    data = uci.load_diabetes(tmp_path, np.random.default_rng(0))
+    data = uci.diabetes_features(tmp_path, np.random.default_rng(0))
     train, test = (set(map(tuple, split.x)) for split in (data.train, data.test))
     assert (len(train), len(test), len(train & test)) == (30, 10, 0)
     assert (len(data.test), data.test.y.sum()) == (30, 10)
@@ -36,7 +36,7 @@ def test_no_test_sentence_is_repeated_or_trained_on(tmp_path):
     ):
         text = "".join(f"{form.format(i)}\t{i % 2}\n" for i in range(40))
         (tmp_path / f"{site}_labelled.txt").write_text(text, encoding="utf-8")
-    data = uci.load_sentiment(tmp_path, np.random.default_rng(0))
+    data = uci.sentiment_features(tmp_path, np.random.default_rng(0))
     assert (len(data.train), len(data.test)) == (90, 10)
     assert (data.test.x @ data.train.x.T).max() == 1  # they share "ok" alone
 
@@ -50,7 +50,7 @@ def test_a_missing_or_wrong_file_is_named(text, message, tmp_path):
         (tmp_path / "adult.data").write_text(text)
         (tmp_path / "adult.test").write_text(text)
     with pytest.raises(DpshiftError, match=message):
-        uci.load_adult(tmp_path)
+        uci.adult_features(tmp_path)
 
 
 @pytest.mark.parametrize(

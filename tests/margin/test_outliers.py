@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from dpshift.data.planted import planted
+from dpshift.data.benchmarks.planted import planted
 from dpshift.margin.outliers import attained_margins, trimmed_separators
 
 

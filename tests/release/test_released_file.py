@@ -10,7 +10,8 @@ import pytest
 import dpshift
 from dpshift import DpshiftError, models
 from dpshift.cli import main
-from dpshift.release import architectures, stored_rows
+from dpshift.data import cache
+from dpshift.release import architectures
 
 HERE = Path(__file__).parent
 MODEL, TABLE = HERE / "version_1.npz", HERE / "version_1.csv"
@@ -167,8 +168,8 @@ def test_every_shipped_model_is_rebuilt_and_no_namesake():
 
 def test_many_rows_go_to_a_file_without_a_name(data, monkeypatch, tmp_path):
     monkeypatch.setenv("DPSHIFT_CACHE", str(tmp_path))
-    monkeypatch.setattr(stored_rows, "_RESIDENT_BYTES", 100)
-    rows = stored_rows.gathered(iter(np.split(data[0], 4)), 200)
+    monkeypatch.setattr(cache, "_RESIDENT_BYTES", 100)
+    rows = cache.temporary_rows(iter(np.split(data[0], 4)), 200)
     assert not isinstance(rows, np.ndarray)
     assert np.array_equal(rows[np.array([199, 3])], data[0][[199, 3]])
     assert not [path for path in tmp_path.rglob("*") if path.is_file()]

@@ -15,7 +15,7 @@ from sklearn.datasets import load_sample_image
 
 import dpshift
 from dpshift import DpshiftError
-from dpshift.data import cifar10_c
+from dpshift.data.benchmarks import cifar10_c
 from dpshift.shifts.corruptions import CORRUPTIONS, draws, filters
 from dpshift.shifts.corruptions.pixels import to_bytes
 

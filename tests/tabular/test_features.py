@@ -3,7 +3,7 @@ import math
 import numpy as np
 import pytest
 
-from dpshift.data.delimited import Dialect, read_table
+from dpshift.data.readers.delimited import Dialect, read_table
 from dpshift.tabular.features import Featurizer
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from dpshift.checks import DpshiftError
-from dpshift.data.delimited import Dialect
+from dpshift.data.readers.delimited import Dialect
 from dpshift.privacy.units import Units
 from dpshift.tabular import model_file
 from dpshift.tabular.model import checked_columns, read_like

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 import pytest
 
-from dpshift.data.delimited import Dialect
+from dpshift.data.readers.delimited import Dialect
 from dpshift.privacy import noise
 from dpshift.privacy.accounting import gaussian_mu
 from dpshift.privacy.units import Units

@@ -9,7 +9,7 @@ from ml_collections import ConfigDict
 
 from dpshift import checks
 from dpshift.checks import DpshiftError
-from dpshift.data.planted import LEAST_DIMENSION, planted
+from dpshift.data.benchmarks.planted import LEAST_DIMENSION, planted
 from dpshift.margin.search import search_dims
 from dpshift.studies.margin import learners
 from dpshift.studies.metrics import Row

@@ -9,7 +9,8 @@ from ml_collections import ConfigDict
 
 from dpshift import checks
 from dpshift.checks import DpshiftError
-from dpshift.data import load_dataset, uci
+from dpshift.data import load_dataset
+from dpshift.data.benchmarks import uci
 from dpshift.data.dataset import Dataset, Split
 from dpshift.data.lazy import Inputs
 from dpshift.studies.seeding import rng_for
@@ -52,9 +53,9 @@ def _fashion_mnist(folder: Path | None, rng: np.random.Generator) -> Dataset:
 
 
 TASKS: dict[str, Callable[[Path | None, np.random.Generator], Dataset]] = {
-    "adult": lambda folder, rng: uci.load_adult(folder),
-    "diabetes": uci.load_diabetes,
-    "sentiment": uci.load_sentiment,
+    "adult": lambda folder, rng: uci.adult_features(folder),
+    "diabetes": uci.diabetes_features,
+    "sentiment": uci.sentiment_features,
     "fashion_mnist": _fashion_mnist,
     "cifar10": lambda folder, rng: load_dataset("cifar10", folder).two_classes([0], [1]),
     "digits": lambda folder, rng: load_dataset("digits").halves(),

@@ -1,0 +1,208 @@
+"""Adult, Diabetes-130 and the sentiment sentences, as settings of the route for any table."""
+
+import bisect
+import io
+import re
+import zlib
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from dpshift.data import from_tables
+from dpshift.data.assembly import held_out
+from dpshift.data.dataset import Dataset, Split
+from dpshift.data.options import DataOptions
+from dpshift.data.readers import files
+from dpshift.data.readers.text import decoded_lines
+
+ADULT_COLUMNS = (
+    *("age", "workclass", "fnlwgt", "education", "education-num", "marital-status", "occupation"),
+    *("relationship", "race", "sex", "capital-gain", "capital-loss", "hours-per-week"),
+    *("native-country", "income"),
+)
+OPTIONS: dict[str, dict[str, Any]] = {
+    "adult": {
+        "columns": ADULT_COLUMNS,
+        "label": "income",
+        "classes": ("at most 50K: <=50K", "over 50K: >50K"),
+        "groups": ("sex",),
+        "domain": "workclass",
+        "train_domains": ("Private",),
+        "test_domains": (
+            "government: Federal-gov|State-gov|Local-gov",
+            "self-employed: Self-emp-inc|Self-emp-not-inc",
+        ),
+        "drop": ("fnlwgt",),  # the survey's sampling weight
+    },
+    "diabetes130": {
+        "label": "readmitted",
+        "classes": ("later or never: NO|>30", "readmitted within 30 days: <30"),
+        "groups": ("gender",),
+        "min_group_rows": 10,
+        "domain": "admission_source_id",
+        "train_domains": ("emergency room: 7",),
+        "test_domains": ("referral: 1|2|3", "transfer: 4|5|6|10|22|25"),
+        "unit": "patient_nbr",
+        "drop": ("encounter_id",),
+        "exclude": ("discharge_disposition_id: 11|13|14|19|20",),  # died, or went to a hospice
+        "categorical": (
+            "admission_type_id",
+            "discharge_disposition_id",
+            "diag_1",
+            "diag_2",
+            "diag_3",
+        ),
+    },
+    "sentiment": {
+        "columns": ("sentence", "label"),
+        "delimiter": "tab",
+        "quoting": "none",
+        "label": "label",
+        "classes": ("negative: 0", "positive: 1"),
+        "text": ("sentence",),
+        "domain": from_tables.FILE,
+        "train_domains": ("amazon: amazon_cells_labelled",),
+        "test_domains": ("imdb: imdb_labelled", "yelp: yelp_labelled"),
+    },
+}
+_FILES = {
+    "adult": (["adult"], ["adult.data", "adult.test"]),
+    "diabetes130": (["diabetes130", "dataset_diabetes"], ["diabetic_data.csv"]),
+    "sentiment": (
+        ["sentiment_sentences", "sentiment labelled sentences"],
+        [f"{site}_labelled.txt" for site in ("amazon_cells", "imdb", "yelp")],
+    ),
+}
+
+
+def find(name: str, folder: Path | None) -> list[Path]:
+    subfolders, names = _FILES[name]
+    return [files.locate(folder, subfolders, file, f"{file}.gz") for file in names]
+
+
+def load(name: str, folder: Path, options: DataOptions) -> Dataset:
+    paths = find(name, folder)
+    tests = [paths.pop()] if name == "adult" else []
+    return from_tables.load(name, paths, options, tests)
+
+
+Bounds = Mapping[str, tuple[float, float]]
+
+_TEST_SHARE = 0.25
+_ADULT_BOUNDS = {
+    "age": (17, 90),
+    "fnlwgt": (0, 1.5e6),
+    "education-num": (1, 16),
+    "capital-gain": (0, 99_999),
+    "capital-loss": (0, 4356),
+    "hours-per-week": (1, 99),
+}
+_DIABETES_BOUNDS = {
+    "time_in_hospital": (1, 14),
+    "num_lab_procedures": (0, 100),
+    "num_procedures": (0, 6),
+    "num_medications": (0, 50),
+    "number_outpatient": (0, 5),
+    "number_emergency": (0, 5),
+    "number_inpatient": (0, 5),
+    "number_diagnoses": (1, 9),
+}
+_DIABETES_LEAST_SHARE = 0.002
+# Where ICD-9's chapters start, with diabetes (250) apart.
+_CHAPTERS = (140, 240, 250, 251, 280, 290, 320, 390, 460, 520, 580, 630, 680, 710, 740, 780, 800)
+_WORD_BUCKETS = 4096
+
+
+def adult_features(folder: Path | None) -> Dataset:
+    """The official split."""
+
+    def read(path: Path) -> pd.DataFrame:
+        table = _read_csv(path, names=ADULT_COLUMNS, skipinitialspace=True, comment="|")
+        table["label"] = _labels(path, table.pop("income").str.rstrip("."), ">50K", "<=50K")
+        return _with_numbers(path, table, _ADULT_BOUNDS)
+
+    train, test = map(read, find("adult", folder))
+    splits = _encoded(train, test, _ADULT_BOUNDS, least_share=0)
+    return Dataset("adult", *splits, ("at most 50K", "over 50K"))
+
+
+def diabetes_features(folder: Path | None, rng: np.random.Generator) -> Dataset:
+    """Readmission within 30 days. A quarter of the patients, with all their stays, are the test."""
+    (path,) = find("diabetes130", folder)
+    table, diagnoses = _read_csv(path), ["diag_1", "diag_2", "diag_3"]
+    spent = ["encounter_id", "patient_nbr", "readmitted"]
+    if missing := [name for name in (*spent, *diagnoses, *_DIABETES_BOUNDS) if name not in table]:
+        raise files.damaged(path, f"no column {missing[0]}")
+    table["label"] = _labels(path, table.readmitted, "<30", ">30", "NO")
+    table[diagnoses] = table[diagnoses].map(_chapter)
+    is_test = held_out(rng, table.patient_nbr.to_numpy(str), _TEST_SHARE)
+    table = _with_numbers(path, table.drop(columns=spent), _DIABETES_BOUNDS)
+    # Twenty drugs that are mostly "No" would otherwise fill most of every row's length.
+    table = table.mask(table.isin(["No", "None"]))
+    splits = _encoded(table[~is_test], table[is_test], _DIABETES_BOUNDS, _DIABETES_LEAST_SHARE)
+    return Dataset("diabetes", *splits, ("later or never", "readmitted within 30 days"))
+
+
+def sentiment_features(folder: Path | None, rng: np.random.Generator) -> Dataset:
+    """Hashed words. A quarter of the distinct sentences are the test, each of them once."""
+    sentences, labels = [], []
+    for path in find("sentiment", folder):
+        # Sentences hold stray quotes and U+0085, so neither a CSV reader nor splitlines will do.
+        lines = map(str.lower, decoded_lines(files.read_bytes(path)))
+        cells = [line.rstrip().rpartition("\t") for line in lines if line.strip()]
+        labels += list(_labels(path, pd.Series([cell[2] for cell in cells]), "1", "0"))
+        sentences += [" ".join(sorted(set(re.findall(r"[\w']+", cell[0])))) for cell in cells]
+    x = np.zeros((len(sentences), _WORD_BUCKETS), np.float32)
+    for row, sentence in zip(x, sentences, strict=True):
+        row[[zlib.crc32(word.encode()) % _WORD_BUCKETS for word in sentence.split()]] = 1
+    rows, is_test = Split(x, np.array(labels)), held_out(rng, np.array(sentences), _TEST_SHARE)
+    test = rows.take(is_test & ~pd.Series(sentences).duplicated().to_numpy())
+    return Dataset("sentiment", rows.take(~is_test), test, ("negative", "positive"))
+
+
+def _read_csv(path: Path, **options: object) -> pd.DataFrame:
+    raw = files.read_bytes(path)
+    return _parsed(
+        path, lambda: pd.read_csv(io.BytesIO(raw), dtype=str, na_filter=False, **options)
+    )
+
+
+def _with_numbers(path: Path, table: pd.DataFrame, bounds: Bounds) -> pd.DataFrame:
+    return _parsed(path, lambda: table.astype(dict.fromkeys(bounds, float)))
+
+
+def _parsed(path: Path, parse: Callable[[], pd.DataFrame]) -> pd.DataFrame:
+    try:
+        return parse()
+    except ValueError as error:
+        raise files.damaged(path, str(error).strip().partition("\n")[0]) from error
+
+
+def _labels(path: Path, cells: pd.Series, positive: str, *negative: str) -> pd.Series:
+    if unknown := set(cells) - {positive, *negative}:
+        raise files.damaged(path, f"the label {min(unknown)[:20]!r}")
+    return cells == positive
+
+
+def _chapter(code: str) -> str:
+    number = code.partition(".")[0]
+    return str(bisect.bisect(_CHAPTERS, int(number))) if number.isdecimal() else code[:1]
+
+
+def _encoded(
+    train: pd.DataFrame, test: pd.DataFrame, bounds: Bounds, least_share: float
+) -> tuple[Split, Split]:
+    """Numbers go to [0, 1]; a category gets a column if that share of training rows has it."""
+    counts = {name: train[name].value_counts() for name in train if name not in ("label", *bounds)}
+    kept = {name: sorted(c.index[c >= least_share * len(train)]) for name, c in counts.items()}
+
+    def encode(table: pd.DataFrame) -> Split:
+        columns = [((table[name] - lo) / (hi - lo)).clip(0, 1) for name, (lo, hi) in bounds.items()]
+        columns += [table[name] == value for name, values in kept.items() for value in values]
+        x = np.stack([column.to_numpy(np.float32) for column in columns], axis=1)
+        return Split(x, table.label.to_numpy(bool))
+
+    return encode(train), encode(test)

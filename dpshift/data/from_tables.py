@@ -1,0 +1,144 @@
+"""A dataset from tables with label, group and domain columns."""
+
+from collections.abc import Sequence
+from pathlib import Path, PureWindowsPath
+
+import numpy as np
+
+from dpshift.checks import DpshiftError
+from dpshift.data import assembly, lazy, preprocessing
+from dpshift.data.assembly import RowInfo, RowTargets
+from dpshift.data.categories import Categories
+from dpshift.data.dataset import Dataset
+from dpshift.data.lazy import Inputs
+from dpshift.data.options import DataOptions
+from dpshift.data.readers import images
+from dpshift.data.readers.cells import fold
+from dpshift.data.readers.tables import JoinedTables
+
+FILE = "file"  # the domain that is each row's file, unless a column has that name
+
+
+def require_label(source: object, options: DataOptions) -> None:
+    if not options.label:
+        raise DpshiftError(f"name the column of {source} to predict in --label, or data.label")
+
+
+def load(
+    name: str, paths: Sequence[Path], options: DataOptions, tests: Sequence[Path] = ()
+) -> Dataset:
+    require_label(paths[0], options)
+    frame = JoinedTables.read([*paths, *tests], [options.label], options.dialect)
+    roles = None
+    if tests:
+        if options.split:
+            raise DpshiftError("data.split and data.test_file both name test rows; leave one out")
+        roles = np.repeat([assembly.TRAIN] * len(paths) + [assembly.TEST] * len(tests), frame.sizes)
+    return from_frame(name, frame, options, roles=roles)
+
+
+def from_frame(
+    name: str,
+    frame: JoinedTables,
+    options: DataOptions,
+    *,
+    roles: np.ndarray | None = None,
+    target: RowTargets | None = None,
+    inputs: Inputs | None = None,
+) -> Dataset:
+    """What the caller does not give comes from the frame's columns."""
+    label, domain, unit, split = map(
+        fold, (options.label, options.domain, options.unit, options.split)
+    )
+    text, categorical, drop = (
+        [fold(column) for column in listed]
+        for listed in (options.text, options.categorical, options.drop)
+    )
+    groupings = [_crossed(frame, entry) for entry in options.groups]
+    by_file = domain == FILE and FILE not in frame.names
+    named = [unit, split, options.images, "" if by_file else domain, *text, *categorical, *drop]
+    frame.require([label, *filter(None, named), *(c for columns in groupings for c in columns)])
+
+    if domain and any(domain in columns for columns in groupings):
+        raise DpshiftError(
+            f"{frame.tables[0].path}: {domain!r} is the domain, whose values are scored apart "
+            "already; take it out of data.groups"
+        )
+    if options.exclude:
+        is_kept = _kept(frame, options.exclude)
+        frame, roles = frame.subset(is_kept), None if roles is None else roles[is_kept]
+        target = target and target._replace(y=target.y[is_kept])
+        inputs = None if inputs is None else lazy.take(inputs, is_kept)
+
+    if options.task == "regression":
+        target = RowTargets(frame.targets(label))
+    y, class_names = target or assembly.classes_of(frame.categories(label), options.classes)
+
+    def column(name: str) -> Categories:
+        if name == label and class_names:  # as merged
+            return Categories(np.array(class_names)[y], str, str)
+        return frame.categories(name)
+
+    roster = RowInfo(
+        RowTargets(y, class_names),
+        [{name: column(name) for name in columns} for columns in groupings],
+        _files(frame) if by_file else frame.categories(domain) if domain else None,
+        frame.persons(unit) if unit else None,
+        assembly.roles_of(frame.categories(split)) if split else roles,
+    )
+    spent = {label, domain, split, unit, *drop}
+    source = frame.tables[0].path
+
+    def encode(train: np.ndarray) -> tuple[Inputs, str]:
+        if inputs is not None:
+            return inputs, ""
+        if options.images:
+            paths = image_paths(frame, fold(options.images))
+            return images.cached_images(source, paths, options.image_size)
+        names = [name for name in frame.names if name not in spent]
+        return preprocessing.encode(
+            frame, names, train, text=text, categorical=categorical, vocabulary=options.vocabulary
+        )
+
+    return assembly.assemble(name, source, roster, options, encode)
+
+
+def _kept(frame: JoinedTables, exclusions: Sequence[str]) -> np.ndarray:
+    """Whether each row escapes every `column: this|that`."""
+    is_kept = np.ones(sum(frame.sizes), bool)
+    for entry in exclusions:
+        name, _, values = entry.partition(": ")
+        if not values:
+            raise DpshiftError(f"data.exclude takes entries like 'site: a|b', not {entry!r}")
+        frame.require([name])
+        is_kept &= assembly.chosen(frame.categories(fold(name)), [entry], "data.exclude")[0] < 0
+    if not is_kept.any():
+        raise DpshiftError(f"{frame.tables[0].path}: data.exclude leaves no rows; exclude fewer")
+    return is_kept
+
+
+def _crossed(frame: JoinedTables, entry: str) -> list[str]:
+    """The columns of `this+that`."""
+    return [fold(entry)] if fold(entry) in frame.names else [fold(c) for c in entry.split("+")]
+
+
+def _files(frame: JoinedTables) -> Categories:
+    stems = [Path(table.path.name.removesuffix(".gz")).stem for table in frame.tables]
+    if len(set(map(fold, stems))) < len(stems):
+        stems = [f"{t.path.parent.name}/{s}" for t, s in zip(frame.tables, stems, strict=True)]
+    return Categories(np.repeat(stems, frame.sizes), str)
+
+
+def image_paths(frame: JoinedTables, column: str) -> list[Path]:
+    """The files that a column names, from the folder of its table."""
+    paths = []
+    for table in frame.tables:
+        for row, cell in enumerate(table.columns[column]):
+            path = table.path.parent / PureWindowsPath(cell.strip()).as_posix()
+            if not path.is_file():
+                raise DpshiftError(
+                    f"{table.quote(row, column)}, but there is no file {path}; restore the image, "
+                    "or correct or remove the row"
+                )
+            paths.append(path)
+    return paths

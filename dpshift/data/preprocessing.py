@@ -1,0 +1,167 @@
+"""A table's columns as a study's inputs, fitted on the training rows without privacy."""
+
+import functools
+import hashlib
+import warnings
+from collections.abc import Collection, Sequence
+
+import numpy as np
+from scipy import sparse
+
+from dpshift import limits
+from dpshift.checks import DpshiftError
+from dpshift.data.categories import likeness
+from dpshift.data.lazy import Inputs, LazyRows
+from dpshift.data.readers.cells import MISSING, fold
+from dpshift.data.readers.tables import JoinedTables
+
+_NUMERIC_SHARE = 0.9
+_FARTHEST_DEVIATIONS = 5
+_LEAST_ROWS, _MOST_CATEGORIES = 5, 1000
+_TEXT_WORDS, _SAMPLE = 4, 1000
+_DENSE_VALUES, _KEPT_VALUES = 2**24, 2**28
+
+
+def encode(
+    frame: JoinedTables,
+    names: Sequence[str],
+    train: np.ndarray,
+    *,
+    text: Collection[str],
+    categorical: Collection[str],
+    vocabulary: int,
+) -> tuple[Inputs, str]:
+    """Every row's inputs, and a note that says what became of each column."""
+    declared, width = {*text, *categorical}, 0
+    undeclared = [name for name in names if name not in declared]
+    text = {*text, *(name for name in undeclared if _is_prose(frame.cells(name)[train]))}
+    numbers = frame.numbers([name for name in undeclared if name not in text])
+    blocks: list[sparse.csr_matrix] = []
+    kinds: dict[str, list[str]] = {}
+    for name in names:
+        if name in text:
+            kind, block = "Words, by tf-idf", _words(frame.cells(name), train, vocabulary)
+        elif name in numbers and _is_numeric(frame.cells(name)[train], numbers[name][train]):
+            kind, block = "Standardised numbers", _numbers(frame, name, numbers[name], train)
+        else:
+            kind, block = "Categories", _one_hot(frame.categories(name, _category).codes, train)
+        if name not in text:
+            is_numeric = kind != "Categories"
+            is_used = ~np.isnan(numbers[name]) if is_numeric else block.getnnz(axis=1) > 0
+            _point_out_changes(frame, name, is_used, train)
+        kinds.setdefault(kind if block.shape[1] else "Too varied to use", []).append(name)
+        blocks.append(block)
+        width += block.shape[1]
+        limits.INPUTS.check(frame.tables[0].path, width, "makes at least")
+    if not width:
+        raise DpshiftError(
+            f"{frame.tables[0].path} has no column to learn from; add one, take one out of "
+            "data.drop, or name a column of image files in data.images"
+        )
+    matrix = sparse.hstack(blocks, format="csr", dtype=np.float32)
+    notes = [f"{kind}: {', '.join(columns)}." for kind, columns in sorted(kinds.items())]
+    summary = f"There are {matrix.shape[1]:,} inputs, fitted on the training rows without privacy."
+    return _as_inputs(matrix), " ".join([summary, *notes])
+
+
+def _point_out_changes(
+    frame: JoinedTables, name: str, is_used: np.ndarray, train: np.ndarray
+) -> None:
+    """Names a file whose cells are mostly not the numbers or categories of the training rows."""
+    if is_used[train].mean() < _NUMERIC_SHARE:
+        return
+    for table, used in zip(frame.tables, np.split(is_used, np.cumsum(frame.sizes)), strict=False):
+        if used.mean() < 0.5:
+            warnings.warn(
+                f"{table.quote(int(used.argmin()), name)}, and most of that file's cells there are "
+                "unlike the training rows'; write them alike, unless that is the shift to study",
+                stacklevel=3,
+            )
+
+
+def _as_inputs(matrix: sparse.csr_matrix) -> Inputs:
+    count, width = matrix.shape
+    if count * width <= _DENSE_VALUES:
+        return matrix.toarray()
+    parts = (matrix.data, matrix.indices, matrix.indptr)
+    digest = hashlib.sha256(b"".join(part.tobytes() for part in parts)).hexdigest()
+    read = functools.partial(_dense_rows, matrix)
+    return LazyRows(
+        read, np.arange(count), (width,), matrix.dtype, digest, count * width <= _KEPT_VALUES
+    )
+
+
+def _dense_rows(matrix: sparse.csr_matrix, rows: np.ndarray) -> np.ndarray:
+    return matrix[rows].toarray()
+
+
+def _sample(cells: np.ndarray) -> np.ndarray:
+    return cells[:: max(len(cells) // _SAMPLE, 1)]
+
+
+def _is_prose(cells: np.ndarray) -> bool:
+    filled = [cell for cell in _sample(cells) if cell.strip()]
+    is_varied = len(set(filled)) > len(filled) / 2
+    return is_varied and sum(len(cell.split()) for cell in filled) >= _TEXT_WORDS * len(filled)
+
+
+def _is_numeric(cells: np.ndarray, numbers: np.ndarray) -> bool:
+    is_number = ~np.isnan(numbers)
+    others = _sample(cells[~is_number])
+    worded = np.mean([fold(cell) not in MISSING for cell in others]) if len(others) else 0
+    count = is_number.sum()
+    return bool(count and count >= _NUMERIC_SHARE * (count + worded * (~is_number).sum()))
+
+
+def _numbers(
+    frame: JoinedTables, name: str, numbers: np.ndarray, train: np.ndarray
+) -> sparse.csr_matrix:
+    """A standard score, and a category for each cell that is missing or a word."""
+    is_number, seen = ~np.isnan(numbers), numbers[train][~np.isnan(numbers[train])]
+    if len(numbers) > 50 and (np.diff(numbers) > 0).all():
+        warnings.warn(
+            f"{frame.tables[0].path}: column {name!r} rises with every row, like an id, and may "
+            "give away how the rows were sorted; add it to data.drop if it is one",
+            stacklevel=2,
+        )
+    scale = np.abs(seen).max() or 1  # squares of huge numbers would overflow
+    scores = (numbers / scale - (seen / scale).mean()) / ((seen / scale).std() or 1)
+    scores = np.where(is_number, scores, 0).clip(-_FARTHEST_DEVIATIONS, _FARTHEST_DEVIATIONS)
+    block = sparse.csr_matrix(scores[:, None])
+    if is_number.all():
+        return block
+    others = frame.categories(name, _category)
+    words = _one_hot(np.where(is_number, -1, others.codes), train)
+    is_filled = np.array([bool(key) for key in others.keys])[others.codes]
+    if (is_lost := is_filled & ~is_number & (words.getnnz(axis=1) == 0)).any():
+        warnings.warn(
+            f"{frame.place(int(is_lost.argmax()), name)}, which is no number and counts as the "
+            f"column's mean (cells like it: {is_lost.sum():,}); correct it if it should be one",
+            stacklevel=2,
+        )
+    return sparse.hstack([block, words], format="csr")
+
+
+def _category(cell: str) -> str:
+    return "" if (key := likeness(cell)) in MISSING else key
+
+
+def _one_hot(codes: np.ndarray, train: np.ndarray) -> sparse.csr_matrix:
+    """A column for each common code. Rare ones, and -1, get none."""
+    counts = np.bincount(codes[train][codes[train] >= 0], minlength=codes.max() + 1)
+    common = np.argsort(-counts, kind="stable")[:_MOST_CATEGORIES]
+    common = np.sort(common[counts[common] >= _LEAST_ROWS])
+    rows = np.flatnonzero(np.isin(codes, common))
+    places = (rows, np.searchsorted(common, codes[rows]))
+    return sparse.csr_matrix((np.ones(len(rows)), places), (len(codes), len(common)))
+
+
+def _words(texts: np.ndarray, train: np.ndarray, vocabulary: int) -> sparse.csr_matrix:
+    from sklearn.feature_extraction.text import TfidfVectorizer  # slow to import
+
+    words = TfidfVectorizer(max_features=vocabulary, dtype=np.float32)
+    try:
+        words.fit(texts[train])
+    except ValueError:  # no words at all
+        return sparse.csr_matrix((len(texts), 0))
+    return words.transform(texts)

@@ -1,0 +1,158 @@
+"""NumPy files, read in blocks and without pickles."""
+
+import contextlib
+import io
+import math
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, NamedTuple
+
+import numpy as np
+from numpy.lib import format as npy
+
+from dpshift import limits
+from dpshift.checks import DpshiftError
+from dpshift.data import lazy
+from dpshift.data.cache import temporary_rows
+from dpshift.data.lazy import Inputs
+from dpshift.data.readers import files
+
+_LONGEST_HEADER = 10_000  # NumPy's own limit, which it applies only after reading
+
+
+class ArrayHeader(NamedTuple):
+    shape: tuple[int, ...]
+    is_fortran: bool
+    dtype: np.dtype
+
+
+def _header(file: IO[bytes], source: object) -> ArrayHeader:
+    is_first = npy.read_magic(file) == (1, 0)
+    length = file.read(2 if is_first else 4)
+    text = io.BytesIO(length + file.read(min(int.from_bytes(length, "little"), _LONGEST_HEADER)))
+    header = ArrayHeader(
+        *(npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0)(text)
+    )
+    if min(header.shape, default=0) < 0:
+        raise ValueError(f"an array of shape {header.shape}")
+    if header.dtype.hasobject:
+        raise DpshiftError(
+            f"{source} holds Python objects, which could run code when read; save it as numbers, "
+            "or as text with .astype(str)"
+        )
+    limits.ROWS.check(source, math.prod(header.shape[:1]))
+    limits.ROW_VALUES.check(source, math.prod(header.shape[1:]), "has rows of")
+    return header
+
+
+def open_npy(path: Path) -> np.ndarray:
+    """Memory-mapped."""
+    with files.decoding(path), path.open("rb") as file:
+        shape, is_fortran, dtype = _header(file, path)
+        found, wanted = path.stat().st_size - file.tell(), math.prod(shape) * dtype.itemsize
+        if found < wanted:
+            raise files.damaged(path, f"it has {found:,} of its {wanted:,} bytes")
+        return np.memmap(path, dtype, "r", file.tell(), shape, "F" if is_fortran else "C")
+
+
+class NpzFile:
+    """The arrays of an .npz file."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        with files.decoding(path), zipfile.ZipFile(path) as archive:
+            self.names = [n.removesuffix(".npy") for n in archive.namelist() if n.endswith(".npy")]
+
+    @contextlib.contextmanager
+    def _opened(self, name: str) -> Iterator[tuple[IO[bytes], ArrayHeader]]:
+        if name not in self.names:
+            raise DpshiftError(
+                f"{self.path} has no array {name!r} (it has: {', '.join(self.names)}); correct the "
+                "name or add the array"
+            )
+        with (
+            files.decoding(self.path),
+            zipfile.ZipFile(self.path) as archive,
+            archive.open(f"{name}.npy") as file,
+        ):
+            yield file, _header(file, f"{self.path}: {name}")
+
+    def header(self, name: str) -> ArrayHeader:
+        with self._opened(name) as (_, header):
+            return header
+
+    def read(self, name: str) -> np.ndarray:
+        with self._opened(name) as (file, (shape, is_fortran, dtype)):
+            size = math.prod(shape) * dtype.itemsize
+            limits.FILE_BYTES.check(f"{self.path}: {name}", size)
+            raw = file.read(size)
+            _check_end(file)
+            return np.frombuffer(raw, dtype).reshape(shape, order="F" if is_fortran else "C")
+
+    def blocks(self, name: str) -> Iterator[np.ndarray]:
+        with self._opened(name) as (file, (shape, is_fortran, dtype)):
+            if is_fortran:  # its rows are spread over the whole file
+                yield from lazy.blocks(self.read(name))
+                return
+            step, row_bytes = (
+                lazy.block_rows(shape[1:], dtype),
+                math.prod(shape[1:]) * dtype.itemsize,
+            )
+            for start in range(0, shape[0], step):
+                rows = min(step, shape[0] - start)
+                yield np.frombuffer(file.read(rows * row_bytes), dtype).reshape(rows, *shape[1:])
+            _check_end(file)
+
+
+def _check_end(file: IO[bytes]) -> None:
+    """Reaching the end of a zip's member also checks its CRC."""
+    if file.read(1):
+        raise ValueError("an array goes on past its shape")
+
+
+def as_text(values: np.ndarray) -> np.ndarray:
+    if values.dtype.kind == "S":  # as HDF5 gives; escapes keep different bytes apart
+        values = np.char.decode(values, "utf-8", "backslashreplace")
+    return values.astype(str).astype(object)
+
+
+def as_inputs(block: np.ndarray) -> np.ndarray:
+    """uint8 stays pixels, and anything else becomes float32."""
+    if block.dtype != np.uint8:
+        with np.errstate(over="ignore"):  # the cache refuses what became infinite
+            return block.astype(np.float32)
+    return block[..., None] if block.ndim == 3 else block
+
+
+INPUTS, LABELS, UNITS = "x", "y", "unit"
+
+
+def is_npz(path: Path) -> bool:
+    return path.suffix.lower() == ".npz"
+
+
+def open_npz(path: Path) -> NpzFile:
+    if not path.is_file():
+        raise DpshiftError(f"there is no file {path}; check its name")
+    if not is_npz(path) and not zipfile.is_zipfile(path):
+        raise DpshiftError(f"the model takes arrays, not {path}; save them as x in an .npz file")
+    return NpzFile(path)
+
+
+def read_inputs(path: Path, wanted: np.dtype | None = None) -> Inputs:
+    """Pixels or float32, unless whole numbers are `wanted`, as by a model of tokens."""
+    archive = open_npz(path)
+    shape, _, dtype = archive.header(INPUTS)
+    if len(shape) < 2 or 0 in shape or dtype.kind not in "fiub":
+        raise DpshiftError(f"{path}: x is {dtype} {shape}; save numbers shaped (rows, ...)")
+    if dtype == np.uint8 and len(shape) == 4 and shape[1] in (1, 3) and shape[3] > 4:
+        raise DpshiftError(f"{path}: x has its channels first; save x.transpose(0, 2, 3, 1)")
+
+    def converted(block: np.ndarray) -> np.ndarray:
+        if wanted is not None and wanted.kind == "i" and dtype.kind == "i":
+            return block.astype(wanted)
+        lazy.check_finite(f"{path}:", block := as_inputs(block))
+        return block
+
+    return temporary_rows(map(converted, archive.blocks(INPUTS)), shape[0])

@@ -1,0 +1,153 @@
+"""A table's cells as text and numbers. Each distinct cell is read once, and on its own."""
+
+import dataclasses
+import math
+import re
+from collections.abc import Collection, Iterable
+
+import numpy as np
+
+from dpshift.checks import DpshiftError
+from dpshift.data.readers import cells
+from dpshift.data.readers.cells import distinct
+from dpshift.data.readers.delimited import Table
+
+_YEAR, _DIGIT = re.compile(r"\d{4}"), re.compile(r"\d")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Column:
+    """Row i holds distinct cell `codes[i]`. A cell that is no number or date has NaN.
+
+    Attributes:
+      units: by distinct cell, the word beside a number, such as `kg`.
+    """
+
+    codes: np.ndarray
+    texts: list[str]
+    numbers: np.ndarray
+    units: dict[int, str]
+
+
+def parse_columns(
+    table: Table,
+    names: Iterable[str],
+    as_text: Collection[str],
+    *,
+    as_written: Collection[str] = (),
+) -> list[Column]:
+    """Reads the named columns.
+
+    Args:
+      as_text: those that are not searched for numbers.
+      as_written: those in which a number with a unit, or a date without a century, stays words.
+    """
+    parser = _NumberParser(table)
+    columns = []
+    for name in names:
+        codes, written = distinct(table.columns[name])
+        texts = [cells.fold(cell) for cell in written]
+        numbers, units = np.full(len(texts), math.nan), {}
+        first_rows = [] if name in as_text else np.unique(codes, return_index=True)[1].tolist()
+        for code, row in enumerate(first_rows):
+            value = parser.value(text := texts[code], row, name)
+            if math.isnan(value) and name not in as_written and _DIGIT.search(text):
+                value, unit = parser.respelled(text, row, name)
+                if unit and not math.isnan(value):
+                    units[code] = unit
+            numbers[code] = value
+        columns.append(Column(codes, texts, numbers, units))
+    parser.check_guesses()
+    return columns
+
+
+class _NumberParser:
+    """Other cells can get a guess at a decimal mark refused, but never changed."""
+
+    def __init__(self, table: Table) -> None:
+        self._table = table
+        self._used: dict[str, tuple[int, str]] = {}
+        self._guessed: dict[str, tuple[int, str]] = {}
+        # By column and by decimal mark or order of dates: a row that has no other reading, and
+        # one that a flag settled.
+        self._certain: dict[tuple[str, str], int] = {}
+        self._settled: dict[tuple[str, str], int] = {}
+
+    def value(self, text: str, row: int, column: str) -> float:
+        point = cells.number(text, "point")
+        comma = cells.number(text, "comma") if "," in text or "." in text else point
+        if point == comma:
+            return point
+        if math.isnan(point) and math.isnan(comma):
+            return self._date(text, row, column) if _YEAR.search(text) else math.nan
+        dialect = self._table.dialect
+        if math.isnan(point) or math.isnan(comma):
+            decimal = "comma" if math.isnan(point) else "point"
+            self._certain.setdefault((column, decimal), row)
+        elif dialect.decimal:
+            decimal = dialect.decimal
+            self._settled.setdefault((column, decimal), row)
+        else:
+            decimal = "comma" if "," in text and dialect.delimiter == ";" else "point"
+            self._guessed.setdefault(decimal, (row, column))
+        self._used.setdefault(decimal, (row, column))
+        return point if decimal == "point" else comma
+
+    def respelled(self, text: str, row: int, column: str) -> tuple[float, str]:
+        """The value and unit of a cell that `value` could not read."""
+        if not (date := cells.with_century(text)):
+            plain, unit = cells.quantity(text)
+            return (math.nan if plain == text else self.value(plain, row, column)), unit
+        if self._table.dialect.dates:
+            return self._date(date, row, column), ""
+        if all(math.isnan(cells.day_number(date, order)) for order in cells.DATE_ORDERS):
+            return math.nan, ""
+        raise DpshiftError(
+            f"{self._table.place(row, column)} has a date with a two-digit year; save years with "
+            "four digits, or pass --dates day_first or --dates month_first to read them as 1950 "
+            "to 2049 (or, to train on it as a code, --categorical)"
+        )
+
+    def check_guesses(self) -> None:
+        table = self._table
+        for guess, other in (cells.DECIMALS, cells.DECIMALS[::-1]):
+            if guess in self._guessed and other in self._used:
+                row, column = self._used[other]
+                raise DpshiftError(
+                    f"{table.place(*self._guessed[guess])} can be read two ways, as line "
+                    f"{table.line_numbers[row]} suggests a decimal {other} in column {column!r}; "
+                    "pass --decimal point or --decimal comma"
+                )
+        # Where semicolons separate cells, a point is as likely to group thousands.
+        is_borne_out = any(way == "point" for _, way in self._certain)
+        if table.dialect.delimiter == ";" and "point" in self._guessed and not is_borne_out:
+            raise DpshiftError(
+                f"{table.place(*self._guessed['point'])} can be read two ways; pass --decimal "
+                "point, or --decimal comma if points group thousands"
+            )
+        for (column, way), row in self._settled.items():
+            flag, ways = ("decimal", cells.DECIMALS)
+            if way not in ways:
+                flag, ways = ("dates", cells.DATE_ORDERS)
+            other = ways[ways[0] == way]
+            if (column, other) in self._certain:
+                raise DpshiftError(
+                    f"{table.place(self._certain[column, other], column)} needs --{flag} {other}, "
+                    f"but line {table.line_numbers[row]} would be read by --{flag} {way}; pass "
+                    f"--{flag} {other}, or write the column one way"
+                )
+
+    def _date(self, text: str, row: int, column: str) -> float:
+        days = {order: cells.day_number(text, order) for order in cells.DATE_ORDERS}
+        possible = {order: day for order, day in days.items() if not math.isnan(day)}
+        if len(possible) == 1:
+            self._certain.setdefault((column, min(possible)), row)
+        if len(set(possible.values())) < 2:
+            return next(iter(possible.values()), math.nan)
+        if order := self._table.dialect.dates:
+            self._settled.setdefault((column, order), row)
+            return days[order]
+        raise DpshiftError(
+            f"{self._table.place(row, column)} can be two dates; pass --dates day_first or "
+            "--dates month_first"
+        )

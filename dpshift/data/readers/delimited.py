@@ -1,0 +1,283 @@
+"""CSV and TSV files as people save them. No row has a say in how another is read."""
+
+import collections
+import dataclasses
+import difflib
+import warnings
+from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from dpshift import checks, limits
+from dpshift.checks import DpshiftError
+from dpshift.data.readers import records
+from dpshift.data.readers.cells import DATE_ORDERS, DECIMALS, fold
+from dpshift.data.readers.records import Row, RowReader
+from dpshift.data.readers.text import check_encoding, read_lines
+
+_DELIMITERS = "\t,;|"
+_MOST_TITLE_LINES, _MOST_HEADER_LINES = 100, 20
+
+
+@dataclasses.dataclass(frozen=True)
+class Dialect:
+    """What the user says about a file's layout; None leaves it to the header and each cell.
+
+    Attributes:
+      columns: the names, in order, of a file that has no header.
+      encoding: needed for any but UTF-8, UTF-16 and Windows-1252.
+    """
+
+    columns: tuple[str, ...] | None = None
+    delimiter: str | None = None
+    quoting: str = "auto"
+    encoding: str | None = None
+    decimal: str | None = None
+    dates: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.delimiter in ("tab", "\\t"):
+            object.__setattr__(self, "delimiter", "\t")
+        checks.one_of("--quoting", self.quoting, records.QUOTINGS)
+        if self.decimal is not None:
+            checks.one_of("--decimal", self.decimal, DECIMALS)
+        if self.dates is not None:
+            checks.one_of("--dates", self.dates, DATE_ORDERS)
+        if self.encoding is not None:
+            check_encoding(self.encoding)
+        if self.delimiter is not None and (len(self.delimiter) != 1 or self.delimiter in '" \r\n'):
+            raise DpshiftError(
+                f"--delimiter must be `tab` or one character such as ';', not {self.delimiter!r}"
+            )
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Table:
+    """Cells as written, by folded column name. `dialect` holds the delimiter that was found.
+
+    Attributes:
+      skipped: the numbers of blank lines that a reader of the file might count as rows.
+    """
+
+    path: Path
+    dialect: Dialect
+    columns: dict[str, np.ndarray]
+    line_numbers: np.ndarray
+    skipped: list[int]
+
+    def place(self, row: int, column: str) -> str:
+        """Points a message at a cell, and does not quote it: it may be private."""
+        return f"{self.path}: line {self.line_numbers[row]}, column {column!r}"
+
+    def quote(self, row: int, column: str) -> str:
+        """Points at a cell and shows it, for studies alone."""
+        cell = self.columns[column][row].strip()
+        shown = cell if len(cell) <= 40 else f"{cell[:40]}..."
+        return f"{self.path}: line {self.line_numbers[row]} has {shown!r} in column {column!r}"
+
+
+class _Header(NamedTuple):
+    names: list[str]
+    delimiter: str
+    start: int
+    end: int
+
+
+def read_table(
+    path: Path,
+    wanted: Collection[str],
+    dialect: Dialect,
+    *,
+    usual: Dialect | None = None,
+    at_least: int = 1,
+) -> Table:
+    """Reads a table of `at_least` columns. Its header is the first line with every `wanted` name.
+
+    A file in which no line has any of those names is taken to have the `usual` one's columns.
+    No message quotes a line, since what looks like the header may be a private row.
+    """
+    lines = read_lines(path, dialect.encoding, usual.encoding if usual else None)
+    _check_size(path, lines, dialect)
+    wanted = [fold(name) for name in wanted]
+    try:
+        given = dialect.columns
+        if given is None:
+            header = _find_header(lines, wanted, dialect, at_least)
+            if usual and set(wanted).isdisjoint(header.names):
+                given = usual.columns
+        names = header.names if given is None else [fold(name) for name in given]
+        _check_names(names, wanted, header.start + 1 if given is None else None)
+        if given is None:
+            delimiter = header.delimiter
+            reader = _reader(names, delimiter, dialect)
+            _check_titles(lines[: header.start], reader)
+            reader.check_header(lines[header.start : header.end], header.start + 1)
+            rows = reader.rows(lines[header.end :], header.end + 1)
+        else:
+            delimiter, rows = _read_without_header(lines, names, dialect)
+            is_assumed = dialect.columns is None and dialect.delimiter is None
+            if usual and is_assumed and delimiter == "," != usual.delimiter:
+                raise DpshiftError(
+                    "its commas may be text, since the training file had another delimiter; name "
+                    "its columns with --columns"
+                )
+        blank, rows = [n for n, row in rows if not row], [(n, row) for n, row in rows if row]
+        if not rows:
+            raise DpshiftError("there are no rows below the header; export the table again")
+        _check_no_header(rows, names)
+    except DpshiftError as error:
+        raise DpshiftError(f"{path}: {error}") from error
+    _point_out_unnamed(path, rows, names)
+    width = _width(names)
+    cells = np.array([row[:width] for _, row in rows], dtype=object)
+    # A column without a name is a saved index, or the trace of a separator at the end of a line.
+    columns = {name: cells[:, position] for position, name in enumerate(names) if name}
+    numbers = np.array([number for number, _ in rows])
+    skipped = [n for n in blank if n < numbers[-1] or lines[n - 1].strip()]
+    return Table(path, dataclasses.replace(dialect, delimiter=delimiter), columns, numbers, skipped)
+
+
+def _check_size(path: Path, lines: Sequence[str], dialect: Dialect) -> None:
+    """By counting delimiters, before any line is split."""
+    for delimiter in dialect.delimiter or _DELIMITERS:
+        widths = [line.count(delimiter) + 1 for line in lines[:_MOST_TITLE_LINES]]
+        limits.COLUMNS.check(path, max(widths))
+        limits.CELLS.check(path, min(widths[-10:]) * len(lines), "has about")
+
+
+def _width(names: Sequence[str]) -> int:
+    return max(position for position, name in enumerate(names, start=1) if name)
+
+
+def _reader(names: Sequence[str], delimiter: str, dialect: Dialect) -> RowReader:
+    return RowReader(delimiter, _width(names), len(names), dialect.quoting)
+
+
+def _check_titles(lines: Sequence[str], reader: RowReader) -> None:
+    """The lines above the header are skipped, so none may be a row, as after a careless sort."""
+    for number, line in enumerate(lines, start=1):
+        cells = reader.cells(line)
+        filled = sum(bool(cell.strip()) for cell in cells)
+        is_full = filled > reader.width / 2
+        if (is_full or filled > 2) if reader.fits(cells) else (is_full and filled > 3):
+            raise DpshiftError(
+                f"line {number} looks like a row, but the header is on line {len(lines) + 1}; "
+                "move the header to the top, or remove the lines above it"
+            )
+
+
+def _check_no_header(rows: Sequence[Row], names: Sequence[str]) -> None:
+    """Files that were joined keep their headers."""
+    named = set(names) - {""}
+    position = _width(names) - 1
+    suspects = {cell for cell in {row[position] for _, row in rows} if fold(cell) in named}
+    for number, row in rows if suspects and len(named) > 1 else ():
+        if row[position] in suspects and set(map(fold, row)) >= named:
+            raise DpshiftError(
+                f"line {number} holds the names of the columns, not a row; remove it, or leave "
+                "--columns out if it is the only header"
+            )
+
+
+def _point_out_unnamed(path: Path, rows: Sequence[Row], names: Sequence[str]) -> None:
+    """Those that come first are a saved index."""
+    first = next(position for position, name in enumerate(names) if name)
+    for position in range(first, len(names)):
+        if not names[position] and any("".join(row[position:][:1]).strip() for _, row in rows):
+            warnings.warn(
+                f"{path}: column {position + 1} has no name and is left out; name it to use it",
+                stacklevel=3,
+            )
+            return
+
+
+def _possible_headers(lines: Sequence[str], dialect: Dialect) -> Iterator[_Header]:
+    for start, line in enumerate(lines[:_MOST_TITLE_LINES]):
+        _, length = next(records.between_quotes(lines[start : start + _MOST_HEADER_LINES]))
+        joined = "\n".join(lines[start : start + length])
+        for delimiter in dialect.delimiter or _DELIMITERS:
+            whole = dialect.quoting != "none" and records.is_well_quoted(joined, delimiter)
+            names = records.split(joined if whole else line, delimiter)
+            yield _Header(
+                list(map(fold, names)), delimiter, start, start + (length if whole else 1)
+            )
+
+
+def _find_header(
+    lines: Sequence[str], wanted: Sequence[str], dialect: Dialect, at_least: int
+) -> _Header:
+    """The first line that names most of the wanted columns."""
+
+    def matches(header: _Header) -> int:
+        is_wide_enough = sum(map(bool, header.names)) >= at_least
+        return len(set(wanted).intersection(header.names)) if is_wide_enough else -1
+
+    best = max(_possible_headers(lines, dialect), key=matches)
+    if matches(best) < 0:
+        raise DpshiftError(
+            f"no line has {at_least} or more columns; pass --delimiter if the cells are not "
+            "separated by commas, semicolons, tabs or bars"
+        )
+    if not matches(best):  # point the user at the likeliest header, not a title
+        return max(_possible_headers(lines[:10], dialect), key=lambda header: len(header.names))
+    return best
+
+
+def _check_names(names: Sequence[str], wanted: Sequence[str], line: int | None) -> None:
+    """`line` is that of the header, if the names come from one."""
+    source = "--columns" if line is None else "the header"
+    counts = collections.Counter(names)
+    if missing := [name for name in dict.fromkeys(wanted) if name not in counts]:
+        found = f"line {line} has {len(names):,} cells" if line else f"it has {len(names):,} names"
+        if near := difflib.get_close_matches(missing[0], set(names) - set(wanted), 1, 0.75):
+            found += f", and number {names.index(near[0]) + 1} is spelled nearly so"
+        fix = "correct the name or add the column"
+        if line and set(wanted).isdisjoint(names):
+            fix = "correct the name, or name the columns with --columns if there is no header"
+        raise DpshiftError(
+            f"{source} has no column {', '.join(map(repr, missing))} ({found}); {fix}"
+        )
+    if repeated := next((name for name in names if name and counts[name] > 1), None):
+        first, second, *_ = (place for place, name in enumerate(names, 1) if name == repeated)
+        raise DpshiftError(f"{source} gives columns {first} and {second} one name; rename one")
+
+
+def _read_without_header(
+    lines: Sequence[str], names: Sequence[str], dialect: Dialect
+) -> tuple[str, list[Row]]:
+    """Uses the only delimiter that fits every row: another row can rule it out, not replace it."""
+    delimiters = dialect.delimiter or "\t,;"  # a bar is as likely to start a comment
+    readers = [_reader(names, delimiter, dialect) for delimiter in delimiters]
+    if len(names) == 1:
+        readers = readers[:1]
+
+    def is_title(line: str, delimiter: str) -> bool:
+        could_be_row = any(reader.fits(reader.cells(line)) for reader in readers)
+        return not (could_be_row or delimiter in line or '"' in line)
+
+    readings, errors = [], []
+    for reader in readers:
+        titles = (is_title(line, reader.delimiter) for line in lines)
+        start = next((index for index, title in enumerate(titles) if not title), 0)
+        try:
+            readings.append((reader.delimiter, reader.rows(lines[start:], start + 1)))
+        except DpshiftError as error:
+            errors.append((sum(reader.delimiter in line for line in lines), error))
+    if not readings:
+        raise max(errors, key=lambda failure: failure[0])[1]
+    delimiter, rows = readings[0]
+    filled = [row for row in rows if row[1]]
+    for rival in (reader for reader in readers if reader.delimiter != delimiter):
+        # If it fails on a few lines only, other rows in their place could make it the delimiter.
+        fitting = sum(rival.fits(rival.cells(line)) for line in lines)
+        if rival.delimiter in dict(readings) or fitting > 0.9 * len(filled):
+            raise DpshiftError(
+                f"both {delimiter!r} and {rival.delimiter!r} could separate the cells; "
+                "pass --delimiter"
+            )
+    width = _width(names)
+    if filled and list(map(fold, filled[0][1][:width])) == list(names[:width]):
+        rows = rows[rows.index(filled[0]) + 1 :]  # it has a header after all
+    return delimiter, rows

@@ -1,0 +1,214 @@
+"""Lines to rows of cells, such that a quote in one row never swallows another row."""
+
+import csv
+import dataclasses
+import functools
+import gzip
+import io
+import itertools
+import operator
+import re
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from datetime import datetime
+from pathlib import Path
+from typing import IO
+
+from dpshift import limits
+from dpshift.checks import DpshiftError
+from dpshift.data.progress import ProgressLog
+from dpshift.data.readers import files
+from dpshift.data.readers.cells import fold
+from dpshift.data.readers.text import decoded_lines, wide_encoding
+
+QUOTINGS = ("auto", "standard", "none")
+Row = tuple[int, list[str]]  # the number of its first line, from 1, and its cells; none if blank
+
+csv.field_size_limit(2**31 - 1)  # a clinical note can outgrow the default
+
+
+def split(record: str, delimiter: str) -> list[str]:
+    if '"' not in record:
+        return record.split(delimiter)
+    return next(csv.reader([record], delimiter=delimiter, skipinitialspace=True))
+
+
+def between_quotes(lines: Sequence[str]) -> Iterator[tuple[int, int]]:
+    """The start and end of each run of lines that closes the quotes it opens."""
+    start = quotes = 0
+    for end, line in enumerate(lines, start=1):
+        quotes += line.count('"')
+        if quotes % 2 == 0 or end == len(lines):
+            yield start, end
+            start = end
+
+
+def is_well_quoted(record: str, delimiter: str) -> bool:
+    """Whether every quote is where RFC 4180 allows one, give or take padding."""
+    return '"' not in record or bool(_record_pattern(delimiter).fullmatch(record))
+
+
+@functools.cache
+def _record_pattern(delimiter: str) -> re.Pattern[str]:
+    between = re.escape(delimiter)
+    cell = f'(?> *+"(?:[^"]++|"")*+" *+|[^"{between}]*+)'
+    return re.compile(f"{cell}(?:{between}{cell})*+")
+
+
+@dataclasses.dataclass(frozen=True)
+class RowReader:
+    """Reads rows of `width` cells; further cells may only be blank, up to `width_with_unnamed`."""
+
+    delimiter: str
+    width: int
+    width_with_unnamed: int
+    quoting: str
+
+    def rows(self, lines: Sequence[str], first_number: int) -> list[Row]:
+        """Cells span lines only in a file that is well quoted throughout.
+
+        Both ways of reading agree on a row of one line, and a file that may have a longer row is
+        never read by line. So adding a row leaves the others as they were, or stops with an error.
+        """
+        spans = [] if self.quoting == "none" else list(between_quotes(lines))
+        records = ["\n".join(lines[start:end]) for start, end in spans]
+        broken = next(
+            (
+                first_number + start
+                for (start, _), record in zip(spans, records, strict=True)
+                if not is_well_quoted(record, self.delimiter)
+            ),
+            None,
+        )
+        if broken and self.quoting == "standard":
+            raise DpshiftError(f"line {broken} has a stray quote; double it and quote its cell")
+        if broken or self.quoting == "none":
+            spans, records = [(start, start + 1) for start in range(len(lines))], list(lines)
+
+        rows = []
+        for (start, _), record in zip(spans, records, strict=True):
+            number, cells = first_number + start, self.cells(record)
+            # In a table of one column, "" is how an empty cell is told from an empty line.
+            if not any(map(str.strip, cells)) and (self.width > 1 or record.strip() != '""'):
+                cells = []
+            elif not self.fits(cells):
+                raise DpshiftError(self._misfit(number, cells, broken))
+            rows.append((number, cells))
+        if self.quoting == "auto":
+            self._check_long_rows(lines, first_number, read_by_line=broken is not None)
+        return rows
+
+    def cells(self, record: str) -> list[str]:
+        if self.quoting != "none":
+            cells = split(record, self.delimiter)
+            if self.fits(cells) or is_well_quoted(record, self.delimiter):
+                return cells
+        return record.split(self.delimiter)
+
+    def fits(self, cells: list[str]) -> bool:
+        surplus = cells[self.width_with_unnamed :]
+        return len(cells) >= self.width and not any(map(str.strip, surplus))
+
+    def check_header(self, lines: Sequence[str], first_number: int) -> None:
+        """A stray quote must not carry rows into a column's name, since names are published."""
+        is_whole = [self.fits(self.cells(line)) for line in lines]
+        if self.quoting == "auto" and is_whole[0] and any(is_whole[1:]) and self.width > 1:
+            raise DpshiftError(
+                f"lines {first_number} to {first_number + len(lines) - 1} are either a header with "
+                "line breaks in a quoted name (pass --quoting standard) or a header and rows with "
+                "stray quotes (pass --quoting none)"
+            )
+
+    def _check_long_rows(
+        self, lines: Sequence[str], first_number: int, *, read_by_line: bool
+    ) -> None:
+        """Refuses lines that make one row together and also several rows apart."""
+        unpaired = [index for index, line in enumerate(lines) if line.count('"') % 2]
+        pairs = list(itertools.pairwise(unpaired))
+        for first, last in pairs if read_by_line else pairs[::2]:
+            part = lines[first : last + 1]
+            record = "\n".join(part)
+            if not (is_well_quoted(record, self.delimiter) and self.fits(self.cells(record))):
+                continue
+            apart = sum(self.fits(c) and any(map(str.strip, c)) for c in map(self.cells, part))
+            if read_by_line or apart > 1:
+                raise DpshiftError(
+                    f"lines {first_number + first} to {first_number + last} are either one row "
+                    "with line breaks in a quoted cell (pass --quoting standard) or rows with "
+                    "stray quotes (pass --quoting none)"
+                )
+
+    def _misfit(self, number: int, cells: list[str], broken: int | None) -> str:
+        fix = f"complete or remove the line, or quote cells that hold {self.delimiter!r}"
+        if broken and broken <= number:
+            fix = f"look for a stray quote from line {broken} on, or {fix}"
+        return f"line {number} has {len(cells)} cells for {self.width} columns; {fix}"
+
+
+_DELIMITERS = ",;\t|"
+_BLOCK = 2**16
+
+
+class StreamedCsv:
+    """Iterating gives each row's cells in the wanted columns, whose names are folded."""
+
+    def __init__(self, path: Path, *wanted: str) -> None:
+        self.path, self._wanted, self.line = path, wanted, 0
+        self._unended = 0  # characters that have been read since a row last ended
+
+    def error(self, problem: str) -> DpshiftError:
+        return DpshiftError(f"{self.path}: line {self.line} {problem}; get the original file again")
+
+    def time(self, cell: str) -> datetime:
+        try:
+            return datetime.fromisoformat(cell.strip()).replace(tzinfo=None)
+        except ValueError as error:
+            raise self.error(f"has {cell[:30]!r}, not a time like 2101-10-20 19:08:00") from error
+
+    def __iter__(self) -> Iterator[tuple[str, ...]]:
+        status = ProgressLog(f"reading {self.path}", self.path.stat().st_size)
+        with self.path.open("rb") as raw:
+            try:
+                unpacked = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
+                # Latin-1 keeps each byte as it is, and only finds the lines.
+                wide = wide_encoding(unpacked.peek(4))
+                with io.TextIOWrapper(unpacked, wide or "latin-1", newline="") as text:
+                    lines = itertools.chain.from_iterable(self._blocks(text, bool(wide)))
+                    for count, cells in enumerate(self._rows(lines)):
+                        if count % 4096 == 0:
+                            status.show(raw.tell())
+                        yield cells
+            except (EOFError, zlib.error, gzip.BadGzipFile, csv.Error, UnicodeError) as error:
+                raise files.damaged(self.path, f"after line {self.line}: {error}") from error
+
+    def _blocks(self, text: IO[str], is_decoded: bool) -> Iterator[Iterable[str]]:
+        """Whole lines, up to one without end or a quoted cell without end."""
+        most = limits.LINE_BYTES.most
+        while block := text.read(_BLOCK):
+            rest = text.readline(most + 1)
+            where = f"{self.path}: the row after line {self.line}"
+            limits.LINE_BYTES.check(where, max(len(rest), self._unended), "has at least")
+            self._unended += len(block) + len(rest)
+            if is_decoded or (block + rest).isascii():
+                yield io.StringIO(block + rest, "")
+            else:
+                yield (f"{line}\n" for line in decoded_lines((block + rest).encode("latin-1")))
+
+    def _rows(self, lines: Iterator[str]) -> Iterator[tuple[str, ...]]:
+        first = next(lines, "")
+        delimiter = max(_DELIMITERS, key=first.count)
+        limits.COLUMNS.check(self.path, first.count(delimiter) + 1)
+        header = [fold(name) for name in split(first.rstrip("\r\n"), delimiter)]
+        if missing := [name for name in self._wanted if name not in header]:
+            raise DpshiftError(
+                f"{self.path}: its first line names no column {missing[0]!r}; get the original "
+                "file again"
+            )
+        chosen = operator.itemgetter(*map(header.index, self._wanted))
+        rows = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=True)
+        for cells in rows:
+            self.line, self._unended = rows.line_num + 1, 0
+            if any(map(str.strip, cells)):
+                if len(cells) != len(header):
+                    raise self.error(f"has {len(cells)} cells for {len(header)} columns")
+                yield chosen(cells)

@@ -1,0 +1,91 @@
+"""The one place where bytes become text."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+
+import ftfy
+
+from dpshift import limits
+from dpshift.checks import DpshiftError
+from dpshift.data.readers.files import read_blocks
+
+
+def check_encoding(name: str) -> None:
+    try:
+        b"a".decode(name, "replace")
+    except (LookupError, ValueError) as error:
+        raise DpshiftError(f"unknown encoding {name!r}; give one such as cp1251 or gbk") from error
+
+
+def wide_encoding(start: bytes) -> str | None:
+    """UTF-16 or UTF-32, by a file's first bytes. Its lines cannot be found before it is decoded."""
+    name = json.detect_encoding(start[:4])
+    return None if name.startswith("utf-8") else name
+
+
+def is_unicode(raw: bytes) -> bool:
+    """Whether a whole file is in UTF-8, UTF-16 or UTF-32."""
+    return bool(wide_encoding(raw)) or raw.decode(errors="ignore").encode() == raw
+
+
+def decoded_lines(raw: bytes, encoding: str | None = None) -> list[str]:
+    """Without their ends. Each line is decoded alone, so no row changes how another is read.
+
+    With no `encoding`, a line is UTF-8 if it can be, and else Windows-1252.
+    """
+    lines: list[str] = []
+    try:
+        encoding = encoding or wide_encoding(raw)
+        if encoding and b"\r\n".decode(encoding, "replace") != "\r\n":
+            raw, encoding = raw.decode(encoding).encode(), "utf-8"
+        # Bytes split only at CR and LF; text would also split at U+0085 and U+2028.
+        for line in raw.splitlines():
+            text = line.decode(encoding) if encoding else ftfy.guess_bytes(line)[0]
+            lines.append(text.removeprefix("\ufeff"))
+    except UnicodeError as error:
+        raise DpshiftError(
+            f"it is not {encoding or 'text'} from line {len(lines) + 1} on; name its encoding with "
+            "--encoding, or save it as UTF-8"
+        ) from error
+    return lines
+
+
+_OTHER_FORMATS = {
+    b"PK\x03\x04": "an Excel workbook or a zip archive",
+    b"\xd0\xcf\x11\xe0": "an Excel workbook",
+    b"PAR1\x15": "a Parquet file",
+}
+
+
+def read_lines(path: Path, named: str | None, usual: str | None = None) -> list[str]:
+    """In the `named` encoding. The `usual` one serves only a file that is not in Unicode."""
+    if not path.exists() or path.is_dir():
+        raise DpshiftError(f"there is no file {path}; give the path of a CSV or TSV file")
+    raw = b"".join(_checked_blocks(path))
+    for start, kind in _OTHER_FORMATS.items():
+        if raw.startswith(start):
+            raise DpshiftError(f"{path} is {kind}; save the table as CSV")
+    if usual and not named and not is_unicode(raw):
+        named = usual
+    elif named and not named.lower().startswith("u") and not raw.isascii() and is_unicode(raw):
+        raise DpshiftError(f"{path} is in UTF-8 or UTF-16, not {named}; leave --encoding out")
+    try:
+        lines = decoded_lines(raw, named)
+    except DpshiftError as error:
+        raise DpshiftError(f"{path}: {error}") from error
+    if not any(map(str.strip, lines)):
+        raise DpshiftError(f"{path} is empty; export the table again")
+    return lines
+
+
+def _checked_blocks(path: Path) -> Iterator[bytes]:
+    """Stops at a line without end, or at too many lines, before the rest is read."""
+    feeds = returns = unended = 0
+    for block in read_blocks(path):
+        feeds, returns = feeds + block.count(b"\n"), returns + block.count(b"\r")
+        limits.ROWS.check(path, max(feeds, returns) - 1, "has at least")
+        last_end = max(block.rfind(b"\n"), block.rfind(b"\r"))
+        unended = unended + len(block) if last_end < 0 else len(block) - last_end - 1
+        limits.LINE_BYTES.check(path, unended, "has a line of at least")
+        yield block
