@@ -13,11 +13,11 @@ if TYPE_CHECKING:
     from dpshift.data.dataset import Dataset as Dataset
     from dpshift.data.dataset import ShiftedSet as ShiftedSet
     from dpshift.data.dataset import Split as Split
-    from dpshift.features import pretrained_features as pretrained_features
     from dpshift.margin.estimator import AdaptiveMarginClassifier as AdaptiveMarginClassifier
     from dpshift.margin.projection import jl_project as jl_project
     from dpshift.margin.search import margin_grid as margin_grid
     from dpshift.margin.search import margin_search as margin_search
+    from dpshift.models.features import pretrained_features as pretrained_features
     from dpshift.privacy.accounting import calibrate_noise as calibrate_noise
     from dpshift.privacy.accounting import epsilon as epsilon
     from dpshift.privacy.accounting import total_variation as total_variation
@@ -67,7 +67,7 @@ _MODULES = {
     "load_results": "studies.merge",
     "margin_grid": "margin.search",
     "margin_search": "margin.search",
-    "pretrained_features": "features",
+    "pretrained_features": "models.features",
     "release_model": "release",
     "retrain_last_layer": "training.corrections",
     "run_audit": "audit",

@@ -16,7 +16,7 @@ from dpshift.privacy.ledger import Charge
 _ROUNDING_ALLOWANCE = 1 + 1e-4
 
 
-class Use(enum.Enum):
+class Purpose(enum.Enum):
     CLASSES = "class counts"
     FREQUENT = "frequent columns"
     COLUMNS = "column sizes"
@@ -55,18 +55,18 @@ class Budget:
 
     key: jax.Array
     mu: float
-    shares: Mapping[Use, float]
+    shares: Mapping[Purpose, float]
 
-    def __contains__(self, use: Use) -> bool:
+    def __contains__(self, use: Purpose) -> bool:
         return use in self.shares
 
-    def __getitem__(self, use: Use) -> Part:
-        key = jax.random.fold_in(self.key, list(Use).index(use))
+    def __getitem__(self, use: Purpose) -> Part:
+        key = jax.random.fold_in(self.key, list(Purpose).index(use))
         return Part(key, self._charge(use).mu / _ROUNDING_ALLOWANCE)
 
-    def _charge(self, use: Use) -> Charge:
+    def _charge(self, use: Purpose) -> Charge:
         return Charge(use.value, self.mu * math.sqrt(self.shares[use]))
 
     @property
     def charges(self) -> tuple[Charge, ...]:
-        return tuple(self._charge(use) for use in Use if use in self)
+        return tuple(self._charge(use) for use in Purpose if use in self)

@@ -10,8 +10,16 @@ import numpy as np
 from scipy import optimize, special
 
 from dpshift.margin.budget import Part
-from dpshift.margin.histograms import interpolated_counts
 from dpshift.margin.model import best_class, class_probabilities
+
+
+def interpolated_counts(places: np.ndarray, amounts: np.ndarray, size: int) -> np.ndarray:
+    """A histogram that splits each amount between the two bins beside its place."""
+    places = np.clip(places, 0, size - 1)
+    lower = np.minimum(places.astype(np.intp), size - 2)
+    above = amounts * (places - lower)
+    return np.bincount(lower, amounts - above, size) + np.bincount(lower + 1, above, size)
+
 
 # Bins are even in asinh(score / _KNEE): fine near zero, and reaching log-odds of +-12.
 _KNEE, _REACH = 0.3, 4.4
@@ -20,7 +28,7 @@ _PRIOR_MEAN = np.array([-0.3, 0.0])
 _LEEWAY = 0.3  # in log-odds, between the class shares that a line implies and the counted ones
 
 
-class Line(NamedTuple):
+class Calibration(NamedTuple):
     """The log-odds are `slope * score + shift`.
 
     `shares` of the classes and the rarer one's `recall`, at log-odds 0, are what those imply.
@@ -32,9 +40,9 @@ class Line(NamedTuple):
     recall: float = 1.0
 
 
-def platt_line(
+def platt_scaling(
     part: Part, scores: np.ndarray, y: np.ndarray, weights: np.ndarray, prior: float, count: float
-) -> Line:
+) -> Calibration:
     """Fits a line to noisy histograms of the two classes' `scores`.
 
     A score of 0 should mean about the log-odds `prior`. `count` is about the total weight.
@@ -71,10 +79,10 @@ def platt_line(
     # A threshold at these shares cancels the shift's error; but thin bins are missing from them.
     implied = np.diff(np.log(expected.sum(axis=0))).clip(prior - _LEEWAY, prior + _LEEWAY)
     shares = class_probabilities(implied[None])[0]
-    return Line(math.exp(guess[0]), np.array([guess[1] + prior]), shares, recall)
+    return Calibration(math.exp(guess[0]), np.array([guess[1] + prior]), shares, recall)
 
 
-def temperature(
+def temperature_scaling(
     part: Part, scores: np.ndarray, y: np.ndarray, weights: np.ndarray, octaves: float
 ) -> float:
     """The factor, within 2^+-octaves, at which mean confidence equals accuracy. By bisection."""

@@ -17,7 +17,7 @@ _LEAST_SHARE, _LARGEST_SHARE = 0.005, 0.25  # of mu squared
 _LARGEST_DELTA = 1e-6
 
 
-class Count(NamedTuple):
+class NoisyClassCount(NamedTuple):
     """Public numbers decide its cost. A label of one unit passes with probability `delta`."""
 
     mu: float
@@ -28,7 +28,7 @@ class Count(NamedTuple):
         return min(delta / 10, _LARGEST_DELTA)
 
     @classmethod
-    def within(cls, mu: float, delta: float, units: int) -> "Count":
+    def within(cls, mu: float, delta: float, units: int) -> "NoisyClassCount":
         """Out of a whole budget of `mu`, with the `delta` that is set aside for it."""
         wanted = -special.ndtri(delta) / (_WANTED_THRESHOLD * units * mu)
         return cls(mu * math.sqrt(np.clip(wanted**2, _LEAST_SHARE, _LARGEST_SHARE)), delta)

@@ -18,9 +18,10 @@ from sklearn.utils.validation import check_is_fitted, check_X_y, validate_data
 from dpshift import checks
 from dpshift.checks import DpshiftError
 from dpshift.data.persons import person_numbers
-from dpshift.margin.classes import Count
-from dpshift.margin.fit import as_matrix, cautions, fit_linear
-from dpshift.margin.model import Matrix, best_class, class_probabilities
+from dpshift.margin.classes import NoisyClassCount
+from dpshift.margin.fit import cautions, fit_linear
+from dpshift.margin.model import best_class, class_probabilities
+from dpshift.margin.rows import Matrix, as_matrix
 from dpshift.privacy import keys
 from dpshift.privacy.accounting import gaussian_mu
 from dpshift.privacy.ledger import Ledger
@@ -92,10 +93,13 @@ class AdaptiveMarginClassifier(ClassifierMixin, BaseEstimator):
             rows, y = check_X_y(X, y, estimator=self, **_VALIDATION)
         key, units = keys.key_from(self.random_state), _units(groups, len(y))
         if self.classes is None:
-            rows, set_aside = as_matrix(rows), Count.delta_within(self.delta)  # checks every row
+            rows, set_aside = (
+                as_matrix(rows),
+                NoisyClassCount.delta_within(self.delta),
+            )  # checks every row
             mu = gaussian_mu(self.epsilon, self.delta - set_aside)
             key, count_key = jax.random.split(key)
-            count = Count.within(mu, set_aside, units.count)
+            count = NoisyClassCount.within(mu, set_aside, units.count)
             classes, is_kept = _counted_classes(count_key, count, y, units)
             rows, y = (rows, y) if is_kept.all() else (rows[is_kept], y[is_kept])
             units = units.keeping(is_kept)
@@ -217,7 +221,7 @@ def _without_cells() -> Iterator[None]:
 
 
 def _counted_classes(
-    key: jax.Array, count: Count, y: np.ndarray, units: Units
+    key: jax.Array, count: NoisyClassCount, y: np.ndarray, units: Units
 ) -> tuple[np.ndarray, np.ndarray]:
     """The labels that pass, sorted, and which rows have one of them."""
     with warnings.catch_warnings(action="ignore"):  # one row could decide its warning

@@ -4,18 +4,59 @@ from collections.abc import Sequence
 
 import jax
 import numpy as np
-from scipy import sparse
 
 from dpshift import checks
 from dpshift.checks import DpshiftError
-from dpshift.margin.default.learner import fit_default
-from dpshift.margin.default.rows import row_blocks
+from dpshift.margin import calibration
+from dpshift.margin.budget import Budget, Purpose
+from dpshift.margin.default import fit_default
 from dpshift.margin.goal import Goal
-from dpshift.margin.model import LinearModel, Matrix
-from dpshift.margin.paper import fit_paper
+from dpshift.margin.model import LinearModel
+from dpshift.margin.rows import Matrix, as_matrix
+from dpshift.margin.search import margin_search_at_mu
 from dpshift.privacy import guarantee, keys
 from dpshift.privacy.accounting import gaussian_mu
 from dpshift.privacy.units import Units
+
+# The poster gives no probabilities. They cost 1% more noise, and change no prediction.
+_SHARES = {Purpose.SEARCH: 0.98, Purpose.CALIBRATION: 0.02}
+
+
+def fit_paper(
+    key: jax.Array, x: Matrix, y: np.ndarray, *, classes: int, mu: float, units: Units, goal: Goal
+) -> LinearModel:
+    if goal.class_weight is not None or goal.threshold == "balanced":
+        raise DpshiftError("class weights and a balanced threshold need the default method")
+    if goal.selection not in ("auto", "accuracy"):
+        raise DpshiftError(f"selection by {goal.selection} needs the default method")
+    budget, counted = Budget(key, mu, _SHARES), units.counted(1)
+    shares = None if units.index is None and units.rows is None else counted
+    positives = [1] if classes == 2 else range(classes)
+    searches = tuple(
+        jax.device_get(
+            margin_search_at_mu(
+                part.key, x, y == c, mu=part.mu, row_weights=shares, count=units.count
+            )
+        )
+        for c, part in zip(positives, budget[Purpose.SEARCH].split(len(positives)), strict=True)
+    )
+    weights = np.stack([search.weights for search in searches], axis=1, dtype=np.float64)
+    # Each search's length follows the margin it chose. Distances to the separators are comparable.
+    weights /= np.maximum(np.linalg.norm(weights, axis=0), 1e-30)
+    with np.errstate(over="ignore", invalid="ignore"):
+        scores = np.clip(np.nan_to_num(x @ weights), -1e30, 1e30)
+    slope = calibration.temperature_scaling(
+        budget[Purpose.CALIBRATION], scores, y, counted, octaves=16
+    )
+    return LinearModel(
+        slope * weights,
+        np.zeros(len(positives)),
+        goal.cut(np.full(classes, 1 / classes)),
+        min(float(search.margin) for search in searches),
+        budget.charges,
+        searches,
+    )
+
 
 METHODS = ("default", "paper")
 _LEAST_STRENGTH = 20  # units times mu, below which even the length of a row is lost in noise
@@ -81,19 +122,3 @@ def cautions(epsilon: float, delta: float, units: Units) -> list[str]:
         ),
     }
     return [caution for caution, applies in found.items() if applies]
-
-
-def as_matrix(x: Matrix) -> Matrix:
-    """Finite float rows. A sparse matrix gets one entry for each cell, or norms would be wrong."""
-    x = sparse.csr_array(x) if sparse.issparse(x) else np.asarray(x)
-    if x.ndim != 2 or 0 in x.shape:
-        raise DpshiftError(f"x must be (rows, features), with at least one of each, not {x.shape}")
-    if x.dtype not in (np.float32, np.float64):
-        x = x.astype(np.float32 if x.dtype.itemsize <= 2 else np.float64)
-    if sparse.issparse(x) and not x.has_canonical_format:
-        x = x.copy()
-        x.sum_duplicates()
-    parts = [x.data] if sparse.issparse(x) else (x[rows] for rows in row_blocks(x))
-    if not all(np.isfinite(part).all() for part in parts):
-        raise DpshiftError("x holds NaN or infinity; fill those cells with a constant")
-    return x

@@ -6,9 +6,8 @@ from typing import Any
 import numpy as np
 from scipy import special
 
+from dpshift.margin.rows import Matrix
 from dpshift.privacy.ledger import Charge
-
-Matrix = Any  # a NumPy array or a SciPy sparse matrix, shaped (rows, features)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

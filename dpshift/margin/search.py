@@ -14,7 +14,7 @@ from dpshift import checks
 from dpshift.checks import DpshiftError
 from dpshift.margin import descent, projection
 from dpshift.margin.projection import Projection
-from dpshift.margin.unit_rows import clip_rows, clip_sparse_rows
+from dpshift.margin.rows import clip_rows, clip_sparse_rows
 from dpshift.privacy import accounting, keys
 from dpshift.privacy.clipping import summation
 from dpshift.privacy.scores import noisy_argmin
@@ -97,7 +97,7 @@ def margin_search(
       failure_probability: that some projection loses its margin. It affects accuracy alone.
       max_steps: the most descent steps for one margin.
     """
-    return search_at(
+    return margin_search_at_mu(
         key,
         x,
         y,
@@ -107,7 +107,7 @@ def margin_search(
     )
 
 
-def search_at(
+def margin_search_at_mu(
     key: jax.Array,
     x: Any,
     y: ArrayLike,
@@ -217,7 +217,7 @@ def _search(
         rows = _projected_rows(projection.key_of(seeds[members[0]]), z, dim)
         rows = np.asarray(rows, np.float64) if is_hosted and not sparse.issparse(rows) else rows
         noise_key, hinges = jax.random.fold_in(training_key, members[0]), grid[members] / 3
-        w = descent.noisy_descent(noise_key, rows, row_weights, hinges, mu, steps[dim], float(n))
+        w = descent.hinge_descent(noise_key, rows, row_weights, hinges, mu, steps[dim], float(n))
         scores = rows @ np.asarray(w).T if is_hosted else rows @ w.T
         wrong = jnp.where(scores <= 0, row_weights[:, None], 0)
         errors.append(summation.Total(wrong).over_blocks().rounded())

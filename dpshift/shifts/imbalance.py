@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dpshift.shifts.images import SEVERITIES
+from dpshift.shifts import SEVERITIES
 
 
 class Imbalance(NamedTuple):

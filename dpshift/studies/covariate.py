@@ -10,8 +10,8 @@ from dpshift.checks import DpshiftError
 from dpshift.data import lazy
 from dpshift.data.cache import TemporaryCache
 from dpshift.data.dataset import Dataset, ShiftedSet, Split
+from dpshift.shifts import SEVERITIES, is_images
 from dpshift.shifts.corruptions import APPROXIMATED, CORRUPTIONS, corrupt
-from dpshift.shifts.images import SEVERITIES, is_images
 from dpshift.studies.scenario import Scenario, unshifted
 from dpshift.studies.seeding import key_for, rng_for
 

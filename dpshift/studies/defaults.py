@@ -5,9 +5,10 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from dpshift import checks, features
+from dpshift import checks
 from dpshift.data import DATASETS, default_options
 from dpshift.data.options import TEXTS, Texts
+from dpshift.models import features
 from dpshift.studies import corrections, shift_margin
 from dpshift.studies.methods import MARGIN, METHODS, Numbers
 from dpshift.studies.registry import STUDIES

@@ -8,7 +8,7 @@ from ml_collections import ConfigDict
 from dpshift.data import load_dataset
 from dpshift.data.dataset import Dataset, Split, changed_sets
 from dpshift.data.options import DataOptions
-from dpshift.features import Extractor
+from dpshift.models.features import FeatureExtractor
 from dpshift.studies.scenario import Scenario
 from dpshift.studies.seeding import rng_for
 
@@ -45,7 +45,7 @@ def load_folds(config: ConfigDict, own: Dataset | None) -> list[Dataset]:
 class Featuriser:
     """Puts pretrained features in place of images, where the config asks for them."""
 
-    extractor: Extractor | None
+    extractor: FeatureExtractor | None
     about: str = ""
 
     @classmethod
@@ -53,7 +53,7 @@ class Featuriser:
         model, size = config.features.model, config.features.size
         if not model:
             return cls(None)
-        extractor = Extractor(model, size)
+        extractor = FeatureExtractor(model, size)
         about = (
             f"Inputs are the frozen features of {model} (weights {extractor.digest}) at {size} "
             "pixels. Epsilon does not cover the data that it was trained on."

@@ -5,7 +5,7 @@ from ml_collections import ConfigDict
 from dpshift import checks
 from dpshift.checks import DpshiftError
 from dpshift.data.dataset import Dataset, ShiftedSet
-from dpshift.shifts.images import SEVERITIES
+from dpshift.shifts import SEVERITIES
 from dpshift.shifts.imbalance import imbalances_by_severity
 from dpshift.studies.scenario import Scenario, unshifted
 from dpshift.studies.seeding import rng_for

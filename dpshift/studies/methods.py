@@ -54,7 +54,11 @@ def _group_dro(section: ConfigDict, dataset: Dataset) -> dict[str, Any]:
 
 
 def _augmented(section: ConfigDict, dataset: Dataset) -> dict[str, Any]:
-    views = augmentation.nudged_and_mirrored if section.mirror else augmentation.nudged
+    views = (
+        augmentation.random_translation_and_flip
+        if section.mirror
+        else augmentation.random_translation
+    )
     return {
         "augment": views if dataset.train.x.ndim == 4 else None,
         "multiplicity": checks.integer("augmented.multiplicity", section.multiplicity, at_least=1),

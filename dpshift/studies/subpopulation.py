@@ -9,9 +9,8 @@ from ml_collections import ConfigDict
 from dpshift import checks
 from dpshift.checks import DpshiftError
 from dpshift.data.dataset import NO_GROUP, Dataset, ShiftedSet, Split
-from dpshift.shifts import resampling, spurious
-from dpshift.shifts.images import SEVERITIES, is_images
-from dpshift.shifts.spurious import MINORITY_SHARES
+from dpshift.shifts import SEVERITIES, is_images, subpopulation
+from dpshift.shifts.subpopulation import MINORITY_SHARES
 from dpshift.studies.scenario import Scenario, unshifted
 from dpshift.studies.seeding import rng_for
 
@@ -74,11 +73,13 @@ def _by_severity(
 def _stripes(dataset: Dataset, config: ConfigDict) -> list[Scenario]:
     strength = checks.number("shift.strength", config.shift.strength, above=0, below=1)
     task, seed = dataset.halves(), config.data.seed
-    test = spurious.balanced(rng_for(seed, "test stripes"), task.test, strength)
-    groups = [f"{name} with {look}" for name in task.class_names for look in spurious.ATTRIBUTES]
+    test = subpopulation.striped_test_set(rng_for(seed, "test stripes"), task.test, strength)
+    groups = [
+        f"{name} with {look}" for name in task.class_names for look in subpopulation.ATTRIBUTES
+    ]
 
     def painted(split: Split, share: float) -> Split:
-        return spurious.correlated(rng_for(seed, "stripes"), split, share, strength)
+        return subpopulation.striped_training_set(rng_for(seed, "stripes"), split, share, strength)
 
     tested = ShiftedSet("stripes", 0, lambda: test, origin="generated")
     return _by_severity(task, config, painted, tested, groups, _STRIPES)
@@ -88,16 +89,20 @@ def _resampled(dataset: Dataset, config: ConfigDict) -> list[Scenario]:
     task, seed = _in_cells(dataset), config.data.seed
 
     def sizes(split: Split) -> list[int]:
-        return resampling.class_sizes(_cells(split), MINORITY_SHARES.values())
+        return subpopulation.class_sizes(_cells(split), MINORITY_SHARES.values())
 
     def skewed(split: Split, share: float) -> Split:
         return split.take(
-            resampling.skewed(rng_for(seed, "skew"), _cells(split), share, sizes(split))
+            subpopulation.rows_at_minority_share(
+                rng_for(seed, "skew"), _cells(split), share, sizes(split)
+            )
         )
 
-    test = task.test.take(resampling.equalised(rng_for(seed, "equal groups"), _cells(task.test)))
+    test = task.test.take(
+        subpopulation.rows_of_equal_groups(rng_for(seed, "equal groups"), _cells(task.test))
+    )
     (first, second), classes, groups = sizes(task.train), task.class_names, task.group_names
-    if min(first, second) < resampling.STEP:
+    if min(first, second) < subpopulation.STEP:
         count, name = min(zip(np.bincount(_cells(task.train)), groups, strict=True))
         raise DpshiftError(
             f"{task} has too few training rows for a 5% minority: the group "

@@ -16,7 +16,7 @@ import pytest
 
 import dpshift
 from dpshift.audit.catalogue import MECHANISMS
-from dpshift.margin.default.rows import Rows
+from dpshift.margin.default.preprocessing import PreprocessedRows
 from dpshift.privacy import clipping, keys, noise
 from dpshift.privacy.clipping import summation
 from dpshift.privacy.plan import Plan
@@ -143,8 +143,8 @@ def half_the_search_noise(patch):
 
 def unclipped_rows(patch):
     """The descent takes no row to be longer than 1."""
-    real = Rows.lengths
-    patch.setattr(Rows, "lengths", lambda rows: np.minimum(real(rows), 1))
+    real = PreprocessedRows.lengths
+    patch.setattr(PreprocessedRows, "lengths", lambda rows: np.minimum(real(rows), 1))
 
 
 def unbounded_person(patch):

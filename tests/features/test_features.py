@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from dpshift import DpshiftError, features, pretrained_features, run_study
-from dpshift.features import store, weights
+from dpshift import DpshiftError, pretrained_features, run_study
+from dpshift.models import features, pretrained_resnet
 
 IMAGES = np.random.default_rng(0).integers(256, size=(6, 9, 9, 3), dtype=np.uint8)
 
@@ -39,13 +39,13 @@ def model(tmp_path, monkeypatch):
 @pytest.fixture
 def computed(monkeypatch):
     """The images that went through the network, call by call."""
-    batches, compute = [], features.Extractor._compute
+    batches, compute = [], features.FeatureExtractor._compute
 
     def recording(self, images):
         batches.append(images)
         return compute(self, images)
 
-    monkeypatch.setattr(features.Extractor, "_compute", recording)
+    monkeypatch.setattr(features.FeatureExtractor, "_compute", recording)
     return batches
 
 
@@ -98,7 +98,7 @@ def test_bad_models_are_named(model, tmp_path, monkeypatch):
 
 def test_the_real_resnet_gives_timm_s_features():
     try:
-        weights.load(features.DEFAULT_MODEL)
+        pretrained_resnet.load_weights(features.DEFAULT_MODEL)
     except DpshiftError as error:
         if "cannot get" not in str(error):
             raise
@@ -119,7 +119,10 @@ def never(images):
 
 
 def test_the_store_takes_no_lock_changes_no_file_and_outlives_a_damaged_one(tmp_path):
-    one, other = store.Store(tmp_path, "model-32"), store.Store(tmp_path, "model-32")
+    one, other = (
+        features.FeatureCache(tmp_path, "model-32"),
+        features.FeatureCache(tmp_path, "model-32"),
+    )
     one.remembered(IMAGES[:2], means)
     (first,) = tmp_path.iterdir()
     before = first.read_bytes()
@@ -130,14 +133,16 @@ def test_the_store_takes_no_lock_changes_no_file_and_outlives_a_damaged_one(tmp_
     np.testing.assert_allclose(one.remembered(IMAGES, never), means(IMAGES), rtol=1e-6)
     assert first.read_bytes() == before
     first.write_bytes(before[:100])
-    found = store.Store(tmp_path, "model-32").remembered(IMAGES, means)
+    found = features.FeatureCache(tmp_path, "model-32").remembered(IMAGES, means)
     np.testing.assert_allclose(found, means(IMAGES), rtol=1e-6)
 
 
 def test_a_store_of_one_file_is_still_read(tmp_path):
     shutil.copy(Path(__file__).with_name("version_1.sqlite"), tmp_path / "model-32.sqlite")
     images = np.arange(24, dtype=np.uint8).reshape(2, 2, 2, 3)
-    assert (store.Store(tmp_path, "model-32").remembered(images, never) == means(images)).all()
+    assert (
+        features.FeatureCache(tmp_path, "model-32").remembered(images, never) == means(images)
+    ).all()
 
 
 def test_the_whole_image_counts_where_timm_would_cut_its_edge_off(model):

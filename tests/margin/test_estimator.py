@@ -20,7 +20,7 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 from dpshift import AdaptiveMarginClassifier, DpshiftError
 from dpshift.margin import calibration, estimator
 from dpshift.margin.budget import Part
-from dpshift.margin.classes import Count
+from dpshift.margin.classes import NoisyClassCount
 from dpshift.privacy.accounting import gaussian_mu
 from dpshift.privacy.units import Units
 
@@ -81,7 +81,7 @@ def test_probabilities_are_near_the_true_ones(options):
 def test_a_noisy_calibration_leaves_the_boundary_between_even_classes():
     scores, y = np.linspace(-1, 1, 1000), np.arange(1000) >= 500
     parts = Part(jax.random.key(1), 0.03).split(20)
-    shifts = [calibration.platt_line(p, scores, y, np.ones(1000), 0, 1000).shift for p in parts]
+    shifts = [calibration.platt_scaling(p, scores, y, np.ones(1000), 0, 1000).shift for p in parts]
     assert np.abs(shifts).max() < 0.05
 
 
@@ -209,7 +209,7 @@ def test_undeclared_classes_are_paid_for_and_a_lone_label_never_shows(method, ha
 
 
 def test_a_lone_label_passes_as_seldom_as_the_ledger_says():
-    count, lone = Count(mu=0.5, delta=0.01), np.arange(100_000)
+    count, lone = NoisyClassCount(mu=0.5, delta=0.01), np.arange(100_000)
     passes, _ = count.passing(jax.random.key(0), lone, Units(len(lone)))
     assert 0.009 < passes.mean() < 0.011
 

@@ -12,8 +12,9 @@ import numpy as np
 import pytest
 from scipy import sparse
 
-from dpshift.margin.budget import Use
-from dpshift.margin.default import design, moments, rows
+from dpshift.margin import rows
+from dpshift.margin.budget import Purpose
+from dpshift.margin.default import design, moments
 from dpshift.margin.fit import fit_linear
 from dpshift.privacy import noise
 from dpshift.privacy.ledger import Charge, Ledger, composed_mu
@@ -116,7 +117,7 @@ def check(monkeypatch, target, *, mu=5.0, classes=2, rows_each=1, form=np.asarra
 def test_one_unit_reaches_the_model_only_through_paid_noise(monkeypatch, target, rows_each, form):
     model = check(monkeypatch, TARGETS[target], rows_each=rows_each, form=form)
     paid = {charge.purpose for charge in model.charges}
-    assert paid == {use.value for use in Use if use is not Use.SEARCH}
+    assert paid == {use.value for use in Purpose if use is not Purpose.SEARCH}
 
 
 @pytest.mark.parametrize("rows_each", [1, 40])
@@ -136,8 +137,10 @@ def test_so_it_does_under_every_option(monkeypatch, options, rows_each):
 
 @pytest.mark.parametrize("rows_each", [1, 40])
 def test_so_it_does_on_a_sample_and_a_sketch(monkeypatch, rows_each):
-    planned = design.design
-    monkeypatch.setattr(design, "design", lambda *a, **k: planned(*a, **k)._replace(prepared=0.999))
+    planned = design.design_fit
+    monkeypatch.setattr(
+        design, "design_fit", lambda *a, **k: planned(*a, **k)._replace(prepared=0.999)
+    )
     monkeypatch.setattr(moments, "_WIDEST_MOMENT", 5)
     monkeypatch.setattr(moments, "_SKETCH", 4)
     check(monkeypatch, TARGETS["large"], rows_each=rows_each)
@@ -193,7 +196,9 @@ def test_shares_add_up_to_one_and_most_goes_to_the_descent(persons):
     for units in (1, 30, 300, 1000, 3000, 10**4, 10**5, 10**7):
         for features in (1, 30, 100, 10**5):
             for mu in (1e-4, 0.03, 0.27, 1.7, 100):
-                plan = design.design(mu, units, features, 1, persons=persons, rescale_columns=True)
+                plan = design.design_fit(
+                    mu, units, features, 1, persons=persons, rescale_columns=True
+                )
                 assert sum(plan.shares.values()) == pytest.approx(1, abs=1e-15)
                 assert min(plan.shares.values()) > 0
-                assert plan.shares[Use.DESCENT] > 0.4
+                assert plan.shares[Purpose.DESCENT] > 0.4

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from dpshift.data.benchmarks.planted import planted
-from dpshift.margin.outliers import attained_margins, trimmed_separators
+from dpshift.studies.margin.outliers import attained_margins, trimmed_separators
 
 
 @pytest.mark.parametrize("dim", [1000, 100_000])

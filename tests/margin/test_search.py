@@ -7,7 +7,7 @@ import pytest
 from scipy import sparse
 
 import dpshift
-from dpshift.margin import descent, search, unit_rows
+from dpshift.margin import descent, rows, search
 from dpshift.privacy.clipping import summation
 
 KEY = jax.random.key(0)
@@ -49,7 +49,10 @@ def test_it_learns_a_planted_margin_despite_outliers(features):
 
 def test_a_projected_choice_scores_alike_in_both_spaces_from_dense_or_sparse_rows():
     x, y = planted(30, 500, 0.9)
-    fits = [search.search_at(jax.random.key(seed), x, y, mu=50, max_steps=9) for seed in range(40)]
+    fits = [
+        search.margin_search_at_mu(jax.random.key(seed), x, y, mu=50, max_steps=9)
+        for seed in range(40)
+    ]
     seed, fit = next((seed, fit) for seed, fit in enumerate(fits) if fit.dim < 500)
     assert fit.projected_weights.shape == (fit.projection.dim,)
     scores = fit.projection.apply(x) @ fit.projected_weights
@@ -58,7 +61,7 @@ def test_a_projected_choice_scores_alike_in_both_spaces_from_dense_or_sparse_row
     assert len({tuple(fit.projection.seed) for fit in fits}) == 40
     key = jax.random.key(seed)
     assert not np.isin(fit.projection.seed, jax.random.key_data(key)).any()
-    from_sparse = search.search_at(key, sparse.csr_matrix(x), y, mu=50, max_steps=9)
+    from_sparse = search.margin_search_at_mu(key, sparse.csr_matrix(x), y, mu=50, max_steps=9)
     for ours, theirs in zip(from_sparse, fit, strict=True):
         np.testing.assert_allclose(ours, theirs, atol=1e-5)
 
@@ -67,10 +70,12 @@ def test_a_projected_choice_scores_alike_in_both_spaces_from_dense_or_sparse_row
 def test_with_a_public_count_the_number_of_rows_changes_nothing(form):
     # Each of 200 persons has one row, or that row 23 times over; 4,600 rows take two chunks.
     x, y = planted(200, 5, 0.3, outliers=20)
-    once = search.search_at(KEY, x, y, mu=0.3, max_steps=20)
+    once = search.margin_search_at_mu(KEY, x, y, mu=0.3, max_steps=20)
     x, y = np.vstack([x.repeat(23, axis=0), np.zeros((1, 5))])[::-1], np.r_[y.repeat(23), 1][::-1]
     weights = np.full(len(y), 1 / 23)
-    many = search.search_at(KEY, form(x), y, mu=0.3, max_steps=20, row_weights=weights, count=200)
+    many = search.margin_search_at_mu(
+        KEY, form(x), y, mu=0.3, max_steps=20, row_weights=weights, count=200
+    )
     np.testing.assert_allclose(many.weights, once.weights, atol=1e-4)
     np.testing.assert_allclose(many.noisy_errors, once.noisy_errors, atol=1e-2)
 
@@ -82,8 +87,8 @@ def test_no_rounding_or_overflow_leaves_a_row_longer_than_one(dim):
     x[0] = np.r_[1, np.full(dim - 1, 2e-4)]  # each small square is lost beside the first
     x = np.vstack([x, np.full(dim, np.nan), np.r_[np.inf, np.ones(dim - 1)]]).astype(np.float32)
     for clipped in (
-        unit_rows.clip_rows(x),
-        unit_rows.clip_sparse_rows(sparse.csr_array(x)).toarray(),
+        rows.clip_rows(x),
+        rows.clip_sparse_rows(sparse.csr_array(x)).toarray(),
     ):
         norms = np.linalg.norm(np.asarray(clipped, np.float64), axis=1)
         assert 0.9999 < norms[:40].min() <= norms.max() <= 1
@@ -92,19 +97,19 @@ def test_no_rounding_or_overflow_leaves_a_row_longer_than_one(dim):
 
 def test_repeated_sparse_entries_are_added_before_clipping():
     x = sparse.csr_array((np.full(4, 0.5, np.float32), np.zeros(4, int), [0, 4]), (1, 2))
-    assert 0.9999 < unit_rows.clip_sparse_rows(x).toarray()[0, 0] <= 1
+    assert 0.9999 < rows.clip_sparse_rows(x).toarray()[0, 0] <= 1
     assert x.nnz == 4
 
 
 def test_sparse_rows_too_many_to_project_are_refused_by_their_public_count():
     with pytest.raises(dpshift.DpshiftError, match='method="default"'):
-        search.search_at(KEY, sparse.csr_array((2, 100_000)), [0, 1], mu=1, count=10**6)
+        search.margin_search_at_mu(KEY, sparse.csr_array((2, 100_000)), [0, 1], mu=1, count=10**6)
 
 
 @pytest.mark.parametrize("weights", [[1, 1.5], [1, -0.1], [1, np.nan], [1]])
 def test_bad_row_weights_are_refused(weights):
     with pytest.raises(dpshift.DpshiftError, match="row_weights"):
-        search.search_at(KEY, np.eye(2), [0, 1], mu=1, row_weights=weights)
+        search.margin_search_at_mu(KEY, np.eye(2), [0, 1], mu=1, row_weights=weights)
 
 
 def test_jit_equals_eager_and_label_codings_agree():
@@ -130,7 +135,7 @@ def test_a_hostile_row_counts_as_a_blank_or_a_unit_row():
 def test_descent_adds_fresh_noise_of_the_accounted_size_to_each_column():
     # With blank rows the iterates are a random walk, too short to reach the ball's edge.
     n, dim, steps, mu = 2000, 4000, 4, 1.0
-    w = descent.noisy_descent(KEY, jnp.zeros((n, dim)), jnp.ones(n), jnp.ones(2), mu, steps, n)
+    w = descent.hinge_descent(KEY, jnp.zeros((n, dim)), jnp.ones(n), jnp.ones(2), mu, steps, n)
     stddev = np.sqrt(steps) / mu
     step_size = 1 / np.sqrt(steps * (n**2 + dim * stddev**2))
     walk = np.linalg.norm(np.arange(1, steps + 1)) / steps
@@ -147,11 +152,11 @@ def test_the_sum_bound_covers_float32_rounding(form, monkeypatch):
     unjitted = descent._dense_descent.__wrapped__
     monkeypatch.setattr(descent, "_dense_descent", jax.jit(lambda *given: unjitted(*given)))
     n, rng = 100_000, np.random.default_rng(0)
-    z = form(unit_rows.clip_rows(rng.uniform(1, 2, (n, 3))))
+    z = form(rows.clip_rows(rng.uniform(1, 2, (n, 3))))
 
     def gradient(blanked):
         weights = (np.arange(n) != blanked).astype(np.float32)
-        return np.float64(descent.noisy_descent(KEY, z, weights, np.ones(1), 1.0, 1, n))
+        return np.float64(descent.hinge_descent(KEY, z, weights, np.ones(1), 1.0, 1, n))
 
     whole = gradient(-1)
     moves = [np.linalg.norm(whole - gradient(row)) for row in range(0, n, 5000)]
@@ -169,7 +174,7 @@ def test_descents_and_scores_spend_exactly_the_budget(monkeypatch):
         spent.extend([mu] * len(scores))
         return 0, scores
 
-    monkeypatch.setattr(descent, "noisy_descent", descend)
+    monkeypatch.setattr(descent, "hinge_descent", descend)
     monkeypatch.setattr(search, "noisy_argmin", select)
     # Traced afresh and never run, with the budget as a plain number.
     monkeypatch.setattr(search, "_compiled_search", search._search)
@@ -198,7 +203,7 @@ def test_bad_arguments_are_named(changes, message):
 
 
 def test_a_person_with_very_many_rows_moves_the_descent_s_sum_by_one(monkeypatch):
-    pulls, real = [], descent.noisy_descent
+    pulls, real = [], descent.hinge_descent
 
     def first_gradient(key, z, row_weights, hinges, mu, steps, count):
         pulls.append(np.float64(real(key, z, row_weights, hinges[-1:], mu, 1, count)))
@@ -207,9 +212,9 @@ def test_a_person_with_very_many_rows_moves_the_descent_s_sum_by_one(monkeypatch
     monkeypatch.setattr(
         descent, "_step", lambda key, t, w, _, pull, *rest: (w, jnp.array(pull.rounded()))
     )
-    monkeypatch.setattr(descent, "noisy_descent", first_gradient)
+    monkeypatch.setattr(descent, "hinge_descent", first_gradient)
     is_one_s = np.random.default_rng(0).permutation(15_095) < 11_000
     x, weights = np.full((len(is_one_s), 1), 2.0), np.where(is_one_s, 1 / 11_000, 1)
     for kept in (weights, weights * ~is_one_s):
-        search.search_at(KEY, x, np.ones(len(x)), mu=1.0, row_weights=kept, count=4096)
+        search.margin_search_at_mu(KEY, x, np.ones(len(x)), mu=1.0, row_weights=kept, count=4096)
     assert np.linalg.norm(pulls[0] - pulls[1]) == pytest.approx(1, abs=2e-3)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import dpshift
-from dpshift.margin import sgd
+from dpshift.margin import descent
 from dpshift.privacy import sampling
 from dpshift.privacy.plan import Plan
 
@@ -21,7 +21,7 @@ def test_each_column_s_sum_is_the_clipped_sum_of_the_drawn_rows():
     assert draw.size % 7  # the last chunk holds padding
 
     def factors(margins, drawn):
-        return sgd.logistic_factors(margins, norms[drawn], clips)
+        return descent.logistic_factors(margins, norms[drawn], clips)
 
     @jax.jit
     def reference(w, rows, clip):
@@ -30,7 +30,7 @@ def test_each_column_s_sum_is_the_clipped_sum_of_the_drawn_rows():
 
         return dpshift.clipped_grad_sum(loss, w, rows, clip_norm=clip, method="vmap")[0]
 
-    pulls = np.array(sgd.batch_pull(z, marks, 7, w, factors))
+    pulls = np.array(descent.batch_sum(z, marks, 7, w, factors))
     rows = np.array(z)[np.array(draw.indices)[: int(draw.size)]]
     for pull, weights, clip in zip(pulls, np.array(w), clips.tolist(), strict=True):
         np.testing.assert_allclose(-clip * pull, reference(weights, rows, clip), atol=1e-3 * clip)
@@ -43,11 +43,14 @@ def test_batches_and_noise_are_those_of_the_plan(loss):
     z, one = jnp.asarray(np.eye(n, dim)), np.ones(1, np.float32)
     plan = Plan(num_examples=n, batch_size=n / 5, steps=steps, noise_multiplier=sigma)
     if loss == "logistic":
-        last, _ = sgd.logistic_sgd(KEY, z, plan, one, one / 100)
-        sums, shares = np.array(last[0]) * 100 * plan.batch_size, np.array([1 + sgd.MOMENTUM, 1])
+        last, _ = descent.logistic_sgd(KEY, z, plan, one, one / 100)
+        sums, shares = (
+            np.array(last[0]) * 100 * plan.batch_size,
+            np.array([1 + descent.MOMENTUM, 1]),
+        )
     else:
         scale = np.sqrt(steps * (plan.batch_size**2 + dim * sigma**2))
-        sums, shares = np.array(sgd.hinge_sgd(KEY, z, plan, one)[0]) * scale, np.array([1, 0.5])
+        sums, shares = np.array(descent.hinge_sgd(KEY, z, plan, one)[0]) * scale, np.array([1, 0.5])
     assert sums[n:].std() == pytest.approx(sigma * np.linalg.norm(shares), rel=0.05)
     for drawn, chance in ((0, 0.64), (shares[0], 0.16), (shares[1], 0.16), (shares.sum(), 0.04)):
         assert np.mean(np.abs(sums[:n] - drawn) < 0.2) == pytest.approx(chance, rel=0.2, abs=0.02)

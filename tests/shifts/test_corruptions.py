@@ -16,8 +16,8 @@ from sklearn.datasets import load_sample_image
 import dpshift
 from dpshift import DpshiftError
 from dpshift.data.benchmarks import cifar10_c
-from dpshift.shifts.corruptions import CORRUPTIONS, draws, filters
-from dpshift.shifts.corruptions.pixels import to_bytes
+from dpshift.shifts.corruptions import CORRUPTIONS, draws, ops
+from dpshift.shifts.corruptions.ops import to_bytes
 
 KEY = jax.random.key(0)
 IMAGES = np.random.default_rng(0).integers(256, size=(6, 12, 10, 3), dtype=np.uint8)
@@ -124,7 +124,7 @@ def test_streaks_are_imagemagick_s(radius, stddev, tmp_path):
     for degrees in np.random.default_rng(radius).uniform(-135, 45, 4).round(2):
         command = ["convert", path, "-motion-blur", f"{radius}x{stddev}{degrees:+}", "ppm:-"]
         blurred = Image.open(io.BytesIO(subprocess.check_output(command)))
-        ours = filters.smear(jnp.array(PHOTO[None] / 255), jnp.array([degrees]), radius, stddev, 28)
+        ours = ops.smear(jnp.array(PHOTO[None] / 255), jnp.array([degrees]), radius, stddev, 28)
         assert np.abs(to_bytes(ours)[0] - np.asarray(blurred)).max() <= 1
 
 

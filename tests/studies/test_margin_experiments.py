@@ -11,7 +11,7 @@ from dpshift.data.dataset import Split
 from dpshift.report import sections
 from dpshift.studies import config, pipeline, store
 from dpshift.studies.margin import baselines, comparison, planted
-from dpshift.studies.margin.baselines import Grid, Setting
+from dpshift.studies.margin.baselines import BaselineSetting, TrainedGrid
 
 # Four steps or fewer are full batches, which keeps the accountant quick.
 COMPARISON = {
@@ -52,10 +52,10 @@ def test_a_sampled_plan_spends_its_epsilon():
 
 def test_one_setting_serves_all_seeds_and_the_edge_s_gain_is_recorded():
     test = Split(np.eye(4), np.ones(4, int))
-    settings = [Setting("a", {}), Setting("b", {}, is_edge=True)]
+    settings = [BaselineSetting("a", {}), BaselineSetting("b", {}, is_edge=True)]
 
     def grid(*right):
-        return Grid(settings, 1.0 * (np.arange(4) < np.array(right)[:, None]))
+        return TrainedGrid(settings, 1.0 * (np.arange(4) < np.array(right)[:, None]))
 
     rows = comparison.tuned_on_test({0: grid(4, 3), 1: grid(0, 3)}, test, [comparison.accuracy])
     assert [(row["group"], row["value"]) for row in rows] == [("b", 0.75), ("b", 0.75), ("b", 0.25)]

@@ -95,7 +95,9 @@ def test_group_dro_lifts_a_hard_group_that_reweighting_leaves_behind():
 def test_an_example_s_views_are_clipped_as_one():
     images, labels = jax.random.uniform(KEY, (3, 16, 16, 1)), jnp.arange(3)
     net, variables = network.split(KEY, GreyCNN(3), images)
-    loss = objective.ExampleLoss(net, objective.cross_entropy, augmentation.nudged_and_mirrored, 4)
+    loss = objective.ExampleLoss(
+        net, objective.cross_entropy, augmentation.random_translation_and_flip, 4
+    )
 
     @functools.partial(jax.jit, static_argnums=0)
     def total(method, rows):

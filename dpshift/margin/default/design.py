@@ -6,24 +6,28 @@ The guide is *strength*, units times mu: a count of everyone, in deviations of i
 import math
 from typing import NamedTuple
 
-from dpshift.margin.budget import Use
+from dpshift.margin.budget import Purpose
 
 _LEAST_SHARE = 0.002
 # Beyond this many units the work for each stops growing, so that time is linear in the rows.
 _MANY = 50_000
 
 
-class Path(NamedTuple):
+class DescentSettings(NamedTuple):
     """`noise` is the deviation that a row's log-odds would get if nothing opposed the noise."""
 
     noise: float
     clip_norm: float
 
 
-_WEAK, _HINGE_LIKE, _LOGISTIC = Path(4.0, 0.2), Path(2.2, 0.33), Path(5.0, 0.8)
+_WEAK, _HINGE_LIKE, _LOGISTIC = (
+    DescentSettings(4.0, 0.2),
+    DescentSettings(2.2, 0.33),
+    DescentSettings(5.0, 0.8),
+)
 
 
-class Design(NamedTuple):
+class FitDesign(NamedTuple):
     """The settings of one fit.
 
     Attributes:
@@ -35,17 +39,17 @@ class Design(NamedTuple):
       most_steps: of each.
     """
 
-    shares: dict[Use, float]
+    shares: dict[Purpose, float]
     prepared: float
     held_out: float
     rows_counted: float
-    paths: tuple[Path, ...]
+    paths: tuple[DescentSettings, ...]
     most_steps: int
 
 
-def design(
+def design_fit(
     mu: float, units: int, features: int, columns: int, *, persons: bool, rescale_columns: bool
-) -> Design:
+) -> FitDesign:
     """`columns` is the number of scores that a row gets."""
     strength = units * mu
     # More rows than this would only take longer.
@@ -56,18 +60,18 @@ def design(
     rows_counted = min(max(judged / 1500, 1), 16) if persons else 1
 
     shares = _preparation_shares(strength * prepared, features, rescale_columns)
-    shares[Use.CLASSES] = _share(strength / rows_counted, 100, 0.02)
-    shares[Use.CALIBRATION] = _share(judged / rows_counted, 600, 0.04)
+    shares[Purpose.CLASSES] = _share(strength / rows_counted, 100, 0.02)
+    shares[Purpose.CALIBRATION] = _share(judged / rows_counted, 600, 0.04)
     can_choose = judged >= 2000 and units * (held_out or 1) >= 2000
     if can_choose:
-        shares[Use.SELECTION] = _share(judged / rows_counted, 3000, 0.02)
-    shares[Use.DESCENT] = 1 - sum(shares.values())
+        shares[Purpose.SELECTION] = _share(judged / rows_counted, 3000, 0.02)
+    shares[Purpose.DESCENT] = 1 - sum(shares.values())
 
     # Rows that a weak budget can hardly centre or whiten need a longer descent.
-    paths: tuple[Path, ...] = (_WEAK if strength < 150 else _HINGE_LIKE,)
+    paths: tuple[DescentSettings, ...] = (_WEAK if strength < 150 else _HINGE_LIKE,)
     if can_choose and strength > 1000 * math.sqrt(min(features, 1000) * columns):
         paths = (_LOGISTIC,) if units > _MANY else (_HINGE_LIKE, _LOGISTIC)
-    return Design(shares, prepared, held_out, rows_counted, paths, 60 if units > _MANY else 120)
+    return FitDesign(shares, prepared, held_out, rows_counted, paths, 60 if units > _MANY else 120)
 
 
 def _share(strength: float, deviations: float, most: float) -> float:
@@ -75,24 +79,26 @@ def _share(strength: float, deviations: float, most: float) -> float:
     return min(max((deviations / strength) ** 2, _LEAST_SHARE), most)
 
 
-def _preparation_shares(strength: float, features: int, rescale_columns: bool) -> dict[Use, float]:
+def _preparation_shares(
+    strength: float, features: int, rescale_columns: bool
+) -> dict[Purpose, float]:
     """A measurement that noise would drown is left out."""
     root = math.sqrt(min(features, 1000))  # a row is spread over its columns
-    shares = {Use.LENGTH: _share(strength, 16, 0.25)}
+    shares = {Purpose.LENGTH: _share(strength, 16, 0.25)}
     if features > 64:
-        shares[Use.FREQUENT] = _share(strength, 30 * root, 0.02)
+        shares[Purpose.FREQUENT] = _share(strength, 30 * root, 0.02)
     if rescale_columns and strength > (14 if features <= 100 else 40) * root:
         # Enough to see full columns at almost any price, and mostly-zero ones if that is cheap.
-        shares[Use.COLUMNS] = max(
+        shares[Purpose.COLUMNS] = max(
             _share(strength, 12 * root, 0.25), _share(strength, 100 * root, 0.04)
         )
     if strength > 50:
-        shares[Use.MEAN] = _share(strength, 100 * root, 0.04)
-        shares[Use.CENTRED_LENGTH] = _share(strength, 16, 0.04)
+        shares[Purpose.MEAN] = _share(strength, 100 * root, 0.04)
+        shares[Purpose.CENTRED_LENGTH] = _share(strength, 16, 0.04)
     if rescale_columns and strength > 120 * root:
-        shares[Use.NARROW] = _share(strength, 200 * root, 0.04)
-        shares[Use.SECOND_MEAN] = _share(strength, 50 * root, 0.02)
+        shares[Purpose.NARROW] = _share(strength, 200 * root, 0.04)
+        shares[Purpose.SECOND_MEAN] = _share(strength, 50 * root, 0.02)
     if strength > 30 * root:
-        shares[Use.WHITENING] = _share(strength, 2000 * root, 0.1)
-        shares[Use.WHITENED_LENGTH] = _share(strength, 16, 0.02)
+        shares[Purpose.WHITENING] = _share(strength, 2000 * root, 0.1)
+        shares[Purpose.WHITENED_LENGTH] = _share(strength, 16, 0.02)
     return shares

@@ -8,7 +8,7 @@ import numpy as np
 from scipy import linalg
 
 from dpshift.margin.budget import Part
-from dpshift.margin.default.rows import row_blocks, squared_lengths, sum_rows
+from dpshift.margin.rows import row_blocks, squared_lengths, sum_rows
 from dpshift.privacy.units import Units
 
 _MEAN_CLIP = 1.25

@@ -4,9 +4,8 @@ import numpy as np
 from scipy import ndimage, sparse
 
 from dpshift.margin.budget import Part
-from dpshift.margin.default.rows import row_blocks
-from dpshift.margin.histograms import interpolated_counts
-from dpshift.margin.model import Matrix
+from dpshift.margin.calibration import interpolated_counts
+from dpshift.margin.rows import Matrix, row_blocks
 from dpshift.privacy.units import Units
 
 _OCTAVES = 64  # sizes run from 2^-64 to 2^64; those beyond count in the end bins

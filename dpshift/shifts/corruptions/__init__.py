@@ -12,9 +12,9 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from dpshift import checks
-from dpshift.shifts.corruptions import blur, digital, jpeg, noise, spatter, weather
-from dpshift.shifts.corruptions.pixels import to_bytes
-from dpshift.shifts.images import check_images, check_severity
+from dpshift.shifts import check_images, check_severity
+from dpshift.shifts.corruptions import blur, digital, noise, weather
+from dpshift.shifts.corruptions.ops import to_bytes
 
 CORRUPTIONS: dict[str, Callable[[jax.Array, jax.Array, jax.Array], jax.Array]] = {
     "gaussian_noise": noise.gaussian,
@@ -29,13 +29,13 @@ CORRUPTIONS: dict[str, Callable[[jax.Array, jax.Array, jax.Array], jax.Array]] =
     "snow": weather.snow,
     "frost": weather.frost,
     "fog": weather.fog,
-    "spatter": spatter.spatter,
+    "spatter": weather.spatter,
     "brightness": digital.brightness,
     "contrast": digital.contrast,
     "saturate": digital.saturate,
     "elastic_transform": digital.elastic,
     "pixelate": digital.pixelate,
-    "jpeg_compression": jpeg.round_trip,
+    "jpeg_compression": digital.jpeg,
 }
 # The published one pastes photographs.
 APPROXIMATED = ("frost",)

@@ -8,7 +8,7 @@ import numpy as np
 from scipy import special
 
 from dpshift.shifts.corruptions import draws
-from dpshift.shifts.corruptions.pixels import pick, to_bytes
+from dpshift.shifts.corruptions.ops import pick, to_bytes
 
 _PHOTONS = (500, 250, 100, 75, 50)
 

@@ -28,7 +28,7 @@ _STORED_AS = {"paper": "adaptive_margin"}
 
 def plan(dataset: Dataset, config: ConfigDict) -> PlannedStudy:
     task = tasks.two_classes(dataset, config.margin.classes, "margin.classes")
-    train, test = (Split(tasks.features(split.x), split.y) for split in (task.train, task.test))
+    train, test = (Split(tasks.unit_rows(split.x), split.y) for split in (task.train, task.test))
     units, person = persons.protected(config, task.train)
 
     def measured(run: Row, fitted: Fitted) -> list[Row]:

@@ -12,8 +12,8 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from dpshift.data.dataset import Split
-from dpshift.margin import projection, sgd
-from dpshift.margin.unit_rows import clip_rows
+from dpshift.margin import descent, projection
+from dpshift.margin.rows import clip_rows
 from dpshift.privacy import accounting
 from dpshift.privacy.accounting import gaussian_mu
 from dpshift.privacy.plan import Plan
@@ -28,7 +28,7 @@ _WEIGHT_NOISES = 2.0 ** np.arange(-6, 6)
 _SVM_CS = (0.1, 1.0, 10.0, 100.0)
 
 
-class Setting(NamedTuple):
+class BaselineSetting(NamedTuple):
     """One point of a grid. It is at an edge if the grid could have gone further that way."""
 
     text: str
@@ -36,10 +36,10 @@ class Setting(NamedTuple):
     is_edge: bool = False
 
 
-class Grid(NamedTuple):
+class TrainedGrid(NamedTuple):
     """(settings, features) weights, and an intercept for each."""
 
-    settings: list[Setting]
+    settings: list[BaselineSetting]
     weights: np.ndarray
     intercepts: np.ndarray | float = 0.0
 
@@ -73,7 +73,7 @@ def _signed(train: Split) -> jax.Array:
 
 def _projected_hinge(
     key: jax.Array, train: Split, epsilon: float, config: ConfigDict, dims: list[int], share: float
-) -> Grid:
+) -> TrainedGrid:
     """Each margin gets the whole budget, in its dimension, with the hinge at `share` of it."""
     z, (n, features) = _signed(train), train.x.shape
     plan, guarantee = poisson_plan(n, config.margin.max_steps, epsilon, config.delta)
@@ -82,23 +82,25 @@ def _projected_hinge(
         matrix_key, training_key = jax.random.split(jax.random.fold_in(key, dim))
         rows = clip_rows(projection.jl_project(matrix_key, z, dim)) if dim < features else z
         hinges = jnp.asarray(share * _MARGINS[list(group)], jnp.float32)
-        trained = np.asarray(sgd.hinge_sgd(training_key, rows, plan, hinges))
+        trained = np.asarray(descent.hinge_sgd(training_key, rows, plan, hinges))
         padded = np.pad(trained, ((0, 0), (0, features - dim)))
         weights += [projection.back_project(matrix_key, w, dim) for w in padded]
     settings = [
-        Setting(f"margin 1/{1 / margin:g}, {dim} dimensions", guarantee, margin == _MARGINS[-1])
+        BaselineSetting(
+            f"margin 1/{1 / margin:g}, {dim} dimensions", guarantee, margin == _MARGINS[-1]
+        )
         for margin, dim in zip(_MARGINS, dims, strict=True)
     ]
-    return Grid(settings, np.stack(weights))
+    return TrainedGrid(settings, np.stack(weights))
 
 
-def known_margin(key: jax.Array, train: Split, epsilon: float, config: ConfigDict) -> Grid:
+def known_margin(key: jax.Array, train: Split, epsilon: float, config: ConfigDict) -> TrainedGrid:
     """In the manner of NUZ20: the margin sets the dimension, so that a third of it survives."""
     dims = [projection.projection_dim(m, len(train), _FAILURE_PROBABILITY) for m in _MARGINS]
     return _projected_hinge(key, train, epsilon, config, dims, 1 / 3)
 
 
-def surrogate_loss(key: jax.Array, train: Split, epsilon: float, config: ConfigDict) -> Grid:
+def surrogate_loss(key: jax.Array, train: Split, epsilon: float, config: ConfigDict) -> TrainedGrid:
     """In the manner of BMS22's Theorem 3.2: the budget sets the dimension, whatever the margin.
 
     k = n mu balances the projection's error, 1 / sqrt(k), against the noise's, sqrt(k) / (n mu),
@@ -108,20 +110,20 @@ def surrogate_loss(key: jax.Array, train: Split, epsilon: float, config: ConfigD
     return _projected_hinge(key, train, epsilon, config, [dim] * len(_MARGINS), 1)
 
 
-def dp_sgd(key: jax.Array, train: Split, epsilon: float, config: ConfigDict) -> Grid:
+def dp_sgd(key: jax.Array, train: Split, epsilon: float, config: ConfigDict) -> TrainedGrid:
     z, schedules = _signed(train), config.margin.comparison.sgd_steps
     clips, noises = np.array(list(itertools.product(_CLIP_NORMS, _WEIGHT_NOISES)), np.float32).T
     # A clip norm above 1 would clip nothing more, and only add noise.
     at_edge = (clips == clips.min()) | np.isin(noises, (noises.min(), noises.max()))
-    settings: list[Setting] = []
+    settings: list[BaselineSetting] = []
     weights: list[jax.Array] = []
     for steps in schedules:
         plan, guarantee = poisson_plan(len(train), steps, epsilon, config.delta)
         noise_per_rate = plan.noise_multiplier * math.sqrt(steps) / plan.batch_size
-        rates = noises * (1 - sgd.MOMENTUM) / (clips * noise_per_rate)
-        weights += sgd.logistic_sgd(jax.random.fold_in(key, steps), z, plan, rates, clips)
+        rates = noises * (1 - descent.MOMENTUM) / (clips * noise_per_rate)
+        weights += descent.logistic_sgd(jax.random.fold_in(key, steps), z, plan, rates, clips)
         settings += [
-            Setting(
+            BaselineSetting(
                 f"{steps} steps, batch {plan.batch_size:.0f}, clip {clip:.2g}, "
                 f"learning rate {rate:.3g}, {iterate}",
                 guarantee,
@@ -130,23 +132,26 @@ def dp_sgd(key: jax.Array, train: Split, epsilon: float, config: ConfigDict) -> 
             for iterate in ("last iterate", "averaged")
             for clip, rate, is_edge in zip(clips, rates, at_edge, strict=True)
         ]
-    return Grid(settings, np.concatenate(weights))
+    return TrainedGrid(settings, np.concatenate(weights))
 
 
-def svm(train: Split) -> Grid:
+def svm(train: Split) -> TrainedGrid:
     from sklearn.exceptions import ConvergenceWarning  # slow to import
     from sklearn.svm import LinearSVC
 
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
         fits = [LinearSVC(C=c, random_state=0).fit(train.x, train.y) for c in _SVM_CS]
     settings = [
-        Setting(f"C {c:g}", {"epsilon": np.inf}, c in (_SVM_CS[0], _SVM_CS[-1])) for c in _SVM_CS
+        BaselineSetting(f"C {c:g}", {"epsilon": np.inf}, c in (_SVM_CS[0], _SVM_CS[-1]))
+        for c in _SVM_CS
     ]
-    return Grid(
+    return TrainedGrid(
         settings, np.vstack([f.coef_ for f in fits]), np.hstack([f.intercept_ for f in fits])
     )
 
 
-def majority(train: Split) -> Grid:
+def majority(train: Split) -> TrainedGrid:
     side = 2.0 * np.bincount(train.y).argmax() - 1
-    return Grid([Setting("", {"epsilon": np.inf})], np.zeros((1, train.x.shape[1])), side)
+    return TrainedGrid(
+        [BaselineSetting("", {"epsilon": np.inf})], np.zeros((1, train.x.shape[1])), side
+    )

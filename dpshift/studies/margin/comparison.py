@@ -14,7 +14,7 @@ from dpshift.checks import DpshiftError
 from dpshift.data.dataset import Dataset, Split
 from dpshift.margin.goal import RARE
 from dpshift.studies.margin import baselines, learners, peer, tasks
-from dpshift.studies.margin.baselines import Grid, Setting
+from dpshift.studies.margin.baselines import BaselineSetting, TrainedGrid
 from dpshift.studies.metrics import Row, aucs
 from dpshift.studies.runs import PlannedStudy, Run
 from dpshift.studies.seeding import key_for, rng_for
@@ -103,15 +103,15 @@ def _run(
     return [run | row for row in [*rows, size]]
 
 
-def _grid(task: Dataset, method: str, epsilon: float, seed: int, config: ConfigDict) -> Grid:
+def _grid(task: Dataset, method: str, epsilon: float, seed: int, config: ConfigDict) -> TrainedGrid:
     key, x = key_for(seed, task.name, method, epsilon), task.train.x
     if method in _TUNED:
         return _TUNED[method](key, task.train, epsilon, config)
     if np.count_nonzero(x) < 0.02 * x.size:
         x = sparse.csr_array(x)
     fitted = learners.fit(key, method, x, task.train.y, epsilon, config)
-    setting = Setting("", learners.guarantee(method, epsilon, config))
-    return Grid([setting], fitted.weights[None], fitted.intercept)
+    setting = BaselineSetting("", learners.guarantee(method, epsilon, config))
+    return TrainedGrid([setting], fitted.weights[None], fitted.intercept)
 
 
 def accuracy(scores: np.ndarray, y: np.ndarray) -> np.ndarray:
@@ -132,7 +132,9 @@ def _metrics(train: Split) -> list[Metric]:
     return [accuracy] if RARE <= train.y.mean() <= 1 - RARE else [accuracy, auc]
 
 
-def tuned_on_test(grids: dict[int | None, Grid], test: Split, metrics: list[Metric]) -> list[Row]:
+def tuned_on_test(
+    grids: dict[int | None, TrainedGrid], test: Split, metrics: list[Metric]
+) -> list[Row]:
     """Each seed's result at the one setting with the best mean, chosen anew for each metric.
 
     `METRIC_edge_gain` is what that mean would lose without the grid's edges. Near zero, it shows

@@ -7,7 +7,7 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from dpshift.margin.fit import fit_linear
-from dpshift.margin.search import search_at, search_mu
+from dpshift.margin.search import margin_search_at_mu, search_mu
 from dpshift.privacy.accounting import gaussian_mu, gaussian_total_variation
 from dpshift.privacy.guarantee import Guarantee, unit_name
 from dpshift.privacy.units import Units
@@ -56,7 +56,9 @@ def fit(
     mu, units = budget(method, epsilon, config), units or Units(len(y))
     if method == "paper":
         weights, most = None if units.index is None else units.counted(1), config.margin.max_steps
-        found = search_at(key, x, y, mu=mu, row_weights=weights, max_steps=most, count=units.count)
+        found = margin_search_at_mu(
+            key, x, y, mu=mu, row_weights=weights, max_steps=most, count=units.count
+        )
         chosen = {"margin": float(found.margin), "projection_dim": int(found.dim)}
         return Fitted(np.asarray(found.weights), 0.0, chosen)
     model = fit_linear(key, x, y, classes=2, mu=mu, units=units)

@@ -8,7 +8,7 @@ import numpy as np
 
 from dpshift.checks import DpshiftError
 from dpshift.data.dataset import Split
-from dpshift.studies.margin.baselines import Grid, Setting
+from dpshift.studies.margin.baselines import BaselineSetting, TrainedGrid
 
 SETTING = "margin.comparison.diffprivlib_python"
 _CS = (1e-4, 1e-3, 1e-2, 0.1, 1.0, 10.0, 100.0)
@@ -57,7 +57,7 @@ def versions(python: str) -> str:
     return _run(python, _CHECK)
 
 
-def diffprivlib(seeds: list[int], train: Split, epsilon: float, python: str) -> list[Grid]:
+def diffprivlib(seeds: list[int], train: Split, epsilon: float, python: str) -> list[TrainedGrid]:
     """A grid for each seed."""
     with tempfile.TemporaryDirectory(prefix="dpshift-") as folder:
         job, answer = Path(folder, "job.npz"), Path(folder, "weights.npy")
@@ -71,5 +71,5 @@ def diffprivlib(seeds: list[int], train: Split, epsilon: float, python: str) -> 
         "relation": "replace-one",
         "accountant": "objective perturbation",
     }
-    settings = [Setting(f"C {c:g}", guarantee, c in (_CS[0], _CS[-1])) for c in _CS]
-    return [Grid(settings, fit[:, :-1], fit[:, -1]) for fit in fits]
+    settings = [BaselineSetting(f"C {c:g}", guarantee, c in (_CS[0], _CS[-1])) for c in _CS]
+    return [TrainedGrid(settings, fit[:, :-1], fit[:, -1]) for fit in fits]

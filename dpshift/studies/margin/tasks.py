@@ -17,7 +17,7 @@ from dpshift.studies.seeding import rng_for
 from dpshift.training.network import as_inputs
 
 
-def features(x: Inputs, *, constant: bool = True) -> np.ndarray:
+def unit_rows(x: Inputs, *, constant: bool = True) -> np.ndarray:
     """Unit rows, with a constant column that stands in for an intercept."""
     flat = np.asarray(as_inputs(np.asarray(x)), np.float32).reshape(len(x), -1)
     if x.dtype == np.uint8:
@@ -71,7 +71,7 @@ def load_task(name: str, data: ConfigDict) -> Dataset:
 
     def prepared(split: Split, role: str, size: int) -> Split:
         split = split.sample(rng_for(data.seed, name, role), size)
-        return Split(features(split.x, constant=name not in _TABLES), split.y)
+        return Split(unit_rows(split.x, constant=name not in _TABLES), split.y)
 
     train = prepared(task.train, "training rows", data.train_examples)
     test = prepared(task.test, "test rows", data.test_examples)

@@ -11,8 +11,8 @@ import numpy as np
 from scipy import special
 
 from dpshift.margin.budget import Part
-from dpshift.margin.default.design import Design
-from dpshift.margin.default.rows import Rows
+from dpshift.margin.default.design import FitDesign
+from dpshift.margin.default.preprocessing import PreprocessedRows
 from dpshift.privacy.units import Units
 
 _MOMENTUM = 0.9
@@ -20,7 +20,7 @@ _FEWEST_STEPS = 48
 _LONGEST = 16.0  # beyond this, a fit without noise only overfits
 
 
-class Labels(NamedTuple):
+class TrainingLabels(NamedTuple):
     """What the descent is to learn.
 
     Attributes:
@@ -36,7 +36,7 @@ class Labels(NamedTuple):
     caution: float
 
 
-class Candidate(NamedTuple):
+class MarginCandidate(NamedTuple):
     """`intercept` is on top of the labels' `start`."""
 
     weights: np.ndarray
@@ -44,9 +44,14 @@ class Candidate(NamedTuple):
     margin: float
 
 
-def descend(
-    part: Part, rows: Rows, labels: Labels, units: Units, plan: Design, variance: float
-) -> list[Candidate]:
+def train_candidates(
+    part: Part,
+    rows: PreprocessedRows,
+    labels: TrainingLabels,
+    units: Units,
+    plan: FitDesign,
+    variance: float,
+) -> list[MarginCandidate]:
     """Each path's average over its last half, and then each path's over its second eighth.
 
     `variance`, the largest of any direction, limits the step size.
@@ -93,7 +98,9 @@ def descend(
     # One unit's whole pull would move its own log-odds by this much: the weights' scale.
     scale = (step_sizes * clips)[:, 0] / (1 - _MOMENTUM) / mu
     return [
-        Candidate(average[:-1, path], constant * average[-1, path], 1 / (scale[path] * window.stop))
+        MarginCandidate(
+            average[:-1, path], constant * average[-1, path], 1 / (scale[path] * window.stop)
+        )
         for average, window in zip(averages, windows, strict=True)
         for path in range(paths)
     ]

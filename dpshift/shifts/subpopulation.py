@@ -3,19 +3,21 @@
 The stripes play the part of Waterbirds' backgrounds. A row's group is 2 * label + attribute.
 """
 
+from collections.abc import Iterable
+
 import numpy as np
 
 from dpshift.checks import DpshiftError
 from dpshift.data import lazy
 from dpshift.data.dataset import Split
-from dpshift.shifts.images import check_images
+from dpshift.shifts import check_images
 
 # The share of each training class that carries the other class's stripes. Severity 0 is no shift.
 MINORITY_SHARES = {0: 0.5, 1: 0.4, 2: 0.3, 3: 0.2, 4: 0.1, 5: 0.05}
 ATTRIBUTES = ("horizontal stripes", "vertical stripes")
 
 
-def paint(images: np.ndarray, attributes: np.ndarray, strength: float) -> np.ndarray:
+def paint_stripes(images: np.ndarray, attributes: np.ndarray, strength: float) -> np.ndarray:
     """Blends horizontal (0) or vertical (1) stripes into each image, with opacity `strength`."""
     height, width = images.shape[1:3]
     stripes = np.indices((height, width)) // max(min(height, width) // 8, 1) % 2
@@ -24,7 +26,9 @@ def paint(images: np.ndarray, attributes: np.ndarray, strength: float) -> np.nda
     return dimmed[images] + overlay[attributes]
 
 
-def correlated(rng: np.random.Generator, split: Split, share: float, strength: float) -> Split:
+def striped_training_set(
+    rng: np.random.Generator, split: Split, share: float, strength: float
+) -> Split:
     """Keeps every row, so that severity does not change the amount of data."""
     attributes = split.y.copy()
     for label in (0, 1):
@@ -33,7 +37,7 @@ def correlated(rng: np.random.Generator, split: Split, share: float, strength: f
     return _painted(split, attributes, strength)
 
 
-def balanced(rng: np.random.Generator, split: Split, strength: float) -> Split:
+def striped_test_set(rng: np.random.Generator, split: Split, strength: float) -> Split:
     """Four equal groups: as many rows of each class, each shown with both attributes."""
     by_class = [np.flatnonzero(split.y == label) for label in (0, 1)]
     size = min(map(len, by_class))
@@ -46,5 +50,36 @@ def balanced(rng: np.random.Generator, split: Split, strength: float) -> Split:
 
 def _painted(split: Split, attributes: np.ndarray, strength: float) -> Split:
     check_images(split.x)
-    x = lazy.transformed(split.x, lambda images, rows: paint(images, attributes[rows], strength))
+    x = lazy.transformed(
+        split.x, lambda images, rows: paint_stripes(images, attributes[rows], strength)
+    )
     return Split(x, split.y, 2 * split.y + attributes, split.units)
+
+
+STEP = 20  # every minority share is a whole number of twentieths
+
+
+def class_sizes(cells: np.ndarray, shares: Iterable[float]) -> list[int]:
+    """The most rows of each class with which every one of the shares can be had."""
+    counts, shares, sizes = np.bincount(cells, minlength=4), list(shares), []
+    for majority, minority in ((counts[0], counts[1]), (counts[3], counts[2])):
+        size = int(min(minority / max(shares), majority / (1 - min(shares))) + 1e-9)
+        sizes.append(size - size % STEP if size >= STEP else size)
+    return sizes
+
+
+def rows_at_minority_share(
+    rng: np.random.Generator, cells: np.ndarray, share: float, sizes: list[int]
+) -> np.ndarray:
+    """The numbers of the kept rows. Under one seed, two shares keep as many alike as can be."""
+    few = [round(share * size) for size in sizes]
+    return _some_of_each(rng, cells, [sizes[0] - few[0], few[0], few[1], sizes[1] - few[1]])
+
+
+def rows_of_equal_groups(rng: np.random.Generator, cells: np.ndarray) -> np.ndarray:
+    return _some_of_each(rng, cells, [int(np.bincount(cells, minlength=4).min())] * 4)
+
+
+def _some_of_each(rng: np.random.Generator, cells: np.ndarray, counts: list[int]) -> np.ndarray:
+    kept = [rng.permutation(np.flatnonzero(cells == cell))[:n] for cell, n in enumerate(counts)]
+    return np.sort(np.concatenate(kept))
