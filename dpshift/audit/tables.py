@@ -18,9 +18,10 @@ from dpshift.privacy.accounting import gaussian_mu
 from dpshift.privacy.guarantee import unit_name
 from dpshift.privacy.ledger import Charge, Ledger
 from dpshift.privacy.units import Units
-from dpshift.tabular import quantiles
-from dpshift.tabular.fit import Roles, TrainingSet, fit_table
-from dpshift.tabular.labels import Target as Label
+from dpshift.release.table_model import fit_table
+from dpshift.release.tables import quantiles
+from dpshift.release.tables.labelled import ColumnRoles, TrainingTable
+from dpshift.release.tables.labelled import LabelSpec as Label
 
 _PERSONS, _CANARY_ROWS = 200, 16
 _BUCKETS = 64  # few, since every step draws noise for each
@@ -58,7 +59,7 @@ def whole_fit() -> Target:
     return gaussian_target(ledger.guarantee, transcript.game(fit))
 
 
-def _training_set(has_canary: bool) -> TrainingSet:
+def _training_set(has_canary: bool) -> TrainingTable:
     """The canary has the wrong label for its numbers, and a word that nobody else has."""
     persons = _persons(has_canary)
     is_canary = persons == _PERSONS - 1
@@ -67,7 +68,9 @@ def _training_set(has_canary: bool) -> TrainingSet:
     lines = ["person,age,dose,ward,label", *(",".join(map(str, row)) for row in rows)]
     with tempfile.TemporaryDirectory() as folder:
         (path := Path(folder, "table.csv")).write_text("\n".join(lines), encoding="utf-8")
-        data = TrainingSet.read(path, Roles(Label("label", ("0", "1")), "person"), Dialect())
+        data = TrainingTable.read(
+            path, ColumnRoles(Label("label", ("0", "1")), "person"), Dialect()
+        )
     return dataclasses.replace(
         data,
         featurizer=dataclasses.replace(data.featurizer, buckets=_BUCKETS),

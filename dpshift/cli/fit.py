@@ -13,7 +13,7 @@ from dpshift.cli.learning import LIST, TEXT
 from dpshift.storage import files
 
 if TYPE_CHECKING:
-    from dpshift.tabular.model import TableModel
+    from dpshift.release.table_model import TableModel
 
 _USAGE = "fit TRAIN.csv --label COLUMN --classes A,B --epsilon E --out MODEL [flags]"
 _FLAGS: learning.Flags = (
@@ -32,33 +32,36 @@ def run(command: str, argv: Sequence[str]) -> None:
     if values.seed is not None:
         checks.integer("--seed", values.seed, at_least=0)
 
-    from dpshift.tabular import model_file
+    from dpshift.release.table_model import is_model
 
     learning.check_paths(request, example="model.json")
     with files.locked(out):
-        learning.check_unused(request, model_file.is_model)
+        learning.check_unused(request, is_model)
         _fit(request)
 
 
 def _fit(request: learning.Request) -> None:
     from dpshift.margin.fit import cautions
-    from dpshift.tabular import evaluation, fit, model_file
+    from dpshift.release import table_model
+    from dpshift.release.table_model import save
+    from dpshift.release.tables import labelled
+    from dpshift.release.tables.labelled import HeldOutTable
 
     values, train, test, out = request
     roles, dialect = learning.roles(values), table_flags.dialect(values)
     options = _classifier_options(values, roles.target.outcomes)
-    data = fit.TrainingSet.read(train, roles, dialect)
+    data = labelled.TrainingTable.read(train, roles, dialect)
     accepted = arguments.listed(values, "accept")
-    held_out = None if test is None else evaluation.HeldOut.read(test, data, dialect, accepted)
+    held_out = None if test is None else HeldOutTable.read(test, data, dialect, accepted)
     if values.seed is not None:
         warnings.warn("--seed voids the guarantee; fit without it to release", stacklevel=1)
     for caution in cautions(values.epsilon, values.delta, data.units):
         warnings.warn(caution, stacklevel=1)
 
-    model = fit.fit_table(
+    model = table_model.fit_table(
         data, epsilon=values.epsilon, delta=values.delta, seed=values.seed, options=options
     )
-    model_file.save(out, model)
+    save(out, model)
     _print_summary(
         model,
         str(data.units),

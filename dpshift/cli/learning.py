@@ -14,8 +14,8 @@ from dpshift.cli import arguments, table_flags
 if TYPE_CHECKING:
     import numpy as np
 
-    from dpshift.tabular.fit import Roles
-    from dpshift.tabular.profile import Profile
+    from dpshift.release.tables.labelled import ColumnRoles
+    from dpshift.release.tables.profile import Profile
 
 # Each flag's name, kind, default and help.
 Flags = tuple[tuple[str, Any, Any, str], ...]
@@ -113,12 +113,11 @@ def check_unused(request: Request, is_model: Callable[[Path], bool], note: str =
         )
 
 
-def roles(values: flags.FlagValues) -> "Roles":
-    from dpshift.tabular.fit import Roles
-    from dpshift.tabular.labels import Target
+def roles(values: flags.FlagValues) -> "ColumnRoles":
+    from dpshift.release.tables.labelled import ColumnRoles, LabelSpec
 
-    return Roles(
-        Target(values.label, arguments.listed(values, "classes"), values.positive),
+    return ColumnRoles(
+        LabelSpec(values.label, arguments.listed(values, "classes"), values.positive),
         unit=values.unit,
         text=arguments.listed(values, "text"),
         categorical=arguments.listed(values, "categorical"),
@@ -141,7 +140,7 @@ def task(outcomes: Sequence[str]) -> str:
 
 
 def print_if_vague(profile: "Profile | None") -> None:
-    from dpshift.tabular.profile import is_vague
+    from dpshift.release.tables.profile import is_vague
 
     if is_vague(profile):
         print("With so few units, privacy hides what each column holds, and predict may miss a")
@@ -149,11 +148,11 @@ def print_if_vague(profile: "Profile | None") -> None:
 
 
 def print_test(labels: "np.ndarray", predicted: "np.ndarray", probabilities: "np.ndarray") -> None:
-    from dpshift.tabular import evaluation
+    from dpshift.release import prediction
 
     rows = {
-        "this model": evaluation.figures(labels, predicted, probabilities),
-        "majority class": evaluation.majority_figures(labels, probabilities.shape[1]),
+        "this model": prediction.held_out_scores(labels, predicted, probabilities),
+        "majority class": prediction.majority_scores(labels, probabilities.shape[1]),
     }
     print(f"\nOn {len(labels):,} test rows (exact figures, not covered by the guarantee):")
     print(f"  {'':14}{'accuracy':>10}{'balanced accuracy':>19}{'AUC':>8}")

@@ -20,8 +20,8 @@ if TYPE_CHECKING:
 
     from dpshift.data.readers.columns import Column
     from dpshift.data.readers.delimited import Dialect
-    from dpshift.tabular.features import Featurizer
-    from dpshift.tabular.profile import Profile
+    from dpshift.release.tables.encoder import TableEncoder
+    from dpshift.release.tables.profile import Profile
 
 # Each one's name and cells.
 _Columns = Sequence[tuple[str, Iterable[str]]]
@@ -54,9 +54,9 @@ def run(command: str, argv: Sequence[str]) -> None:
         _predict_released(paths[0], paths[1], values)
         return
 
-    from dpshift.tabular import model_file
+    from dpshift.release import table_model
 
-    model = model_file.load(paths[0])
+    model = table_model.load(paths[0])
     columns, copied = _read_table(paths[1], values, model.dialect, model.featurizer, model.profile)
     _write(model.target.outcomes, *model.predict(columns), copied)
 
@@ -72,7 +72,7 @@ def _is_zip(path: Path) -> bool:
 def _predict_released(path: Path, new: Path, values: flags.FlagValues) -> None:
     from dpshift.data.readers.images import holds_images, list_images, read_pixels
     from dpshift.release import sources
-    from dpshift.release.model import classified, load_model
+    from dpshift.release.network_model import classified, load_model
 
     model, kept = load_model(path), arguments.listed(values, "keep")
     of_tables = [*table_flags.given(values), *["accept"] * bool(values.accept)]
@@ -99,16 +99,16 @@ def _read_table(
     path: Path,
     values: flags.FlagValues,
     training: "Dialect",
-    featurizer: "Featurizer",
+    featurizer: "TableEncoder",
     profile: "Profile | None",
 ) -> tuple[list["Column"], _Columns]:
     """The model's columns, and the kept ones."""
     from dpshift.data.readers.cells import fold
-    from dpshift.tabular.model import checked_columns, point_out_skipped, read_like
+    from dpshift.release.tables.spec import checked_columns, read_like, warn_of_skipped_lines
 
     given, kept = table_flags.dialect(values), arguments.listed(values, "keep")
     table = read_like(path, [*featurizer.names, *kept], given, training)
-    point_out_skipped(table)
+    warn_of_skipped_lines(table)
     columns = checked_columns(table, featurizer, profile, arguments.listed(values, "accept"))
     copied = [(name, table.columns[fold(name)]) for name in kept]
     # The model's own columns were compared with its profile; these are just copied.

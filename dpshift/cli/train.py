@@ -17,9 +17,9 @@ from dpshift.storage import files
 
 if TYPE_CHECKING:
     from dpshift.data.readers.images import Layout
-    from dpshift.release.model import ReleasedModel
+    from dpshift.release.network_model import ReleasedModel
     from dpshift.release.sources import Source
-    from dpshift.tabular.labels import Target
+    from dpshift.release.tables.labelled import LabelSpec
 
 _USAGE = """train DATA --classes A,B --epsilon E --out MODEL [flags]
 
@@ -60,7 +60,7 @@ def run(command: str, argv: Sequence[str]) -> None:
         raise DpshiftError(f"--out {out} is within the training images; choose another folder")
 
     from dpshift.release import journal
-    from dpshift.release.model import classified, is_model
+    from dpshift.release.network_model import classified, is_model
 
     compile_cache.enable()
     checkpoint = out.with_name(f"{out.name}.checkpoint")
@@ -105,10 +105,10 @@ def _is_search(settings: dict[str, Any]) -> bool:
     return any(len(settings.get(name, ())) > 1 for name in _TUNABLE)
 
 
-def _target(values: flags.FlagValues) -> "Target":
-    from dpshift.tabular.labels import Target
+def _target(values: flags.FlagValues) -> "LabelSpec":
+    from dpshift.release.tables.labelled import LabelSpec
 
-    target = Target("the label", arguments.listed(values, "classes"), values.positive)
+    target = LabelSpec("the label", arguments.listed(values, "classes"), values.positive)
     if values.threshold is not None:
         checks.number("--threshold", values.threshold, above=0, below=1)
         if len(target.outcomes) > 2:
@@ -116,7 +116,7 @@ def _target(values: flags.FlagValues) -> "Target":
     return target
 
 
-def _source(request: Request, target: "Target") -> "Source":
+def _source(request: Request, target: "LabelSpec") -> "Source":
     from dpshift.data.readers import arrays
     from dpshift.release import sources
 
@@ -164,12 +164,12 @@ def _layout(values: flags.FlagValues) -> "Layout":
 def _trained(
     values: flags.FlagValues,
     source: "Source",
-    target: "Target",
+    target: "LabelSpec",
     settings: dict[str, Any],
     checkpoint: Path,
 ) -> "ReleasedModel":
     from dpshift.models import MODELS
-    from dpshift.release import journal, profiling, release_model, scoring
+    from dpshift.release import account, journal, release_model, tuning
 
     build = MODELS[checks.one_of("--model", values.model or source.model, MODELS)]
     # The progress of a search tells how many trials it took, so it must not reach a log.
@@ -177,7 +177,11 @@ def _trained(
     if journal.is_at(checkpoint):
         print(f"Found an unfinished run in {checkpoint}.", file=sys.stderr)
     settings = {"clip_norm": source.clip_norm, **settings}
-    fee = profiling.Fee.of(source.table, values.epsilon, values.delta) if source.table else None
+    fee = (
+        account.ProfileBudget.of(source.table, values.epsilon, values.delta)
+        if source.table
+        else None
+    )
     with progress.showing("training") as show:
         released = release_model(
             build(len(target.outcomes)),
@@ -186,14 +190,14 @@ def _trained(
             delta=values.delta - (fee.delta if fee else 0),
             units=source.rows.units.index,
             unit=source.unit,
-            score=checks.one_of("--score", values.score, scoring.SCORES),
+            score=checks.one_of("--score", values.score, tuning.SCORES),
             checkpoint=checkpoint,
             on_progress=None if is_silent else lambda share: show("DP-SGD", share),
             **settings,
         )
     intake = source.intake
     if fee and source.table:
-        intake = profiling.profiled(intake, source.table, fee)
+        intake = account.profiled(intake, source.table, fee)
     return dataclasses.replace(
         released, intake=intake, classes=target.outcomes, threshold=values.threshold, fee=fee
     )

@@ -2,13 +2,29 @@
 
 import dataclasses
 import re
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from dpshift import checks
+from dpshift.privacy import guarantee, keys
+from dpshift.privacy.accounting import gaussian_epsilon, gaussian_mu
 from dpshift.privacy.guarantee import Guarantee
 from dpshift.privacy.plan import Plan
 from dpshift.privacy.search import RANDOM_STOPPING, Search
-from dpshift.release.candidates import MOST_CANDIDATES, Candidate
+from dpshift.release.inputs import InputSpec
+from dpshift.release.tables import profile
+from dpshift.release.tables.labelled import TrainingTable
+from dpshift.release.tables.profile import Profile
+
+
+class Candidate(NamedTuple):
+    """`learning_rate` is None where the user's optimiser came with its own."""
+
+    plan: Plan
+    learning_rate: float | None
+
+
+MOST_CANDIDATES = 100
+
 
 # Accountants of two versions round and discretise differently, by far less than this.
 _TOLERANCE = 1.02
@@ -161,3 +177,48 @@ def _confirmed(stated: Guarantee, found: Guarantee) -> Guarantee:
         raise ValueError("its guarantee and its plan differ in delta, unit or relation")
     _check_epsilon(stated.epsilon, found)
     return stated if stated.epsilon >= found.epsilon else found
+
+
+_LITTLE_SHARE, _MUCH_SHARE, _DELTA_SHARE = 0.05, 0.15, 0.1
+
+
+@dataclasses.dataclass(frozen=True)
+class ProfileBudget:
+    """It is added to the training's epsilon and delta, which holds under any accountant."""
+
+    epsilon: float
+    delta: float
+
+    def __post_init__(self) -> None:
+        checks.number("the profile's epsilon", self.epsilon, above=0)
+        checks.number("the profile's delta", self.delta, above=0, below=1)
+
+    @classmethod
+    def of(cls, data: TrainingTable, epsilon: float, delta: float) -> Self | None:
+        """Out of a whole budget, by public numbers alone. None if the table is too small."""
+        delta *= _DELTA_SHARE
+        little, much = (gaussian_mu(s * epsilon, delta) for s in (_LITTLE_SHARE, _MUCH_SHARE))
+        mu = profile.mu_to_spend(data.units.count, len(data.columns), little=little, much=much)
+        return cls(gaussian_epsilon(mu, delta), delta) if mu else None
+
+    def added_to(self, training: Guarantee) -> Guarantee:
+        return dataclasses.replace(
+            training,
+            epsilon=training.epsilon + self.epsilon,
+            delta=training.delta + self.delta,
+            accountant=f"{training.accountant}, plus Gaussian DP",
+        )
+
+    def __str__(self) -> str:
+        return (
+            f"Profile: of the guarantee, epsilon {guarantee.rounded_up(self.epsilon, 3)} and delta "
+            f"{self.delta:g} paid for noisy counts of {profile.PURPOSE}."
+        )
+
+
+def profiled(intake: InputSpec, data: TrainingTable, fee: ProfileBudget) -> InputSpec:
+    """Spends the fee."""
+    assert intake.table
+    mu = gaussian_mu(fee.epsilon, fee.delta)
+    found = Profile.private(keys.key_from(None), data.featurizer, data.columns, data.units, mu)
+    return dataclasses.replace(intake, table=intake.table._replace(profile=found))

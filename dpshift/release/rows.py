@@ -19,7 +19,7 @@ Label = str | int | float
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Rows:
+class PrivateRows:
     x: Inputs
     y: np.ndarray
     units: Units
@@ -46,11 +46,11 @@ class Rows:
         units = Units(len(y)) if owners is None else Units.of_persons(owners)
         return cls(x, y.astype(np.int32) if y.dtype == bool else y, units)
 
-    def of_units(self, chosen: np.ndarray) -> "Rows":
+    def of_units(self, chosen: np.ndarray) -> "PrivateRows":
         """All rows of the units that are marked."""
         rows, index = np.flatnonzero(self.units.per_row(chosen)), self.units.index
         units = Units(len(rows)) if index is None else Units.of_persons(index[rows])
-        return Rows(lazy.take(self.x, rows), self.y[rows], units)
+        return PrivateRows(lazy.take(self.x, rows), self.y[rows], units)
 
     @functools.cached_property
     def digest(self) -> str:
@@ -91,7 +91,7 @@ def _densified(matrix: sparse.csr_matrix) -> LazyRows:
     )
 
 
-def declared(classes: Any) -> tuple[Label, ...]:
+def declared_classes(classes: Any) -> tuple[Label, ...]:
     """The classes as plain values, which a file can hold."""
     listed = list(classes) if np.iterable(classes) and not isinstance(classes, str | set) else []
     names = tuple(name.item() if isinstance(name, np.generic) else name for name in listed)

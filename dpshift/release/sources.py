@@ -16,11 +16,17 @@ from dpshift.data.readers.arrays import open_npz
 from dpshift.data.readers.delimited import Dialect
 from dpshift.data.readers.images import Layout
 from dpshift.privacy.units import Units
-from dpshift.release.intake import Intake, TableReading
-from dpshift.release.rows import Rows
-from dpshift.tabular.evaluation import HeldOut
-from dpshift.tabular.fit import Roles, TrainingSet
-from dpshift.tabular.labels import Place, Target, persons_of
+from dpshift.release.inputs import InputSpec
+from dpshift.release.rows import PrivateRows
+from dpshift.release.tables.labelled import (
+    ColumnRoles,
+    HeldOutTable,
+    LabelSpec,
+    Place,
+    TrainingTable,
+    persons_of,
+)
+from dpshift.release.tables.spec import TableSpec
 
 BUCKETS = 2048
 
@@ -28,11 +34,11 @@ BUCKETS = 2048
 class Source(NamedTuple):
     """`unit` is what a person is called, if rows have them. `table` is what they came from."""
 
-    rows: Rows
+    rows: PrivateRows
     unit: str | None
-    intake: Intake
+    intake: InputSpec
     test: tuple[Inputs, np.ndarray] | None
-    table: TrainingSet | None = None
+    table: TrainingTable | None = None
 
     @property
     def clip_norm(self) -> float:
@@ -51,27 +57,27 @@ class Source(NamedTuple):
 def of_table(
     path: Path,
     test: Path | None,
-    roles: Roles,
+    roles: ColumnRoles,
     dialect: Dialect,
     buckets: int,
     accepted: Collection[str] = (),
 ) -> Source:
     """Its knots are the public bounds alone, so reading costs no budget."""
-    data = TrainingSet.read(path, roles, dialect)
-    held_out = None if test is None else HeldOut.read(test, data, dialect, accepted)
-    reading = TableReading(data.dialect, dataclasses.replace(data.featurizer, buckets=buckets))
+    data = TrainingTable.read(path, roles, dialect)
+    held_out = None if test is None else HeldOutTable.read(test, data, dialect, accepted)
+    reading = TableSpec(data.dialect, dataclasses.replace(data.featurizer, buckets=buckets))
     x = reading.rows(data.columns)
     return Source(
-        Rows(x, data.labels, data.units),
+        PrivateRows(x, data.labels, data.units),
         roles.unit,
-        Intake(x.shape[1:], x.dtype, reading),
+        InputSpec(x.shape[1:], x.dtype, reading),
         None if held_out is None else (reading.rows(held_out.columns), held_out.labels),
         data,
     )
 
 
 def of_arrays(
-    path: Path, test: Path | None, target: Target, label: str, unit: str | None
+    path: Path, test: Path | None, target: LabelSpec, label: str, unit: str | None
 ) -> Source:
     def labelled(path: Path) -> tuple[Inputs, np.ndarray]:
         x = arrays.read_inputs(path)
@@ -85,15 +91,18 @@ def of_arrays(
             f"{path}: {', '.join(unused)} is not used; if it holds person ids, name it with --unit",
             stacklevel=2,
         )
-    intake, held_out = Intake.of(x), None if test is None else labelled(test)
+    intake, held_out = InputSpec.of(x), None if test is None else labelled(test)
     person = "person" if ids == arrays.UNITS else ids
     return Source(
-        Rows(x, y, units), person, intake, held_out and (intake.rows(held_out[0]), held_out[1])
+        PrivateRows(x, y, units),
+        person,
+        intake,
+        held_out and (intake.rows(held_out[0]), held_out[1]),
     )
 
 
 def of_images(
-    root: Path, test: Path | None, target: Target, unit: str | None, layout: Layout
+    root: Path, test: Path | None, target: LabelSpec, unit: str | None, layout: Layout
 ) -> Source:
     def labelled(root: Path, paths: list[Path]) -> tuple[Inputs, np.ndarray]:
         y = target.numbers_of(*folder_cells(root, paths, 0))
@@ -104,7 +113,7 @@ def of_images(
     units = Units(len(paths)) if unit is None else persons_of(*folder_cells(root, paths, 1))
     held_out = None if test is None else labelled(test, images.list_images(test))
     x, y = labelled(root, paths)
-    return Source(Rows(x, y, units), unit, Intake.of(x), held_out)
+    return Source(PrivateRows(x, y, units), unit, InputSpec.of(x), held_out)
 
 
 def array_cells(path: Path, name: str, count: int) -> tuple[np.ndarray, Place]:

@@ -15,13 +15,13 @@ from dpshift.checks import DpshiftError
 from dpshift.margin.fit import cautions
 from dpshift.privacy import keys
 from dpshift.privacy.search import COMPOSITION, Search
-from dpshift.release import architectures, journal, scoring
-from dpshift.release.account import CHACHA, THREEFRY, Account, Selection
-from dpshift.release.candidates import Candidate, Grid, Optimizer, momentum_sgd
-from dpshift.release.intake import Intake
+from dpshift.release import architectures, journal, network_model, tuning
+from dpshift.release.account import CHACHA, THREEFRY, Account, Candidate, Selection
+from dpshift.release.inputs import InputSpec
 from dpshift.release.journal import Journal
-from dpshift.release.model import ReleasedModel, classes_of, traced
-from dpshift.release.rows import Label, Rows, declared
+from dpshift.release.network_model import ReleasedModel, classes_of, traced
+from dpshift.release.rows import Label, PrivateRows, declared_classes
+from dpshift.release.tuning import CandidateGrid, Optimizer, momentum_sgd
 from dpshift.training.network import Model
 from dpshift.training.objective import Augment, Loss, check_labels, cross_entropy
 from dpshift.training.problem import Problem, StackedRun
@@ -47,7 +47,7 @@ def release_model(
     learning_rate: float | Sequence[float] | None = None,
     clip_norm: float | Sequence[float] = 1.0,
     optimizer: Optimizer | None = None,
-    score: scoring.Score = "auto",
+    score: tuning.Score = "auto",
     loss: Loss = cross_entropy,
     augment: Augment | None = None,
     multiplicity: int = 1,
@@ -90,15 +90,15 @@ def release_model(
     epochs = checks.number("epochs", epochs, above=0)
     if unit is not None and units is None:
         raise DpshiftError("unit only names a person; pass each row's id as units")
-    grid = Grid.checked(learning_rate, clip_norm, batch_size, optimizer)
-    classes = None if classes is None else declared(classes)
-    rows = Rows.checked(data, units, classes)
-    intake = Intake.of(rows.x)
+    grid = CandidateGrid.checked(learning_rate, clip_norm, batch_size, optimizer)
+    classes = None if classes is None else declared_classes(classes)
+    rows = PrivateRows.checked(data, units, classes)
+    intake = InputSpec.of(rows.x)
     _, _, output = traced(model, intake)
     classes = _classes(classes, output, loss, rows.y)
     held_out = 0
     if len(grid) > 1:
-        score = scoring.checked(score, len(classes) if classes else None, output, rows.y)
+        score = tuning.checked_score(score, len(classes) if classes else None, output, rows.y)
         if (held_out := round(_HELD_OUT_SHARE * rows.units.count)) == 0:
             raise DpshiftError(f"{rows.units} are too few to tune on; give each setting one value")
     person = None if units is None else unit or "person"
@@ -124,7 +124,7 @@ def release_model(
         "batch size": grid.batch_sizes,
         "clip norm": grid.clip_norms,
         "learning rate": grid.learning_rates,
-        "score": scoring.name(score) if held_out else None,
+        "score": tuning.score_name(score) if held_out else None,
         "plans": [repr(candidate.plan) for candidate in candidates],
         "way of searching": trials.search.way,
     }
@@ -146,7 +146,9 @@ def release_model(
     assert record.best is not None
     selection = None
     if record.score is not None:
-        selection = Selection(held_out, trials.search.score_mu, scoring.name(score), record.score)
+        selection = Selection(
+            held_out, trials.search.score_mu, tuning.score_name(score), record.score
+        )
     account = Account.of(candidates, record.trials[record.best], selection, trials.generator)
     weights = (trained.network, trained.variables)
     return ReleasedModel(account, architectures.described(model), intake, classes, weights)
@@ -176,14 +178,14 @@ class _Trials:
     candidates: list[Candidate]
     optimizer: Optimizer | None
     options: dict[str, Any]
-    score: scoring.Score
+    score: tuning.Score
     on_progress: Callable[[float], None] | None
     generator: str = CHACHA
 
     def __post_init__(self) -> None:
         self.search = Search(tuple(candidate.plan for candidate in self.candidates))
 
-    def best(self, rows: Rows, record: Journal) -> Trained:
+    def best(self, rows: PrivateRows, record: Journal) -> Trained:
         """Runs those that `record` still lacks."""
         held_out = rows.of_units(record.held_out) if record.held_out.any() else None
         training = rows.of_units(~record.held_out) if held_out else rows
@@ -192,14 +194,16 @@ class _Trials:
         for trial in range(record.done, len(record.trials)):
             trained, score = self._run(training, record, trial), None
             if held_out and not trained.diverged:
-                outputs = scoring.separate_outputs(trained.network, trained.variables, held_out.x)
-                score = scoring.noisy(self.score, outputs, held_out, self.search.score_mu)
+                outputs = network_model.separate_outputs(
+                    trained.network, trained.variables, held_out.x
+                )
+                score = tuning.noisy_score(self.score, outputs, held_out, self.search.score_mu)
             if record.finish_trial(score):
                 best = trained
         assert best
         return best
 
-    def _run(self, rows: Rows, record: Journal, trial: int) -> Trained:
+    def _run(self, rows: PrivateRows, record: Journal, trial: int) -> Trained:
         plan, rate = self.candidates[record.trials[trial]]
         optimizer: Any = self.optimizer or momentum_sgd
         settings = {}

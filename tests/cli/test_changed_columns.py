@@ -15,7 +15,8 @@ from dpshift.margin.model import LinearModel
 from dpshift.privacy import keys
 from dpshift.privacy.accounting import gaussian_mu
 from dpshift.privacy.ledger import Charge
-from dpshift.tabular import fit, profile
+from dpshift.release import table_model
+from dpshift.release.tables import profile
 
 LABEL = "--label sick --classes no,yes --epsilon 1"
 
@@ -195,7 +196,7 @@ def no_classifier(monkeypatch):
             (Charge("all", options["mu"]),),
         )
 
-    monkeypatch.setattr(fit, "fit_linear", blank)
+    monkeypatch.setattr(table_model, "fit_linear", blank)
 
 
 @pytest.mark.usefixtures("no_classifier")

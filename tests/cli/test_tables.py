@@ -11,9 +11,9 @@ from sklearn import metrics
 from dpshift.cli import main
 from dpshift.data.readers.delimited import Dialect
 from dpshift.privacy import keys
-from dpshift.tabular import fit
-from dpshift.tabular.evaluation import HeldOut
-from dpshift.tabular.labels import Target
+from dpshift.release import table_model
+from dpshift.release.tables import labelled
+from dpshift.release.tables.labelled import HeldOutTable, LabelSpec
 
 FIT = "fit train.csv --label sick --classes no,yes --epsilon 2 --out model"
 HEADER = ["year", "dose", "town", "note", "who", "sick"]
@@ -163,10 +163,10 @@ def test_no_error_quotes_a_private_cell(run, command, rows, flags, place):
 
 def test_a_test_file_with_the_training_file_s_persons_is_pointed_out():
     write("test.csv", [HEADER, *TEST, TRAIN[0]])
-    roles = fit.Roles(Target("sick", ("no", "yes")), unit="who")
-    training = fit.TrainingSet.read(Path("train.csv"), roles, Dialect())
+    roles = labelled.ColumnRoles(LabelSpec("sick", ("no", "yes")), unit="who")
+    training = labelled.TrainingTable.read(Path("train.csv"), roles, Dialect())
     with pytest.warns(UserWarning, match="shares persons with the training file"):
-        HeldOut.read(Path("test.csv"), training, Dialect())
+        HeldOutTable.read(Path("test.csv"), training, Dialect())
 
 
 def test_three_classes_without_a_header_and_as_spreadsheet_text(run):
@@ -247,7 +247,7 @@ def test_a_rare_class_moves_the_threshold_and_a_flag_undoes_it(run):
     ],
 )
 def test_bad_input_gets_one_line_before_anything_is_spent(line, message, run, monkeypatch):
-    monkeypatch.setattr(fit, "fit_table", lambda *_, **__: pytest.fail("training started"))
+    monkeypatch.setattr(table_model, "fit_table", lambda *_, **__: pytest.fail("training started"))
     write("narrow.csv", [row[1:] for row in [HEADER, *TEST[:2]]])
     for name, person in (("blank.csv", " "), ("cased.csv", "P0")):
         write(name, [HEADER, TRAIN[0], [*TRAIN[1][:4], person, "no"]])

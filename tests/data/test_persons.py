@@ -7,11 +7,10 @@ import pytest
 from dpshift import Dataset, DpshiftError, Split, load_dataset
 from dpshift.data.readers.delimited import Dialect
 from dpshift.release import sources
-from dpshift.release.rows import Rows
-from dpshift.tabular.fit import Roles, TrainingSet
-from dpshift.tabular.labels import Target
+from dpshift.release.rows import PrivateRows
+from dpshift.release.tables.labelled import ColumnRoles, LabelSpec, TrainingTable
 
-TARGET = Target("y", ("0", "1"))
+TARGET = LabelSpec("y", ("0", "1"))
 OTHERS = [f"q{number}" for number in range(38)]
 X, Y = np.random.default_rng(0).normal(size=(40, 1)), np.arange(40) % 2
 
@@ -22,9 +21,11 @@ def in_study(path, **options):
 
 
 READERS = {
-    "fit": lambda csv, npz, ids: TrainingSet.read(csv, Roles(TARGET, "p"), Dialect()).units.index,
+    "fit": lambda csv, npz, ids: (
+        TrainingTable.read(csv, ColumnRoles(TARGET, "p"), Dialect()).units.index
+    ),
     "train": lambda csv, npz, ids: sources.of_arrays(npz, None, TARGET, "y", None).rows.units.index,
-    "release_model": lambda csv, npz, ids: Rows.checked((X, Y), ids, None).units.index,
+    "release_model": lambda csv, npz, ids: PrivateRows.checked((X, Y), ids, None).units.index,
     "study table": lambda csv, npz, ids: in_study(csv, label="y", unit="p"),
     "study arrays": lambda csv, npz, ids: in_study(npz),
     "Split": lambda csv, npz, ids: Split(X, Y, units=ids).units,
@@ -77,5 +78,5 @@ def test_named_persons_are_the_same_in_every_split():
 
 def test_an_undeclared_label_is_not_quoted():
     with pytest.raises(DpshiftError, match=r"^the label of row 1 is not among classes") as refusal:
-        Rows.checked((X[:2], ["no", "rare disease"]), None, ("no", "yes"))
+        PrivateRows.checked((X[:2], ["no", "rare disease"]), None, ("no", "yes"))
     assert "rare" not in str(refusal.value)

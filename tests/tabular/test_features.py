@@ -4,14 +4,14 @@ import numpy as np
 import pytest
 
 from dpshift.data.readers.delimited import Dialect, read_table
-from dpshift.tabular.features import Featurizer
+from dpshift.release.tables.encoder import TableEncoder
 
 
 @pytest.fixture
 def similarity(tmp_path):
     def product(first, second, kind="auto", knots=(0, 0)):
         (tmp_path / "t.tsv").write_text(f"a\tb\n{first}\tx\n{second}\tx", encoding="utf-8")
-        featurizer = Featurizer(("a",), (kind,), np.array([knots], float))
+        featurizer = TableEncoder(("a",), (kind,), np.array([knots], float))
         table = read_table(tmp_path / "t.tsv", ["a"], Dialect())
         rows = featurizer.transform(featurizer.parse(table)).toarray()
         return rows[0] @ rows[1]

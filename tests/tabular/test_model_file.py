@@ -7,9 +7,9 @@ import pytest
 from dpshift.checks import DpshiftError
 from dpshift.data.readers.delimited import Dialect
 from dpshift.privacy.units import Units
-from dpshift.tabular import model_file
-from dpshift.tabular.model import checked_columns, read_like
-from dpshift.tabular.profile import Profile
+from dpshift.release import table_model
+from dpshift.release.tables.profile import Profile
+from dpshift.release.tables.spec import checked_columns, read_like
 
 # Made-up weights, and the probabilities that format version 1 gives for them. Never regenerate
 # these: if the test fails, the change breaks users' model files and needs a new version.
@@ -18,20 +18,20 @@ RECORD = json.loads(MODEL.read_bytes())
 
 
 def test_a_version_1_file_predicts_what_it_always_did(tmp_path):
-    model = model_file.load(MODEL)
+    model = table_model.load(MODEL)
     table = read_like(ROWS, model.featurizer.names, Dialect(), model.dialect)
     predicted, probabilities = model.predict(model.featurizer.parse(table))
     expected = table.columns["expected"].astype(float)
     assert probabilities[:, 1] == pytest.approx(expected, abs=1e-6)
     assert predicted.tolist() == (expected > 1 / (1 + math.e)).tolist()  # the cut is -1
-    model_file.save(tmp_path / "again", model)
+    table_model.save(tmp_path / "again", model)
     again = json.loads((tmp_path / "again").read_bytes())
     assert "number of units is public" in again.pop("neighbours")  # for readers; never loaded
     assert again | {"dpshift_version": None} == RECORD | {"dpshift_version": None}
 
 
 def test_version_1_keeps_its_rules_for_cells(tmp_path):
-    model = model_file.load(MODEL)
+    model = table_model.load(MODEL)
     (tmp_path / "t.csv").write_text("any,code,note\n12 kg,x,x\n8/14/13,x,x\n$-5,x,x")
     table = read_like(tmp_path / "t.csv", model.featurizer.names, Dialect(), model.dialect)
     with pytest.warns(UserWarning, match="words in place of numbers"):
@@ -48,7 +48,7 @@ def test_a_file_in_unicode_does_not_inherit_the_training_file_s_encoding(tmp_pat
 
 @pytest.mark.filterwarnings("error")
 def test_a_version_2_file_predicts_and_notices_what_it_always_did(tmp_path):
-    model = model_file.load(path := MODEL.with_stem("version_2"))
+    model = table_model.load(path := MODEL.with_stem("version_2"))
     table = read_like(ROWS.with_stem("version_2"), model.featurizer.names, Dialect(), model.dialect)
     columns = checked_columns(table, model.featurizer, model.profile)
     expected = table.columns["expected"].astype(float)
@@ -56,7 +56,7 @@ def test_a_version_2_file_predicts_and_notices_what_it_always_did(tmp_path):
     # The stored profile is that of these very rows.
     found = Profile.exact(model.featurizer, columns, Units(len(expected)))
     assert found.shares == pytest.approx(model.profile.shares)
-    model_file.save(tmp_path / "again", model)
+    table_model.save(tmp_path / "again", model)
     again, stored = (json.loads(file.read_bytes()) for file in (tmp_path / "again", path))
     assert (again["profile"], again["format_version"]) == (stored["profile"], 2)
 
@@ -90,4 +90,4 @@ def test_a_file_that_cannot_be_trusted_is_refused(content, message, tmp_path):
     raw = content if isinstance(content, bytes) else json.dumps(RECORD | content).encode()
     (tmp_path / "model").write_bytes(raw)
     with pytest.raises(DpshiftError, match=message):
-        model_file.load(tmp_path / "model")
+        table_model.load(tmp_path / "model")

@@ -12,9 +12,10 @@ from dpshift.data.readers.delimited import Dialect
 from dpshift.privacy import noise
 from dpshift.privacy.accounting import gaussian_mu
 from dpshift.privacy.units import Units
-from dpshift.tabular import model_file, profile, quantiles
-from dpshift.tabular.fit import Roles, TrainingSet, fit_table
-from dpshift.tabular.labels import Target
+from dpshift.release import table_model
+from dpshift.release.table_model import fit_table
+from dpshift.release.tables import profile, quantiles
+from dpshift.release.tables.labelled import ColumnRoles, LabelSpec, TrainingTable
 
 HOSTILE = [
     ["1e308", "-1e308", "1e-320"],
@@ -38,8 +39,8 @@ def training_set(path, victim_rows, unit):
             ]
             writer.writerow([*cells, f"person{person}", random.choice(["no", "yes"])])
         writer.writerows([*cells, "victim", "yes"] for cells in victim_rows)
-    roles = Roles(Target("label", ("no", "yes")), unit=unit, drop=["who"])
-    return TrainingSet.read(path, roles, Dialect())
+    roles = ColumnRoles(LabelSpec("label", ("no", "yes")), unit=unit, drop=["who"])
+    return TrainingTable.read(path, roles, Dialect())
 
 
 NEIGHBOURS = [*(([cells], None) for cells in HOSTILE), (HOSTILE * 20, "who")]
@@ -107,7 +108,7 @@ def test_the_file_shows_nothing_of_a_person(tmp_path):
         model = fit_table(training_set(tmp_path / "t.csv", rows, "who"), epsilon=4, delta=1e-5)
         assert model.ledger.mu == pytest.approx(gaussian_mu(4, 1e-5))
         assert "histograms" in model.ledger.charges[0].purpose
-        model_file.save(tmp_path / "model", model)
+        table_model.save(tmp_path / "model", model)
         text = (tmp_path / "model").read_text()
         assert not [word for word in ("secretword", "victim", "person1") if word in text]
         record = json.loads(text)

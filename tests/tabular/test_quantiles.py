@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from dpshift.privacy.units import Units
-from dpshift.tabular import quantiles
+from dpshift.release.tables import quantiles
 
 RANKS = (np.arange(quantiles.KNOTS) + 0.5) / quantiles.KNOTS
 

@@ -1,27 +1,118 @@
-"""The model file: JSON that holds the guarantee, public input and noisy numbers, and no more."""
+"""A fitted table classifier, and how it reads new tables."""
 
 import dataclasses
 import json
 import math
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 
 from dpshift import checks
 from dpshift.checks import DpshiftError
+from dpshift.data.readers.columns import Column
 from dpshift.data.readers.delimited import Dialect
 from dpshift.data.readers.files import read_bytes
+from dpshift.margin.fit import fit_linear
 from dpshift.margin.model import LinearModel
-from dpshift.privacy.guarantee import Guarantee
+from dpshift.privacy import keys
+from dpshift.privacy.accounting import gaussian_mu
+from dpshift.privacy.guarantee import Guarantee, unit_name
 from dpshift.privacy.ledger import Charge, Ledger
+from dpshift.release.tables import profile, quantiles
+from dpshift.release.tables.encoder import TableEncoder
+from dpshift.release.tables.labelled import LabelSpec, TrainingTable
+from dpshift.release.tables.profile import Profile
+from dpshift.release.tables.spec import _array, _texts, reading_from, reading_record
 from dpshift.storage.files import write_text
-from dpshift.tabular.features import CELL_RULES, KINDS, Featurizer
-from dpshift.tabular.labels import Target
-from dpshift.tabular.model import SEED, TableModel
-from dpshift.tabular.profile import SLOTS, Profile
-from dpshift.tabular.quantiles import KNOTS
 from dpshift.version import __version__
+
+SEED = "anyone who knows or finds the seed; fit without --seed to release"
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class TableModel:
+    """Everything here is public input or is covered by the ledger's guarantee.
+
+    Attributes:
+      dialect: that of the training file.
+      seeded: whether the noise came from a seed, so that the ledger's epsilon is infinite.
+      profile: None if the table was too small for one, or the model is older than they are.
+    """
+
+    target: LabelSpec
+    dialect: Dialect
+    featurizer: TableEncoder
+    linear: LinearModel
+    ledger: Ledger
+    seeded: bool
+    profile: Profile | None = None
+
+    def predict(self, columns: list[Column]) -> tuple[np.ndarray, np.ndarray]:
+        """Each row's number among `target.outcomes`, and the probability of each outcome."""
+        features = self.featurizer.transform(columns)
+        return self.linear.predict(features), self.linear.probabilities(features)
+
+
+_LITTLE_SHARE, _MUCH_SHARE = 0.02, 0.1  # of mu squared, for the profile
+
+
+def fit_table(
+    data: TrainingTable,
+    *,
+    epsilon: float,
+    delta: float,
+    seed: int | None = None,
+    options: Mapping[str, Any] | None = None,
+) -> TableModel:
+    """`options` go to `fit_linear`."""
+    mu = gaussian_mu(epsilon, delta)
+    knots_key, classifier_key, profile_key = jax.random.split(keys.key_from(seed), 3)
+    featurizer, charges = _with_private_knots(knots_key, data, mu)
+    little, much = (mu * math.sqrt(share) for share in (_LITTLE_SHARE, _MUCH_SHARE))
+    found = None
+    if price := profile.mu_to_spend(data.units.count, len(data.columns), little=little, much=much):
+        found = Profile.private(profile_key, featurizer, data.columns, data.units, price)
+        charges.append(Charge(profile.PURPOSE, price))
+    linear = fit_linear(
+        classifier_key,
+        featurizer.transform(data.columns),
+        data.labels,
+        classes=len(data.roles.target.outcomes),
+        mu=math.sqrt(mu**2 - sum(charge.mu**2 for charge in charges)),
+        units=data.units,
+        rescale_columns=False,
+        **options or {},
+    )
+    unit = unit_name(data.roles.unit)
+    ledger = Ledger.of([*charges, *linear.charges], epsilon=epsilon, delta=delta, unit=unit)
+    ledger = ledger if seed is None else ledger.without_covering(SEED)
+    return TableModel(
+        data.roles.target, data.dialect, featurizer, linear, ledger, seed is not None, found
+    )
+
+
+def _with_private_knots(
+    key: jax.Array, data: TrainingTable, mu: float
+) -> tuple[TableEncoder, list[Charge]]:
+    featurizer = data.featurizer
+    # Any column may hold numbers: knowing which do would take a look at the rows.
+    unknown = [
+        index
+        for index, kind in enumerate(featurizer.kinds)
+        if kind == "auto" and not featurizer.knots[index].any()
+    ]
+    share = quantiles.budget_share(mu, data.units.count, len(unknown))
+    if not share:
+        return featurizer, []
+    charge = Charge("histograms of the numbers in each column", mu * math.sqrt(share))
+    values = [data.columns[index].numbers[data.columns[index].codes] for index in unknown]
+    knots = featurizer.knots.copy()
+    knots[unknown] = quantiles.private_knots(key, values, data.units, charge.mu)
+    return dataclasses.replace(featurizer, knots=knots), [charge]
+
 
 FORMAT, FORMAT_VERSION = "dpshift table model", 2
 
@@ -86,46 +177,8 @@ def _damaged(path: Path, problem: object) -> DpshiftError:
     return DpshiftError(f"{path} is a damaged model file ({problem}); copy it again")
 
 
-def reading_record(
-    dialect: Dialect, featurizer: Featurizer, profile: Profile | None
-) -> dict[str, Any]:
-    """How a model reads tables. One of version 1 has neither `cell_rules` nor `profile`."""
-    record = {
-        "dialect": dataclasses.asdict(dialect),
-        "columns": featurizer.names,
-        "kinds": featurizer.kinds,
-        "buckets": featurizer.buckets,
-        "knots": featurizer.knots.tolist(),
-    }
-    if featurizer.cell_rules == 1:
-        return record
-    stored = profile and {"stddev": profile.stddev, "shares": profile.shares.tolist()}
-    return record | {"cell_rules": featurizer.cell_rules, "profile": stored}
-
-
-def reading_from(record: dict[str, Any]) -> tuple[Dialect, Featurizer, Profile | None]:
-    """How a stored model reads tables. A damaged record raises one of Python's own errors."""
-    layout = record["dialect"]
-    dialect = Dialect(**layout | {"columns": layout["columns"] and _texts(layout, "columns")})
-    names, kinds = _texts(record, "columns"), _texts(record, "kinds")
-    if len(kinds) != len(names) or not set(kinds) <= set(KINDS):
-        raise ValueError("its kinds do not match its columns")
-    knots = _array(record, "knots", (len(names), KNOTS))
-    if (knots[:, 1:] < knots[:, :-1]).any():
-        raise ValueError("its knots are out of order")
-    buckets = checks.integer("buckets", record["buckets"], at_least=1)
-    rules = checks.integer(
-        "cell_rules", record.get("cell_rules", 1), at_least=1, at_most=CELL_RULES
-    )
-    profile = None
-    if stored := rules > 1 and record["profile"]:
-        stddev = checks.number("the profile's stddev", stored["stddev"], above=0)
-        profile = Profile(_array(stored, "shares", (len(names), SLOTS)), stddev)
-    return dialect, Featurizer(names, kinds, knots, buckets, rules), profile
-
-
 def _from_record(record: dict[str, Any]) -> TableModel:
-    target = Target(**record["target"] | {"classes": _texts(record["target"], "classes")})
+    target = LabelSpec(**record["target"] | {"classes": _texts(record["target"], "classes")})
     dialect, featurizer, profile = reading_from(record)
     scores = 1 if len(target.outcomes) == 2 else len(target.outcomes)
     charges = tuple(Charge(**charge) for charge in record["ledger"])
@@ -142,17 +195,3 @@ def _from_record(record: dict[str, Any]) -> TableModel:
     else:
         ledger = Ledger(Guarantee(**stated), charges)
     return TableModel(target, dialect, featurizer, linear, ledger, seeded, profile)
-
-
-def _texts(record: dict[str, Any], field: str) -> tuple[str, ...]:
-    texts = record[field]
-    if not (isinstance(texts, list) and texts and all(isinstance(text, str) for text in texts)):
-        raise ValueError(f"{field} is not a list of names")
-    return tuple(texts)
-
-
-def _array(record: dict[str, Any], field: str, shape: tuple[int, ...]) -> np.ndarray:
-    array = np.array(record[field], np.float64)
-    if array.shape != shape or not np.isfinite(array).all():
-        raise ValueError(f"{field} is not {' x '.join(map(str, shape))} finite numbers")
-    return array

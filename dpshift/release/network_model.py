@@ -14,15 +14,24 @@ from scipy import special
 
 from dpshift import checks, limits
 from dpshift.checks import DpshiftError
+from dpshift.data.lazy import Inputs
 from dpshift.privacy.guarantee import Guarantee
-from dpshift.release import architectures, rows, scoring
-from dpshift.release.account import Account
-from dpshift.release.intake import Intake
-from dpshift.release.profiling import Fee
+from dpshift.release import architectures, rows, table_model
+from dpshift.release.account import Account, ProfileBudget
+from dpshift.release.inputs import InputSpec
 from dpshift.storage import archive
-from dpshift.tabular import model_file
 from dpshift.training import network as networks
 from dpshift.training.network import Model, Network
+from dpshift.training.trained import batched_outputs
+
+
+@dataclasses.dataclass(frozen=True)
+class _RowByRow:
+    network: Network
+
+    def __call__(self, variables: Any, x: jax.Array, key: jax.Array | None) -> jax.Array:
+        return jax.vmap(lambda row: self.network.of_one(variables, row))(x)
+
 
 FORMAT, FORMAT_VERSION = "dpshift released model", 2
 
@@ -40,11 +49,11 @@ class ReleasedModel:
 
     account: Account
     architecture: dict[str, Any]
-    intake: Intake
+    intake: InputSpec
     classes: tuple[rows.Label, ...] | None
     weights: tuple[Network, dict[str, Any]] | None
     threshold: float | None = None
-    fee: Fee | None = None
+    fee: ProfileBudget | None = None
 
     def __repr__(self) -> str:
         return f"<released {self.architecture['name']}: {self.guarantee}>"
@@ -79,7 +88,7 @@ class ReleasedModel:
 
         `accept` lists the columns of a table that may have another form than in training.
         """
-        return scoring.separate_outputs(*self._weights(), self.intake.rows(x, accept))
+        return separate_outputs(*self._weights(), self.intake.rows(x, accept))
 
     def predict(self, x: Any, *, accept: Collection[str] = ()) -> np.ndarray:
         """Each row's class."""
@@ -120,7 +129,7 @@ def classified(
     """Each row's class number, and the probability of each class."""
     if model.classes is None:
         raise DpshiftError("this model has its own loss and no classes; in Python, use its outputs")
-    probabilities = special.softmax(scoring.as_logits(model.outputs(x, accept=accept)), axis=1)
+    probabilities = special.softmax(as_logits(model.outputs(x, accept=accept)), axis=1)
     if model.threshold is None:
         return probabilities.argmax(axis=1), probabilities
     return (probabilities[:, 1] >= model.threshold).astype(int), probabilities
@@ -141,7 +150,7 @@ def load_model(path: str | os.PathLike[str], *, model: Model | None = None) -> R
     path = Path(path).expanduser()
     if is_model(path):
         _check_size(path)
-    elif path.is_file() and model_file.is_model(path):
+    elif path.is_file() and table_model.is_model(path):
         raise DpshiftError(f"{path} is from `dpshift fit`; use it with `dpshift predict`")
     try:
         stored = archive.load(path, FORMAT, FORMAT_VERSION)
@@ -162,7 +171,7 @@ def load_model(path: str | os.PathLike[str], *, model: Model | None = None) -> R
     return dataclasses.replace(released, weights=(network, variables))
 
 
-def traced(model: Model, intake: Intake) -> tuple[Network, Any, jax.ShapeDtypeStruct]:
+def traced(model: Model, intake: InputSpec) -> tuple[Network, Any, jax.ShapeDtypeStruct]:
     """A model's structure, the shapes of its variables, and the shape of one row's output."""
     found = []
 
@@ -202,7 +211,7 @@ def _check_arrays(arrays: dict[str, np.ndarray]) -> None:
 
 
 def _without_weights(header: dict[str, Any]) -> ReleasedModel:
-    classes = None if header["classes"] is None else rows.declared(header["classes"])
+    classes = None if header["classes"] is None else rows.declared_classes(header["classes"])
     if (threshold := header["threshold"]) is not None:
         checks.number("threshold", threshold, above=0, below=1)
         if len(classes or ()) != 2:
@@ -210,7 +219,10 @@ def _without_weights(header: dict[str, Any]) -> ReleasedModel:
     architecture = {name: header["model"][name] for name in ("name", "arguments")}
     parts = header.get("parts") or {}
     account = Account.from_record(header | parts.get("training", {}))
-    intake, fee = Intake.from_record(header["inputs"]), Fee(**parts["profile"]) if parts else None
+    intake, fee = (
+        InputSpec.from_record(header["inputs"]),
+        ProfileBudget(**parts["profile"]) if parts else None,
+    )
     released = ReleasedModel(account, architecture, intake, classes, None, threshold, fee)
     if bool(fee) != bool(intake.table and intake.table.profile):
         raise ValueError("its profile and what it cost do not go together")
@@ -236,3 +248,14 @@ def _blaming(path: Path) -> Iterator[None]:
 
 def _damaged(path: Path, problem: object) -> DpshiftError:
     return DpshiftError(f"{path} is a damaged {FORMAT} ({problem}); restore a copy")
+
+
+def separate_outputs(network: Network, variables: Any, x: Inputs) -> np.ndarray:
+    """Each row alone, as in training. A model that mixes a batch would let one move many scores."""
+    return batched_outputs(Network(_RowByRow(network)), variables, x)
+
+
+def as_logits(outputs: np.ndarray) -> np.ndarray:
+    """One for each class. A single output is the logit of the second of two."""
+    logits = np.asarray(outputs, float).reshape(len(outputs), np.prod(outputs.shape[1:], dtype=int))
+    return np.hstack([np.zeros_like(logits), logits]) if logits.shape[1] == 1 else logits

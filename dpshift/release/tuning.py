@@ -4,15 +4,21 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 
 from dpshift import checks
 from dpshift.checks import DpshiftError
+from dpshift.privacy import keys, scores
 from dpshift.privacy.plan import Plan, steps_for
 from dpshift.privacy.search import Search
+from dpshift.release.account import MOST_CANDIDATES, Candidate
+from dpshift.release.network_model import as_logits
+from dpshift.release.rows import PrivateRows
 
 _MOMENTUM = 0.9
 _BATCHES_AN_EPOCH, _SMALLEST_BATCH, _LARGEST_BATCH = 25, 256, 4096
@@ -20,22 +26,14 @@ _BATCHES_AN_EPOCH, _SMALLEST_BATCH, _LARGEST_BATCH = 25, 256, 4096
 # three tuned CNNs have 0.05 to 0.12.
 _DRIFT = 0.1
 _LONGEST_STEP = 0.4  # learning rate times clip norm; with little noise, longer steps overshoot
-MOST_CANDIDATES = 100
 
 Optimizer: TypeAlias = (
     Callable[[float], optax.GradientTransformation] | optax.GradientTransformation
 )
 
 
-class Candidate(NamedTuple):
-    """`learning_rate` is None where the user's optimiser came with its own."""
-
-    plan: Plan
-    learning_rate: float | None
-
-
 @dataclasses.dataclass(frozen=True)
-class Grid:
+class CandidateGrid:
     """The values to try of each setting. None stands for the default."""
 
     learning_rates: tuple[float | None, ...]
@@ -44,7 +42,9 @@ class Grid:
     optimizer: Optimizer | None
 
     @classmethod
-    def checked(cls, learning_rate: Any, clip_norm: Any, batch_size: Any, optimizer: Any) -> "Grid":
+    def checked(
+        cls, learning_rate: Any, clip_norm: Any, batch_size: Any, optimizer: Any
+    ) -> "CandidateGrid":
         if hasattr(optimizer, "update"):
             if learning_rate is not None:
                 raise DpshiftError(
@@ -112,3 +112,47 @@ def _usual_rate(plan: Plan) -> float:
     stddev = plan.noise_multiplier * plan.clip_norm
     drift_at_one = stddev * math.sqrt(plan.steps) / (plan.batch_size * (1 - _MOMENTUM))
     return float(f"{min(_DRIFT / drift_at_one, _LONGEST_STEP / plan.clip_norm):.3g}")
+
+
+SCORES = ("auto", "accuracy", "auc")
+# A name, or a function from one example's output and label to a merit between 0 and 1.
+Score = str | Callable[[jax.Array, jax.Array], jax.Array]
+
+
+def checked_score(
+    score: Score, classes: int | None, output: jax.ShapeDtypeStruct, y: np.ndarray
+) -> Score:
+    """`output` is the model's for one example. "auto" becomes the score that it stands for."""
+    if callable(score):
+        merit = jax.eval_shape(score, output, np.zeros_like(y[0]))
+        if getattr(merit, "shape", None) != ():
+            raise DpshiftError("score must return one number from 0 to 1, for one example")
+        return score
+    checks.one_of("score", score, SCORES)
+    if classes is None:
+        raise DpshiftError(
+            "tuning with your own loss needs classes, or as score a function from one example's "
+            "output and label to a merit between 0 and 1"
+        )
+    if score == "auc" and classes > 2:
+        raise DpshiftError("the score auc needs two classes; use accuracy")
+    # Accuracy cannot tell candidates apart where a class is rare, and whether one is, is private.
+    return score if score != "auto" else "auc" if classes == 2 else "accuracy"
+
+
+def score_name(score: Score) -> str:
+    return "merit" if callable(score) else score
+
+
+def noisy_score(score: Score, outputs: np.ndarray, rows: PrivateRows, mu: float) -> float:
+    key = keys.secret_key()
+    if callable(score):
+        # Under `vmap` a row's merit cannot depend on any other row.
+        merits = np.asarray(jax.vmap(score)(jax.device_put(outputs), jnp.asarray(rows.y)))
+    elif score == "auc":
+        with np.errstate(invalid="ignore"):
+            log_odds = np.diff(as_logits(outputs))[:, 0]
+        return scores.noisy_auc(key, log_odds, rows.y, rows.units, mu)
+    else:
+        merits = as_logits(outputs).argmax(axis=1) == rows.y
+    return float(scores.noisy_mean(key, merits, rows.units, mu))

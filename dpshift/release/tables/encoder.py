@@ -1,4 +1,4 @@
-"""Cells to features. A row's features depend on that row and on the `Featurizer` alone.
+"""Cells to features. A row's features depend on that row and on the `TableEncoder` alone.
 
 Model files depend on every constant and rule here: a change needs a new format version.
 """
@@ -44,7 +44,7 @@ class _Tokens(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Featurizer:
+class TableEncoder:
     """Features are a few waves of each column's rank, then the hash buckets that all share.
 
     Attributes:

@@ -16,7 +16,7 @@ from dpshift.data.readers.cells import MISSING
 from dpshift.data.readers.columns import Column
 from dpshift.privacy import noise
 from dpshift.privacy.units import Units
-from dpshift.tabular.features import Featurizer, stable_hash, words_of
+from dpshift.release.tables.encoder import TableEncoder, stable_hash, words_of
 
 # A cell fills one slot: for a blank, for a number, or by its hashed words. A number also fills one
 # of the SIZES, by its sign and power of two.
@@ -46,7 +46,7 @@ class Profile:
     def private(
         cls,
         key: jax.Array,
-        featurizer: Featurizer,
+        featurizer: TableEncoder,
         columns: Sequence[Column],
         units: Units,
         mu: float,
@@ -57,7 +57,7 @@ class Profile:
         return cls._of(noisy * scale, units, scale / (mu * units.count))
 
     @classmethod
-    def exact(cls, featurizer: Featurizer, columns: Sequence[Column], units: Units) -> Self:
+    def exact(cls, featurizer: TableEncoder, columns: Sequence[Column], units: Units) -> Self:
         """To check a test file before anything is spent. It must never be saved."""
         return cls._of(_totals(featurizer, columns, units), units, _WANTED_NOISE)
 
@@ -71,7 +71,7 @@ def is_vague(profile: Profile | None) -> bool:
     return profile is None or profile.stddev > VAGUE
 
 
-def price(unit_count: int, column_count: int, *, little: float, much: float) -> float:
+def mu_to_spend(unit_count: int, column_count: int, *, little: float, much: float) -> float:
     """The mu to spend, at most `much`, from public numbers alone. Zero where nothing would show."""
     noise_at_mu_1 = math.sqrt(column_count) / unit_count
     if noise_at_mu_1 > _USELESS_NOISE * much:
@@ -106,7 +106,7 @@ def _gist(column: Column, cell: int, kind: str) -> str:
     return f"script\n{usual.isascii() or unicodedata.name(usual, '').partition(' ')[0]}"
 
 
-def _totals(featurizer: Featurizer, columns: Sequence[Column], units: Units) -> np.ndarray:
+def _totals(featurizer: TableEncoder, columns: Sequence[Column], units: Units) -> np.ndarray:
     weights, totals = units.counted(1), []
     for name, kind, column in zip(featurizer.names, featurizer.kinds, columns, strict=True):
         slots, sizes = slots_of(name, kind, column)

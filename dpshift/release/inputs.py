@@ -3,9 +3,9 @@
 import dataclasses
 import math
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import jax
 import numpy as np
@@ -14,32 +14,20 @@ from dpshift import checks, limits
 from dpshift.checks import DpshiftError
 from dpshift.data.lazy import Inputs
 from dpshift.data.readers import arrays, images
-from dpshift.data.readers.columns import Column
 from dpshift.data.readers.delimited import Dialect
 from dpshift.data.readers.images import Layout
 from dpshift.release import rows
-from dpshift.tabular import model_file
-from dpshift.tabular.features import Featurizer
-from dpshift.tabular.model import checked_columns, point_out_skipped, read_like
-from dpshift.tabular.profile import Profile
-
-
-class TableReading(NamedTuple):
-    dialect: Dialect
-    featurizer: Featurizer
-    profile: Profile | None = None
-
-    def rows(self, columns: Sequence[Column]) -> Inputs:
-        return rows.as_inputs(self.featurizer.transform(columns))
+from dpshift.release.tables import spec
+from dpshift.release.tables.spec import TableSpec, checked_columns, read_like, warn_of_skipped_lines
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Intake:
+class InputSpec:
     """The shape and type of one row, and for a model of a table, how cells become such rows."""
 
     shape: tuple[int, ...]
     dtype: np.dtype
-    table: TableReading | None = None
+    table: TableSpec | None = None
 
     @classmethod
     def of(cls, x: Inputs) -> Self:
@@ -87,14 +75,14 @@ class Intake:
         if self.table:
             dialect, featurizer, profile = self.table
             table = read_like(path, featurizer.names, Dialect(), dialect)
-            point_out_skipped(table)
+            warn_of_skipped_lines(table)
             return self.table.rows(checked_columns(table, featurizer, profile, accepted))
         if images.holds_images(path):
             return images.read_pixels(images.list_images(path), self.layout)
         return arrays.read_inputs(path, self.dtype)
 
     def as_record(self) -> dict[str, Any]:
-        table = self.table and model_file.reading_record(*self.table)
+        table = self.table and spec.reading_record(*self.table)
         return {"shape": self.shape, "dtype": self.dtype.name, "table": table}
 
     @classmethod
@@ -103,7 +91,7 @@ class Intake:
         limits.ROW_VALUES.check("its input", math.prod(shape))
         if (dtype := np.dtype(record["dtype"])).kind not in "fiubV":
             raise ValueError(f"its inputs are {dtype}")
-        table = record["table"] and TableReading(*model_file.reading_from(record["table"]))
+        table = record["table"] and TableSpec(*spec.reading_from(record["table"]))
         if table and shape != (table.featurizer.size,):
             raise ValueError("its columns do not match its inputs")
         return cls(shape, dtype, table)

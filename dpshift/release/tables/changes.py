@@ -15,8 +15,8 @@ from dpshift.checks import DpshiftError
 from dpshift.data.readers.cells import MISSING, fold
 from dpshift.data.readers.columns import Column
 from dpshift.data.readers.delimited import Table
-from dpshift.tabular.features import Featurizer
-from dpshift.tabular.profile import (
+from dpshift.release.tables.encoder import TableEncoder
+from dpshift.release.tables.profile import (
     BLANK,
     HEIGHTS,
     NUMBER,
@@ -54,7 +54,7 @@ class _Change(NamedTuple):
 
 def check(
     table: Table,
-    featurizer: Featurizer,
+    featurizer: TableEncoder,
     columns: Sequence[Column],
     profile: Profile | None,
     accepted: Collection[str] = (),
@@ -89,7 +89,7 @@ def check(
 
 
 def doubtful_rows(
-    featurizer: Featurizer, columns: Sequence[Column], profile: Profile | None
+    featurizer: TableEncoder, columns: Sequence[Column], profile: Profile | None
 ) -> np.ndarray:
     """Rows like a line of units: only words where there were numbers, or nothing anywhere."""
     numeric = np.array([_is_numeric(featurizer, i, profile) for i in range(len(columns))])
@@ -115,7 +115,7 @@ def _is_grave(change: _Change) -> bool:
     return change.is_certain and change.rows.mean() > 0.5
 
 
-def _is_numeric(featurizer: Featurizer, index: int, profile: Profile | None) -> bool:
+def _is_numeric(featurizer: TableEncoder, index: int, profile: Profile | None) -> bool:
     """Whether training had numbers in the column, and no words to speak of."""
     if profile is None:
         return bool(featurizer.knots[index, 0] < featurizer.knots[index, -1])
@@ -128,7 +128,11 @@ class _Comparison:
     """One column's new cells beside its shares in training."""
 
     def __init__(
-        self, featurizer: Featurizer, index: int, columns: Sequence[Column], profile: Profile | None
+        self,
+        featurizer: TableEncoder,
+        index: int,
+        columns: Sequence[Column],
+        profile: Profile | None,
     ) -> None:
         self._column = column = columns[index]
         slots, sizes = slots_of(featurizer.names[index], featurizer.kinds[index], column)

@@ -1,0 +1,190 @@
+"""The columns that are not features: each row's class, and whose row it is."""
+
+import dataclasses
+import functools
+import warnings
+from collections.abc import Callable, Collection, Container, Sequence
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+
+from dpshift.checks import DpshiftError
+from dpshift.data.persons import person_numbers
+from dpshift.data.readers.cells import distinct, fold, identity
+from dpshift.data.readers.columns import Column
+from dpshift.data.readers.delimited import Dialect, Table, read_table
+from dpshift.data.readers.totals import refuse_totals
+from dpshift.privacy.units import Units
+from dpshift.release.tables import quantiles
+from dpshift.release.tables.encoder import TableEncoder
+from dpshift.release.tables.profile import Profile
+from dpshift.release.tables.spec import checked_columns, read_like
+
+# From a row's number to where its cell is, for a message. It never quotes the cell.
+Place = Callable[[int], str]
+
+
+@dataclasses.dataclass(frozen=True)
+class LabelSpec:
+    """The label column and its classes, which the user declares: the data must not reveal them."""
+
+    column: str
+    classes: tuple[str, ...]
+    positive: str | None = None
+
+    def __post_init__(self) -> None:
+        keys = [identity(name) for name in self.classes]
+        if len(keys) < 2 or len(set(keys)) < len(keys) or "" in keys:
+            raise DpshiftError(
+                "--classes must list two or more different labels, as in --classes no,yes, "
+                f"not {','.join(self.classes)!r}"
+            )
+        if self.positive is not None and identity(self.positive) not in keys:
+            raise DpshiftError(
+                f"--positive {self.positive!r} is not among --classes {','.join(self.classes)}"
+            )
+        if _as_class(self.column, keys) in keys:  # a private row would pass for the header
+            raise DpshiftError(
+                f"--label {self.column!r} is also a class; give the name of the label's column, "
+                "and name the columns with --columns if the file has no header"
+            )
+
+    @property
+    def outcomes(self) -> tuple[str, ...]:
+        """What the model predicts, by class number. Of two, the second is the positive one."""
+        if self.positive is None:
+            return self.classes
+        others = list(self.classes)
+        positive = others.pop([identity(name) for name in others].index(identity(self.positive)))
+        return (others[0] if len(others) == 1 else f"not {positive}", positive)
+
+    def class_numbers(self, table: Table) -> np.ndarray:
+        return self.numbers_of(*_cells(table, self.column))
+
+    def numbers_of(self, cells: np.ndarray, place: Place) -> np.ndarray:
+        known = {identity(name): number for number, name in enumerate(self.classes)}
+        if self.positive is not None:
+            known = {key: int(key == identity(self.positive)) for key in known}
+        codes, labels = distinct(cells)
+        numbers = np.array([known.get(_as_class(label, known), -1) for label in labels])[codes]
+        if (numbers < 0).any():
+            raise DpshiftError(
+                f"{place(int(numbers.argmin()))}: the label is not among --classes "
+                f"{','.join(self.classes)}; correct or remove the row, or add the class"
+            )
+        return numbers
+
+
+def _as_class(label: str, known: Container[str]) -> str:
+    """A final dot is ignored, unless a class has one."""
+    key = identity(label)
+    return key if key in known else identity(key.removesuffix("."))
+
+
+def _cells(table: Table, column: str) -> tuple[np.ndarray, Place]:
+    return table.columns[fold(column)], functools.partial(table.place, column=fold(column))
+
+
+def read_units(table: Table, column: str | None) -> Units:
+    return Units(len(table.line_numbers)) if column is None else persons_of(*_cells(table, column))
+
+
+def person_ids(table: Table, column: str | None) -> frozenset[str]:
+    """To compare two tables' persons by. Empty if the table has no such column."""
+    return frozenset(map(identity, set(table.columns.get(fold(column or ""), ()))))
+
+
+def persons_of(cells: np.ndarray, place: Place) -> Units:
+    return Units.of_persons(person_numbers(cells, "--unit", place))
+
+
+@dataclasses.dataclass(frozen=True)
+class ColumnRoles:
+    """What the user says about the columns. All of it is public."""
+
+    target: LabelSpec
+    unit: str | None = None
+    text: Sequence[str] = ()
+    categorical: Sequence[str] = ()
+    drop: Sequence[str] = ()
+    bounds: Sequence[tuple[str, float, float]] = ()
+
+    def by_column(self) -> dict[str, str]:
+        """The flag that names each column, by folded name."""
+        named = {
+            "label": [self.target.column],
+            "unit": [] if self.unit is None else [self.unit],
+            "text": self.text,
+            "categorical": self.categorical,
+            "drop": self.drop,
+            "bounds": [name for name, _, _ in self.bounds],
+        }
+        roles: dict[str, str] = {}
+        for role, names in named.items():
+            for name in names:
+                if not fold(name):
+                    raise DpshiftError(f"--{role} has a blank column name; name a column")
+                if role == "bounds" and roles.get(fold(name)) == role:
+                    raise DpshiftError(f"--bounds names {name!r} twice; keep one range")
+                earlier = roles.setdefault(fold(name), role)
+                if earlier != role and (earlier, role) != ("unit", "drop"):
+                    raise DpshiftError(f"--{earlier} and --{role} both name {name!r}; keep one")
+        return roles
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class TrainingTable:
+    """A table that passed every check. Nothing has been spent on it; its knots are the bounds."""
+
+    roles: ColumnRoles
+    dialect: Dialect
+    featurizer: TableEncoder
+    columns: list[Column]
+    labels: np.ndarray
+    units: Units
+    person_ids: frozenset[str] = frozenset()
+
+    @classmethod
+    def read(cls, path: Path, roles: ColumnRoles, dialect: Dialect) -> Self:
+        role = roles.by_column()
+        table = read_table(path, role, dialect, at_least=2)
+        refuse_totals(table)
+        names = sorted(n for n in table.columns if role.get(n) not in ("label", "unit", "drop"))
+        if not names:
+            raise DpshiftError(f"{path} has no column left to learn from; keep at least one")
+        kinds = [role[n] if role.get(n) in ("text", "categorical") else "auto" for n in names]
+        knots = np.zeros((len(names), quantiles.KNOTS))
+        for name, low, high in roles.bounds:
+            knots[names.index(fold(name))] = np.linspace(low, high, quantiles.KNOTS)
+        featurizer = TableEncoder(tuple(names), tuple(kinds), knots)
+        labels, units = roles.target.class_numbers(table), read_units(table, roles.unit)
+        columns, ids = featurizer.parse(table), person_ids(table, roles.unit)
+        return cls(roles, table.dialect, featurizer, columns, labels, units, ids)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class HeldOutTable:
+    """A test table that passed every check."""
+
+    columns: list[Column]
+    labels: np.ndarray
+
+    @classmethod
+    def read(
+        cls, path: Path, training: TrainingTable, given: Dialect, accepted: Collection[str] = ()
+    ) -> Self:
+        target, featurizer = training.roles.target, training.featurizer
+        # This file may have a header, and be in Unicode.
+        given = dataclasses.replace(given, columns=None, encoding=None)
+        table = read_like(path, [target.column, *featurizer.names], given, training.dialect)
+        refuse_totals(table)
+        labels = target.class_numbers(table)
+        if training.person_ids & person_ids(table, training.roles.unit):
+            warnings.warn(
+                f"{path} shares persons with the training file, so its figures are not those for "
+                "new persons; split the rows by person to get these",
+                stacklevel=2,
+            )
+        profile = Profile.exact(featurizer, training.columns, training.units)
+        return cls(checked_columns(table, featurizer, profile, accepted), labels)
