@@ -32,10 +32,10 @@ if TYPE_CHECKING:
     from dpshift.report.page import write_report as write_report
     from dpshift.report.shift.verdict import verdicts as verdicts
     from dpshift.shifts.corruptions import corrupt as corrupt
-    from dpshift.studies.defaults import default_config as default_config
+    from dpshift.studies.base import Scenario as Scenario
+    from dpshift.studies.config import default_config as default_config
     from dpshift.studies.merge import load_results as load_results
-    from dpshift.studies.pipeline import run_study as run_study
-    from dpshift.studies.scenario import Scenario as Scenario
+    from dpshift.studies.run import run_study as run_study
     from dpshift.training.corrections import label_shift_correction as label_shift_correction
     from dpshift.training.corrections import retrain_last_layer as retrain_last_layer
     from dpshift.training.private_step import PrivateStep as PrivateStep
@@ -49,7 +49,7 @@ _MODULES = {
     "Dataset": "data.dataset",
     "Plan": "privacy.plan",
     "PrivateStep": "training.private_step",
-    "Scenario": "studies.scenario",
+    "Scenario": "studies.base",
     "ShiftedSet": "data.dataset",
     "Split": "data.dataset",
     "StackedRun": "training.problem",
@@ -58,7 +58,7 @@ _MODULES = {
     "clipped_grad_sum": "privacy.clipping",
     "clipping_routes": "privacy.clipping",
     "corrupt": "shifts.corruptions",
-    "default_config": "studies.defaults",
+    "default_config": "studies.config",
     "epsilon": "privacy.accounting",
     "jl_project": "margin.projection",
     "label_shift_correction": "training.corrections",
@@ -71,7 +71,7 @@ _MODULES = {
     "release_model": "release",
     "retrain_last_layer": "training.corrections",
     "run_audit": "audit",
-    "run_study": "studies.pipeline",
+    "run_study": "studies.run",
     "secret_key": "privacy.keys",
     "total_variation": "privacy.accounting",
     "train": "training.train",

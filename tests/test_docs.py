@@ -13,8 +13,8 @@ import dpshift
 from dpshift import limits
 from dpshift.cli import main
 from dpshift.studies import config
-from dpshift.studies.methods import METHODS
 from dpshift.studies.registry import STUDIES
+from dpshift.studies.shift.methods import METHODS
 
 ROOT = Path(__file__).parents[1]
 PATHS = {path.name: path for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}

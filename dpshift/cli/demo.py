@@ -30,7 +30,8 @@ def run(command: str, argv: Sequence[str]) -> None:
     arguments.require(values, "out")
 
     from dpshift.report import page
-    from dpshift.studies import execution, journal, pipeline
+    from dpshift.studies import journal, plan
+    from dpshift.studies.run import execute
 
     compile_cache.enable()
     folder = Path(values.out).expanduser()
@@ -39,11 +40,11 @@ def run(command: str, argv: Sequence[str]) -> None:
     for path in (folder, *(folder / name for name in _SETTINGS)):
         page.refuse_foreign(path)
     studies = {
-        name: pipeline.prepare({"study": name} | settings, folder / name)
+        name: plan.prepare({"study": name} | settings, folder / name)
         for name, settings in _SETTINGS.items()
     }
     for number, (name, study) in enumerate(studies.items(), start=1):
         print(f"[{number}/{len(studies)}] {name}: {len(study.runs)} runs", file=sys.stderr)
         with progress.showing(name) as on_progress:
-            execution.execute(study, on_progress)
+            execute(study, on_progress)
     report.publish([folder])

@@ -9,11 +9,11 @@ from dpshift.cli.report import aligned
 from dpshift.privacy.guarantee import unit_name
 from dpshift.report.parts import epsilon_text
 from dpshift.studies import timing
-from dpshift.studies.execution import Prepared
-from dpshift.studies.shift_run import ShiftRun
+from dpshift.studies.plan import PreparedStudy
+from dpshift.studies.shift.run import ShiftRun
 
 
-def show(study: Prepared, stack_size: int | None) -> None:
+def show(study: PreparedStudy, stack_size: int | None) -> None:
     config, runs = study.record["config"], study.runs
     print(f"{config['study']} on {study.record['data']['name']}: {len(runs):,} runs", flush=True)
     networks = [run.source for run in runs if isinstance(run.source, ShiftRun)]

@@ -56,10 +56,11 @@ def run(command: str, argv: Sequence[str]) -> None:
         arguments.require(values, "out")
 
     from dpshift.report import page
-    from dpshift.studies import config, execution, pipeline
-    from dpshift.studies.schedule import Layout
+    from dpshift.studies import config, plan
+    from dpshift.studies.run import execute, finished_runs
+    from dpshift.studies.schedule import Parallelism
 
-    layout = Layout(values.split, checks.parse_number(values.stack_size))
+    layout = Parallelism(values.split, checks.parse_number(values.stack_size))
     compile_cache.enable()
     if not values.dry_run:
         cluster.join(values)  # before a config file can start JAX
@@ -73,17 +74,17 @@ def run(command: str, argv: Sequence[str]) -> None:
         raise DpshiftError(f"this config is for `dpshift {settings['study']}`, not {command}")
     if values.out:
         page.refuse_foreign(Path(values.out).expanduser())
-    study = pipeline.prepare(settings, values.out or None, is_dry=values.dry_run)
+    study = plan.prepare(settings, values.out or None, is_dry=values.dry_run)
     if values.dry_run:
         from dpshift.cli import dry_run
 
         dry_run.show(study, layout.stack_size)
         return
-    finished = f", of which {n} have finished" if (n := execution.finished_runs(study)) else ""
+    finished = f", of which {n} have finished" if (n := finished_runs(study)) else ""
     name = study.record["data"]["name"]
     print(f"{command} on {name}: {len(study.runs)} runs{finished}", file=sys.stderr)
     with progress.showing(command) as on_progress:
-        results = execution.execute(study, on_progress, layout, cluster.leave)
+        results = execute(study, on_progress, layout, cluster.leave)
     if not results.is_complete and layout.split == "runs":
         print(
             "This worker has done its share, and the last to finish writes the report. If one was "

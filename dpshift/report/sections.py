@@ -10,7 +10,7 @@ from dpshift.report.figures import Plot
 from dpshift.report.parts import Table, terms
 from dpshift.report.shift import notes
 from dpshift.studies import metrics
-from dpshift.studies.store import Results
+from dpshift.studies.results import Results
 
 
 class Section(NamedTuple):

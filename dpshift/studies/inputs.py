@@ -1,16 +1,18 @@
 """From a config to the rows that a study reads."""
 
 import dataclasses
-from typing import Any
+import hashlib
+from typing import Any, NamedTuple
 
+import numpy as np
 from ml_collections import ConfigDict
 
 from dpshift.data import load_dataset
 from dpshift.data.dataset import Dataset, Split, changed_sets
 from dpshift.data.options import DataOptions
 from dpshift.models.features import FeatureExtractor
-from dpshift.studies.scenario import Scenario
-from dpshift.studies.seeding import rng_for
+from dpshift.privacy.units import Units
+from dpshift.studies.base import Scenario, rng_for
 
 
 def load_folds(config: ConfigDict, own: Dataset | None) -> list[Dataset]:
@@ -42,14 +44,14 @@ def load_folds(config: ConfigDict, own: Dataset | None) -> list[Dataset]:
 
 
 @dataclasses.dataclass(frozen=True)
-class Featuriser:
+class PretrainedInputs:
     """Puts pretrained features in place of images, where the config asks for them."""
 
     extractor: FeatureExtractor | None
     about: str = ""
 
     @classmethod
-    def of(cls, config: ConfigDict) -> "Featuriser":
+    def of(cls, config: ConfigDict) -> "PretrainedInputs":
         model, size = config.features.model, config.features.size
         if not model:
             return cls(None)
@@ -75,3 +77,30 @@ class Featuriser:
             return scenario
         tests = changed_sets(scenario.tests, self._split)
         return dataclasses.replace(scenario, dataset=self.dataset(scenario.dataset), tests=tests)
+
+
+PROTECTED = ("person", "row")
+
+
+class Protected(NamedTuple):
+    """`person` is what one is called, and None where rows are protected."""
+
+    units: Units
+    person: str | None = None
+
+
+def protected(config: ConfigDict, split: Split) -> Protected:
+    if split.units is None or config.protect == "row":
+        return Protected(Units(len(split)))
+    return Protected(Units.of_persons(split.units), config.data.unit or "person")
+
+
+def person_facts(config: ConfigDict, train: Split) -> dict[str, Any]:
+    """What the record says of the persons in the training rows."""
+    if train.units is None:
+        return {}
+    found: dict[str, Any] = {"rows_per_person": int(np.unique_counts(train.units).counts.max())}
+    if config.protect == "person":
+        found["persons"] = len(np.unique(train.units))
+        found["persons_fingerprint"] = hashlib.sha256(train.units.tobytes()).hexdigest()[:16]
+    return found

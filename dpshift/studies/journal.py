@@ -5,17 +5,19 @@ import gzip
 import hashlib
 import json
 import re
+import tempfile
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from dpshift.checks import DpshiftError
 from dpshift.storage import files
-from dpshift.studies import store
+from dpshift.studies import config as configs
+from dpshift.studies import results, store
+from dpshift.studies.base import PlannedRun, Row
 from dpshift.studies.config import flatten
-from dpshift.studies.metrics import Row
-from dpshift.studies.runs import Run
+from dpshift.studies.shift import fingerprints
 
 FOLDER = "finished-runs"
 PERSONS = "who is protected"
@@ -62,7 +64,7 @@ def digest(record: dict[str, Any]) -> str:
     return _short([identity(record), record["own_parts"]])
 
 
-def _path(folder: Path, study: str, number: int, run: Run, suffix: str = _ROWS) -> Path:
+def _path(folder: Path, study: str, number: int, run: PlannedRun, suffix: str = _ROWS) -> Path:
     """Neither another study, nor a release that orders its runs otherwise, will find this file."""
     return folder / FOLDER / f"{study}-{number}-{_short([run.label, run.settings])}{suffix}"
 
@@ -79,11 +81,13 @@ def holds_work(folder: Path) -> bool:
     return record_path(folder).is_file() and any(saved)
 
 
-def checkpoint_path(folder: Path, record: dict[str, Any], number: int, run: Run) -> Path:
+def checkpoint_path(folder: Path, record: dict[str, Any], number: int, run: PlannedRun) -> Path:
     return _path(folder, digest(record), number, run, _CHECKPOINT)
 
 
-def add(folder: Path, record: dict[str, Any], number: int, run: Run, rows: list[Row]) -> None:
+def add(
+    folder: Path, record: dict[str, Any], number: int, run: PlannedRun, rows: list[Row]
+) -> None:
     if not record_path(folder).exists():
         begin(folder, record)
     text = json.dumps(rows, default=lambda number: number.item())
@@ -99,16 +103,18 @@ def _rows(path: Path) -> list[Row] | None:
         return None
 
 
-def finished(folder: Path, record: dict[str, Any], runs: Sequence[Run]) -> dict[int, list[Row]]:
+def finished(
+    folder: Path, record: dict[str, Any], runs: Sequence[PlannedRun]
+) -> dict[int, list[Row]]:
     """The rows of each of `runs` that is in the journal, by its place."""
     study = digest(record)
     found = {number: _rows(_path(folder, study, number, run)) for number, run in enumerate(runs)}
     return {number: rows for number, rows in found.items() if rows is not None}
 
 
-def results(record: dict[str, Any], rows: dict[int, list[Row]]) -> store.Results:
+def as_results(record: dict[str, Any], rows: dict[int, list[Row]]) -> results.Results:
     table = store.as_table([row for number in sorted(rows) for row in rows[number]])
-    return store.Results(table, record | {"runs_done": len(rows)})
+    return results.Results(table, record | {"runs_done": len(rows)})
 
 
 def remove(folder: Path) -> None:
@@ -124,11 +130,11 @@ def holds_a_study(folder: Path) -> bool:
     return (folder / store.CONFIG).is_file() or holds_work(folder)
 
 
-def load(folder: Path) -> store.Results:
+def load(folder: Path) -> results.Results:
     """A folder's whole results if it has them, and otherwise all the runs that have finished."""
     stored = folder / store.CONFIG
     if not holds_work(folder) or (
-        stored.is_file() and store.is_complete(store.read_record(stored))
+        stored.is_file() and results.is_complete(store.read_record(stored))
     ):
         return store.load(folder)
     record = store.read_record(record_path(folder))
@@ -137,4 +143,74 @@ def load(folder: Path) -> store.Results:
     kept = {number: rows for number, rows in found.items() if rows is not None}
     if not kept:
         raise DpshiftError(f"no run in {folder} has finished yet; let its study go on")
-    return results(record, kept)
+    return as_results(record, kept)
+
+
+_ANOTHER = "choose another folder, or delete that one"
+
+
+def make_folder(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise DpshiftError(
+            f"cannot write to the folder {folder} ({error.strerror}); choose another"
+        ) from error
+
+
+def check_folder(folder: Path, record: dict[str, Any]) -> bool:
+    """Refuses a folder with another study's results, and says whether it holds this one's whole."""
+    refuse_foreign(folder)
+    paths = [folder / store.CONFIG] * (folder / store.CONFIG).is_file()
+    paths += [record_path(folder)] * holds_work(folder)
+    if not paths and (folder / store.RESULTS).is_file():
+        raise DpshiftError(f"{folder} holds someone else's {store.RESULTS}; choose another folder")
+    records = [store.read_record(path) for path in paths]
+    for stored in records:
+        old, new = identity(stored), identity(record)
+        # A setting that is newer than the folder was at its default.
+        defaults = configs.flatten(json.loads(configs.defaults_under(new).to_json()))
+        names = ("study", *new, *OPTIONAL)
+        old, new = defaults | old, defaults | new
+        if changed := [name for name in names if old.get(name) != new.get(name)]:
+            raise DpshiftError(f"{folder} holds results that differ in {changed[0]}; {_ANOTHER}")
+        if part := fingerprints.difference(stored, record):
+            raise DpshiftError(f"{folder} holds results that differ in {part}; {_ANOTHER}")
+    return any(map(results.is_complete, records))
+
+
+def finished_results(folder: Path) -> results.Results | None:
+    """Those of a folder that `check` found whole, whichever versions made them, unless damaged."""
+    with contextlib.suppress(DpshiftError, FileNotFoundError):
+        return store.load(folder)
+    return None
+
+
+def _lock(folder: Path, worker: int) -> Path:
+    return folder / FOLDER / f"worker-{worker}.lock"
+
+
+@contextlib.contextmanager
+def writing(folder: Path, worker: int) -> Iterator[None]:
+    """Holds this worker's place. Those of the others are free until `refuse_strangers`."""
+    (folder / FOLDER).mkdir(exist_ok=True)
+    with files.holding(_lock(folder, worker), folder):
+        try:
+            yield
+        finally:
+            own = {_lock(folder, worker), record_path(folder)}
+            if set(own_files(folder)) <= own:
+                remove(folder)
+
+
+def refuse_other_writers(folder: Path, team: Sequence[int]) -> None:
+    """Such as the survivors of an earlier job. One who is alone also clears away drafts."""
+    own = {_lock(folder, worker) for worker in team}
+    for lock in {path for path in own_files(folder) if path.suffix == ".lock"} - own:
+        with files.holding(lock, folder):
+            pass
+    if len(team) == 1:
+        files.remove_drafts(folder / FOLDER, OWN_NAME)
+        for name in (store.RESULTS, store.CONFIG):
+            files.remove_drafts(folder, name)

@@ -8,11 +8,12 @@ from typing import Any
 import pandas as pd
 
 from dpshift.checks import DpshiftError
-from dpshift.studies import corrections, journal, probes, store
+from dpshift.studies import journal, store
 from dpshift.studies.config import flatten
-from dpshift.studies.methods import LEVELS, SETTINGS, TITLES, is_like_erm
 from dpshift.studies.metrics import METRICS
-from dpshift.studies.store import Results
+from dpshift.studies.results import Results
+from dpshift.studies.shift import corrections, fingerprints
+from dpshift.studies.shift.methods import LEVELS, SETTINGS, TITLES, is_like_erm
 
 Folder = str | os.PathLike[str]
 _LISTS = ("seeds", "methods", "corrections")
@@ -67,7 +68,7 @@ def difference(first: Results, second: Results) -> str:
         return differing[0]
     if first.study == "margin" or first.record["format_version"] < 3:
         return "their runs, which cannot be pooled for this study or format"
-    return probes.difference(first.record, second.record)
+    return fingerprints.difference(first.record, second.record)
 
 
 def _identity(results: Results) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from scipy import special, stats
@@ -10,8 +10,8 @@ from scipy import special, stats
 from dpshift import checks
 from dpshift.checks import DpshiftError
 from dpshift.data.dataset import Dataset, Split
+from dpshift.studies.base import Row
 
-Row = dict[str, Any]
 OVER_GROUPS = {
     "train_weighted": "train-weighted",
     "group_mean": "group mean",
@@ -178,3 +178,6 @@ def rarest_classes(split: Split, groups: Sequence[str]) -> list[Row]:
         for name, parts in zip(RAREST, labels, strict=True)
         if parts
     ]
+
+
+NOISY_SCORE = "noisy_score"

@@ -1,21 +1,28 @@
 """Which process and device takes which runs, and which of them train together."""
 
 import collections
+import contextlib
 import dataclasses
 import functools
 import math
+import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent import futures
+from pathlib import Path
 from typing import NamedTuple
 
 import jax
+import numpy as np
+from jax.experimental import multihost_utils
 
 from dpshift import checks
-from dpshift.studies.metrics import Row
-from dpshift.studies.runs import Run
-from dpshift.studies.shift_run import ShiftRun
-from dpshift.training import loop
+from dpshift.checks import DpshiftError
+from dpshift.storage.files import write_text
+from dpshift.studies import journal
+from dpshift.studies.base import PlannedRun, Row
+from dpshift.studies.shift.run import ShiftRun
+from dpshift.training import devices, loop
 from dpshift.training.checkpoint import Checkpoint
 from dpshift.training.kernel import in_this_context
 
@@ -28,7 +35,7 @@ _REPORTS = 200  # of one run's progress in training
 
 
 @dataclasses.dataclass(frozen=True)
-class Layout:
+class Parallelism:
     """How a study uses its hardware, which changes its results by rounding alone."""
 
     split: str | None = None
@@ -42,7 +49,7 @@ class Layout:
             object.__setattr__(self, "stack_size", size)
 
 
-def by_kind(runs: Sequence[Run], numbers: Iterable[int]) -> list[list[int]]:
+def by_kind(runs: Sequence[PlannedRun], numbers: Iterable[int]) -> list[list[int]]:
     """Those runs, in groups that could share a stack."""
     kinds = collections.defaultdict(list)
     for number in numbers:
@@ -51,7 +58,7 @@ def by_kind(runs: Sequence[Run], numbers: Iterable[int]) -> list[list[int]]:
     return list(kinds.values())
 
 
-def deal(runs: Sequence[Run], numbers: Sequence[int], workers: int) -> list[list[int]]:
+def deal(runs: Sequence[PlannedRun], numbers: Sequence[int], workers: int) -> list[list[int]]:
     """Shares of about equal work.
 
     Runs of a kind go out in blocks, to fill stacks. Each worker gets a few, since the work of
@@ -76,7 +83,7 @@ class _StoppedError(Exception):
     pass
 
 
-class Work(NamedTuple):
+class Assignment(NamedTuple):
     """What a process is to do, by places in `runs`.
 
     Attributes:
@@ -86,13 +93,13 @@ class Work(NamedTuple):
         still to come, since the width decides the rounding.
     """
 
-    runs: Sequence[Run]
+    runs: Sequence[PlannedRun]
     numbers: Sequence[int]
     checkpoint: Callable[[int], Checkpoint]
     is_all_left: bool
 
 
-def execute(work: Work, layout: Layout, on_share: OnShare, on_rows: OnRows) -> None:
+def execute(work: Assignment, layout: Parallelism, on_share: OnShare, on_rows: OnRows) -> None:
     """Makes the runs on this process's devices. The callbacks never run at the same time."""
     devices = jax.local_devices()
     if layout.split == "batch" or len(devices) == 1:
@@ -127,7 +134,10 @@ def execute(work: Work, layout: Layout, on_share: OnShare, on_rows: OnRows) -> N
 
 
 def _in_turn(
-    work: Work, stack_size: int | None, devices: Sequence[jax.Device] | None, on_share: OnShare
+    work: Assignment,
+    stack_size: int | None,
+    devices: Sequence[jax.Device] | None,
+    on_share: OnShare,
 ) -> Iterator[tuple[int, list[Row]]]:
     """Runs that gain nothing from a stack keep their order, in which whole seeds finish first."""
     kinds = by_kind(work.runs, range(len(work.runs)) if work.is_all_left else work.numbers)
@@ -146,7 +156,7 @@ def _in_turn(
 
 
 def _stacked(
-    work: Work,
+    work: Assignment,
     of_this_kind: int,
     stack_size: int | None,
     devices: Sequence[jax.Device] | None,
@@ -171,3 +181,41 @@ def _stacked(
         number = numbers[place]
         trained.warn_if_dropped()
         yield number, runs[place].measure(trained, functools.partial(on_share, number))
+
+
+def wait_for_all() -> None:
+    if jax.process_count() > 1 and jax.distributed.is_initialized():
+        multihost_utils.sync_global_devices("study")
+
+
+def workers_sharing(folder: Path | None, study: str, meet: Callable[[], None]) -> list[int]:
+    """The processes that write to this folder. One with a folder of its own works alone.
+
+    `study` is the study's digest, and `meet` returns once every process has called it.
+    """
+    if jax.process_count() == 1 or folder is None:
+        meet()
+        return [jax.process_index()]
+    job = " ".join(os.environ.get(name, "") for name in ("SLURM_JOB_ID", "SLURM_STEP_ID"))
+    cards = [folder / journal.FOLDER / f"worker-{n}.card" for n in range(jax.process_count())]
+    cards[0].parent.mkdir(exist_ok=True)
+    write_text(cards[jax.process_index()], f"{job}\n{study}")
+    meet()
+    found = {}
+    for number, card in enumerate(cards):
+        with contextlib.suppress(FileNotFoundError):  # or gone, if nothing was left to do
+            found[number] = card.read_text().split("\n")
+    team = [number for number, (its_job, _) in found.items() if its_job == job]
+    if any(found[number][1] != study for number in team):
+        raise DpshiftError(
+            f"the workers that write to {folder} differ in their settings or data; give them the "
+            "same, or each a folder of its own"
+        )
+    return sorted({*team, jax.process_index()})
+
+
+def in_lockstep(study: str, is_left: Sequence[bool]) -> np.ndarray:
+    """The runs that the first process has yet to make, which all then make together."""
+    mesh = devices.mesh_of(jax.devices())
+    devices.check_same(mesh, "their settings or data", study)
+    return np.asarray(devices.agreed(mesh, np.array(is_left)))

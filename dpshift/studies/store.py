@@ -1,8 +1,6 @@
 """A study's folder: `results.csv` and `config.json`."""
 
 import csv
-import dataclasses
-import functools
 import importlib.metadata
 import io
 import json
@@ -14,13 +12,13 @@ from typing import Any
 import jax
 import pandas as pd
 
-from dpshift import checks, hardware
+from dpshift import hardware
 from dpshift.checks import DpshiftError
 from dpshift.data.readers.text import decoded_lines
 from dpshift.storage import files
 from dpshift.storage.files import as_text_cell, write_text
-from dpshift.studies import metrics, selection
-from dpshift.studies.methods import MARGIN
+from dpshift.studies.results import Results
+from dpshift.studies.shift.methods import MARGIN
 from dpshift.version import __version__
 
 FORMAT_VERSION = 5
@@ -51,74 +49,6 @@ _SINCE_VERSION = {
 }
 _TEXT = [name for name, kind in COLUMNS.items() if kind == "str"]
 _RECORD_FIELDS = ("config", "data", "model", "about", "runs_done", "runs_planned", "environment")
-
-
-@dataclasses.dataclass(frozen=True)
-class Results:
-    """A study's measurements, one a row, and the record that `config.json` holds."""
-
-    table: pd.DataFrame
-    record: dict[str, Any]
-
-    @property
-    def study(self) -> str:
-        return self.record["config"]["study"]
-
-    @property
-    def verdict_metric(self) -> str:
-        """The score that chooses among settings, and judges robustness."""
-        return self.record.get("verdict_metric", self.record.get("metric", "accuracy"))
-
-    @property
-    def metric(self) -> str:
-        """The one in a report's tables, which is over all rows and rises with quality."""
-        if metrics.is_loss(self.verdict_metric):
-            return self.record.get("metric", "accuracy")
-        return metrics.base_of(self.verdict_metric)
-
-    @property
-    def selection(self) -> str:
-        return self.record["config"].get("selection", "validation")
-
-    @property
-    def tuning(self) -> str:
-        return self.record["config"].get("tuning", "free")
-
-    @functools.cached_property
-    def validated(self) -> pd.DataFrame:
-        """The rows of each method's best settings on the validation rows."""
-        return selection.selected(self.table, self.verdict_metric)
-
-    @functools.cached_property
-    def selected(self) -> pd.DataFrame:
-        """The same, or under oracle selection those that are best on each test set."""
-        if self.selection == "validation":
-            return self.validated
-        return selection.selected(self.table, self.verdict_metric, self.selection)
-
-    def judged(self, verdict_metric: str | None = None, way: str | None = None) -> "Results":
-        """The same measurements under another `verdict_metric` or `selection`."""
-        if self.study == "margin":
-            return self
-        record = self.record
-        if verdict_metric is not None:
-            stored = [name for name in metrics.SCORES if name in set(self.table.metric.unique())]
-            record = record | {
-                "verdict_metric": checks.one_of("stored metric", verdict_metric, stored)
-            }
-        if way is not None:
-            chosen = {"selection": checks.one_of("selection", way, selection.WAYS)}
-            selection.check(way, self.tuning)
-            record = record | {"config": record["config"] | chosen}
-        return Results(self.table, record)
-
-    @property
-    def is_complete(self) -> bool:
-        return is_complete(self.record)
-
-
-def is_complete(record: dict[str, Any]) -> bool:
-    return record["runs_done"] == record["runs_planned"]
 
 
 def as_table(rows: list[dict[str, Any]]) -> pd.DataFrame:

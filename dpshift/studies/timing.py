@@ -12,10 +12,11 @@ from dpshift import hardware
 from dpshift.data import lazy
 from dpshift.data.dataset import Split
 from dpshift.data.lazy import LazyRows
-from dpshift.studies import grid, schedule, shift_scores
-from dpshift.studies.methods import METHODS
-from dpshift.studies.runs import Run
-from dpshift.studies.shift_run import ShiftRun
+from dpshift.studies import schedule
+from dpshift.studies.base import PlannedRun
+from dpshift.studies.shift import grid, scoring
+from dpshift.studies.shift.methods import METHODS
+from dpshift.studies.shift.run import ShiftRun
 from dpshift.training.loop import Stack
 from dpshift.training.trained import Trained
 
@@ -28,7 +29,7 @@ class _EnoughError(Exception):
     pass
 
 
-def seconds(runs: Sequence[Run], stack_size: int | None = None) -> float:
+def seconds(runs: Sequence[PlannedRun], stack_size: int | None = None) -> float:
     """On one device and of all planned epochs, so early stopping shortens it.
 
     Pretrained features are left out.
@@ -53,11 +54,11 @@ def seconds(runs: Sequence[Run], stack_size: int | None = None) -> float:
     if networks:
         a_pass, a_read = _row_seconds(networks[0])
         for run in networks:
-            dataset, tested = run.scenario.dataset, shift_scores.scored_rows(run.scenario)
+            dataset, tested = run.scenario.dataset, scoring.scored_rows(run.scenario)
             held = len(dataset.validation or ())
             watched = held * grid.epochs(run.config, run.point.method) * bool(run.patience)
             total += a_pass * (watched + run.models_scored * (held + tested))
-        total += a_read * sum(map(shift_scores.scored_rows, {run.scenario for run in networks}))
+        total += a_read * sum(map(scoring.scored_rows, {run.scenario for run in networks}))
     return total
 
 
@@ -115,7 +116,7 @@ def _step_seconds(run: ShiftRun, count: int, stack_size: int | None) -> float:
     return spent / steps / stack.width
 
 
-def _other_seconds(runs: Sequence[Run], networks: Sequence[ShiftRun]) -> float:
+def _other_seconds(runs: Sequence[PlannedRun], networks: Sequence[ShiftRun]) -> float:
     if any(run.config.features.model for run in networks[:1]):
         return 0.0  # a linear fit is brief, and timing one would compute every feature
     least = min(runs[-10:], key=lambda run: run.work)

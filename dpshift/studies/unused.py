@@ -7,9 +7,9 @@ from ml_collections import ConfigDict
 
 from dpshift.data.dataset import Dataset
 from dpshift.studies import config as configs
-from dpshift.studies import corrections, grid
-from dpshift.studies.methods import LEVELS, METHODS, SETTINGS, TITLES, is_like_erm
-from dpshift.studies.runs import OwnParts, PlannedStudy
+from dpshift.studies.base import CustomParts, PlannedStudy
+from dpshift.studies.shift import corrections, grid
+from dpshift.studies.shift.methods import LEVELS, METHODS, SETTINGS, TITLES, is_like_erm
 
 # Names of settings, and why nothing reads them. One that ends in a dot stands for its section.
 Unused = Iterator[tuple[list[str], str]]
@@ -22,7 +22,7 @@ _OFF_AT_ZERO = ("train.checkpoints", "train.patience")
 def find(
     given: Mapping[str, Any],
     config: ConfigDict,
-    own: OwnParts,
+    own: CustomParts,
     planned: PlannedStudy,
     dataset: Dataset | None,
 ) -> dict[str, str]:
@@ -59,7 +59,7 @@ def _inputs(config: ConfigDict, dataset: Dataset | None) -> Unused:
         yield ["train.validation_fraction"], "the dataset brings its own validation rows"
 
 
-def _shift(config: ConfigDict, own: OwnParts, planned: PlannedStudy) -> Unused:
+def _shift(config: ConfigDict, own: CustomParts, planned: PlannedStudy) -> Unused:
     networks = [name for name in config.methods if name in METHODS]
     yield from _methods(config, networks)
     for name in corrections.DEFAULTS.keys() - config.corrections:

@@ -9,8 +9,9 @@ import numpy as np
 
 import dpshift
 import meters
-from dpshift.studies import metrics, pipeline, schedule, shift_scores
-from dpshift.studies.runs import Run
+from dpshift.studies import metrics, plan, schedule
+from dpshift.studies.base import PlannedRun
+from dpshift.studies.shift import scoring
 from dpshift.training.problem import Problem
 from dpshift.training.trained import Trained
 from stack_cells import Stacked
@@ -22,13 +23,13 @@ _PRESET = Path(__file__).resolve().parents[2] / "configs" / "cifar10_c.py"
 _TEST_ROWS, _TIMED_ROWS = 10_000, 2_000
 
 
-def _runs() -> list[Run]:
+def _runs() -> list[PlannedRun]:
     """The preset's, on synthetic images of CIFAR-10's size."""
     x, y = WORKLOADS["cifar_cnn"].data
     train, test = dpshift.Split(x, y), dpshift.Split(x[:_TEST_ROWS], y[:_TEST_ROWS])
     config = runpy.run_path(str(_PRESET))["get_config"]().to_dict() | {"study": "covariate"}
     dataset = dpshift.Dataset("synthetic", train, test, [str(number) for number in range(10)])
-    return pipeline.prepare(config, None, dataset).runs
+    return plan.prepare(config, None, dataset).runs
 
 
 def _scoring_seconds_a_row(run: Any) -> float:
@@ -60,7 +61,7 @@ def project(effort: Effort, timed_batches: tuple[int, ...]) -> dict[str, Any]:
         """ERM's few runs are counted at the private rate."""
         batch = max(size for size in timed_batches if size <= run.plan.batch_size)
         held = len(run.scenario.dataset.validation)
-        tested = held + shift_scores.scored_rows(run.scenario)
+        tested = held + scoring.scored_rows(run.scenario)
         scored = run.models_scored * tested + held * run.config.train.epochs
         return run.training_work * seconds_a_row(batch), scored * a_scored_row
 

@@ -9,7 +9,7 @@ import pytest
 
 import dpshift
 from dpshift.cli import main, progress
-from dpshift.studies import pipeline
+from dpshift.studies import run
 
 ROOT = Path(__file__).parents[2]
 EPSILON = "epsilon --sampling_rate 0.01 --steps 100"
@@ -136,7 +136,7 @@ def test_a_printed_noise_multiplier_meets_its_target(capsys):
     ],
 )
 def test_bad_input_gets_one_line_before_any_training(line, message, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(pipeline, "execute", lambda *_: pytest.fail("training started"))
+    monkeypatch.setattr(run, "execute", lambda *_: pytest.fail("training started"))
     monkeypatch.chdir(tmp_path)
     Path("file").touch()
     assert main.run(line.split()) == 2

@@ -6,7 +6,7 @@ import pytest
 from PIL import Image
 
 from dpshift import DpshiftError, load_dataset, run_study
-from dpshift.studies import pipeline
+from dpshift.studies import plan
 
 COUNTS = {0: (60, 22, 21, 45), 1: (12, 12, 6, 6), 2: (15, 15, 7, 7)}
 HEADER = "img_id,img_filename,y,split,place,place_filename"
@@ -118,6 +118,6 @@ def test_the_whole_metadata_table(shared_data, tmp_path):
     ]
     assert all((split.x[:][:, 0, 0, 0] == split.groups).all() for split in splits)
     settings = {"study": "subpopulation", "shift.kind": "resampled", "methods": "erm"}
-    worst = pipeline.prepare(settings, None, data).runs[-1].source.scenario.dataset
+    worst = plan.prepare(settings, None, data).runs[-1].source.scenario.dataset
     assert np.bincount(worst.train.groups).tolist() == [342, 18, 5, 95]
     assert np.bincount(worst.test.groups).tolist() == [642] * 4

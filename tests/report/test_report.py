@@ -15,7 +15,7 @@ from dpshift.report import exports, sections
 from dpshift.report.estimates import Estimate
 from dpshift.report.parts import Table
 from dpshift.report.shift import appendix
-from dpshift.studies import store
+from dpshift.studies import results, store
 
 HOSTILE = ["<script>", "=1+1", r"$\frac{$ & 5%_#|[a](b)"]
 
@@ -100,7 +100,7 @@ def test_a_partial_part_makes_the_whole_partial_in_every_export(folders, tmp_pat
     part = store.load(folders["second"])
     (tmp_path / "part").mkdir()
     kept = part.table[part.table.seed == 2]
-    store.save(tmp_path / "part", store.Results(kept, part.record | {"runs_done": 3}))
+    store.save(tmp_path / "part", results.Results(kept, part.record | {"runs_done": 3}))
     page = dpshift.write_report(folders["first"], tmp_path / "part", out=tmp_path / "out")
     assert "Partial study: 9 of 12 runs. These findings" in page.read_text(encoding="utf-8")
     tables = list((tmp_path / "out/exports").glob("table-*"))

@@ -4,7 +4,7 @@ import pytest
 
 from dpshift.report import sections
 from dpshift.report.shift import gaps
-from dpshift.studies import store
+from dpshift.studies import results, store
 
 PRIVATE = {"noise_multiplier": 1.5, "epsilon": 2.38711, "tv_replace_one": 0.3921, "delta": 1e-5}
 RECORD = {
@@ -91,7 +91,7 @@ def test_a_diverged_seed_is_not_averaged_away():
 @pytest.mark.parametrize("methods", [("erm", "sl"), ("sl",), ("erm",)])
 def test_epsilon_and_tv_stand_beside_every_sigma(methods):
     table = store.as_table([row for method in methods for row in run(method, 0, 0.9, [0.8])])
-    section = sections.describe(store.Results(table, RECORD))
+    section = sections.describe(results.Results(table, RECORD))
     lines = [
         " ".join(line)
         for shown in (section.summary, *section.tables)
@@ -110,11 +110,11 @@ def test_an_unfinished_fold_is_left_out_of_both_methods():
         *run("erm", 0, 1, [0.4], scenario="fold B"),
     ]
     rows += [row | {"metric": "steps"} for row in rows if row["split"] == "train"]
-    section = sections.describe(store.Results(store.as_table(rows), RECORD | {"runs_planned": 4}))
+    section = sections.describe(results.Results(store.as_table(rows), RECORD | {"runs_planned": 4}))
     assert section.summary.rows[1][-2] == "+0.000"
     assert "fold B is unfinished, so scores are of fold A alone." in section.warnings
     # A balanced method can have fewer points on one fold, and a finished study loses none.
-    section = sections.describe(store.Results(store.as_table(rows), RECORD))
+    section = sections.describe(results.Results(store.as_table(rows), RECORD))
     assert section.summary.rows[0][4] == "0.600"
 
 
@@ -122,5 +122,5 @@ def test_the_gap_beside_the_tv_bound_weighs_equal_test_groups_as_in_training():
     train, test = run("sl", 0, 0.9, [0.6], severity=0)
     test |= {"origin": "resampled"}
     rows = [train, test, test | {"metric": "train_weighted_accuracy", "value": 0.88}]
-    tables = sections.describe(store.Results(store.as_table(rows), RECORD)).tables
+    tables = sections.describe(results.Results(store.as_table(rows), RECORD)).tables
     assert tables[0].rows[0][1:] == ("0.900", "0.880", "0.020", "0.393")

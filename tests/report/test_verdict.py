@@ -14,6 +14,7 @@ from dpshift.report import sections
 from dpshift.report.estimates import Estimate
 from dpshift.report.shift import robustness
 from dpshift.studies import store
+from dpshift.studies.results import Results
 
 SEVERITIES = (1, 2, 3, 4, 5)
 
@@ -58,7 +59,7 @@ def planted(rng, rivals, seeds=3, noise=0.004, rows=10_000, metric="accuracy", b
         "runs_done": 1,
         "runs_planned": 1,
     }
-    return store.Results(store.as_table(table), record)
+    return Results(store.as_table(table), record)
 
 
 def verdicts(*arguments, **options):
@@ -155,7 +156,7 @@ def test_a_score_over_classes_is_no_sharper_than_its_rarest_class():
     record = results.record | {"verdict_metric": "auc"}
     rare = table[table.step.isna()].assign(metric="rarest_class_rows", value=10)
     found = [
-        dpshift.verdicts(store.Results(t, record))
+        dpshift.verdicts(Results(t, record))
         for t in (table, pd.concat([table, rare], ignore_index=True))
     ]
     assert [set(f.verdict) for f in found] == [{"more robust"}, {"no detectable difference"}]
@@ -242,6 +243,6 @@ def test_erm_at_a_lower_learning_rate_is_not_called_more_robust():
     settings = {"study": "subpopulation", "shift.severities": 5, "train.epochs": 10}
     settings |= {"methods": "erm,weight_decay", "weight_decay": rival, "seeds": range(10)}
     results = run_study(settings)
-    fast_only = store.Results(results.table.query("method != 'erm+slow'"), results.record)
+    fast_only = Results(results.table.query("method != 'erm+slow'"), results.record)
     assert dpshift.verdicts(fast_only).effective.item() > 0.04
     assert dpshift.verdicts(results).verdict.item() == "no detectable difference"

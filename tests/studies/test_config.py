@@ -6,7 +6,8 @@ import pytest
 
 from dpshift import DpshiftError, default_config
 from dpshift.models import MODELS
-from dpshift.studies import config, grid
+from dpshift.studies import config
+from dpshift.studies.shift import grid
 
 PRESETS = sorted((Path(__file__).parents[2] / "configs").glob("*.py"))
 

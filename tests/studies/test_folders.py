@@ -17,8 +17,9 @@ from dpshift import DpshiftError, Scenario, ShiftedSet, run_study
 from dpshift.cli import main
 from dpshift.report import exports
 from dpshift.report.figures import Plot
-from dpshift.studies import journal, pipeline, probes, store
-from dpshift.studies.runs import OwnParts
+from dpshift.studies import journal, plan, store
+from dpshift.studies.base import CustomParts
+from dpshift.studies.shift import fingerprints
 
 HERE = Path(__file__).parent
 STUDY = {"study": "label", "methods": "erm", "seeds": (0, 1), "data.train_examples": 200}
@@ -209,13 +210,13 @@ def test_runs_from_before_a_change_of_calibration_are_reported_with_the_rest(tmp
 )
 def test_a_part_that_really_changed_is_told_from_one_made_again(part, make, changes, tmp_path):
     def record(**options):
-        return pipeline.prepare(STUDY, tmp_path, own=OwnParts(**{part: make(**options)})).record
+        return plan.prepare(STUDY, tmp_path, own=CustomParts(**{part: make(**options)})).record
 
     first = record()
-    assert not probes.difference(first, record())
+    assert not fingerprints.difference(first, record())
     for change in changes:
-        assert probes.difference(first, record(**change)) == f"the {part} given from Python"
-    assert "cannot be compared" in probes.difference(first | {"probes": {}}, first)
+        assert fingerprints.difference(first, record(**change)) == f"the {part} given from Python"
+    assert "cannot be compared" in fingerprints.difference(first | {"probes": {}}, first)
 
 
 def test_folders_are_pooled_only_if_their_own_parts_agree(tmp_path):

@@ -5,7 +5,8 @@ import pytest
 
 from dpshift import DpshiftError, run_study
 from dpshift.report import sections
-from dpshift.studies import selection, store
+from dpshift.studies import store
+from dpshift.studies.results import selected
 
 
 def chosen(validation_scores):
@@ -23,7 +24,7 @@ def chosen(validation_scores):
         for seed, score in enumerate(scores)
         for split, value in (("validation", score), ("test", rate))
     ]
-    return set(selection.selected(store.as_table(rows), "auc").learning_rate)
+    return set(selected(store.as_table(rows), "auc").learning_rate)
 
 
 def test_the_best_mean_on_validation_rows_wins():

@@ -9,9 +9,11 @@ from sklearn.metrics import roc_auc_score
 import dpshift
 from dpshift.data.dataset import Split
 from dpshift.report import sections
-from dpshift.studies import config, pipeline, store
+from dpshift.studies import config, store
 from dpshift.studies.margin import baselines, comparison, planted
 from dpshift.studies.margin.baselines import BaselineSetting, TrainedGrid
+from dpshift.studies.plan import prepare
+from dpshift.studies.results import Results
 
 # Four steps or fewer are full batches, which keeps the accountant quick.
 COMPARISON = {
@@ -80,7 +82,7 @@ def test_an_average_needs_every_task():
     rows += run("paper", "adult", [0.9, 0.9])
     settings = config.resolve(COMPARISON | {"margin.comparison.tasks": "adult,digits"}).to_dict()
     record = {"config": settings, "data": {"name": "", "train_examples": 9}, "model": ""}
-    results = store.Results(store.as_table(rows), record | {"runs_done": 1, "runs_planned": 2})
+    results = Results(store.as_table(rows), record | {"runs_done": 1, "runs_planned": 2})
     assert list(summary(results).Average[:3]) == ["75.0 ± 7.1", "not run", "70.0 ± 0.0"]
     leads = sections.describe(results).tables[0].rows
     assert leads[:2] == [("Poster", "not run"), ("DP-SGD *", "+5.00, ahead on 1 of 2")]
@@ -107,17 +109,17 @@ def test_real_labels_leave_a_wider_margin_than_shuffled_ones():
 
 
 def test_a_folder_from_before_the_experiments_opens_and_can_be_run_into(tmp_path):
-    study = pipeline.prepare({"study": "margin"}, None)
+    study = prepare({"study": "margin"}, None)
     for name in ("experiment", "outliers", "planted", "comparison"):
         del study.record["config"]["margin"][name]
     run = {"study": "margin", "method": "adaptive_margin", "epsilon": 1, "tv_replace_one": 0.2}
     rows = [run | {"split": "test", "metric": "accuracy", "value": 0.8125}]
-    store.save(tmp_path, store.Results(store.as_table(rows), study.record | {"runs_done": 1}))
+    store.save(tmp_path, Results(store.as_table(rows), study.record | {"runs_done": 1}))
     assert "experiment" not in json.loads((tmp_path / store.CONFIG).read_text())["config"]["margin"]
     assert summary(store.load(tmp_path)).Test.iloc[0] == "0.812"
-    pipeline.prepare({"study": "margin"}, tmp_path)
+    prepare({"study": "margin"}, tmp_path)
     with pytest.raises(dpshift.DpshiftError, match=r"differ in margin\.experiment"):
-        pipeline.prepare({"study": "margin", "margin.experiment": "outliers"}, tmp_path)
+        prepare({"study": "margin", "margin.experiment": "outliers"}, tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -143,5 +145,5 @@ def test_a_folder_from_before_the_experiments_opens_and_can_be_run_into(tmp_path
 )
 def test_a_bad_setting_is_named_before_any_run(experiment, name, value, message):
     with pytest.raises(dpshift.DpshiftError, match=message) as raised:
-        pipeline.prepare({"study": "margin", "margin.experiment": experiment, name: value}, None)
+        prepare({"study": "margin", "margin.experiment": experiment, name: value}, None)
     assert "\n" not in str(raised.value)

@@ -10,12 +10,14 @@ import dpshift
 from dpshift import Dataset, DpshiftError, Split, run_study
 from dpshift.cli import main
 from dpshift.report import sections
-from dpshift.studies import balance, pipeline, selection, timing
+from dpshift.studies import plan, timing
+from dpshift.studies.results import selected
+from dpshift.studies.shift import methods
 from dpshift.training import loop
 
 
 def first_run(settings, **parts):
-    return pipeline.prepare(settings, None, **parts).runs[0].source
+    return plan.prepare(settings, None, **parts).runs[0].source
 
 
 def test_a_sweep_by_epsilon_replaces_the_sigmas_and_batch_sizes_compete_within_it(quick):
@@ -34,7 +36,7 @@ def test_a_sweep_by_epsilon_replaces_the_sigmas_and_batch_sizes_compete_within_i
 def test_each_control_has_one_half_of_dp_sgd_and_claims_no_privacy(quick):
     sl = {"batch_size": 180, "clip_norm": 0.5, "noise_multipliers": 3}
     settings = quick | {"study": "label", "sl": sl, "seeds": 0, "methods": "clip_only,noise_only"}
-    clipped, noised = (run.source for run in pipeline.prepare(settings, None).runs)
+    clipped, noised = (run.source for run in plan.prepare(settings, None).runs)
     assert (clipped.plan.clip_norm, clipped.plan.noise_stddev, clipped.point.unclipped_noise) == (
         0.5,
         0,
@@ -55,7 +57,7 @@ def test_a_control_cannot_tune_its_noise_or_clipping_away(quick):
     results = run_study(quick | settings)
     for way in ("validation", "oracle"):
         assert set(results.judged(way=way).selected.query("method != 'sl'").clip_norm) == {1}
-    alone = selection.selected(results.table.query("method != 'sl'"), "accuracy")
+    alone = selected(results.table.query("method != 'sl'"), "accuracy")
     assert alone.groupby("method").clip_norm.max().to_dict() == {
         "clip_only": 0.001,
         "noise_only": 100,
@@ -64,9 +66,7 @@ def test_a_control_cannot_tune_its_noise_or_clipping_away(quick):
 
 def test_a_slow_erm_run_is_added_unless_the_grid_has_one():
     def slow_rates(rates):
-        runs = pipeline.prepare(
-            {"study": "label", "seeds": 0, "erm.learning_rate": rates}, None
-        ).runs
+        runs = plan.prepare({"study": "label", "seeds": 0, "erm.learning_rate": rates}, None).runs
         return [run.source.point.learning_rate for run in runs if run.source.is_slow]
 
     assert (slow_rates((0.1, 0.3)), slow_rates((0.01, 0.3))) == ([0.01], [])
@@ -125,13 +125,13 @@ def test_a_balanced_batch_is_no_larger_than_the_smallest_group_allows(quick):
     rows = Split(np.ones((200, 1)), np.arange(200) < 5)
     settings = {"study": "label", "methods": "reweighting", "erm.batch_size": (8, 64, 128)}
     settings |= {"erm.learning_rate": 0.1, "seeds": 0}
-    runs = pipeline.prepare(settings, None, Dataset("rare", rows, rows, "ab", rows)).runs
+    runs = plan.prepare(settings, None, Dataset("rare", rows, rows, "ab", rows)).runs
     assert [run.source.plan.batch_size for run in runs] == [8, 10]
 
 
 def test_rows_of_no_group_count_with_the_largest():
     rows = Split(np.ones((5, 1)), [0, 1, 0, 1, 0], [[3, 0], [3, 1], [2, 0], [-1, 0], [3, -1]])
-    assert balance.sizes(Dataset("some", rows, rows, "ab")) == (1, 4)
+    assert methods.balance_group_sizes(Dataset("some", rows, rows, "ab")) == (1, 4)
 
 
 def test_corrections_follow_their_run_and_store_no_validation_score(quick):
@@ -189,7 +189,7 @@ def test_the_estimate_adds_up_timed_steps(quick, monkeypatch):
     monkeypatch.setattr(timing, "monotonic", lambda: 0)
     monkeypatch.setattr(timing, "_step_seconds", lambda run, *_: run.plan.batch_size / 100)
     monkeypatch.setattr(timing, "_row_seconds", lambda run: (0, 0))
-    runs = pipeline.prepare(quick | {"study": "label"}, None).runs
+    runs = plan.prepare(quick | {"study": "label"}, None).runs
     assert timing.seconds(runs) == pytest.approx(2 * (2 * 29 * 128 + 2 * 20 * 180) / 100)
 
 

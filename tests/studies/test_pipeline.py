@@ -12,6 +12,7 @@ import dpshift
 from dpshift import Dataset, DpshiftError, Scenario, ShiftedSet, Split, run_study
 from dpshift.report import sections
 from dpshift.studies import merge, store
+from dpshift.studies.results import Results
 
 
 def test_each_model_is_trained_once_and_scored_on_every_test_set(quick, trainings, tmp_path):
@@ -42,7 +43,7 @@ def test_erm_can_run_for_less_long_and_corruptions_can_take_a_subset(quick, trai
 
     older = json.loads(json.dumps(results.record))  # as if from before the setting
     del older["config"]["erm"]["epochs"]
-    assert merge.difference(store.Results(results.table, older), results) == "erm.epochs"
+    assert merge.difference(Results(results.table, older), results) == "erm.epochs"
 
 
 def test_stored_epsilon_is_that_of_the_plan_that_ran(quick, trainings):

@@ -14,7 +14,9 @@ from dpshift import Dataset, DpshiftError, Scenario, Split, run_study
 from dpshift.privacy import noise
 from dpshift.privacy.accounting import gaussian_epsilon
 from dpshift.report import sections
-from dpshift.studies import config, metrics, noisy_score, pipeline, selection, store
+from dpshift.studies import config, metrics, plan, store
+from dpshift.studies.results import selected
+from dpshift.studies.shift import tuning
 
 GRID = {"batch_size": 180, "learning_rate": (1e-6, 0.5, 2.0), "epsilons": 8}
 STUDY = {
@@ -68,7 +70,7 @@ def test_the_choice_reads_no_plain_score():
     table = store.load(STORED).table
     is_plain = (table.split == "validation") & (table.metric == "accuracy") & (table.method == "sl")
     flipped = table.assign(value=table.value.mask(is_plain, -table.value))
-    kept, again = (selection.selected(t, "accuracy").index for t in (table, flipped))
+    kept, again = (selected(t, "accuracy").index for t in (table, flipped))
     assert kept.equals(again)
     assert table.loc[kept].query("method == 'sl' and metric == 'steps'").seed.tolist() == [0, 1]
 
@@ -90,7 +92,7 @@ def test_a_large_grid_stops_at_random_and_repeated_candidates_share_no_key():
         "seeds": (0, 1, 2),
         "sl": GRID | {"learning_rate": rates},
     }
-    runs = [run.source for run in pipeline.prepare(STUDY | settings, None).runs]
+    runs = [run.source for run in plan.prepare(STUDY | settings, None).runs]
     trials = [run for run in runs if run.point.trial]
     assert {run.point.trial.search.way for run in trials} == {"random stopping"}
     assert len({(run.seed, run.point.learning_rate) for run in trials}) < len(trials)
@@ -118,7 +120,7 @@ def test_with_little_noise_a_score_is_its_metric(score):
     plain = {
         r["metric"]: r["value"] for r in metrics.measurements([name], LOGITS, held, "wxyz", held)
     }
-    found = noisy_score.measure(jax.random.key(0), SETTINGS, scenario, score, LOGITS, 100.0)
+    found = tuning.measure_noisy_score(jax.random.key(0), SETTINGS, scenario, score, LOGITS, 100.0)
     assert found == pytest.approx(plain[score], abs=0.005)
 
 
@@ -131,7 +133,7 @@ def test_one_person_moves_what_is_released_by_one_at_most(score, monkeypatch):
     y, classes = (LABELS, "ab") if score in SCORES else (LABELS * 1.0, ())
     for rows in (slice(None), persons > 0):
         scenario = validated(y[rows], GROUPS[rows], persons[rows], classes)
-        noisy_score.measure(jax.random.key(0), SETTINGS, scenario, score, outputs[rows], 0.3)
+        tuning.measure_noisy_score(jax.random.key(0), SETTINGS, scenario, score, outputs[rows], 0.3)
     (first, mu), (second, _) = totals
     assert (np.abs(first - second).sum(), mu) == (pytest.approx(1), 0.3)
 
@@ -149,4 +151,4 @@ def test_one_person_moves_what_is_released_by_one_at_most(score, monkeypatch):
 )
 def test_bad_settings_are_named(settings, message):
     with pytest.raises(DpshiftError, match=message):
-        pipeline.prepare(STUDY | settings, None)
+        plan.prepare(STUDY | settings, None)

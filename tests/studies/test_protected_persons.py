@@ -9,8 +9,10 @@ import dpshift
 from dpshift import Dataset, DpshiftError, Split, run_study
 from dpshift.cli import main
 from dpshift.report import sections
-from dpshift.studies import balance, pipeline, shift_margin
 from dpshift.studies.margin import learners
+from dpshift.studies.plan import prepare
+from dpshift.studies.shift import adaptive_margin
+from dpshift.studies.shift.methods import balance_group_sizes
 
 STUDY = {
     "study": "label",
@@ -66,10 +68,10 @@ def test_rows_can_still_be_protected_with_a_warning(tmp_path):
 
 def test_controls_follow_dp_sgd_and_a_balanced_plan_counts_shares_of_persons():
     methods = "clip_only,noise_only,dp_is_sgd,reweighting"
-    runs = pipeline.prepare(STUDY | {"methods": methods}, None, CLINIC).runs
+    runs = prepare(STUDY | {"methods": methods}, None, CLINIC).runs
     plans = {run.source.point.method: run.source.plan for run in runs}
     assert [plan.unit for plan in plans.values()] == ["person", "person", "person", None]
-    rows = balance.sizes(CLINIC)
+    rows = balance_group_sizes(CLINIC)
     assert plans["reweighting"].group_sizes == rows
     assert plans["dp_is_sgd"].group_sizes == pytest.approx([size / 3 for size in rows])
 
@@ -82,7 +84,7 @@ def test_the_classifier_is_told_the_persons(monkeypatch):
     def note(*arguments, **options):
         raise FittedError(options["units"].count if "units" in options else options["count"])
 
-    for module, name in ((shift_margin, "fit_linear"), (learners, "fit_linear")):
+    for module, name in ((adaptive_margin, "fit_linear"), (learners, "fit_linear")):
         monkeypatch.setattr(module, name, note)
     monkeypatch.setattr(learners, "search_at", note)
     for settings in ({"study": "label", "methods": "adaptive_margin"}, {"study": "margin"}):

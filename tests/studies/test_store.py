@@ -7,6 +7,7 @@ import pytest
 
 from dpshift import DpshiftError, write_report
 from dpshift.studies import store
+from dpshift.studies.results import Results
 
 NAMES = ["=1+1", "'quoted", "-x", "NA", "007", 'a,"b";\nc', "é"]
 RECORD = dict.fromkeys(
@@ -18,7 +19,7 @@ RECORD = dict.fromkeys(
 def table(tmp_path):
     run = {"study": "label", "method": "erm", "split": "test", "metric": "accuracy", "seed": 0}
     rows = [run | {"group": name, "value": -1 / 3, "epsilon": float("inf")} for name in NAMES]
-    store.save(tmp_path, store.Results(store.as_table(rows), RECORD))
+    store.save(tmp_path, Results(store.as_table(rows), RECORD))
     return store.as_table(rows)
 
 

@@ -9,8 +9,8 @@ import pytest
 import dpshift
 from dpshift import DpshiftError, default_config, run_study
 from dpshift.cli import main, report
-from dpshift.studies import config, pipeline
-from dpshift.studies.runs import OwnParts
+from dpshift.studies import config, plan
+from dpshift.studies.base import CustomParts
 
 DIGITS = dpshift.load_dataset("digits")
 GROUPED = DIGITS.changed(
@@ -70,14 +70,12 @@ def test_the_last_setting_is_named(line, parts):
     *_, name = given = settings(line)
     own = {part: value for part, value in parts.items() if part != "dataset"}
     with pytest.warns(UserWarning, match=f"^not used, since .*: .*{re.escape(name)}"):
-        pipeline.prepare(given, None, parts.get("dataset"), OwnParts(**own))
+        plan.prepare(given, None, parts.get("dataset"), CustomParts(**own))
 
 
 def test_a_part_or_a_peer_that_nothing_would_run_is_named():
     with pytest.warns(UserWarning, match="not used, .* the optimizer given from Python"):
-        pipeline.prepare(
-            settings("label methods=adaptive_margin") | {"optimizer": optax.adam}, None
-        )
+        plan.prepare(settings("label methods=adaptive_margin") | {"optimizer": optax.adam}, None)
     line = "margin margin.experiment=comparison margin.comparison.methods=svm,diffprivlib"
     with pytest.raises(DpshiftError, match="diffprivlib cannot run"):
         run_study(settings(line))
@@ -88,12 +86,12 @@ def test_inherited_settings_and_untouched_defaults_pass():
     whole.methods = "erm"
     inherited = "label methods=noise_only erm.learning_rate=1 sl.clip_norm=2 sl.noise_multipliers=3"
     with warnings.catch_warnings(action="error", category=UserWarning):
-        assert pipeline.prepare(whole, None).runs
-        point = pipeline.prepare(settings(inherited), None).runs[0].source.point
+        assert plan.prepare(whole, None).runs
+        point = plan.prepare(settings(inherited), None).runs[0].source.point
     assert (point.learning_rate, point.twin.clip_norm, point.twin.noise_multiplier) == (1, 2, 3)
     whole.sl.clip_norm = 2
     with pytest.warns(UserWarning, match=r"sl is not in methods: sl\.clip_norm$"):
-        pipeline.prepare(whole, None)
+        plan.prepare(whole, None)
 
 
 def test_a_file_s_settings_and_a_begun_study_s_are_pointed_out(

@@ -13,7 +13,8 @@ import pytest
 import dpshift
 from dpshift import DpshiftError, run_study
 from dpshift.cli import main
-from dpshift.studies import covariate, journal, pipeline, schedule, store, team
+from dpshift.studies import journal, plan, schedule, store
+from dpshift.studies.shift import covariate
 
 SETTINGS = {
     "seeds": "0,1",
@@ -80,7 +81,7 @@ def test_under_slurm_a_lost_worker_loses_no_finished_run(
     lost, survivor = (
         processes.start(*command(tmp_path), **job, SLURM_PROCID=n, SLURM_LOCALID=n) for n in "01"
     )
-    runs, record, *_ = pipeline.prepare(STUDY, None)
+    runs, record, *_ = plan.prepare(STUDY, None)
     its_share, other_share = map(set, schedule.deal(runs, range(len(runs)), 2))
     while lost.poll() is None and not its_share & set(journal.finished(tmp_path, record, runs)):
         time.sleep(0.01)
@@ -141,7 +142,7 @@ def test_an_optimiser_that_needs_a_plain_number_gets_one(one_by_one):
 @pytest.mark.parametrize("workers", [1, 8, 64, 5000])
 def test_every_run_is_dealt_once_and_evenly(workers):
     grid = {"sl.batch_size": "16,32,64", "sl.clip_norm": "0.1,1,3,5", "seeds": tuple(range(12))}
-    runs = pipeline.prepare(STUDY | grid, None).runs
+    runs = plan.prepare(STUDY | grid, None).runs
     shares = schedule.deal(runs, range(len(runs)), workers)
     assert sorted(number for share in shares for number in share) == list(range(len(runs)))
     work = [sum(runs[number].work for number in share) for share in shares]
@@ -181,7 +182,7 @@ def test_workers_share_runs_only_with_those_of_their_folder_and_study(tmp_path, 
     def sharing(number, folder, study):
         monkeypatch.setattr(jax, "process_index", lambda: number)
         (tmp_path / folder).mkdir(exist_ok=True)
-        return team.sharing(tmp_path / folder, study, lambda: None)
+        return schedule.workers_sharing(tmp_path / folder, study, lambda: None)
 
     sharing(0, "one", "a")
     assert (sharing(1, "other", "b"), sharing(2, "one", "a")) == ([1], [0, 2])
@@ -192,7 +193,7 @@ def test_workers_share_runs_only_with_those_of_their_folder_and_study(tmp_path, 
 
 
 def test_a_study_never_takes_up_another_s_runs(tmp_path):
-    one, other = (pipeline.prepare(STUDY | {"train.epochs": n}, tmp_path) for n in (1, 9))
+    one, other = (plan.prepare(STUDY | {"train.epochs": n}, tmp_path) for n in (1, 9))
     journal.add(tmp_path, one.record, 0, one.runs[0], [])
     assert list(journal.finished(tmp_path, one.record, one.runs)) == [0]
     assert not journal.finished(tmp_path, other.record, other.runs)

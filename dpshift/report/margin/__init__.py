@@ -8,7 +8,7 @@ from dpshift.report import figures
 from dpshift.report.estimates import Estimate, margin_estimate
 from dpshift.report.margin import comparison
 from dpshift.report.parts import Parts, Table, epsilon_text, privacy_cells, terms
-from dpshift.studies.store import Results
+from dpshift.studies.results import Results
 
 _PLANTED_METHODS = {"default": "Default", "paper": "Poster"}
 _SPLITS = ("test", "train")

@@ -8,7 +8,7 @@ import pandas as pd
 from dpshift.report import figures
 from dpshift.report.estimates import Estimate
 from dpshift.report.parts import Parts, Table, epsilon_text, terms
-from dpshift.studies.store import Results
+from dpshift.studies.results import Results
 
 _PRIVATE = {
     "default": "Default",

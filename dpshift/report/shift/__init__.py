@@ -4,7 +4,7 @@ from dpshift.report.parts import Parts
 from dpshift.report.shift import appendix, controls, findings, notes, plots, scores, verdict
 from dpshift.report.shift.study import ERM, Study
 from dpshift.studies.metrics import METRICS
-from dpshift.studies.store import Results
+from dpshift.studies.results import Results
 
 
 def title(results: Results) -> str:

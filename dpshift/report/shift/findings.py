@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dpshift.report.estimates import decimals
 from dpshift.report.shift.study import Method, Study
 from dpshift.report.shift.verdict import LESS, MORE, OPEN, SAME, Verdict, obstacle
-from dpshift.studies import corrections
+from dpshift.studies.shift import corrections
 
 _MOST_NAMED = 2
 

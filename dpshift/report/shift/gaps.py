@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import pandas as pd
 
 from dpshift.report.estimates import Estimate
-from dpshift.studies.methods import SETTINGS
+from dpshift.studies.shift.methods import SETTINGS
 
 SCORES = ("erm_train", "erm_test", "sl_train", "sl_test")
 DIFFERENCES = ("gain", "fit_lost", "delta_g", "net_delta_g")

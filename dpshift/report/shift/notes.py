@@ -4,8 +4,8 @@ from dpshift.report.estimates import INTERVALS
 from dpshift.report.parts import terms
 from dpshift.report.shift.study import ERM, Method, Study, unfinished_folds
 from dpshift.studies import metrics
-from dpshift.studies.methods import MARGIN
-from dpshift.studies.store import Results
+from dpshift.studies.results import Results
+from dpshift.studies.shift.methods import MARGIN
 
 _FEW_ROWS = 200
 _GAIN = (

@@ -10,7 +10,7 @@ from dpshift.report.estimates import Estimate, Interval
 from dpshift.report.shift import gaps
 from dpshift.report.shift.study import ERM, Method, Study
 from dpshift.studies import metrics
-from dpshift.studies.methods import SETTINGS
+from dpshift.studies.shift.methods import SETTINGS
 
 # How far ERM's curve is continued beyond its best and worst checkpoints.
 REACH = 0.02

@@ -9,7 +9,7 @@ from dpshift.report.parts import Table, epsilon_text, quoted_epsilon
 from dpshift.report.shift import gaps
 from dpshift.report.shift.study import ERM, Method, Study, by_method
 from dpshift.studies import metrics
-from dpshift.studies.methods import SETTINGS
+from dpshift.studies.shift.methods import SETTINGS
 
 _RUN, _SEARCH = "Epsilon, this run", "Epsilon, whole search"
 

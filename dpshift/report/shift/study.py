@@ -12,9 +12,10 @@ import pandas as pd
 from dpshift.report.estimates import Cell, Estimate, Interval
 from dpshift.report.parts import privacy_cells, quoted_epsilon
 from dpshift.report.shift import gaps
-from dpshift.studies import corrections, metrics, selection
-from dpshift.studies.methods import MARGIN, METHODS, TITLES, name_at
-from dpshift.studies.store import Results
+from dpshift.studies import metrics
+from dpshift.studies.results import Results, with_keys
+from dpshift.studies.shift import corrections
+from dpshift.studies.shift.methods import MARGIN, METHODS, TITLES, name_at
 
 
 class Method(NamedTuple):
@@ -203,7 +204,7 @@ class Study:
 
 
 def by_method(table: pd.DataFrame) -> dict[Method, pd.DataFrame]:
-    keyed = selection.with_keys(table)
+    keyed = with_keys(table)
     sigmas = keyed.sigma.where(keyed.trained_by != "erm", -1)
     groups = table.groupby([keyed.method, keyed.target_epsilon, sigmas], sort=False)
     return {Method(*key): runs for key, runs in groups}

@@ -10,7 +10,7 @@ from dpshift.report.estimates import Estimate, Interval
 from dpshift.report.shift import gaps, notes, robustness
 from dpshift.report.shift.study import CHECKPOINTS, ERM, Method, Study
 from dpshift.studies import metrics
-from dpshift.studies.store import Results
+from dpshift.studies.results import Results
 
 MORE, LESS, SAME, OPEN = "more robust", "less robust", "no detectable difference", "no verdict"
 _ENDS = ("", "_low", "_high")

@@ -7,9 +7,9 @@ from ml_collections import ConfigDict
 from dpshift import checks, limits
 from dpshift.checks import DpshiftError
 from dpshift.data.dataset import Dataset
-from dpshift.studies.inputs import Featuriser
+from dpshift.studies.base import CustomParts, PlannedStudy
+from dpshift.studies.inputs import PretrainedInputs
 from dpshift.studies.margin import accuracy, comparison, learners, outliers, planted
-from dpshift.studies.runs import OwnParts, PlannedStudy
 
 _ON_A_DATASET = {"accuracy": accuracy.plan, "outliers": outliers.plan}
 _ON_OWN_DATA = {"comparison": comparison.plan, "planted": planted.plan}
@@ -25,14 +25,16 @@ DEFAULTS = {
 }
 
 
-def plan_margin_study(folds: Sequence[Dataset], config: ConfigDict, own: OwnParts) -> PlannedStudy:
-    featuriser = Featuriser.of(config)
+def plan_margin_study(
+    folds: Sequence[Dataset], config: ConfigDict, own: CustomParts
+) -> PlannedStudy:
+    featuriser = PretrainedInputs.of(config)
     planned = _ON_A_DATASET[_checked(config, own)](featuriser.dataset(folds[0]), config)
     about = " ".join(filter(None, [planned.about, folds[0].about, featuriser.about]))
     return planned._replace(about=about, weights=featuriser.weights)
 
 
-def plan_on_own_data(config: ConfigDict, own: OwnParts) -> PlannedStudy | None:
+def plan_on_own_data(config: ConfigDict, own: CustomParts) -> PlannedStudy | None:
     """The plan of an experiment that brings its data; None if it reads the config's dataset."""
     experiment = _checked(config, own)
     if experiment not in _ON_OWN_DATA:
@@ -44,7 +46,7 @@ def plan_on_own_data(config: ConfigDict, own: OwnParts) -> PlannedStudy | None:
     return _ON_OWN_DATA[experiment](config)
 
 
-def _checked(config: ConfigDict, own: OwnParts) -> str:
+def _checked(config: ConfigDict, own: CustomParts) -> str:
     if given := own.given():
         raise DpshiftError(f"the margin study takes no {next(iter(given))}; leave it out")
     settings = config.margin

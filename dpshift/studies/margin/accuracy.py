@@ -9,12 +9,10 @@ from ml_collections import ConfigDict
 
 from dpshift import hardware
 from dpshift.data.dataset import Dataset, Split
-from dpshift.studies import persons
+from dpshift.studies import inputs
+from dpshift.studies.base import PlannedRun, PlannedStudy, Row, key_for
 from dpshift.studies.margin import learners, tasks
 from dpshift.studies.margin.learners import Fitted
-from dpshift.studies.metrics import Row
-from dpshift.studies.runs import PlannedStudy, Run
-from dpshift.studies.seeding import key_for
 
 ABOUT = (
     "The poster's method trains a linear model at every margin of a geometric grid and picks one "
@@ -29,7 +27,7 @@ _STORED_AS = {"paper": "adaptive_margin"}
 def plan(dataset: Dataset, config: ConfigDict) -> PlannedStudy:
     task = tasks.two_classes(dataset, config.margin.classes, "margin.classes")
     train, test = (Split(tasks.unit_rows(split.x), split.y) for split in (task.train, task.test))
-    units, person = persons.protected(config, task.train)
+    units, person = inputs.protected(config, task.train)
 
     def measured(run: Row, fitted: Fitted) -> list[Row]:
         chosen = [{"split": "train", "metric": m, "value": v} for m, v in fitted.chosen.items()]
@@ -66,9 +64,11 @@ def plan(dataset: Dataset, config: ConfigDict) -> PlannedStudy:
             return [row for rows in pool.map(one, learners.ADAPTIVE) for row in rows]
 
     runs = [
-        Run(f"epsilon {epsilon:g}, seed {seed}", 1, functools.partial(private, epsilon, seed))
+        PlannedRun(
+            f"epsilon {epsilon:g}, seed {seed}", 1, functools.partial(private, epsilon, seed)
+        )
         for seed in config.seeds
         for epsilon in config.margin.epsilons
     ]
-    runs = [Run("references", 1, references), *runs]
+    runs = [PlannedRun("references", 1, references), *runs]
     return PlannedStudy(runs, "linear", " against ".join(task.class_names), len(train), ABOUT)

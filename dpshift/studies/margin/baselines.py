@@ -17,7 +17,7 @@ from dpshift.margin.rows import clip_rows
 from dpshift.privacy import accounting
 from dpshift.privacy.accounting import gaussian_mu
 from dpshift.privacy.plan import Plan
-from dpshift.studies.metrics import Row
+from dpshift.studies.base import Row
 
 _MARGINS = 2.0 ** -np.arange(12)
 _FAILURE_PROBABILITY = 0.05

@@ -13,11 +13,10 @@ from dpshift import checks
 from dpshift.checks import DpshiftError
 from dpshift.data.dataset import Dataset, Split
 from dpshift.margin.goal import RARE
+from dpshift.studies.base import PlannedRun, PlannedStudy, Row, key_for, rng_for
 from dpshift.studies.margin import baselines, learners, peer, tasks
 from dpshift.studies.margin.baselines import BaselineSetting, TrainedGrid
-from dpshift.studies.metrics import Row, aucs
-from dpshift.studies.runs import PlannedStudy, Run
-from dpshift.studies.seeding import key_for, rng_for
+from dpshift.studies.metrics import aucs
 
 _TUNED = {
     "dp_sgd": baselines.dp_sgd,
@@ -59,7 +58,7 @@ def plan(config: ConfigDict) -> PlannedStudy:
         methods = [method for method in methods if method != "diffprivlib"]
     loaded = {name: tasks.load_task(name, config.data) for name in settings.tasks}
     runs = [
-        Run(
+        PlannedRun(
             f"{name}, {method}, epsilon {epsilon:g}",
             task.train.x.size,
             functools.partial(_run, task, method, epsilon, config),

@@ -11,7 +11,7 @@ from dpshift.margin.search import margin_search_at_mu, search_mu
 from dpshift.privacy.accounting import gaussian_mu, gaussian_total_variation
 from dpshift.privacy.guarantee import Guarantee, unit_name
 from dpshift.privacy.units import Units
-from dpshift.studies.metrics import Row
+from dpshift.studies.base import Row
 
 ADAPTIVE = ("default", "paper")
 

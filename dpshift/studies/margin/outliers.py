@@ -10,10 +10,8 @@ from ml_collections import ConfigDict
 from dpshift import checks
 from dpshift.checks import DpshiftError
 from dpshift.data.dataset import Dataset
+from dpshift.studies.base import PlannedRun, PlannedStudy, Row, rng_for
 from dpshift.studies.margin import tasks
-from dpshift.studies.metrics import Row
-from dpshift.studies.runs import PlannedStudy, Run
-from dpshift.studies.seeding import rng_for
 
 _STEPS = 400
 _MOMENTUM = 0.9
@@ -82,7 +80,9 @@ def plan(dataset: Dataset, config: ConfigDict) -> PlannedStudy:
         task = tasks.two_classes(dataset, tuple(map(int, match.groups())), "margin.outliers.pairs")
         pairs[" against ".join(task.class_names)] = task
     runs = [
-        Run(name, len(task.train), functools.partial(_run, name, task, seed, settings.shares))
+        PlannedRun(
+            name, len(task.train), functools.partial(_run, name, task, seed, settings.shares)
+        )
         for name, task in pairs.items()
         for seed in (None, *config.seeds)
     ]

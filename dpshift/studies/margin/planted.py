@@ -11,10 +11,8 @@ from dpshift import checks
 from dpshift.checks import DpshiftError
 from dpshift.data.benchmarks.planted import LEAST_DIMENSION, planted
 from dpshift.margin.search import search_dims
+from dpshift.studies.base import PlannedRun, PlannedStudy, Row, key_for, rng_for
 from dpshift.studies.margin import learners
-from dpshift.studies.metrics import Row
-from dpshift.studies.runs import PlannedStudy, Run
-from dpshift.studies.seeding import key_for, rng_for
 
 
 class Point(NamedTuple):
@@ -74,7 +72,9 @@ def plan(config: ConfigDict) -> PlannedStudy:
         return [{"scenario": sweep, "group": str(value)} | row for row in rows]
 
     runs = [
-        Run(f"{sweep} {value:g}", point.examples, functools.partial(run, sweep, value, point))
+        PlannedRun(
+            f"{sweep} {value:g}", point.examples, functools.partial(run, sweep, value, point)
+        )
         for sweep, value, point in points
     ]
     source = ("planted", hashlib.sha256(repr(points).encode()).hexdigest()[:16])

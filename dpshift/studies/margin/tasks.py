@@ -13,7 +13,7 @@ from dpshift.data import load_dataset
 from dpshift.data.benchmarks import uci
 from dpshift.data.dataset import Dataset, Split
 from dpshift.data.lazy import Inputs
-from dpshift.studies.seeding import rng_for
+from dpshift.studies.base import rng_for
 from dpshift.training.network import as_inputs
 
 

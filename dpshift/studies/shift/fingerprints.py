@@ -16,10 +16,9 @@ import numpy as np
 
 from dpshift.data import lazy
 from dpshift.data.dataset import Split
-from dpshift.studies.runs import OwnParts, PlannedStudy
-from dpshift.studies.scenario import Scenario
-from dpshift.studies.shift_model import checked_model
-from dpshift.studies.shift_run import ShiftRun
+from dpshift.studies.base import CustomParts, PlannedStudy, Scenario
+from dpshift.studies.shift.plan import checked_model
+from dpshift.studies.shift.run import ShiftRun
 from dpshift.training import network
 
 # By what was measured: a digest, or numbers that may differ by rounding.
@@ -30,7 +29,7 @@ _GRADIENT = "gradient norms"
 _SCALES = np.array([[1e-7, 1], [1e-2, 1e3], [1, 1], [1e3, 1]], np.float32)
 
 
-def of(own: OwnParts, planned: PlannedStudy) -> dict[str, Probes]:
+def of(own: CustomParts, planned: PlannedStudy) -> dict[str, Probes]:
     """By part. One that fails on the fixed inputs has none, and cannot be compared."""
     runs = [run.source for run in planned.runs if isinstance(run.source, ShiftRun)]
     found: dict[str, Probes] = {"features": {"weights": planned.weights}} if planned.weights else {}

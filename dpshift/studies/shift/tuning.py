@@ -1,6 +1,10 @@
-"""The private form of a verdict metric, by which a private search chooses its winner."""
+"""Private tuning: a private method's grid, as searches whose epsilon covers the choice too."""
 
+import collections
+import dataclasses
+import functools
 import math
+from collections.abc import Sequence
 
 import jax
 import numpy as np
@@ -9,27 +13,70 @@ from ml_collections import ConfigDict
 from dpshift.checks import DpshiftError
 from dpshift.data.dataset import NO_GROUP
 from dpshift.privacy import scores
+from dpshift.privacy.plan import Plan
+from dpshift.privacy.search import Search
 from dpshift.privacy.units import Units
-from dpshift.studies import metrics, persons
-from dpshift.studies.scenario import Scenario
+from dpshift.studies import inputs, metrics
+from dpshift.studies.base import Scenario, rng_for
+from dpshift.studies.shift.grid import GridPoint, Trial
+from dpshift.studies.shift.methods import METHODS
 
-METRIC = "noisy_score"
+TUNINGS = ("free", "private")
 
 
-def check(config: ConfigDict, scenario: Scenario, score: str) -> None:
+def trials(points: Sequence[GridPoint], seed: int) -> list[GridPoint]:
+    """`points`, with one search's trials in place of each private method's at each level."""
+    contests = collections.defaultdict(list)
+    for point in points:
+        contests[point.method, point.level].append(point)
+    searches = {
+        (method, level): _search(level[0], tuple(point.twin for point in rivals))
+        for (method, level), rivals in contests.items()
+        if METHODS[method].role == "private"
+    }
+    found = []
+    for (method, level), rivals in contests.items():
+        if search := searches.get((method, level)):
+            drawn = search.trials(rng_for(seed, method, *level, "trials"))
+            found += [
+                rivals[place]._replace(twin=search.plans[place], trial=Trial(number, search))
+                for number, place in enumerate(drawn)
+            ]
+        elif method == "noise_only" and (search := searches.get(("sl", level))):
+            found += [_as_noisy_as(search, point) for point in rivals]
+        else:
+            found += rivals
+    return found
+
+
+@functools.lru_cache(maxsize=256)
+def _search(target_epsilon: float | None, plans: tuple[Plan, ...]) -> Search:
+    return Search.for_epsilon(target_epsilon, plans) if target_epsilon else Search(plans)
+
+
+def _as_noisy_as(search: Search, control: GridPoint) -> GridPoint:
+    """A target for a whole search takes more noise than the same for one run."""
+    for plan in search.plans:
+        if plan.batch_size == control.twin.batch_size:
+            twin = dataclasses.replace(control.twin, noise_multiplier=plan.noise_multiplier)
+            return control._replace(twin=twin)
+    return control
+
+
+def check_noisy_score(config: ConfigDict, scenario: Scenario, score: str) -> None:
     dataset = scenario.dataset
     assert dataset.validation
     if metrics.base_of(score) == "calibration_error":
         raise DpshiftError(
             f"{score} has no private form; choose another verdict_metric, or set tuning=free"
         )
-    if persons.protected(config, dataset.train).person and dataset.validation.units is None:
+    if inputs.protected(config, dataset.train).person and dataset.validation.units is None:
         raise DpshiftError(
             f"{dataset}: private tuning by person needs the validation rows' units too; add them"
         )
 
 
-def measure(
+def measure_noisy_score(
     key: jax.Array,
     config: ConfigDict,
     scenario: Scenario,
@@ -43,7 +90,7 @@ def measure(
     """
     held, name = scenario.dataset.validation, metrics.base_of(score)
     assert held
-    units, rows = persons.protected(config, held).units, np.arange(len(held))
+    units, rows = inputs.protected(config, held).units, np.arange(len(held))
     cells, count = np.zeros(len(held), int), 1
     if score != name and held.groups is not None:
         # A row counts once in each way of grouping, and shares its weight among them.

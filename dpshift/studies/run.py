@@ -1,32 +1,30 @@
-"""Makes a prepared study's runs, and keeps each in its folder as it trains and when it ends."""
+"""The one path of every study: load its data, plan its runs, and check its folder."""
 
 import contextlib
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from time import monotonic
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+import optax
+from ml_collections import ConfigDict
 
-from dpshift.studies import folder as folders
-from dpshift.studies import journal, schedule, store, team
-from dpshift.studies.metrics import Row
-from dpshift.studies.runs import Run
-from dpshift.studies.schedule import Layout
+from dpshift.data.dataset import Dataset
+from dpshift.studies import journal, schedule, store
+from dpshift.studies.base import CustomParts, Row, Shift
+from dpshift.studies.plan import PreparedStudy, prepare
+from dpshift.studies.results import Results
+from dpshift.studies.schedule import Parallelism
 from dpshift.training.checkpoint import Checkpoint
+from dpshift.training.network import Model
+from dpshift.training.objective import Augment, Loss
 
 # (the current run's label, the share of the study that is done)
 OnProgress = Callable[[str, float], None]
 _SAVE_RATIO = 20  # saving takes at most one part in this many of the time
-
-
-class Prepared(NamedTuple):
-    """A study that has passed every check."""
-
-    runs: list[Run]
-    record: dict[str, Any]
-    folder: Path | None
 
 
 class _Found(NamedTuple):
@@ -34,45 +32,50 @@ class _Found(NamedTuple):
 
     rows: dict[int, list[Row]]
     is_whole: bool = False
-    results: store.Results | None = None
+    results: Results | None = None
 
     @classmethod
-    def of(cls, study: Prepared) -> "_Found":
+    def of(cls, study: PreparedStudy) -> "_Found":
         if not (folder := study.folder):
             return cls({})
-        is_whole = folders.check(folder, study.record)
-        results = folders.finished_results(folder) if is_whole else None
+        is_whole = journal.check_folder(folder, study.record)
+        results = journal.finished_results(folder) if is_whole else None
         if not results:
             store.refuse_foreign(folder)
         return cls(journal.finished(folder, study.record, study.runs), is_whole, results)
 
 
-def finished_runs(study: Prepared) -> int:
+def finished_runs(study: PreparedStudy) -> int:
     """How many its folder holds. One that holds another study is refused."""
     found = _Found.of(study)
     return len(study.runs if found.results else found.rows)
 
 
 def execute(
-    study: Prepared,
+    study: PreparedStudy,
     on_progress: OnProgress | None = None,
-    layout: Layout | None = None,
-    meet: Callable[[], None] = team.wait_for_all,
-) -> store.Results:
+    layout: Parallelism | None = None,
+    meet: Callable[[], None] = schedule.wait_for_all,
+) -> Results:
     """Makes the runs that are not finished, or this process's share of them.
 
     Of several workers, the last to finish stores the results; the others' are partial. They
     `meet` once before any of them writes a run.
     """
-    runs, record, layout, me = study.runs, study.record, layout or Layout(), jax.process_index()
+    runs, record, layout, me = (
+        study.runs,
+        study.record,
+        layout or Parallelism(),
+        jax.process_index(),
+    )
     folder = None if layout.split == "batch" and me else study.folder
-    with folders.writing(folder, me) if folder else contextlib.nullcontext():
+    with journal.writing(folder, me) if folder else contextlib.nullcontext():
         # Another process may have written here since the study was prepared.
         found = _Found.of(study)
         is_left = [not found.results and number not in found.rows for number in range(len(runs))]
         mine, members = _own_part(study, is_left, layout.split, meet)
         if folder:
-            folders.refuse_strangers(folder, members)
+            journal.refuse_other_writers(folder, members)
             journal.begin(folder, record)
         if found.results and on_progress:
             on_progress("finished before", 1.0)
@@ -80,13 +83,13 @@ def execute(
 
 
 def _own_part(
-    study: Prepared, is_left: list[bool], split: str | None, meet: Callable[[], None]
+    study: PreparedStudy, is_left: list[bool], split: str | None, meet: Callable[[], None]
 ) -> tuple[list[int], list[int]]:
     """This process's runs, and the processes that write to its folder."""
     digest, me = journal.digest(study.record), jax.process_index()
     if split == "batch":
-        return np.flatnonzero(team.in_lockstep(digest, is_left)).tolist(), [me]
-    members = team.sharing(study.folder, digest, meet) if split else [me]
+        return np.flatnonzero(schedule.in_lockstep(digest, is_left)).tolist(), [me]
+    members = schedule.workers_sharing(study.folder, digest, meet) if split else [me]
     shares = schedule.deal(study.runs, np.flatnonzero(is_left).tolist(), len(members))
     return shares[members.index(me)], members
 
@@ -98,7 +101,7 @@ class _Keeper:
     """
 
     def __init__(
-        self, study: Prepared, folder: Path | None, found: _Found, is_shared: bool
+        self, study: PreparedStudy, folder: Path | None, found: _Found, is_shared: bool
     ) -> None:
         self.study, self.rows, self.is_shared = study, found.rows, is_shared
         self._folder, self._stored = folder, found.results
@@ -128,8 +131,8 @@ class _Keeper:
         if self.is_shared and self._folder:
             self.rows |= journal.finished(self._folder, self.study.record, self.study.runs)
 
-    def save(self) -> store.Results:
-        results = self._stored or journal.results(self.study.record, self.rows)
+    def save(self) -> Results:
+        results = self._stored or journal.as_results(self.study.record, self.rows)
         is_wanted = results.is_complete or (self.rows and self._saves_parts)
         if self._folder and is_wanted and not self._stored:
             store.save(self._folder, results)
@@ -139,8 +142,8 @@ class _Keeper:
 
 
 def _make(
-    keeper: _Keeper, mine: list[int], layout: Layout, on_progress: OnProgress | None
-) -> store.Results:
+    keeper: _Keeper, mine: list[int], layout: Parallelism, on_progress: OnProgress | None
+) -> Results:
     runs = keeper.study.runs
     shares, total, work_done = dict.fromkeys(mine, 0.0), sum(runs[n].work for n in mine), 0.0
 
@@ -155,13 +158,56 @@ def _make(
         keeper.keep(number, measured)
         report(number, 1)
 
-    work = schedule.Work(runs, mine, keeper.checkpoint, is_all_left=not keeper.is_shared)
+    work = schedule.Assignment(runs, mine, keeper.checkpoint, is_all_left=not keeper.is_shared)
     try:
         schedule.execute(work, layout, report, keep)
         if layout.split == "runs":
-            team.wait_for_all()
+            schedule.wait_for_all()
             keeper.gather()
-            team.wait_for_all()
+            schedule.wait_for_all()
     finally:
         results = keeper.save()
     return results
+
+
+def run_study(
+    config: ConfigDict | Mapping[str, Any],
+    out: str | os.PathLike[str] | None = None,
+    *,
+    dataset: Dataset | None = None,
+    model: Model | Callable[[int], Model] | None = None,
+    shift: Shift | None = None,
+    loss: Loss | None = None,
+    optimizer: Callable[[float], optax.GradientTransformation] | None = None,
+    augment: Augment | None = None,
+    on_progress: OnProgress | None = None,
+    split: str | None = None,
+    stack_size: int | None = None,
+) -> Results:
+    """Runs a study. Everything is checked before the first run starts.
+
+    Args:
+      config: from `default_config`, or only `study` and the settings that differ. It may also
+        hold any of the values below, under their names.
+      out: the folder for `results.csv` and `config.json`, which are saved as runs finish. The
+        same study there goes on where it stopped.
+      dataset: your own, in place of `config.data.name`.
+      model: your own Flax model, or a function from the number of classes to one.
+      shift: your own function from a dataset and the config to a list of `Scenario`.
+      loss: of one example's output and label, in place of cross-entropy or squared error.
+      optimizer: a function from a learning rate to an optax optimiser.
+      augment: `augment(key, x)`, applied to one training input.
+      on_progress: called with the current run's label and the share of the study that is done.
+      split: what all processes and their devices divide: the "runs", or each "batch". By default
+        this process works alone, and its devices divide the runs.
+      stack_size: how many runs train at once; by default as many as suit the device.
+
+    Returns:
+      The results; their `table` is a DataFrame with one measurement a row, and
+      `selected` holds the rows of the settings that validation chose.
+    """
+    own, layout = (
+        CustomParts(model, shift, loss, optimizer, augment),
+        Parallelism(split, stack_size),
+    )
+    return execute(prepare(config, out, dataset, own), on_progress, layout)

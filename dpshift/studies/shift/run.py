@@ -7,24 +7,80 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+import optax
 from ml_collections import ConfigDict
 
 from dpshift.checks import DpshiftError
+from dpshift.privacy.noise import add_noise
 from dpshift.privacy.plan import Plan
 from dpshift.privacy.search import Search
-from dpshift.studies import balance, corrections, noisy_score, optimizers, shift_scores
-from dpshift.studies.grid import Point
-from dpshift.studies.methods import METHODS, name_at
-from dpshift.studies.metrics import Row
-from dpshift.studies.runs import OwnParts
-from dpshift.studies.scenario import Scenario
-from dpshift.studies.seeding import key_for, rng_for
-from dpshift.studies.shift_scores import Scored
+from dpshift.studies import metrics
+from dpshift.studies.base import CustomParts, Row, Scenario, key_for, rng_for
+from dpshift.studies.shift import corrections, methods, scoring, tuning
+from dpshift.studies.shift.grid import GridPoint
+from dpshift.studies.shift.methods import METHODS, name_at
+from dpshift.studies.shift.scoring import ScoredModel
 from dpshift.training import objective
 from dpshift.training.network import Model
 from dpshift.training.problem import Problem, StackedRun
 from dpshift.training.trained import Trained
+
+Builder = Callable[[float], optax.GradientTransformation]
+
+
+@dataclasses.dataclass(frozen=True)
+class OptimizerFactory:
+    """With a `fixed_rate`, only runs of that learning rate share a stack."""
+
+    momentum: float
+    nesterov: bool
+    own: Builder | None = dataclasses.field(hash=False)
+    fixed_rate: float | None = None
+
+    def __call__(
+        self, learning_rate: Any, weight_decay: Any = None, noise: Any = None
+    ) -> optax.GradientTransformation:
+        """`noise` is a key and a deviation, for the control without clipping."""
+        sgd = functools.partial(optax.sgd, momentum=self.momentum, nesterov=self.nesterov)
+        optimizer = (self.own or sgd)(self.fixed_rate or learning_rate)
+        if weight_decay is not None:
+            optimizer = optax.chain(optax.add_decayed_weights(weight_decay), optimizer)
+        return optimizer if noise is None else _after_noise(noise[0], noise[1], optimizer)
+
+
+def optimizer_factory(config: ConfigDict, own: Builder | None, rate: float) -> OptimizerFactory:
+    if own and not callable(own):
+        raise DpshiftError("optimizer must be a function of the learning rate, such as optax.adam")
+    fixed_rate = rate if own and not _takes_a_traced_rate(own) else None
+    return OptimizerFactory(config.train.momentum, config.train.nesterov, own, fixed_rate)
+
+
+def _takes_a_traced_rate(own: Builder) -> bool:
+    def one_update(rate: Any, params: jax.Array) -> Any:
+        optimizer = own(rate)
+        return optimizer.update(params, optimizer.init(params), params)
+
+    try:
+        jax.eval_shape(one_update, 0.1, jnp.zeros((2, 2)))
+    except Exception:  # a fault that is not about tracing comes again with the plain number
+        return False
+    return True
+
+
+def _after_noise(
+    key: jax.Array, stddev: float, optimizer: optax.GradientTransformation
+) -> optax.GradientTransformation:
+    """It gives no privacy, so no plan allows it."""
+
+    def update(
+        grads: optax.Updates, key: jax.Array, params: optax.Params | None = None
+    ) -> tuple[optax.Updates, jax.Array]:
+        noise_key, key = jax.random.split(key)
+        return add_noise(noise_key, grads, stddev), key
+
+    return optax.chain(optax.GradientTransformation(lambda _: key, update), optimizer)
 
 
 @functools.lru_cache(maxsize=256)
@@ -43,11 +99,11 @@ class ShiftRun:
     """
 
     config: ConfigDict
-    own: OwnParts
+    own: CustomParts
     scenario: Scenario
     model: Model
-    optimizer: optimizers.Optimizer
-    point: Point
+    optimizer: OptimizerFactory
+    point: GridPoint
     seed: int
     is_slow: bool = False
     verdict_metric: str = "accuracy"
@@ -101,13 +157,14 @@ class ShiftRun:
 
     @property
     def work(self) -> float:
-        return self.training_work + shift_scores.scoring_work(self.scenario, self.models_scored)
+        return self.training_work + scoring.scoring_work(self.scenario, self.models_scored)
 
     def measure(self, trained: Trained, on_share: Callable[[float], None]) -> list[Row]:
         training, dataset = self.training_work / self.work, self.scenario.dataset
         variant = "slow" if self.is_slow else "checkpoint"
         models = [
-            Scored(trained.at(step).outputs, variant, step=step) for step in trained.checkpoints
+            ScoredModel(trained.at(step).outputs, variant, step=step)
+            for step in trained.checkpoints
         ]
         rows: list[Row] = [{"split": "train", "metric": "steps", "value": trained.history[-1].step}]
         rows += [{"split": "train", "metric": "diverged", "value": 1}] * trained.diverged
@@ -117,8 +174,8 @@ class ShiftRun:
         else:
             key, outputs = self._key("correction"), trained.outputs
             corrected = corrections.corrected(key, self.config, dataset, outputs, trained)
-            models = [Scored(outputs), *corrected, *models]
-        rows += shift_scores.score(
+            models = [ScoredModel(outputs), *corrected, *models]
+        rows += scoring.score(
             self.point.method,
             models,
             self.scenario,
@@ -146,8 +203,8 @@ class ShiftRun:
         assert held
         if not trained.diverged:
             what = (self.config, self.scenario, self.verdict_metric, trained.outputs(held.x))
-            value = noisy_score.measure(self._key("score"), *what, search.score_mu)
-        return {"split": "validation", "metric": noisy_score.METRIC, "value": value}
+            value = tuning.measure_noisy_score(self._key("score"), *what, search.score_mu)
+        return {"split": "validation", "metric": metrics.NOISY_SCORE, "value": value}
 
     def _key(self, *purpose: str) -> jax.Array:
         """Runs of one seed start alike, but share neither batches nor noise."""
@@ -177,9 +234,12 @@ class ShiftRun:
         dataset, groups, patience = self.scenario.dataset, None, self.patience
         validation = dataset.validation if patience else None
         if self.plan.group_sizes:
-            groups, rng = balance.cells(dataset, dataset.train), rng_for(self.seed, "evened")
+            groups, rng = (
+                methods.balance_groups(dataset, dataset.train),
+                rng_for(self.seed, "evened"),
+            )
             # Stopping watches the loss that the method lowers.
-            validation = validation and balance.evened(rng, dataset, validation)
+            validation = validation and methods.with_equal_groups(rng, dataset, validation)
         usual_loss = objective.squared_error if dataset.is_regression else objective.cross_entropy
         return Problem(
             self.model,

@@ -7,8 +7,7 @@ from dpshift.checks import DpshiftError
 from dpshift.data.dataset import Dataset, ShiftedSet
 from dpshift.shifts import SEVERITIES
 from dpshift.shifts.imbalance import imbalances_by_severity
-from dpshift.studies.scenario import Scenario, unshifted
-from dpshift.studies.seeding import rng_for
+from dpshift.studies.base import Scenario, rng_for, unshifted
 
 DEFAULTS = {"draws": 10, "severities": SEVERITIES}
 _ABOUT = (

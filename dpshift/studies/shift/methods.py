@@ -3,10 +3,13 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
 from ml_collections import ConfigDict
 
 from dpshift import checks
-from dpshift.data.dataset import Dataset
+from dpshift.checks import DpshiftError
+from dpshift.data.dataset import NO_GROUP, Dataset, Split
+from dpshift.privacy.units import Units
 from dpshift.shifts import augmentation
 
 
@@ -19,7 +22,7 @@ LEVELS = ("noise_multipliers", "epsilons")
 SETTINGS = ["learning_rate", "batch_size", "clip_norm", "weight_decay"]
 
 
-class Method(NamedTuple):
+class TrainingMethod(NamedTuple):
     """One way to train.
 
     Attributes:
@@ -70,16 +73,18 @@ _LIKE_ERM = dict.fromkeys(("learning_rate", "batch_size"), "erm")
 _CLIPPED_LIKE_SL = dict.fromkeys(("learning_rate", "batch_size", "clip_norm"), "sl")
 _LIKE_SL = _CLIPPED_LIKE_SL | dict.fromkeys(LEVELS, "sl")
 METHODS = {
-    "erm": Method("ERM", "baseline", {}),
-    "sl": Method("SL", "private", {}, is_clipped=True),
-    "clip_only": Method("Clipping only", "control", _CLIPPED_LIKE_SL, is_clipped=True),
+    "erm": TrainingMethod("ERM", "baseline", {}),
+    "sl": TrainingMethod("SL", "private", {}, is_clipped=True),
+    "clip_only": TrainingMethod("Clipping only", "control", _CLIPPED_LIKE_SL, is_clipped=True),
     # Its gradients are ERM's, for which SL's learning rate would be far too large.
-    "noise_only": Method("Noise only", "control", _LIKE_SL | {"learning_rate": "erm"}),
-    "weight_decay": Method(
+    "noise_only": TrainingMethod("Noise only", "control", _LIKE_SL | {"learning_rate": "erm"}),
+    "weight_decay": TrainingMethod(
         "ERM with weight decay", "control", _LIKE_ERM, {"weight_decay": (0.0001, 0.001, 0.01)}
     ),
-    "dp_is_sgd": Method("DP-IS-SGD", "private", _LIKE_SL, is_clipped=True, is_balanced=True),
-    "augmented": Method(
+    "dp_is_sgd": TrainingMethod(
+        "DP-IS-SGD", "private", _LIKE_SL, is_clipped=True, is_balanced=True
+    ),
+    "augmented": TrainingMethod(
         "Augmented SL",
         "private",
         _LIKE_SL,
@@ -87,8 +92,8 @@ METHODS = {
         is_clipped=True,
         options=_augmented,
     ),
-    "reweighting": Method("Reweighting", "reference", _LIKE_ERM, is_balanced=True),
-    "group_dro": Method(
+    "reweighting": TrainingMethod("Reweighting", "reference", _LIKE_ERM, is_balanced=True),
+    "group_dro": TrainingMethod(
         "GroupDRO",
         "reference",
         _LIKE_ERM,
@@ -113,3 +118,29 @@ def name_at(method: str, target_epsilon: float | None, sigma: float | None) -> s
         return f"{TITLES[method]}, {aim} epsilon {target_epsilon:g}"
     has_levels = method == "sl" or (method in METHODS and LEVELS[0] in METHODS[method].parents)
     return f"{TITLES[method]}, sigma {sigma:g}" if has_levels else TITLES[method]
+
+
+def balance_groups(dataset: Dataset, split: Split) -> np.ndarray:
+    """Numbered from 0 with no gap. Of several ways of grouping, the first counts."""
+    if split.groups is None and dataset.is_regression:
+        raise DpshiftError(f"{dataset} has no groups or classes to balance; set data.groups")
+    numbers = split.y if split.groups is None else split.groups.reshape(len(split), -1)[:, 0]
+    # A few rows of no group would otherwise set the sampling rate of all.
+    largest = np.bincount(numbers[numbers != NO_GROUP], minlength=1).argmax()
+    return np.unique(np.where(numbers == NO_GROUP, largest, numbers), return_inverse=True)[1]
+
+
+def balance_group_sizes(dataset: Dataset, persons: Units | None = None) -> tuple[float, ...]:
+    """In rows, or in `persons`, each of whom counts in a group by the share of their rows."""
+    numbers = balance_groups(dataset, dataset.train)
+    if persons is None:
+        return tuple(np.bincount(numbers).tolist())
+    return tuple(np.bincount(numbers, persons.counted(1)).round(6).clip(1).tolist())
+
+
+def with_equal_groups(rng: np.random.Generator, dataset: Dataset, split: Split) -> Split:
+    """About as many rows, with small groups repeated and large ones thinned."""
+    numbers = balance_groups(dataset, split)
+    members = [rng.permutation(np.flatnonzero(numbers == cell)) for cell in np.unique(numbers)]
+    kept = [np.resize(rows, len(split) // len(members)) for rows in members]
+    return split.take(np.sort(np.concatenate(kept)))

@@ -10,16 +10,14 @@ from dpshift.data import lazy
 from dpshift.data.dataset import Split
 from dpshift.data.lazy import Inputs, LazyRows
 from dpshift.studies import metrics
-from dpshift.studies.metrics import Row
-from dpshift.studies.scenario import Scenario
-from dpshift.studies.seeding import rng_for
+from dpshift.studies.base import Row, Scenario, rng_for
 
 # Gives each input a number for each class, or its one prediction.
 Outputs = Callable[[Inputs], np.ndarray]
 _FORWARD_COST = 0.25  # of scoring an example, where training on it costs 1
 
 
-class Scored(NamedTuple):
+class ScoredModel(NamedTuple):
     """A run's own model, or a `variant` of it: a correction, or the checkpoint after `step`.
 
     `adjust` changes the outputs of a whole set, whose labels it never sees.
@@ -42,7 +40,7 @@ def scoring_work(scenario: Scenario, models: int = 1) -> float:
 
 def score(
     method: str,
-    models: Sequence[Scored],
+    models: Sequence[ScoredModel],
     scenario: Scenario,
     config: ConfigDict,
     on_share: Callable[[float], None],
@@ -51,7 +49,7 @@ def score(
     rows: list[Row] = []
     names = metrics.chosen_metrics(config.metrics, dataset, config.verdict_metric)
 
-    def measure(where: Row, model: Scored, found: np.ndarray, split: Split) -> None:
+    def measure(where: Row, model: ScoredModel, found: np.ndarray, split: Split) -> None:
         if model.adjust and np.isfinite(found).all():
             found = model.adjust(found)
         who = {"method": "+".join(filter(None, (method, model.variant))), "step": model.step}
@@ -92,7 +90,7 @@ def score(
     return rows
 
 
-def _all_outputs(models: Sequence[Scored], x: Inputs) -> dict[Outputs, np.ndarray]:
+def _all_outputs(models: Sequence[ScoredModel], x: Inputs) -> dict[Outputs, np.ndarray]:
     """Rows that are made as they are read are made once for all models."""
     parts: dict[Outputs, list[np.ndarray]] = {model.outputs: [] for model in models}
     for block in lazy.blocks(x) if isinstance(x, LazyRows) else [x]:

@@ -12,8 +12,7 @@ from dpshift.data.cache import TemporaryCache
 from dpshift.data.dataset import Dataset, ShiftedSet, Split
 from dpshift.shifts import SEVERITIES, is_images
 from dpshift.shifts.corruptions import APPROXIMATED, CORRUPTIONS, corrupt
-from dpshift.studies.scenario import Scenario, unshifted
-from dpshift.studies.seeding import key_for, rng_for
+from dpshift.studies.base import Scenario, key_for, rng_for, unshifted
 
 DEFAULTS = {
     "kind": "auto",

@@ -9,9 +9,9 @@ from ml_collections import ConfigDict
 from dpshift import checks
 from dpshift.checks import DpshiftError
 from dpshift.data.dataset import Dataset
-from dpshift.studies import balance
-from dpshift.studies.methods import METHODS
-from dpshift.studies.shift_scores import Outputs, Scored
+from dpshift.studies.shift import methods
+from dpshift.studies.shift.methods import METHODS
+from dpshift.studies.shift.scoring import Outputs, ScoredModel
 from dpshift.training import corrections
 from dpshift.training.corrections import label_shift_correction
 from dpshift.training.trained import Trained
@@ -43,21 +43,21 @@ def corrected(
     dataset: Dataset,
     outputs: Outputs,
     trained: Trained | None = None,
-) -> list[Scored]:
+) -> list[ScoredModel]:
     """Each correction of one model. Only a network, `trained`, has a last layer."""
     names = [name for name in config.corrections if trained or name != "last_layer"]
     if not names or (rows := dataset.validation) is None:
         return []
     logits = outputs(rows.x)
     if not np.isfinite(logits).all():  # it diverged, and so scores n/a with any correction
-        return [Scored(outputs, name) for name in names]
+        return [ScoredModel(outputs, name) for name in names]
     found = []
     if "label_shift" in names:
-        found.append(Scored(outputs, "label_shift", label_shift_correction(logits, rows.y)))
+        found.append(ScoredModel(outputs, "label_shift", label_shift_correction(logits, rows.y)))
     if trained and "last_layer" in names:
-        groups, section = balance.cells(dataset, rows), config.last_layer
+        groups, section = methods.balance_groups(dataset, rows), config.last_layer
         retrained = corrections.retrain_last_layer(
             key, trained, (rows.x, rows.y), groups, **section
         )
-        found.append(Scored(retrained, "last_layer"))
+        found.append(ScoredModel(retrained, "last_layer"))
     return found

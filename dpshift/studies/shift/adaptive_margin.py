@@ -14,21 +14,19 @@ from dpshift.data.lazy import Inputs
 from dpshift.margin.fit import fit_linear
 from dpshift.models import LogisticRegression
 from dpshift.privacy.accounting import gaussian_mu
-from dpshift.studies import corrections, persons, shift_scores
+from dpshift.studies import inputs
+from dpshift.studies.base import PlannedRun, Row, Scenario, key_for
 from dpshift.studies.margin import learners
-from dpshift.studies.methods import MARGIN
-from dpshift.studies.metrics import Row
-from dpshift.studies.runs import Run
-from dpshift.studies.scenario import Scenario
-from dpshift.studies.seeding import key_for
-from dpshift.studies.shift_scores import Scored
+from dpshift.studies.shift import corrections, scoring
+from dpshift.studies.shift.methods import MARGIN
+from dpshift.studies.shift.scoring import ScoredModel
 from dpshift.training.network import Model
 
 DEFAULTS = {"epsilons": (1.0, 8.0)}
 _FIT_COST = 5  # about this many epochs of the training loop
 
 
-def plan_runs(scenario: Scenario, model: Model, config: ConfigDict, seed: int) -> list[Run]:
+def plan_runs(scenario: Scenario, model: Model, config: ConfigDict, seed: int) -> list[PlannedRun]:
     """One run for each epsilon. `model` is what the other methods train."""
     if not isinstance(model, LogisticRegression | nn.Dense | nnx.Linear):
         raise DpshiftError(
@@ -39,9 +37,9 @@ def plan_runs(scenario: Scenario, model: Model, config: ConfigDict, seed: int) -
         raise DpshiftError(
             f"{MARGIN} is a classifier, and this task is regression; take it out of methods"
         )
-    work = _FIT_COST * len(scenario.dataset.train) + shift_scores.scoring_work(scenario)
+    work = _FIT_COST * len(scenario.dataset.train) + scoring.scoring_work(scenario)
     return [
-        Run(
+        PlannedRun(
             f"{scenario.name}, adaptive margin epsilon {epsilon:g}, seed {seed}",
             work,
             functools.partial(
@@ -61,7 +59,7 @@ def _execute(
     on_share: Callable[[float], None],
 ) -> list[Row]:
     train = scenario.dataset.train
-    units, person = persons.protected(config, train)
+    units, person = inputs.protected(config, train)
     model = fit_linear(
         key_for(seed, scenario.name, MARGIN, epsilon),
         _flat(train.x),
@@ -77,7 +75,7 @@ def _execute(
         return np.log(np.maximum(found, np.finfo(found.dtype).tiny))
 
     variants = corrections.corrected(key_for(seed), config, scenario.dataset, outputs)
-    rows += shift_scores.score(MARGIN, [Scored(outputs), *variants], scenario, config, on_share)
+    rows += scoring.score(MARGIN, [ScoredModel(outputs), *variants], scenario, config, on_share)
     run = {"method": MARGIN, "seed": seed, "scenario": scenario.name, "target_epsilon": epsilon}
     run |= learners.guarantee("default", epsilon, config, person)
     return [run | row for row in rows]

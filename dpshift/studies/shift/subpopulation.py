@@ -11,8 +11,7 @@ from dpshift.checks import DpshiftError
 from dpshift.data.dataset import NO_GROUP, Dataset, ShiftedSet, Split
 from dpshift.shifts import SEVERITIES, is_images, subpopulation
 from dpshift.shifts.subpopulation import MINORITY_SHARES
-from dpshift.studies.scenario import Scenario, unshifted
-from dpshift.studies.seeding import rng_for
+from dpshift.studies.base import Scenario, rng_for, unshifted
 
 DEFAULTS = {"kind": "auto", "strength": 0.1, "severities": SEVERITIES}
 _SHARES = "50% with no shift and 40, 30, 20, 10 and 5% at severities 1 to 5"

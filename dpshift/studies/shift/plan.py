@@ -3,38 +3,76 @@
 import collections
 import dataclasses
 import functools
+import inspect
 from collections.abc import Callable, Sequence
+from typing import Any
 
+import flax.errors
+import flax.linen as nn
+import jax
 import numpy as np
+from flax import nnx
 from ml_collections import ConfigDict
 
 from dpshift import checks, limits
 from dpshift.checks import DpshiftError
 from dpshift.data.dataset import Dataset
-from dpshift.studies import (
-    balance,
-    corrections,
-    grid,
-    metrics,
-    noisy_score,
-    optimizers,
-    persons,
-    selection,
-    shift_margin,
-    tuning,
-)
-from dpshift.studies.inputs import Featuriser
-from dpshift.studies.methods import MARGIN, METHODS, TITLES
-from dpshift.studies.runs import OwnParts, PlannedStudy, Run
-from dpshift.studies.scenario import Scenario, Shift
-from dpshift.studies.seeding import rng_for
-from dpshift.studies.shift_model import checked_model
-from dpshift.studies.shift_run import ShiftRun
+from dpshift.models import MODELS
+from dpshift.studies import inputs, metrics, results
+from dpshift.studies.base import CustomParts, PlannedRun, PlannedStudy, Scenario, Shift, rng_for
+from dpshift.studies.inputs import PretrainedInputs
+from dpshift.studies.shift import adaptive_margin, corrections, grid, methods, tuning
+from dpshift.studies.shift.methods import MARGIN, METHODS, TITLES
+from dpshift.studies.shift.run import OptimizerFactory, ShiftRun, optimizer_factory
+from dpshift.training import network
+from dpshift.training.network import Model
 from dpshift.training.objective import PRECISIONS
 
 
+def checked_model(config: ConfigDict, own: CustomParts, dataset: Dataset) -> tuple[Model, Any]:
+    """The model, and the shapes of its parameters."""
+    wanted, x = len(dataset.class_names) or 1, dataset.train.x
+    model = MODELS[checks.one_of("model", config.model, MODELS)] if own.model is None else own.model
+
+    def first_output(model: Model, x: jax.Array) -> tuple[jax.Array, Any]:
+        structure, variables = network.split(jax.random.key(0), model, x)
+        return structure.apply(variables, network.as_inputs(x)), variables.get("params", {})
+
+    built = _built(model, wanted)
+    try:
+        row = jax.ShapeDtypeStruct((1, *x.shape[1:]), jax.dtypes.canonicalize_dtype(x.dtype))
+        output, params = jax.eval_shape(functools.partial(first_output, built), row)
+        shape = output.shape[1:]
+    except (TypeError, AttributeError, flax.errors.FlaxError) as error:
+        raise DpshiftError(
+            f"the model cannot take inputs of shape {x.shape[1:]} ({type(error).__name__}: "
+            f"{error}); fit its first layer to them"
+        ) from error
+    if shape != (wanted,):
+        task = "is regression" if dataset.is_regression else f"has {wanted} classes"
+        raise DpshiftError(
+            f"the model's output has shape {shape}, but this study's task {task}; "
+            "pass a function from the number of classes to a model"
+        )
+    return built, params
+
+
+def _built(model: Any, outputs: int) -> Model:
+    if isinstance(model, nn.Module | nnx.Module):
+        return model
+    try:
+        builder = inspect.getattr_static(model, "__init__") if isinstance(model, type) else model
+        takes_rngs = "rngs" in inspect.signature(builder).parameters
+        return model(outputs, rngs=nnx.Rngs(0)) if takes_rngs else model(outputs)
+    except TypeError as error:
+        raise DpshiftError(
+            f"cannot build the model from its number of outputs ({error}); give a Flax model, or "
+            "a function such as `lambda outputs: Mine(64, outputs)`"
+        ) from error
+
+
 def plan_shift_study(
-    shift: Shift, folds: Sequence[Dataset], config: ConfigDict, own: OwnParts
+    shift: Shift, folds: Sequence[Dataset], config: ConfigDict, own: CustomParts
 ) -> PlannedStudy:
     _check_training(config)
     scenarios = [s for fold in folds for s in _scenarios(own.shift or shift, fold, config)]
@@ -44,8 +82,8 @@ def plan_shift_study(
     first = scenarios[0].dataset
     metric = metrics.chosen_metrics(config.metrics, first, config.verdict_metric)[0]
     verdict_metric = _verdict_metric(config, scenarios[0], metric)
-    featuriser = Featuriser.of(config)
-    optimizer = functools.cache(functools.partial(optimizers.build, config, own.optimizer))
+    featuriser = PretrainedInputs.of(config)
+    optimizer = functools.cache(functools.partial(optimizer_factory, config, own.optimizer))
     runs = [
         run
         for scenario in scenarios
@@ -74,32 +112,32 @@ def _grid_size(config: ConfigDict) -> int:
 def _runs(
     scenario: Scenario,
     config: ConfigDict,
-    own: OwnParts,
-    optimizer: Callable[[float], optimizers.Optimizer],
+    own: CustomParts,
+    optimizer: Callable[[float], OptimizerFactory],
     verdict_metric: str,
-) -> list[Run]:
+) -> list[PlannedRun]:
     model, params = checked_model(config, own, scenario.dataset)
     corrections.check(config, scenario.dataset, params)
     points, is_private = _points(config, scenario.dataset), config.tuning == "private"
     if is_private and scenario.dataset.validation:
-        noisy_score.check(config, scenario, verdict_metric)
+        tuning.check_noisy_score(config, scenario, verdict_metric)
     runs, slow = [], grid.slow_erm(points) if config.train.checkpoints else []
     for seed in config.seeds:
         for point in (*(tuning.trials(points, seed) if is_private else points), *slow):
             parts = (scenario, model, optimizer(point.learning_rate), point, seed)
             run = ShiftRun(config, own, *parts, point in slow, verdict_metric)
-            runs.append(Run(run.label, run.work, None, run, tuple(point.settings.values())))
+            runs.append(PlannedRun(run.label, run.work, None, run, tuple(point.settings.values())))
         if MARGIN in config.methods:
-            runs += shift_margin.plan_runs(scenario, model, config, seed)
+            runs += adaptive_margin.plan_runs(scenario, model, config, seed)
     return runs
 
 
-def _points(config: ConfigDict, dataset: Dataset) -> list[grid.Point]:
-    points, protected = [], persons.protected(config, dataset.train)
+def _points(config: ConfigDict, dataset: Dataset) -> list[grid.GridPoint]:
+    points, protected = [], inputs.protected(config, dataset.train)
     for name in filter(METHODS.__contains__, config.methods):
         drawn = protected if protected.person and METHODS[name].is_by_person else None
         units = drawn.units if drawn else None
-        sizes = balance.sizes(dataset, units) if METHODS[name].is_balanced else ()
+        sizes = methods.balance_group_sizes(dataset, units) if METHODS[name].is_balanced else ()
         points += grid.points(config, name, len(dataset.train), sizes, drawn)
     rivals = collections.Counter((point.method, point.level) for point in points)
     if max(rivals.values(), default=1) > 1 and dataset.validation is None:
@@ -133,8 +171,10 @@ def _check_training(config: ConfigDict) -> None:
         if method in corrections.TITLES:
             raise DpshiftError(f"{method} follows training; move it from methods to corrections")
         checks.one_of("method", method, TITLES)
-    checks.one_of("selection", config.selection, selection.WAYS)
-    selection.check(config.selection, checks.one_of("tuning", config.tuning, tuning.TUNINGS))
+    checks.one_of("selection", config.selection, results.SELECTIONS)
+    results.check_selection(
+        config.selection, checks.one_of("tuning", config.tuning, tuning.TUNINGS)
+    )
     if config.train.checkpoints:
         checks.integer("train.checkpoints", config.train.checkpoints, at_least=2, at_most=1000)
     for severity in config.shift.severities:

@@ -13,8 +13,8 @@ from dpshift import checks
 from dpshift.checks import DpshiftError
 from dpshift.privacy.plan import Plan, steps_for
 from dpshift.privacy.search import Search
-from dpshift.studies.methods import LEVELS, METHODS, SETTINGS, is_like_erm
-from dpshift.studies.persons import Protected
+from dpshift.studies.inputs import Protected
+from dpshift.studies.shift.methods import LEVELS, METHODS, SETTINGS, is_like_erm
 
 _plan_for_epsilon = functools.lru_cache(maxsize=1024)(Plan.for_epsilon)
 
@@ -24,7 +24,7 @@ class Trial(NamedTuple):
     search: Search
 
 
-class Point(NamedTuple):
+class GridPoint(NamedTuple):
     """`twin` is the plan that the method is named after. Noise alone has no such guarantee.
 
     Under private tuning it is a `trial` of a search.
@@ -77,7 +77,7 @@ def points(
     rows: int,
     group_sizes: tuple[float, ...],
     persons: Protected | None = None,
-) -> list[Point]:
+) -> list[GridPoint]:
     """`group_sizes` is empty unless the method is balanced. Batches are of `persons`, if given."""
     n = persons.units.count if persons else rows
     # No unit joins a batch twice, so the smallest group limits a balanced one.
@@ -108,14 +108,14 @@ def points(
             else Plan(noise_multiplier=sigma, **shape)
         )
         found += [
-            Point(method, plan, rate, decay, epsilon)
+            GridPoint(method, plan, rate, decay, epsilon)
             for rate in positive("learning_rate")
             for decay in positive("weight_decay", 0.0)
         ]
     return found
 
 
-def slow_erm(points: Sequence[Point]) -> list[Point]:
+def slow_erm(points: Sequence[GridPoint]) -> list[GridPoint]:
     """ERM at a much lower learning rate, unless the grid has one.
 
     A fast run's first checkpoints swing about, and any smoother method would seem to beat them.

@@ -1,19 +1,24 @@
 """Choosing among a grid's settings. A run's variants and checkpoints follow the run."""
 
+import dataclasses
+import functools
+from typing import Any
+
 import numpy as np
 import pandas as pd
 
+from dpshift import checks
 from dpshift.checks import DpshiftError
-from dpshift.studies import metrics, noisy_score
-from dpshift.studies.methods import SETTINGS
+from dpshift.studies import metrics
+from dpshift.studies.shift.methods import SETTINGS
 
-WAYS = ("validation", "oracle")
+SELECTIONS = ("validation", "oracle")
 CONTEST = ["scenario", "trained_by", "target_epsilon", "sigma"]
 _TEST_SET = ["shift", "severity"]
 _STRENGTH = ["clip_norm", "batch_size"]
 
 
-def check(way: str, tuning: str) -> None:
+def check_selection(way: str, tuning: str) -> None:
     if (way, tuning) == ("oracle", "private"):
         raise DpshiftError(
             "oracle selection reads test rows, which private tuning's epsilon does not cover; "
@@ -56,7 +61,7 @@ def selected(table: pd.DataFrame, metric: str, way: str = "validation") -> pd.Da
 
 def _without_lost_trials(table: pd.DataFrame) -> pd.DataFrame:
     """Each seed's private search keeps its best noisy score, and reads nothing else."""
-    if not (is_score := table.metric == noisy_score.METRIC).any():
+    if not (is_score := table.metric == metrics.NOISY_SCORE).any():
         return table
     keyed, search = with_keys(table).fillna({"trial": -1}), [*CONTEST, "seed"]
     ranked = keyed[is_score].sort_values(["value", "trial"], ascending=[False, True])
@@ -121,3 +126,71 @@ def _mean(by_seed: dict[int, float], seeds: set[int]) -> float:
     if not by_seed or np.isnan(list(by_seed.values())).any():
         return -np.inf
     return float(np.mean([by_seed[seed] for seed in sorted(seeds or by_seed)]))
+
+
+@dataclasses.dataclass(frozen=True)
+class Results:
+    """A study's measurements, one a row, and the record that `config.json` holds."""
+
+    table: pd.DataFrame
+    record: dict[str, Any]
+
+    @property
+    def study(self) -> str:
+        return self.record["config"]["study"]
+
+    @property
+    def verdict_metric(self) -> str:
+        """The score that chooses among settings, and judges robustness."""
+        return self.record.get("verdict_metric", self.record.get("metric", "accuracy"))
+
+    @property
+    def metric(self) -> str:
+        """The one in a report's tables, which is over all rows and rises with quality."""
+        if metrics.is_loss(self.verdict_metric):
+            return self.record.get("metric", "accuracy")
+        return metrics.base_of(self.verdict_metric)
+
+    @property
+    def selection(self) -> str:
+        return self.record["config"].get("selection", "validation")
+
+    @property
+    def tuning(self) -> str:
+        return self.record["config"].get("tuning", "free")
+
+    @functools.cached_property
+    def validated(self) -> pd.DataFrame:
+        """The rows of each method's best settings on the validation rows."""
+        return selected(self.table, self.verdict_metric)
+
+    @functools.cached_property
+    def selected(self) -> pd.DataFrame:
+        """The same, or under oracle selection those that are best on each test set."""
+        if self.selection == "validation":
+            return self.validated
+        return selected(self.table, self.verdict_metric, self.selection)
+
+    def judged(self, verdict_metric: str | None = None, way: str | None = None) -> "Results":
+        """The same measurements under another `verdict_metric` or `selection`."""
+        if self.study == "margin":
+            return self
+        record = self.record
+        if verdict_metric is not None:
+            stored = [name for name in metrics.SCORES if name in set(self.table.metric.unique())]
+            record = record | {
+                "verdict_metric": checks.one_of("stored metric", verdict_metric, stored)
+            }
+        if way is not None:
+            chosen = {"selection": checks.one_of("selection", way, SELECTIONS)}
+            check_selection(way, self.tuning)
+            record = record | {"config": record["config"] | chosen}
+        return Results(self.table, record)
+
+    @property
+    def is_complete(self) -> bool:
+        return is_complete(self.record)
+
+
+def is_complete(record: dict[str, Any]) -> bool:
+    return record["runs_done"] == record["runs_planned"]
