@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 import jax
 
-from dpshift.audit import trials
+from dpshift.audit import estimator
 from dpshift.audit.catalogue import MECHANISMS
 from dpshift.audit.report import Finding
 from dpshift.checks import DpshiftError
@@ -24,7 +24,7 @@ def audit_named(
         return _on_virtual_devices(name, count, seed, risk, on_progress)
     key = jax.random.fold_in(keys.key_from(seed), zlib.crc32(name.encode()))
     target = pkgutil.resolve_name(f"dpshift.audit.{MECHANISMS[name].builder}")()
-    return trials.audit(key, name, target, count, risk, on_progress)
+    return estimator.audit(key, name, target, count, risk, on_progress)
 
 
 def _on_virtual_devices(

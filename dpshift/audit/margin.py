@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from dpshift.audit import transcript
-from dpshift.audit.target import DELTA, EPSILON, Game, Scores, Target, gaussian_target
+from dpshift.audit.target import DELTA, EPSILON, AuditTarget, Game, Scores, gaussian_target
 from dpshift.margin.fit import fit_linear
 from dpshift.margin.model import LinearModel
 from dpshift.margin.search import MarginFit
@@ -25,7 +25,7 @@ def numbers_of(model: LinearModel) -> np.ndarray:
     return np.concatenate([model.weights.ravel(), model.intercept, model.cut, [model.margin]])
 
 
-def default() -> Target:
+def default() -> AuditTarget:
     y = np.arange(_ROWS) % 2
     usual = np.stack([2.0 * y - 1, np.cos(np.arange(_ROWS))], axis=1)
     mu = gaussian_mu(EPSILON, DELTA)
@@ -48,7 +48,7 @@ def default() -> Target:
     )
 
 
-def paper() -> Target:
+def paper() -> AuditTarget:
     """Its noise is drawn inside a compiled search, so these attacks see only what it publishes.
 
     Half of mu squared pays for the descents and half for their error counts. A game tests each.

@@ -15,7 +15,7 @@ _HEADINGS = (
 _TEXT_COLUMNS = (0, 5, 9)
 
 
-class Bound(NamedTuple):
+class AuditBound(NamedTuple):
     """A claim, and what the trials showed of it.
 
     Attributes:
@@ -48,8 +48,8 @@ class Finding(NamedTuple):
     mechanism: str
     trials: int
     guarantee: Guarantee
-    epsilon: Bound
-    second: Bound
+    epsilon: AuditBound
+    second: AuditBound
 
     @property
     def is_refuted(self) -> bool:
@@ -114,7 +114,7 @@ class AuditReport:
 
 
 def _cells(finding: Finding) -> tuple[str, ...]:
-    def numbers(bound: Bound) -> tuple[str, ...]:
+    def numbers(bound: AuditBound) -> tuple[str, ...]:
         claimed = rounded_up(bound.claimed, 4)
         return claimed, _rounded_down(bound.lower), _rounded_down(bound.ceiling)
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from dpshift.audit import transcript
 from dpshift.audit.margin import numbers_of
-from dpshift.audit.target import DELTA, EPSILON, Target, gaussian_target
+from dpshift.audit.target import DELTA, EPSILON, AuditTarget, gaussian_target
 from dpshift.data.readers.delimited import Dialect
 from dpshift.privacy.accounting import gaussian_mu
 from dpshift.privacy.guarantee import unit_name
@@ -36,7 +36,7 @@ def _columns(persons: np.ndarray) -> list[np.ndarray]:
     return [np.where(persons % 2, 70.5, 20.5), np.where(persons % 2, 3.25, 900.25)]
 
 
-def featurizer() -> Target:
+def featurizer() -> AuditTarget:
     charge = Charge("quantiles", gaussian_mu(EPSILON, DELTA))
     ledger = Ledger.of([charge], epsilon=EPSILON, delta=DELTA, unit=unit_name("person"))
 
@@ -47,7 +47,7 @@ def featurizer() -> Target:
     return gaussian_target(ledger.guarantee, transcript.game(fit))
 
 
-def whole_fit() -> Target:
+def whole_fit() -> AuditTarget:
     tables = {has_canary: _training_set(has_canary) for has_canary in (True, False)}
 
     def fit(key: jax.Array, has_canary: bool) -> np.ndarray:

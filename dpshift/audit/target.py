@@ -25,7 +25,7 @@ class Claim(NamedTuple):
     delta: float | None = None
 
 
-class Target(NamedTuple):
+class AuditTarget(NamedTuple):
     """A mechanism, set up to be attacked.
 
     Attributes:
@@ -39,6 +39,6 @@ class Target(NamedTuple):
     games: Sequence[Game]
 
 
-def gaussian_target(guarantee: Guarantee, *games: Game) -> Target:
+def gaussian_target(guarantee: Guarantee, *games: Game) -> AuditTarget:
     """For a guarantee that was converted from Gaussian DP."""
-    return Target(guarantee, Claim(gaussian_mu(guarantee.epsilon, guarantee.delta)), games)
+    return AuditTarget(guarantee, Claim(gaussian_mu(guarantee.epsilon, guarantee.delta)), games)

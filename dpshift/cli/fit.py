@@ -8,15 +8,15 @@ from absl import flags
 
 from dpshift import checks
 from dpshift.checks import DpshiftError
-from dpshift.cli import arguments, learning, table_flags
-from dpshift.cli.learning import LIST, TEXT
+from dpshift.cli import arguments, fitting, table_flags
+from dpshift.cli.fitting import LIST, TEXT
 from dpshift.storage import files
 
 if TYPE_CHECKING:
     from dpshift.release.table_model import TableModel
 
 _USAGE = "fit TRAIN.csv --label COLUMN --classes A,B --epsilon E --out MODEL [flags]"
-_FLAGS: learning.Flags = (
+_FLAGS: fitting.Flags = (
     ("threshold", TEXT, "auto", "auto (the default), accuracy, balanced, or a probability"),
     ("class_weight", LIST, None, "balanced, or weights as in yes=5,no=1"),
     ("selection", TEXT, "auto", "what picks the margin: auto, accuracy, balanced_accuracy, brier"),
@@ -26,7 +26,7 @@ _FLAGS: learning.Flags = (
 
 
 def run(command: str, argv: Sequence[str]) -> None:
-    if not (request := learning.parse(command, argv, _USAGE, _FLAGS)):
+    if not (request := fitting.parse(command, argv, _USAGE, _FLAGS)):
         return
     values, _, _, out = request
     if values.seed is not None:
@@ -34,13 +34,13 @@ def run(command: str, argv: Sequence[str]) -> None:
 
     from dpshift.release.table_model import is_model
 
-    learning.check_paths(request, example="model.json")
+    fitting.check_paths(request, example="model.json")
     with files.locked(out):
-        learning.check_unused(request, is_model)
+        fitting.check_unused(request, is_model)
         _fit(request)
 
 
-def _fit(request: learning.Request) -> None:
+def _fit(request: fitting.Request) -> None:
     from dpshift.margin.fit import cautions
     from dpshift.release import table_model
     from dpshift.release.table_model import save
@@ -48,7 +48,7 @@ def _fit(request: learning.Request) -> None:
     from dpshift.release.tables.labelled import HeldOutTable
 
     values, train, test, out = request
-    roles, dialect = learning.roles(values), table_flags.dialect(values)
+    roles, dialect = fitting.roles(values), table_flags.dialect(values)
     options = _classifier_options(values, roles.target.outcomes)
     data = labelled.TrainingTable.read(train, roles, dialect)
     accepted = arguments.listed(values, "accept")
@@ -68,7 +68,7 @@ def _fit(request: learning.Request) -> None:
         cut_was_asked_for=values.threshold != "auto" or bool(values.class_weight),
     )
     if held_out:
-        learning.print_test(held_out.labels, *model.predict(held_out.columns))
+        fitting.print_test(held_out.labels, *model.predict(held_out.columns))
     print(f"\nModel: {out.resolve()}")
 
 
@@ -118,10 +118,10 @@ def _print_summary(model: "TableModel", units: str, *, cut_was_asked_for: bool) 
     from scipy.special import expit
 
     outcomes, cut = model.target.outcomes, model.linear.cut
-    print(f"Fitted {model.target.column} ({learning.task(outcomes)}) on {units}.")
+    print(f"Fitted {model.target.column} ({fitting.task(outcomes)}) on {units}.")
     print(f"\nGuarantee: {model.ledger}")
     print("Each further fit on the same people spends a budget of its own.")
-    learning.print_if_vague(model.profile)
+    fitting.print_if_vague(model.profile)
     if cut.any():
         rule = "the predicted class is not always the likeliest one"
         if len(outcomes) == 2:

@@ -1,22 +1,52 @@
 """`dpshift covariate`, `label`, `subpopulation` and `margin`."""
 
+import json
 import sys
-from collections.abc import Sequence
+import types
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from absl import flags
+from ml_collections import ConfigDict
 
 from dpshift import checks
 from dpshift.checks import DpshiftError
-from dpshift.cli import (
-    arguments,
-    cluster,
-    compile_cache,
-    config_file,
-    progress,
-    report,
-    table_flags,
-)
+from dpshift.cli import arguments, cluster, compile_cache, progress, report, table_flags
+
+
+def read_config(path: Path) -> Mapping[str, Any] | ConfigDict:
+    path = path.expanduser()
+    if not path.is_file():
+        raise DpshiftError(f"there is no config file {path}")
+    try:
+        settings = (
+            json.loads(path.read_bytes()) if path.suffix.lower() == ".json" else _run_config(path)
+        )
+    except Exception as error:  # the user's own code can raise anything
+        raise DpshiftError(f"cannot read {path}: {type(error).__name__}: {error}") from error
+    if not isinstance(settings, Mapping | ConfigDict):
+        raise DpshiftError(f"{path} must hold a JSON object, or a get_config() that returns a dict")
+    if "format_version" not in settings:
+        return settings
+    own = list(settings.get("own_parts", ()))
+    own += ["dataset"] if settings.get("data", {}).get("is_from_python") else []
+    if own:
+        raise DpshiftError(
+            f"{path} does not hold the {own[0]} that its study got from Python; run that "
+            "code, or its config file, again"
+        )
+    return settings.get("config", {})
+
+
+def _run_config(path: Path) -> Any:
+    """As a module that stays loaded, for its classes' sake, and can import its neighbours."""
+    module = sys.modules["dpshift_config"] = types.ModuleType("dpshift_config")
+    module.__file__ = str(path)
+    sys.path.append(str(path.resolve().parent))
+    exec(compile(path.read_bytes(), str(path), "exec"), vars(module))
+    return getattr(module, "get_config", lambda: None)()
+
 
 _OVERRIDE = "--config."
 _FLAGS = {
@@ -64,7 +94,7 @@ def run(command: str, argv: Sequence[str]) -> None:
     compile_cache.enable()
     if not values.dry_run:
         cluster.join(values)  # before a config file can start JAX
-    settings = config.flatten(config_file.read(Path(values.config))) if values.config else {}
+    settings = config.flatten(read_config(Path(values.config))) if values.config else {}
     named = {"data.name": values.dataset, "data.dir": values.data_dir}
     named |= {name: values[name].value for name in judging}
     named |= {f"data.{name}": values[name].value for name in _COLUMN_FLAGS}

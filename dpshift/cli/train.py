@@ -11,8 +11,8 @@ from absl import flags
 
 from dpshift import checks, limits
 from dpshift.checks import DpshiftError
-from dpshift.cli import arguments, compile_cache, learning, progress, table_flags
-from dpshift.cli.learning import LIST, NUMBER, TEXT, Request
+from dpshift.cli import arguments, compile_cache, fitting, progress, table_flags
+from dpshift.cli.fitting import LIST, NUMBER, TEXT, Request
 from dpshift.storage import files
 
 if TYPE_CHECKING:
@@ -26,7 +26,7 @@ _USAGE = """train DATA --classes A,B --epsilon E --out MODEL [flags]
 DATA is a CSV or TSV table with --label; an .npz file with x, y and perhaps unit; or a folder of
 CLASS/IMAGE, or with --unit of CLASS/PERSON/IMAGE. Several learning rates, clip norms or batch sizes
 start a search, which --epsilon covers. After an interruption, the same command goes on."""
-_FLAGS: learning.Flags = (
+_FLAGS: fitting.Flags = (
     (
         "model",
         TEXT,
@@ -49,13 +49,13 @@ _IMAGE_FLAGS = ("image_size", "colour")
 
 
 def run(command: str, argv: Sequence[str]) -> None:
-    if not (request := learning.parse(command, argv, _USAGE, _FLAGS, needs_label=False)):
+    if not (request := fitting.parse(command, argv, _USAGE, _FLAGS, needs_label=False)):
         return
     values, train, _, out = request
     settings = _settings(values)
     if not train.exists():
         raise DpshiftError(f"there is no file or folder {train}; check its name")
-    learning.check_paths(request, example="model.npz")
+    fitting.check_paths(request, example="model.npz")
     if train.resolve() in out.resolve().parents:
         raise DpshiftError(f"--out {out} is within the training images; choose another folder")
 
@@ -66,21 +66,21 @@ def run(command: str, argv: Sequence[str]) -> None:
     checkpoint = out.with_name(f"{out.name}.checkpoint")
     with files.locked(out):
         left = f" (and remove {checkpoint}, which is private)" if checkpoint.exists() else ""
-        learning.check_unused(request, is_model, left)
+        fitting.check_unused(request, is_model, left)
         target = _target(values)
         source = _source(request, target)
         released = _trained(values, source, target, settings, checkpoint)
         released.save(out)
         journal.remove(checkpoint)
 
-    name, task = released.architecture["name"], learning.task(target.outcomes)
+    name, task = released.architecture["name"], fitting.task(target.outcomes)
     print(f"Trained {name} ({task}) on {source.rows.units}.\n")
     for line in released.statement.splitlines():
         print(line if "epsilon = " in line else textwrap.fill(line, 100, subsequent_indent="  "))
     if released.intake.table:
-        learning.print_if_vague(released.intake.table.profile)
+        fitting.print_if_vague(released.intake.table.profile)
     if source.test:
-        learning.print_test(source.test[1], *classified(released, source.test[0]))
+        fitting.print_test(source.test[1], *classified(released, source.test[0]))
     print(f"\nModel: {out.resolve()}")
 
 
@@ -143,7 +143,7 @@ def _source(request: Request, target: "LabelSpec") -> "Source":
     arguments.require(values, "label")
     buckets = sources.BUCKETS if values.buckets is None else values.buckets
     checks.integer("--buckets", buckets, at_least=1, at_most=2**18)
-    roles, dialect = learning.roles(values), table_flags.dialect(values)
+    roles, dialect = fitting.roles(values), table_flags.dialect(values)
     accepted = arguments.listed(values, "accept")
     return sources.of_table(train, test, roles, dialect, buckets, accepted)
 

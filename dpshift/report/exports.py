@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from dpshift.report.estimates import Cell
-from dpshift.report.parts import Table
+from dpshift.report.parts import ReportTable
 from dpshift.report.sections import Section
 from dpshift.storage.files import as_text_cell, refuse_foreign, write_bytes, write_text
 
@@ -82,7 +82,7 @@ def _slug(caption: str) -> str:
     return "-".join(words[:9])[:60]
 
 
-def as_csv(table: Table, caveat: str = "") -> str:
+def as_csv(table: ReportTable, caveat: str = "") -> str:
     """Numbers come in full, with a column for a deviation and for each end of an interval."""
     suffixes = [
         list(dict.fromkeys(key for cell in cells for key in getattr(cell, "values", ()))) or [""]
@@ -113,7 +113,7 @@ def _is_number(cell: str) -> bool:
     return isinstance(cell, Cell) and not isinstance(cell.values[""], str)
 
 
-def as_markdown(table: Table) -> str:
+def as_markdown(table: ReportTable) -> str:
     def escaped(text: str) -> str:
         if _is_number(text):
             return text
@@ -128,7 +128,7 @@ def as_markdown(table: Table) -> str:
     return "\n\n".join(filter(None, parts)) + "\n"
 
 
-def as_latex(table: Table) -> str:
+def as_latex(table: ReportTable) -> str:
     """Long text is broken, a wide table is scaled to the line, and a long one is continued."""
 
     def escaped(text: str) -> str:

@@ -11,7 +11,7 @@ import jinja2
 from dpshift.checks import DpshiftError
 from dpshift.report import exports, sections
 from dpshift.report.sections import Section
-from dpshift.report.shift.robustness import REACH
+from dpshift.report.shift.verdict import REACH
 from dpshift.storage import files
 from dpshift.studies import journal, merge
 from dpshift.studies.merge import Folder

@@ -25,7 +25,7 @@ _WHOLE_SEARCH = (
 _WEAK = f"Weak: an epsilon of {guarantee.WEAK_EPSILON} or more promises almost no privacy."
 
 
-class Table(NamedTuple):
+class ReportTable(NamedTuple):
     caption: str
     header: tuple[str, ...]
     rows: list[tuple[str, ...]]
@@ -36,9 +36,9 @@ class Table(NamedTuple):
 class Parts(NamedTuple):
     """A summary short enough for a terminal, figures by their captions, and further tables."""
 
-    summary: Table
+    summary: ReportTable
     figures: dict[str, Plot]
-    tables: list[Table]
+    tables: list[ReportTable]
     findings: Sequence[str] = ()
 
 

@@ -7,8 +7,8 @@ from typing import NamedTuple
 from dpshift.privacy.guarantee import ROW
 from dpshift.report import margin, shift
 from dpshift.report.figures import Plot
-from dpshift.report.parts import Table, terms
-from dpshift.report.shift import notes
+from dpshift.report.parts import ReportTable, terms
+from dpshift.report.shift import wording
 from dpshift.studies import metrics
 from dpshift.studies.results import Results
 
@@ -18,9 +18,9 @@ class Section(NamedTuple):
 
     title: str
     warnings: list[str]
-    summary: Table
+    summary: ReportTable
     figures: dict[str, Plot]
-    tables: list[Table]
+    tables: list[ReportTable]
     findings: Sequence[str]
     results: Results
 
@@ -37,7 +37,7 @@ class Section(NamedTuple):
         }
         return ". ".join(label for label, applies in labels.items() if applies)
 
-    def terms(self, table: Table) -> tuple[str, ...]:
+    def terms(self, table: ReportTable) -> tuple[str, ...]:
         """What an epsilon means, for a table that leaves the page without the summary's notes."""
         return () if table is self.summary else terms(self.results.table, "run")
 
@@ -46,7 +46,7 @@ def describe(results: Results) -> Section:
     if results.study == "margin":
         title, own, parts = margin.title(results), margin.warnings(results), margin.parts(results)
     else:
-        title, own, parts = shift.title(results), notes.warnings(results), shift.parts(results)
+        title, own, parts = shift.title(results), wording.warnings(results), shift.parts(results)
     return Section(title, _warnings(results) + own, *parts, results)
 
 

@@ -5,7 +5,7 @@ import pytest
 import dpshift
 from dpshift.audit import launch, tables
 from dpshift.audit.catalogue import MECHANISMS
-from dpshift.audit.report import AuditReport, Bound, Finding
+from dpshift.audit.report import AuditBound, AuditReport, Finding
 from dpshift.audit.target import gaussian_target
 from dpshift.cli import main
 from dpshift.privacy.guarantee import Guarantee
@@ -14,8 +14,8 @@ FINDING = Finding(
     "made-up",
     1000,
     Guarantee(1.23411, 1e-5, "PLD"),
-    Bound(1.23411, 0.9999, 5.0, 1e-5, "one"),
-    Bound(0.5, 0.4, 4.0, None, "other"),
+    AuditBound(1.23411, 0.9999, 5.0, 1e-5, "one"),
+    AuditBound(0.5, 0.4, 4.0, None, "other"),
 )
 
 

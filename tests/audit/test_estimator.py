@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from dpshift.audit import bounds, rules, trials
+from dpshift.audit import estimator
 from dpshift.audit.target import gaussian_target
 from dpshift.privacy.accounting import gaussian_epsilon
 from dpshift.privacy.guarantee import Guarantee
@@ -17,7 +17,7 @@ GUARANTEE = Guarantee(gaussian_epsilon(1.0, 1e-5), 1e-5, "Gaussian DP")
 
 def audited(game, count, risk=0.01):
     target = gaussian_target(GUARANTEE, game)
-    return trials.audit(jax.random.key(0), "made up", target, count, risk, lambda share: None)
+    return estimator.audit(jax.random.key(0), "made up", target, count, risk, lambda share: None)
 
 
 def gaussian(mu, size, attacks=1):
@@ -30,16 +30,16 @@ def gaussian(mu, size, attacks=1):
 @pytest.mark.parametrize("hits", [0, 1, 17, 50])
 def test_a_rate_s_bound_is_clopper_and_pearson_s(hits):
     interval = stats.binomtest(hits, 50, alternative="greater").proportion_ci(0.99, "exact")
-    assert bounds.least_rate(hits, 50, 0.01) == pytest.approx(interval.low, abs=1e-9)
+    assert estimator.least_rate(hits, 50, 0.01) == pytest.approx(interval.low, abs=1e-9)
 
 
 def test_the_bounds_reach_the_true_values_and_allow_for_delta():
     often, seldom = (round(1e12 * stats.norm.sf(t)) for t in (1, 2.5))
-    assert bounds.lower_bound(often, seldom, 10**12, 0.01, None) == pytest.approx(1.5, abs=1e-3)
-    epsilon = bounds.lower_bound(3 * 10**11, 10**11, 10**12, 0.01, 0.1)
+    assert estimator.lower_bound(often, seldom, 10**12, 0.01, None) == pytest.approx(1.5, abs=1e-3)
+    epsilon = estimator.lower_bound(3 * 10**11, 10**11, 10**12, 0.01, 0.1)
     assert epsilon == pytest.approx(math.log(2), abs=1e-3)
     # An event that only the canary causes is allowed, if it is rarer than delta.
-    assert bounds.lower_bound(5000, 0, 10**6, 0.01, 0.01) < 0
+    assert estimator.lower_bound(5000, 0, 10**6, 0.01, 0.01) < 0
 
 
 @pytest.mark.parametrize(("mu", "delta"), [(0.0, None), (1.0, None), (1.0, 0.1)])
@@ -48,7 +48,7 @@ def test_a_bound_is_too_high_no_more_often_than_its_risk(mu, delta):
     truth = mu if delta is None else gaussian_epsilon(mu, delta)
     threshold = mu / 2 + (truth if delta else 0)  # where the bound is tight
     often, seldom = rng.binomial(500, stats.norm.sf([threshold - mu, threshold]), (5000, 2)).T
-    too_high = np.mean(bounds.lower_bound(often, seldom, 500, risk, delta) > truth)
+    too_high = np.mean(estimator.lower_bound(often, seldom, 500, risk, delta) > truth)
     assert 0.005 < too_high <= risk
 
 
@@ -62,8 +62,8 @@ def test_trying_many_attacks_and_thresholds_raises_no_false_alarms():
 def test_a_signal_too_faint_for_the_strictest_choice_still_gets_a_threshold():
     blank = stats.norm.ppf((np.arange(3000) + 0.5) / 3000)
     sides = {"shift": blank + 0.15}, {"shift": blank}
-    often, seldom = rules.best_rule(*sides, 0.005, 1e-5).counts(*sides)
-    assert bounds.lower_bound(3 * often, 3 * seldom, 9000, 0.005, 1e-5) > 0.05
+    often, seldom = estimator.best_rule(*sides, 0.005, 1e-5).counts(*sides)
+    assert estimator.lower_bound(3 * often, 3 * seldom, 9000, 0.005, 1e-5) > 0.05
 
 
 def test_no_trial_is_used_twice():
@@ -95,4 +95,4 @@ def test_trials_that_could_refute_nothing_are_said_to_be_too_few():
 def test_an_odd_score_is_found_in_either_tail_of_either_side(value, is_on_canary):
     sides = [{"odd": np.repeat([value, 0], [100, 900])}, {"odd": np.zeros(1000)}]
     canary, blank = sides if is_on_canary else sides[::-1]
-    assert rules.best_rule(canary, blank, 0.01, 1e-5).counts(canary, blank) == (100, 0)
+    assert estimator.best_rule(canary, blank, 0.01, 1e-5).counts(canary, blank) == (100, 0)

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-from dpshift.audit import transcript, trials
+from dpshift.audit import estimator, transcript
 from dpshift.audit.target import gaussian_target
 from dpshift.privacy import noise
 from dpshift.privacy.accounting import gaussian_epsilon
@@ -49,7 +49,7 @@ def test_half_the_noise_of_a_release_is_caught(plant):
     plant("half_the_release_noise")
     game = transcript.game(lambda key, has: noise.release(key, np.array([1.0 * has]), 1.0))
     target = gaussian_target(Guarantee(gaussian_epsilon(1.0, 1e-5), 1e-5, "Gaussian DP"), game)
-    assert trials.audit(KEY, "release", target, 150, 0.01, lambda share: None).is_refuted
+    assert estimator.audit(KEY, "release", target, 150, 0.01, lambda share: None).is_refuted
 
 
 def test_another_thread_s_fit_gets_its_own_noise():

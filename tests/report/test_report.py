@@ -13,8 +13,8 @@ from dpshift import Dataset, DpshiftError, Split, run_study
 from dpshift.cli import main
 from dpshift.report import exports, sections
 from dpshift.report.estimates import Estimate
-from dpshift.report.parts import Table
-from dpshift.report.shift import appendix
+from dpshift.report.parts import ReportTable
+from dpshift.report.shift import paper
 from dpshift.studies import results, store
 
 HOSTILE = ["<script>", "=1+1", r"$\frac{$ & 5%_#|[a](b)"]
@@ -141,7 +141,7 @@ def test_the_oracle_takes_each_test_set_s_best_and_never_moves_a_verdict(small):
 
 
 def test_published_values_add_up_and_stand_beside_ours(folders):
-    theirs = appendix.published()
+    theirs = paper.published()
     assert theirs.groupby("table").size().tolist() == [6, 5, 5, 5, 5]
     assert theirs.gain.tolist() == pytest.approx(
         (theirs.sl_test - theirs.erm_test).tolist(), abs=0.002
@@ -157,7 +157,7 @@ def test_published_values_add_up_and_stand_beside_ours(folders):
 
 def test_a_csv_holds_numbers_with_a_column_for_each_part():
     loss = Estimate(-0.12345, 0.01, 3)
-    table = Table(
+    table = ReportTable(
         "",
         ("Name", "Score", "Gain"),
         [("a", loss.text(), loss.interval(1, 1e6).text()), ("-b", "n/a", "")],

@@ -3,7 +3,7 @@ import math
 import pytest
 
 from dpshift.report import sections
-from dpshift.report.shift import gaps
+from dpshift.report.shift import comparison
 from dpshift.studies import results, store
 
 PRIVATE = {"noise_multiplier": 1.5, "epsilon": 2.38711, "tv_replace_one": 0.3921, "delta": 1e-5}
@@ -27,11 +27,13 @@ def run(method, seed, train, tests, severity=1, scenario="original"):
 
 def against_erm(runs, method="sl"):
     table = store.as_table([row for rows in runs for row in rows])
-    return gaps.against_erm(table[table.method == "erm"], table[table.method == method], "accuracy")
+    return comparison.against_erm(
+        table[table.method == "erm"], table[table.method == method], "accuracy"
+    )
 
 
 def cells(*runs):
-    return gaps.over_seeds(against_erm(runs))
+    return comparison.over_seeds(against_erm(runs))
 
 
 def test_gain_and_delta_g_by_hand():
@@ -75,8 +77,8 @@ def test_the_summary_pools_severities_within_a_seed_and_skips_unfinished_seeds()
         for severity, value in enumerate(values)
     ]
     frame = against_erm(runs, "erm")
-    assert gaps.pooled(frame, [1, 2])["erm_test"].text() == "0.600 ± 0.141"
-    assert gaps.pooled(frame, [3])["erm_test"].text() == "n/a"
+    assert comparison.pooled(frame, [1, 2])["erm_test"].text() == "0.600 ± 0.141"
+    assert comparison.pooled(frame, [3])["erm_test"].text() == "n/a"
 
 
 def test_a_diverged_seed_is_not_averaged_away():

@@ -12,7 +12,7 @@ import dpshift
 from dpshift import Dataset, Scenario, ShiftedSet, Split, run_study
 from dpshift.report import sections
 from dpshift.report.estimates import Estimate
-from dpshift.report.shift import robustness
+from dpshift.report.shift import verdict
 from dpshift.studies import store
 from dpshift.studies.results import Results
 
@@ -176,9 +176,9 @@ def test_one_seed_gives_no_verdict():
 
 def test_the_curve_is_read_between_checkpoints_and_continued_a_little():
     xs, ys = np.array([0.8, 0.2, 0.6, 0.6]), np.array([0.4, 0.1, 0.25, 0.35])
-    assert robustness.read_curve(xs, ys, 0.5) == pytest.approx((0.25, 0.25, 0.25, 0))
-    assert robustness.read_curve(xs, ys, 0.81) == pytest.approx((0.405, 0.405, 0.405, 0.01))
-    assert robustness.read_curve(xs, ys, 0.9) == pytest.approx((0.41, 0.41, 0.41, 0.1))
+    assert verdict.read_curve(xs, ys, 0.5) == pytest.approx((0.25, 0.25, 0.25, 0))
+    assert verdict.read_curve(xs, ys, 0.81) == pytest.approx((0.405, 0.405, 0.405, 0.01))
+    assert verdict.read_curve(xs, ys, 0.9) == pytest.approx((0.41, 0.41, 0.41, 0.1))
 
 
 def rows_with_a_shortcut(rng, count, agreement, width=8):

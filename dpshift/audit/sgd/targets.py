@@ -8,7 +8,7 @@ import numpy as np
 
 from dpshift.audit.sgd import attacks, programs
 from dpshift.audit.sgd.programs import Program
-from dpshift.audit.target import Claim, Target, gaussian_target
+from dpshift.audit.target import AuditTarget, Claim, gaussian_target
 from dpshift.privacy.plan import Plan
 
 # Several steps, or a key could not be reused. A rate below 1, or the drawn size would be the
@@ -25,13 +25,13 @@ def _one_step(units: int = 2, unit: str | None = None) -> Plan:
     return dataclasses.replace(PLAN, num_examples=units, batch_size=units, steps=1, unit=unit)
 
 
-def gaussian() -> Target:
+def gaussian() -> AuditTarget:
     plan = _one_step()
     games = attacks.games(programs.private_step(plan), plan, np.arange(2))
     return gaussian_target(plan.guarantee(), *games)
 
 
-def reused_key() -> Target:
+def reused_key() -> AuditTarget:
     plan = _one_step()
     return gaussian_target(
         plan.guarantee(),
@@ -40,7 +40,7 @@ def reused_key() -> Target:
     )
 
 
-def low_bits() -> Target:
+def low_bits() -> AuditTarget:
     """The divisor is a power of two, which moves bits and changes none."""
     plan = _one_step()
     games = [
@@ -50,39 +50,39 @@ def low_bits() -> Target:
     return gaussian_target(plan.guarantee(), *games)
 
 
-def many_rows() -> Target:
+def many_rows() -> AuditTarget:
     plan = _one_step(_MANY_PERSONS, "person")
     owners = np.append(np.arange(_MANY_PERSONS - 1), np.full(_MANY_ROWS, _MANY_PERSONS - 1))
     program = programs.private_step(plan, block=_MANY_RUNS, chunk_size=_MANY_CHUNK)
     return gaussian_target(plan.guarantee(), attacks.many_rows(program, plan, owners))
 
 
-def one_pass() -> Target:
+def one_pass() -> AuditTarget:
     return _sampled(PLAN, programs.private_step(PLAN))
 
 
-def chunked() -> Target:
+def chunked() -> AuditTarget:
     return _sampled(PLAN, programs.private_step(PLAN, chunk_size=_CHUNK))
 
 
-def stacked() -> Target:
+def stacked() -> AuditTarget:
     return _sampled(PLAN, _stack(PLAN))
 
 
-def streamed() -> Target:
+def streamed() -> AuditTarget:
     return _sampled(PLAN, _stack(PLAN, is_streamed=True))
 
 
-def sharded() -> Target:
+def sharded() -> AuditTarget:
     first, second, *_ = jax.local_devices()
     return _sampled(PLAN, programs.private_step(PLAN, chunk_size=_CHUNK, devices=[first, second]))
 
 
-def bfloat16() -> Target:
+def bfloat16() -> AuditTarget:
     return _sampled(PLAN, _stack(PLAN, precision="bfloat16"))
 
 
-def balanced() -> Target:
+def balanced() -> AuditTarget:
     """The small group, with the first row and the last, is drawn at twice the overall rate."""
     small, large = PLAN.num_examples // 2, 3 * PLAN.num_examples // 2
     plan = dataclasses.replace(PLAN, num_examples=small + large, group_sizes=(large, small))
@@ -90,15 +90,15 @@ def balanced() -> Target:
     return _sampled(plan, _stack(plan, groups=groups))
 
 
-def persons() -> Target:
+def persons() -> AuditTarget:
     """The canary's rows are spread through the table, and fill three chunks or more."""
     plan, others = dataclasses.replace(PLAN, unit="person"), np.arange(1, PLAN.num_examples)
     owners = np.insert(others, np.linspace(0, len(others), _CANARY_ROWS).astype(int), 0)
     return _sampled(plan, _stack(plan), owners)
 
 
-def _sampled(plan: Plan, program: Program, owners: np.ndarray | None = None) -> Target:
+def _sampled(plan: Plan, program: Program, owners: np.ndarray | None = None) -> AuditTarget:
     owners = np.arange(plan.num_examples) if owners is None else owners
     second = dataclasses.replace(plan, delta=_LARGE_DELTA).guarantee()
     games = attacks.games(program, plan, owners)
-    return Target(plan.guarantee(), Claim(second.epsilon, second.delta), games)
+    return AuditTarget(plan.guarantee(), Claim(second.epsilon, second.delta), games)

@@ -7,7 +7,7 @@ import pandas as pd
 from dpshift.report import figures
 from dpshift.report.estimates import Estimate, margin_estimate
 from dpshift.report.margin import comparison
-from dpshift.report.parts import Parts, Table, epsilon_text, privacy_cells, terms
+from dpshift.report.parts import Parts, ReportTable, epsilon_text, privacy_cells, terms
 from dpshift.studies.results import Results
 
 _PLANTED_METHODS = {"default": "Default", "paper": "Poster"}
@@ -55,7 +55,9 @@ def _planted_parts(results: Results) -> Parts:
     errors = (f"{name} {split}" for name in _PLANTED_METHODS.values() for split in _SPLITS)
     header = ("Varied", "Value", *errors, "Stated rate")
     return Parts(
-        Table(caption, header, rows, (_RATE_NOTE, *terms(table, "fit", with_tv=False))), plots, []
+        ReportTable(caption, header, rows, (_RATE_NOTE, *terms(table, "fit", with_tv=False))),
+        plots,
+        [],
     )
 
 
@@ -108,7 +110,7 @@ def _outliers_parts(results: Results) -> Parts:
     header = ("Classes", "Removed", "Margin", "With shuffled labels", "Test accuracy")
     caption = f"Margin on the kept rows, out of {' or '.join(dict.fromkeys(sizes))}"
     plots = {"Margin against outliers removed": figures.margin_against_outliers(curves)}
-    return Parts(Table(caption, header, rows, _OUTLIERS_NOTES), plots, [])
+    return Parts(ReportTable(caption, header, rows, _OUTLIERS_NOTES), plots, [])
 
 
 _ACCURACY_METHODS = {"default": "Default method", "adaptive_margin": "Poster's method"}
@@ -134,7 +136,7 @@ def _accuracy_parts(results: Results) -> Parts:
         rows.append((name, epsilon_text(math.inf), "", *accuracies(runs), ""))
         references[f"{name}, not private"] = margin_estimate(runs, "test").mean
     header = ("Method", "Epsilon", "TV", "Train", "Test", "Median margin")
-    summary = Table("Accuracy", header, rows, (_MARGIN_NOTE, *terms(table, "margin search")))
+    summary = ReportTable("Accuracy", header, rows, (_MARGIN_NOTE, *terms(table, "margin search")))
     if not curves:
         return Parts(summary, {}, [])
     figure = figures.against_epsilon("Test accuracy", curves, references)

@@ -7,7 +7,7 @@ import pandas as pd
 
 from dpshift.report import figures
 from dpshift.report.estimates import Estimate
-from dpshift.report.parts import Parts, Table, epsilon_text, terms
+from dpshift.report.parts import Parts, ReportTable, epsilon_text, terms
 from dpshift.studies.results import Results
 
 _PRIVATE = {
@@ -36,7 +36,7 @@ _NOTES = (
     "other datasets. None of its constants was chosen on Diabetes, Sentiment, CIFAR-10 or Digits.",
 )
 _PEER = "diffprivlib's guarantee is a stronger one: delta is 0, and a neighbour replaces a row."
-_BOUNDS = Table(
+_BOUNDS = ReportTable(
     "Bounds on population error, as the poster states them",
     ("Source", "Separable data", "Added otherwise", "Polynomial time", "Run above as"),
     [
@@ -107,7 +107,7 @@ def parts(results: Results) -> Parts:
     is_peer = table.method == "diffprivlib"
     notes = (*_NOTES, *terms(table[~is_peer], "fit", with_tv=False))
     notes += (_PEER,) if is_peer.any() else ()
-    summary = Table("Test accuracy in percent", header, rows, notes)
+    summary = ReportTable("Test accuracy in percent", header, rows, notes)
     plots = {}
     if curves:
         figure = figures.against_epsilon("Average test accuracy (%)", curves, references)
@@ -116,7 +116,7 @@ def parts(results: Results) -> Parts:
     return Parts(summary, plots, [shown for shown in further if shown.rows])
 
 
-def _leads(results: Results, tasks: list[str]) -> Table:
+def _leads(results: Results, tasks: list[str]) -> ReportTable:
     means = {
         (method, epsilon): _by_seed(runs, tasks).mean(skipna=False)
         for epsilon, method, runs in _lines(results)
@@ -136,20 +136,20 @@ def _leads(results: Results, tasks: list[str]) -> Table:
     ]
     header = ("Against", *(f"Epsilon {epsilon_text(epsilon)}" for epsilon in epsilons))
     note = "A task counts as ahead however small the gap; see the deviations above."
-    return Table("The default's lead in points, averaged over tasks", header, rows, (note,))
+    return ReportTable("The default's lead in points, averaged over tasks", header, rows, (note,))
 
 
-def _sizes(table: pd.DataFrame) -> Table:
+def _sizes(table: pd.DataFrame) -> ReportTable:
     rows = []
     for task, runs in table.groupby("scenario", sort=False):
         train, test = (runs[runs.metric == metric].iloc[0] for metric in ("features", "accuracy"))
         rows.append(
             (_TASKS[task], *(f"{n:,.0f}" for n in (train["count"], test["count"], train.value)))
         )
-    return Table("The tasks", ("Task", "Training rows", "Test rows", "Features"), rows)
+    return ReportTable("The tasks", ("Task", "Training rows", "Test rows", "Features"), rows)
 
 
-def _settings(table: pd.DataFrame) -> Table:
+def _settings(table: pd.DataFrame) -> ReportTable:
     rows: list[tuple[str, ...]] = [
         (
             _TASKS[row.scenario],
@@ -166,4 +166,4 @@ def _settings(table: pd.DataFrame) -> Table:
         "Edge gain is the points that the best setting has over the best one away from the grid's "
         "edges. Where it is large, a wider grid might do better still."
     )
-    return Table("The settings chosen on test", header, rows, (note,), is_detail=True)
+    return ReportTable("The settings chosen on test", header, rows, (note,), is_detail=True)

@@ -7,16 +7,16 @@ import pandas as pd
 from dpshift.report import figures
 from dpshift.report.estimates import Estimate
 from dpshift.report.figures import Curve, Plot
-from dpshift.report.shift import gaps, robustness, verdict
-from dpshift.report.shift.study import CHECKPOINTS, ERM, SLOW, Method, Study
+from dpshift.report.shift import comparison, verdict
+from dpshift.report.shift.comparison import CHECKPOINTS, ERM, SLOW, MethodLevel, ShiftResults
 from dpshift.studies import metrics
 
 _FIGURE_4 = ("brightness", "spatter", "saturate")
 
 
-def _kinds(study: Study) -> dict[str, list[Method]]:
+def _kinds(study: ShiftResults) -> dict[str, list[MethodLevel]]:
     """A few methods to a figure, under the words that end its caption."""
-    found: dict[str, list[Method]] = {}
+    found: dict[str, list[MethodLevel]] = {}
     for method in study.rivals:
         kind = "corrections" if method.variant else method.kind
         found.setdefault("" if kind == "main" else f": {kind}", []).append(method)
@@ -24,9 +24,9 @@ def _kinds(study: Study) -> dict[str, list[Method]]:
 
 
 def _plot(
-    study: Study,
+    study: ShiftResults,
     label: str,
-    methods: Sequence[Method],
+    methods: Sequence[MethodLevel],
     curve: Callable[[pd.DataFrame], Curve],
     names: dict[int, str] | None = None,
 ) -> Plot:
@@ -40,19 +40,19 @@ def _plot(
 def _test_curve(metric: str, shift: str = "") -> Callable[[pd.DataFrame], Curve]:
     def curve(runs: pd.DataFrame) -> Curve:
         kept = runs[runs["shift"].isin(["", "none", shift])] if shift else runs
-        return gaps.curve(gaps.by_severity(kept, metric), "test")
+        return comparison.curve(comparison.by_severity(kept, metric), "test")
 
     return curve
 
 
-def scores(study: Study) -> dict[str, Plot]:
+def scores(study: ShiftResults) -> dict[str, Plot]:
     plots, test = {}, f"Test {study.score}"
     groups = dict(enumerate(study.tests.group[study.tests.group != ""].unique()))
 
     def by_group(runs: pd.DataFrame) -> Curve:
         runs = runs[(runs.split == "test") & (runs.metric == f"group_{study.metric}")]
         return {
-            n: gaps.seed_estimate(runs[runs.group == name])
+            n: comparison.seed_estimate(runs[runs.group == name])
             for n, name in groups.items()
             if len(runs)
         }
@@ -70,15 +70,15 @@ def scores(study: Study) -> dict[str, Plot]:
     return plots
 
 
-def effective_robustness(study: Study) -> dict[str, Plot]:
+def effective_robustness(study: ShiftResults) -> dict[str, Plot]:
     severities = verdict.judged_severities(study)
     # Where each severity has a training set of its own, their curves cannot be averaged.
     if study.tests.groupby("scenario").severity.nunique().max() == 1:
         severities = severities[-1:]
 
-    def path(method: Method) -> list[tuple[float, float]]:
-        found = robustness.points(study, study.runs(method))
-        means = gaps.means(
+    def path(method: MethodLevel) -> list[tuple[float, float]]:
+        found = verdict.points(study, study.runs(method))
+        means = comparison.means(
             found[found.severity.isin(severities)], ["step"], ["familiar", "shifted"]
         )
         return list(means.dropna().itertuples(index=False, name=None))
@@ -101,26 +101,28 @@ def effective_robustness(study: Study) -> dict[str, Plot]:
     }
 
 
-def appendix(study: Study) -> dict[str, Plot]:
+def paper_figures(study: ShiftResults) -> dict[str, Plot]:
     """Its Figures 3 and 4, and Delta_G against the noise."""
     private = [method for method in study.methods if method.name == "sl"]
     if not private or ERM not in study.methods:
         return {}
 
     def gap(runs: pd.DataFrame) -> Curve:
-        frame = gaps.by_severity(runs, study.metric)
-        return gaps.curve(frame.assign(gap=frame.train - frame.test), "gap")
+        frame = comparison.by_severity(runs, study.metric)
+        return comparison.curve(frame.assign(gap=frame.train - frame.test), "gap")
 
     def delta_g(runs: pd.DataFrame) -> Curve:
         if (runs.method == ERM.name).all():
             return {}
-        return gaps.curve(gaps.against_erm(study.runs(ERM), runs, study.metric), "delta_g")
+        return comparison.curve(
+            comparison.against_erm(study.runs(ERM), runs, study.metric), "delta_g"
+        )
 
     def gap_by_corruption(runs: pd.DataFrame) -> Curve:
         runs, found = runs[runs.metric == study.metric], {}
         for number, name in enumerate(study.corruptions):
-            frame = gaps.by_severity(runs[runs["shift"].isin(["", name])], study.metric)
-            found[float(number)] = gaps.pooled(
+            frame = comparison.by_severity(runs[runs["shift"].isin(["", name])], study.metric)
+            found[float(number)] = comparison.pooled(
                 frame.assign(gap=frame.train - frame.test), study.severities
             )["gap"]
         return found
@@ -143,12 +145,12 @@ def appendix(study: Study) -> dict[str, Plot]:
     return plots | _against_noise(study, private)
 
 
-def _against_noise(study: Study, private: Sequence[Method]) -> dict[str, Plot]:
+def _against_noise(study: ShiftResults, private: Sequence[MethodLevel]) -> dict[str, Plot]:
     plots = {}
     for field, label in (("sigma", "sigma"), ("target_epsilon", "epsilon")):
         curves: dict[str, dict[float, Estimate]] = {}
         for method in (method for method in private if getattr(method, field) >= 0):
-            for severity, estimate in gaps.curve(study.gaps[method], "delta_g").items():
+            for severity, estimate in comparison.curve(study.gaps[method], "delta_g").items():
                 name = f"{study.level_header}: {study.levels[int(severity)]}"
                 curves.setdefault(name, {})[getattr(method, field)] = estimate
         if curves:

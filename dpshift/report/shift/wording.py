@@ -1,11 +1,88 @@
-"""What a reader must know beside a shift study's numbers."""
+"""The verdicts in words: one sentence for each shift."""
 
-from dpshift.report.estimates import INTERVALS
+from collections.abc import Sequence
+
+from dpshift.report.estimates import INTERVALS, decimals
 from dpshift.report.parts import terms
-from dpshift.report.shift.study import ERM, Method, Study, unfinished_folds
+from dpshift.report.shift.comparison import (
+    _NOT_COVERED,
+    ERM,
+    MethodLevel,
+    ShiftResults,
+    unfinished_folds,
+)
+from dpshift.report.shift.verdict import LESS, MORE, OPEN, SAME, Verdict, obstacle
 from dpshift.studies import metrics
 from dpshift.studies.results import Results
+from dpshift.studies.shift import corrections
 from dpshift.studies.shift.methods import MARGIN
+
+_MOST_NAMED = 2
+
+
+def sentences(study: ShiftResults, verdicts: Sequence[Verdict]) -> list[str]:
+    """A control is left to the table unless it differs from ERM, or there is nothing else."""
+    if not verdicts:
+        return [f"No verdict: {obstacle(study) or 'no seed has run both ERM and another method'}."]
+    shown = [
+        row for row in verdicts if row.method.kind != "controls" or row.verdict in (MORE, LESS)
+    ] or verdicts
+    if len(reasons := {row.reason for row in shown}) == 1 and shown[0].verdict == OPEN:
+        return [f"No verdict: {reasons.pop()}."]
+    return [
+        _sentence(study, severity, [row for row in shown if row.severity == severity])
+        for severity in sorted({row.severity for row in shown})
+    ]
+
+
+def _sentence(study: ShiftResults, severity: int, rows: Sequence[Verdict]) -> str:
+    clauses = []
+    for verdict in (MORE, LESS):
+        if alike := [row for row in rows if row.verdict == verdict]:
+            names = _listed([_name(study, row.method) for row in alike], "and")
+            leads = _span([abs(row.effective.mean) for row in alike], signed=False)
+            gains = _span([row.gain.mean for row in alike], signed=True)
+            verb = "is" if len(alike) == 1 else "are"
+            clauses.append(
+                f"{names} {verb} {verdict} than ERM by {leads} (plain difference {gains})"
+            )
+    if same := [row for row in rows if row.verdict == SAME]:
+        ends = _span([end for row in same for end in row.effective[1:]], signed=True)
+        subject = _subject(study, same, len(rows))
+        clauses.append(f"there is {SAME} from ERM for {subject} (intervals from {ends})")
+    for reason in dict.fromkeys(row.reason for row in rows if row.reason):
+        subject = _subject(study, [row for row in rows if row.reason == reason], len(rows))
+        clauses.append(f"there is {OPEN} on {subject}, as {reason}")
+    name = study.levels[severity] if severity else "the groups of the held-out rows"
+    return f"{'On' if study.is_natural else 'At severity'} {name}, {'; '.join(clauses)}."
+
+
+def _listed(names: Sequence[str], word: str) -> str:
+    return f" {word} ".join(filter(None, (", ".join(names[:-1]), names[-1])))
+
+
+def _span(values: Sequence[float], signed: bool) -> str:
+    return " to ".join(dict.fromkeys(decimals(end(values), signed) for end in (min, max)))
+
+
+def _subject(study: ShiftResults, rows: Sequence[Verdict], total: int) -> str:
+    if len(rows) <= _MOST_NAMED:
+        return _listed([_name(study, row.method) for row in rows], "or")
+    if {row.method.name for row in rows} == {"sl"}:
+        levels = sum(method.name == "sl" for method in study.rivals)
+        return f"SL at {'any' if len(rows) == levels else len(rows)} of its {levels} noise levels"
+    return f"{'any' if len(rows) == total else len(rows)} of the {total} methods and noise levels"
+
+
+def _name(study: ShiftResults, method: MethodLevel) -> str:
+    """With no comma outside its brackets, so that a list of them can be read."""
+    name, _, level = method._replace(name=method.trained_by).title.partition(", ")
+    name += f" with {corrections.TITLES[method.variant]}" if method.variant else ""
+    if not study.is_private(method):
+        return f"{name} ({', '.join(filter(None, (level, 'not private')))})"
+    sigma = f"{level}, " if method.sigma >= 0 else ""
+    return f"{name} ({sigma}epsilon {study.privacy(method)[0].replace(' (weak)', ' [weak]')})"
+
 
 _FEW_ROWS = 200
 _GAIN = (
@@ -31,14 +108,6 @@ _BY_PART = {
     "optimiser, so its Gain is not the effect of privacy alone.",
     "noise_only": "Noise only adds SL's noise to unclipped gradients, which gives no privacy.",
 }
-_NOT_COVERED = {
-    "dp_is_sgd": "DP-IS-SGD is accounted at its smallest group's sampling rate. It reads the "
-    "sizes of the groups, which epsilon does not cover.",
-    "last_layer": "Last-layer retraining fits validation rows without noise, and gives them no "
-    "privacy.",
-    "label_shift": "Label-shift correction learns a calibration and the source class shares from "
-    "validation rows, and new shares from unlabelled test rows. Epsilon covers neither.",
-}
 _REMEDIES = {
     "covariate": "--config.methods=erm,sl,augmented",
     "label": "--config.corrections=label_shift",
@@ -46,16 +115,11 @@ _REMEDIES = {
 }
 
 
-def not_covered(method: Method) -> str:
-    """What this method reads outside its epsilon, beyond what every run does."""
-    return " ".join(_NOT_COVERED[part] for part in method.name.split("+") if part in _NOT_COVERED)
-
-
 def is_tuned(results: Results) -> bool:
     return len(results.validated) < len(results.table)
 
 
-def under_summary(study: Study) -> tuple[str, ...]:
+def under_summary(study: ShiftResults) -> tuple[str, ...]:
     results = study.results
     notes = [_GAIN.format(f"{'shifted' if study.severities else 'overall'} {study.score}")]
     notes += [INTERVALS] if study.table.seed.nunique() > 1 else []

@@ -6,11 +6,11 @@ from importlib import resources
 import pandas as pd
 
 from dpshift.report.estimates import Estimate
-from dpshift.report.parts import Table
-from dpshift.report.shift import gaps
-from dpshift.report.shift.study import Method, Study
+from dpshift.report.parts import ReportTable
+from dpshift.report.shift import comparison
+from dpshift.report.shift.comparison import MethodLevel, ShiftResults
 
-_COLUMNS = (*gaps.SCORES, "gain", "delta_g")
+_COLUMNS = (*comparison.SCORES, "gain", "delta_g")
 _REVERSED_TABLE = 10  # it prints Gain with the opposite sign
 _PUBLISHED = (
     "Published: the CNN on CIFAR-10 for 100 epochs, tuned on each test set; its ± is as printed."
@@ -28,9 +28,9 @@ def published() -> pd.DataFrame:
     return table
 
 
-def table(study: Study, method: Method) -> Table:
+def table(study: ShiftResults, method: MethodLevel) -> ReportTable:
     theirs, rows = _counterpart(study, method), []
-    for severity, row in gaps.over_seeds(study.gaps[method]).items():
+    for severity, row in comparison.over_seeds(study.gaps[method]).items():
         name, source = study.levels[severity], ["this study"] * (not theirs.empty)
         rows.append((name, *source, *_cells(row), str(row["sl_test"].seeds)))
         for _, printed in theirs[theirs.severity == severity].iterrows():
@@ -47,7 +47,7 @@ def table(study: Study, method: Method) -> Table:
         "Seeds",
     )
     if theirs.empty:
-        return Table(study.labels[method], header, rows, is_detail=True)
+        return ReportTable(study.labels[method], header, rows, is_detail=True)
     number, record = theirs.table.iloc[0], study.results.record
     is_same_task = (
         record["data"]["name"] in ("cifar10", "cifar10_c") and record["model"] == "cifar_cnn"
@@ -58,14 +58,14 @@ def table(study: Study, method: Method) -> Table:
         number == _REVERSED_TABLE
     )
     caption = f"Beside the appendix's Table {number}. {study.labels[method]}"
-    return Table(caption, header, rows, tuple(notes), is_detail=not is_same_task)
+    return ReportTable(caption, header, rows, tuple(notes), is_detail=not is_same_task)
 
 
 def _cells(row: dict[str, Estimate]) -> list[str]:
-    return [row[column].text(signed=column in gaps.DIFFERENCES) for column in _COLUMNS]
+    return [row[column].text(signed=column in comparison.DIFFERENCES) for column in _COLUMNS]
 
 
-def _counterpart(study: Study, method: Method) -> pd.DataFrame:
+def _counterpart(study: ShiftResults, method: MethodLevel) -> pd.DataFrame:
     theirs, name = published(), study.results.study
     is_comparable = method.name == "sl" and study.metric == "accuracy"
     is_comparable &= bool(study.corruptions) or name == "label"

@@ -11,14 +11,79 @@ import pandas as pd
 
 from dpshift.report.estimates import Cell, Estimate, Interval
 from dpshift.report.parts import privacy_cells, quoted_epsilon
-from dpshift.report.shift import gaps
 from dpshift.studies import metrics
 from dpshift.studies.results import Results, with_keys
 from dpshift.studies.shift import corrections
-from dpshift.studies.shift.methods import MARGIN, METHODS, TITLES, name_at
+from dpshift.studies.shift.methods import MARGIN, METHODS, SETTINGS, TITLES, name_at
+
+SCORES = ("erm_train", "erm_test", "sl_train", "sl_test")
+DIFFERENCES = ("gain", "fit_lost", "delta_g", "net_delta_g")
 
 
-class Method(NamedTuple):
+def means(frame: pd.DataFrame, keys: Sequence[str], columns: Sequence[str]) -> pd.DataFrame:
+    """By group. A NaN is not skipped."""
+    grouped = frame.groupby(list(keys))[list(columns)]
+    if not any(frame[column].hasnans for column in columns):
+        return grouped.mean()
+    return grouped.mean().where(grouped.count().eq(grouped.size(), axis=0))
+
+
+def by_severity(runs: pd.DataFrame, metric: str) -> pd.DataFrame:
+    """Columns `train` and `test` by (severity, seed), averaged over a severity's test sets."""
+    is_scored, run = runs.metric == metric, ["scenario", "seed", *SETTINGS]
+    tests = runs.loc[is_scored & (runs.split == "test"), [*run, "severity", "value"]]
+    train = runs.loc[is_scored & (runs.split == "train"), [*run, "value"]]
+    pairs = tests.merge(train, on=run, how="left")
+    pairs = pairs.rename(columns={"value_x": "test", "value_y": "train"})
+    return means(pairs, ["severity", "seed"], ["train", "test"])
+
+
+def against_erm(erm_runs: pd.DataFrame, runs: pd.DataFrame, metric: str) -> pd.DataFrame:
+    """By (severity, seed), on the runs that both methods finished.
+
+    The `sl_` columns are those of `runs`. Without ERM, its columns and the differences are NaN.
+    """
+    erm = by_severity(erm_runs, metric).add_prefix("erm_")
+    both = erm.join(
+        by_severity(runs, metric).add_prefix("sl_"), how="inner" if len(erm) else "right"
+    )
+    both["gain"] = both.sl_test - both.erm_test
+    both["fit_lost"] = both.erm_train - both.sl_train
+    both["delta_g"] = (both.erm_train - both.erm_test) - (both.sl_train - both.sl_test)
+    unshifted = both.delta_g[both.index.isin([0], level="severity")].droplevel("severity")
+    both["net_delta_g"] = (
+        both.delta_g - unshifted.reindex(both.index.get_level_values("seed")).to_numpy()
+    )
+    return both
+
+
+def over_seeds(frame: pd.DataFrame) -> dict[int, dict[str, Estimate]]:
+    """Each severity's estimate of each column."""
+    values = frame.to_numpy(float)
+    return {
+        int(severity): dict(zip(frame, map(Estimate.of, values[rows].T), strict=True))
+        for severity, rows in sorted(frame.groupby(level="severity").indices.items())
+    }
+
+
+def curve(frame: pd.DataFrame, column: str) -> dict[float, Estimate]:
+    return {severity: row[column] for severity, row in over_seeds(frame[[column]]).items()}
+
+
+def pooled(frame: pd.DataFrame, severities: Sequence[int]) -> dict[str, Estimate]:
+    """Each column's mean over `severities`, on the seeds that have them all."""
+    by_seed = frame[frame.index.isin(severities, level="severity")].groupby(level="seed")
+    whole = [rows.mean(skipna=False) for _, rows in by_seed if len(rows) == len(severities)]
+    per_seed = pd.DataFrame(whole, columns=frame.columns, dtype=float)
+    return {column: Estimate.of(per_seed[column]) for column in frame}
+
+
+def seed_estimate(rows: pd.DataFrame) -> Estimate:
+    """Over seeds, of each seed's mean over its rows."""
+    return Estimate.of(means(rows, ["seed"], ["value"]).value)
+
+
+class MethodLevel(NamedTuple):
     """A method at one level, perhaps with a correction. A level that it does not have is -1."""
 
     name: str
@@ -47,7 +112,7 @@ class Method(NamedTuple):
         return f"{name}, with {corrections.TITLES[self.variant]}" if self.variant else name
 
 
-ERM, CHECKPOINTS, SLOW = Method("erm"), Method("erm+checkpoint"), Method("erm+slow")
+ERM, CHECKPOINTS, SLOW = MethodLevel("erm"), MethodLevel("erm+checkpoint"), MethodLevel("erm+slow")
 
 
 def unfinished_folds(results: Results) -> list[str]:
@@ -61,14 +126,14 @@ def unfinished_folds(results: Results) -> list[str]:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Study:
+class ShiftResults:
     """`table` holds the rows of the chosen settings."""
 
     results: Results
     table: pd.DataFrame
 
     @classmethod
-    def of(cls, results: Results, chosen: pd.DataFrame) -> "Study":
+    def of(cls, results: Results, chosen: pd.DataFrame) -> "ShiftResults":
         return cls(results, chosen[~chosen.scenario.isin(unfinished_folds(results))])
 
     @property
@@ -88,20 +153,20 @@ class Study:
         return bool((self.tests.metric == self.worst).any())
 
     @functools.cached_property
-    def _runs(self) -> dict[Method, pd.DataFrame]:
+    def _runs(self) -> dict[MethodLevel, pd.DataFrame]:
         return by_method(self.table)
 
-    def runs(self, method: Method) -> pd.DataFrame:
+    def runs(self, method: MethodLevel) -> pd.DataFrame:
         return self._runs.get(method, self.table.iloc[:0])
 
     @functools.cached_property
-    def methods(self) -> list[Method]:
+    def methods(self) -> list[MethodLevel]:
         order = ["erm", "sl", MARGIN, *TITLES]
         found = [method for method in self._runs if method not in (CHECKPOINTS, SLOW)]
         return sorted(found, key=lambda m: (m.variant, order.index(m.trained_by), *m[1:]))
 
     @property
-    def rivals(self) -> list[Method]:
+    def rivals(self) -> list[MethodLevel]:
         """All that are set against ERM."""
         return [method for method in self.methods if method != ERM]
 
@@ -139,21 +204,21 @@ class Study:
     def level_header(self) -> str:
         return "Shift" if self.is_natural else "Severity"
 
-    def privacy(self, method: Method) -> tuple[str, str]:
+    def privacy(self, method: MethodLevel) -> tuple[str, str]:
         epsilon, tv = privacy_cells(self.runs(method))
         return epsilon + self.scope(method), tv
 
-    def scope(self, method: Method) -> str:
+    def scope(self, method: MethodLevel) -> str:
         return " for training rows only" if method.variant and self.is_private(method) else ""
 
-    def is_private(self, method: Method) -> bool:
+    def is_private(self, method: MethodLevel) -> bool:
         return math.isfinite(self.runs(method).epsilon.max())
 
     @functools.cached_property
-    def labels(self) -> dict[Method, str]:
+    def labels(self) -> dict[MethodLevel, str]:
         return {method: self._label(method) for method in self.methods}
 
-    def _label(self, method: Method) -> str:
+    def _label(self, method: MethodLevel) -> str:
         if self.is_private(method):
             is_search = self.runs(method).trial.notna().any()
             form = "{}: epsilon {} (whole search)" if is_search else "{}: epsilon {}, TV {}"
@@ -164,10 +229,8 @@ class Study:
         return Cell(text, text, sigma=runs.noise_multiplier.max(), epsilon=quoted_epsilon(runs))
 
     @functools.cached_property
-    def gaps(self) -> dict[Method, pd.DataFrame]:
-        return {
-            m: gaps.against_erm(self.runs(ERM), self.runs(m), self.metric) for m in self.methods
-        }
+    def gaps(self) -> dict[MethodLevel, pd.DataFrame]:
+        return {m: against_erm(self.runs(ERM), self.runs(m), self.metric) for m in self.methods}
 
     @functools.cached_property
     def _fewest_rows(self) -> dict[tuple[bool, bool], pd.Series]:
@@ -186,7 +249,7 @@ class Study:
     def interval(
         self,
         difference: Estimate,
-        method: Method,
+        method: MethodLevel,
         shifts: int,
         severities: Sequence[int],
         score: str = "",
@@ -203,8 +266,23 @@ class Study:
         return difference.interval(levels * shifts, fewest)
 
 
-def by_method(table: pd.DataFrame) -> dict[Method, pd.DataFrame]:
+def by_method(table: pd.DataFrame) -> dict[MethodLevel, pd.DataFrame]:
     keyed = with_keys(table)
     sigmas = keyed.sigma.where(keyed.trained_by != "erm", -1)
     groups = table.groupby([keyed.method, keyed.target_epsilon, sigmas], sort=False)
-    return {Method(*key): runs for key, runs in groups}
+    return {MethodLevel(*key): runs for key, runs in groups}
+
+
+_NOT_COVERED = {
+    "dp_is_sgd": "DP-IS-SGD is accounted at its smallest group's sampling rate. It reads the "
+    "sizes of the groups, which epsilon does not cover.",
+    "last_layer": "Last-layer retraining fits validation rows without noise, and gives them no "
+    "privacy.",
+    "label_shift": "Label-shift correction learns a calibration and the source class shares from "
+    "validation rows, and new shares from unlabelled test rows. Epsilon covers neither.",
+}
+
+
+def not_covered(method: MethodLevel) -> str:
+    """What this method reads outside its epsilon, beyond what every run does."""
+    return " ".join(_NOT_COVERED[part] for part in method.name.split("+") if part in _NOT_COVERED)
