@@ -1,5 +1,7 @@
 """Gaussian noise, rounded so that low bits show nothing. docs/privacy.md has the argument."""
 
+import contextlib
+import contextvars
 import functools
 import math
 from collections.abc import Callable, Iterator
@@ -200,8 +202,39 @@ def host_words(key: jax.Array, count: int) -> np.ndarray:
     return np.concatenate(blocks, axis=1)[:, :count]
 
 
+# (key, total, mu) -> the noisy total
+Release = Callable[[jax.Array, np.ndarray, float], np.ndarray]
+_Listener = Callable[[Release, jax.Array, np.ndarray, float], np.ndarray]
+_listener: contextvars.ContextVar[_Listener | None] = contextvars.ContextVar(
+    "listener", default=None
+)
+
+
+@contextlib.contextmanager
+def releases_through(listener: _Listener) -> Iterator[None]:
+    """Hands each `release` of this thread to `listener`, so the audit can record and replay a fit.
+
+    `release` then returns `listener(draw, key, total, mu)`, where `draw` is the real mechanism.
+    The listener sees the exact totals, so nothing that runs in this context has a guarantee.
+    """
+    token = _listener.set(listener)
+    try:
+        yield
+    finally:
+        _listener.reset(token)
+
+
 def release(key: jax.Array, total: np.ndarray, mu: float) -> np.ndarray:
-    """A mu-GDP copy, in float64, of a host array that one unit moves by at most 1 in L2 norm."""
+    """Applies the Gaussian mechanism to a NumPy array, in float64.
+
+    The noise has standard deviation 1 / `mu`. So the result is mu-GDP if one unit moves `total` by
+    at most 1 in L2 norm. It is rounded to a grid, as that of `add_noise` is.
+    """
+    listener = _listener.get()
+    return _release(key, total, mu) if listener is None else listener(_release, key, total, mu)
+
+
+def _release(key: jax.Array, total: np.ndarray, mu: float) -> np.ndarray:
     high, low = host_words(key, total.size).reshape(2, *total.shape)
     # As `normal_from_bits`, in a precision that JAX has only under a global flag.
     tail = ((high >> 1) + (low + 0.5) * 2.0**-32) * 2.0**-32

@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -108,6 +110,16 @@ def test_a_release_on_the_host_is_on_its_grid_and_has_one_zero():
     assert np.std(noisy) == pytest.approx(3, rel=0.01)
     assert (noisy == 0).any()
     assert not np.signbit(noisy[noisy == 0]).any()
+
+
+def test_a_listener_gets_the_releases_of_its_own_thread_while_it_is_set():
+    arguments = (KEY, np.zeros(3), 1.0)
+    usual = noise.release(*arguments)
+    with noise.releases_through(lambda draw, *given: draw(*given) + 1):
+        np.testing.assert_array_equal(noise.release(*arguments), usual + 1)
+        with ThreadPoolExecutor(1) as pool:
+            np.testing.assert_array_equal(pool.submit(noise.release, *arguments).result(), usual)
+    np.testing.assert_array_equal(noise.release(*arguments), usual)
 
 
 @pytest.mark.default_compiler
