@@ -1,7 +1,10 @@
-"""A search among plans whose guarantee covers every trial and the choice of the winner.
+"""Private hyperparameter search: one guarantee for every trial and the choice of the winner.
 
 Each trial trains on the training units and gets a noisy score on other, validation units. No unit
-is in both, so each part may spend the whole budget.
+is in both, so each part may spend the whole budget. `Search` accounts for the trials and runs them.
+
+`margin_search` is not such a search. It scores its candidates on the rows that trained them, so its
+runs and its scores must share one budget, and it is one compiled function.
 """
 
 import collections
@@ -9,7 +12,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from dp_accounting import rdp
@@ -86,6 +89,41 @@ def _from_divergences(divergences: np.ndarray | int, delta: float) -> EpsilonBou
 
 COMPOSITION, RANDOM_STOPPING = "composition", "random stopping"
 _PRECISION = 2e-3  # of a calibrated noise scale
+
+
+_Model = TypeVar("_Model")
+
+
+def best_trial(scores: Sequence[float | None]) -> int:
+    """Returns the position of the highest score, and of the earliest among equals.
+
+    A trial without a score, marked by NaN or None, loses to any that has one.
+    """
+    values = np.asarray(scores, float)
+    return 0 if np.isnan(values).all() else int(np.flatnonzero(values == np.nanmax(values))[0])
+
+
+class SearchState(NamedTuple):
+    """How far a search has come. No guarantee covers it, so it must stay secret.
+
+    Attributes:
+      trials: the candidate of each trial, from `Search.trials`.
+      done: how many trials have finished.
+      best: the number of the best finished trial.
+      score: that trial's noisy score, if it has one.
+    """
+
+    trials: Sequence[int]
+    done: int = 0
+    best: int | None = None
+    score: float | None = None
+
+    def after(self, score: float) -> "SearchState":
+        """Returns the state once the next trial has finished with `score`, which may be NaN."""
+        if self.best is not None and best_trial([self.score, score]) == 0:
+            return self._replace(done=self.done + 1)
+        kept = None if math.isnan(score) else float(score)
+        return SearchState(self.trials, self.done + 1, self.done, kept)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -171,6 +209,42 @@ class Search:
             return list(range(count))
         trials = rng.geometric(1 / expected_trials(count))
         return rng.integers(count, size=trials).tolist()
+
+    def run(
+        self,
+        state: SearchState,
+        train: Callable[[int], _Model],
+        score: Callable[[_Model, float], float],
+        save: Callable[[SearchState], None] | None = None,
+    ) -> tuple[_Model, SearchState]:
+        """Runs the trials that `state` still lacks, one after another, and keeps the best model.
+
+        A caller that trains trials side by side, as a study does, uses the parts of this loop:
+        `trials`, `score_mu` and `best_trial`.
+
+        Args:
+          state: `SearchState(search.trials(rng))` to begin, or a saved state to resume.
+          train: returns the model of the trial with this number, trained under the plan
+            `plans[state.trials[number]]`. On resuming it is first asked for the best trial so far,
+            which it must restore and not train again.
+          score: `score(model, mu)` is a mu-GDP score on the validation units, where higher is
+            better, or NaN for a model that diverged. A lone candidate is not scored.
+          save: called with the new state after each trial.
+
+        Returns:
+          The winning model and the final state.
+        """
+        # Restored first, so that a changed model or loss is refused before another trial starts.
+        best = None if state.best is None else train(state.best)
+        for trial in range(state.done, len(state.trials)):
+            model = train(trial)
+            state = state.after(score(model, self.score_mu) if len(self.plans) > 1 else math.nan)
+            if state.best == trial:
+                best = model
+            if save:
+                save(state)
+        assert best is not None
+        return best, state
 
 
 @functools.lru_cache(maxsize=256)

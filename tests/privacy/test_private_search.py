@@ -16,6 +16,8 @@ from dpshift.privacy.search import (
     RANDOM_STOPPING,
     GaussianSteps,
     Search,
+    SearchState,
+    best_trial,
     composition_bound,
     random_stopping_bound,
 )
@@ -94,6 +96,37 @@ def test_a_target_covers_the_training_units_and_the_validation_units(count):
 def test_a_candidate_without_noise_voids_the_search():
     bare = dataclasses.replace(FULL, noise_multiplier=0)
     assert Search((FULL,) * 20 + (bare,)).guarantee.epsilon == math.inf
+
+
+@pytest.mark.parametrize(
+    ("values", "winner"),
+    [
+        ([0.2, 0.7, 0.7, 0.1], 1),
+        ([math.nan, -math.inf, math.nan], 1),
+        ([0.1, math.nan, 0.3], 2),
+        ([math.nan, math.nan], 0),
+    ],
+)
+def test_a_search_resumes_from_any_trial_with_the_same_winner(values, winner):
+    search, saved = Search((FULL,) * 2), [SearchState([0] * len(values))]
+
+    def score(trial, mu):
+        assert mu == search.score_mu
+        return values[trial]
+
+    found, last = search.run(saved[0], lambda trial: trial, score, saved.append)
+    assert found == last.best == best_trial(values) == winner
+    assert last.score == (None if math.isnan(values[winner]) else values[winner])
+    assert [state.done for state in saved] == list(range(len(values) + 1))
+    for state in saved[1:]:
+        asked = []
+        assert search.run(state, lambda n, log=asked: log.append(n) or n, score) == (winner, last)
+        assert asked == [state.best, *range(state.done, len(values))]
+
+
+def test_a_lone_candidate_is_not_scored():
+    model, state = Search((FULL,)).run(SearchState([0]), str, lambda *_: pytest.fail("scored"))
+    assert (model, state.best, state.score) == ("0", 0, None)
 
 
 def test_scores_with_little_noise_are_the_exact_ones():
