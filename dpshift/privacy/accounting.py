@@ -16,6 +16,10 @@ from dpshift import checks
 from dpshift.checks import DpshiftError
 from dpshift.privacy import pld
 
+ORDERS = rdp.RdpAccountant().orders
+_SIGMA_RANGE = (1e-4, 1e6)
+# The PLD works with exp(-epsilon), which underflows not far beyond this.
+_LARGEST_PLD_EPSILON = 600
 # dp-accounting's root-finders land on either side of the root, by up to 1e-11.
 _SAFETY = 1 + 1e-9
 
@@ -39,12 +43,6 @@ def gaussian_mu(epsilon: float, delta: float) -> float:
 
 def gaussian_total_variation(mu: float) -> float:
     return math.erf(mu / math.sqrt(8))
-
-
-_SIGMA_RANGE = (1e-4, 1e6)
-# The PLD works with exp(-epsilon), which underflows not far beyond this.
-_LARGEST_PLD_EPSILON = 600
-ORDERS = rdp.RdpAccountant().orders
 
 
 class EpsilonBound(NamedTuple):

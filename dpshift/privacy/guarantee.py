@@ -5,6 +5,7 @@ import decimal
 import math
 from typing import Any, Self
 
+ROW = "one row"
 # From here on the bound allows an attacker to be right more than 99.99% of the time.
 WEAK_EPSILON = 10
 
@@ -16,9 +17,6 @@ def rounded_up(value: float, digits: int = 4) -> str:
     context = decimal.Context(prec=digits, rounding=decimal.ROUND_CEILING)
     rounded = float(context.create_decimal(repr(float(value))))
     return f"{rounded:,.0f}" if 10**digits <= rounded < 1e7 else f"{rounded:.{digits}g}"
-
-
-ROW = "one row"
 
 
 def unit_name(person: str | None) -> str:

@@ -13,16 +13,11 @@ from dpshift.checks import DpshiftError
 from dpshift.privacy import chacha
 
 _THREEFRY = "threefry2x32"
+_THREEFRY_KIND = "threefry2x32"
 _SECRET = jax.random.key_dtype(chacha.KIND)
 _NONCE = jax.ShapeDtypeStruct((4,), jnp.uint32)
-
-
-def _from_system(words: int) -> np.ndarray:
-    return np.frombuffer(os.urandom(4 * words), np.uint32)
-
-
-def _secret(words: Any) -> jax.Array:
-    return jax.random.wrap_key_data(words, impl=chacha.KIND)
+_ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
+_PARITY = np.uint32(0x1BD11BDA)
 
 
 def secret_key() -> jax.Array:
@@ -34,8 +29,18 @@ def secret_key() -> jax.Array:
     return _secret(jnp.asarray(_from_system(chacha.KEY_WORDS)))
 
 
+def is_key(x: object) -> bool:
+    return jax.dtypes.issubdtype(getattr(x, "dtype", np.float32), jax.dtypes.prng_key)
+
+
 def is_secret(key: jax.Array) -> bool:
     return key.dtype == _SECRET
+
+
+def check_key(key: object) -> None:
+    forks.check_not_forked()
+    if not hasattr(key, "dtype") or jnp.issubdtype(key.dtype, jnp.signedinteger):
+        raise DpshiftError(f"key must be a JAX key such as dpshift.secret_key(), not {key!r}")
 
 
 def key_from(seed: int | np.random.RandomState | np.random.Generator | None) -> jax.Array:
@@ -46,6 +51,14 @@ def key_from(seed: int | np.random.RandomState | np.random.Generator | None) -> 
     if not isinstance(seed, np.random.RandomState | np.random.Generator):
         seed = np.random.default_rng(checks.integer("the seed", seed, at_least=0))
     return jax.random.wrap_key_data(jnp.frombuffer(seed.bytes(8), jnp.uint32), impl=_THREEFRY)
+
+
+def _from_system(words: int) -> np.ndarray:
+    return np.frombuffer(os.urandom(4 * words), np.uint32)
+
+
+def _secret(words: Any) -> jax.Array:
+    return jax.random.wrap_key_data(words, impl=chacha.KIND)
 
 
 def fresh(key: jax.Array) -> jax.Array:
@@ -115,19 +128,16 @@ def _number_the_runs(size: int, _: Any, nonce: jax.Array, mapped: list[jax.Array
     return jax.vmap(numbered)(nonces, jnp.arange(size, dtype=jnp.uint32)), True
 
 
-def is_key(x: object) -> bool:
-    return jax.dtypes.issubdtype(getattr(x, "dtype", np.float32), jax.dtypes.prng_key)
-
-
-def check_key(key: object) -> None:
-    forks.check_not_forked()
-    if not hasattr(key, "dtype") or jnp.issubdtype(key.dtype, jnp.signedinteger):
-        raise DpshiftError(f"key must be a JAX key such as dpshift.secret_key(), not {key!r}")
-
-
-_THREEFRY_KIND = "threefry2x32"
-_ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
-_PARITY = np.uint32(0x1BD11BDA)
+def random_words(
+    key: jax.Array, rows: int, size: int, span: range | None = None
+) -> list[jax.Array]:
+    """The rows of `jax.random.bits(key, (rows, size), uint32)`, or one `span` of each."""
+    span = range(size) if span is None else span
+    if not _is_ours(key) or rows * size >= 2**32:
+        return list(jax.random.bits(key, (rows, size), jnp.uint32)[:, span.start : span.stop])
+    counters = jax.lax.iota(jnp.uint32, len(span))
+    starts = (np.uint32(row * size + span.start) for row in range(rows))
+    return [jnp.bitwise_xor(*_threefry(key, counters + start)) for start in starts]
 
 
 def _is_ours(key: jax.Array) -> bool:
@@ -150,15 +160,3 @@ def _threefry(key: jax.Array, counters: jax.Array) -> tuple[jax.Array, jax.Array
             y = ((y << turn) | (y >> (32 - turn))) ^ x
         x, y = x + schedule[block % 3], y + schedule[(block + 1) % 3] + np.uint32(block)
     return x, y
-
-
-def random_words(
-    key: jax.Array, rows: int, size: int, span: range | None = None
-) -> list[jax.Array]:
-    """The rows of `jax.random.bits(key, (rows, size), uint32)`, or one `span` of each."""
-    span = range(size) if span is None else span
-    if not _is_ours(key) or rows * size >= 2**32:
-        return list(jax.random.bits(key, (rows, size), jnp.uint32)[:, span.start : span.stop])
-    counters = jax.lax.iota(jnp.uint32, len(span))
-    starts = (np.uint32(row * size + span.start) for row in range(rows))
-    return [jnp.bitwise_xor(*_threefry(key, counters + start)) for start in starts]

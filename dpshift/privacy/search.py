@@ -25,7 +25,10 @@ from dpshift.privacy.accounting import EpsilonBound
 from dpshift.privacy.guarantee import Guarantee
 from dpshift.privacy.plan import Plan
 
+COMPOSITION, RANDOM_STOPPING = "composition", "random stopping"
 _FEWEST_EXPECTED_TRIALS = 10
+_PRECISION = 2e-3  # of a calibrated noise scale
+_Model = TypeVar("_Model")
 
 
 class GaussianSteps(NamedTuple):
@@ -85,13 +88,6 @@ def _divergences(run: GaussianSteps) -> np.ndarray:
 
 def _from_divergences(divergences: np.ndarray | int, delta: float) -> EpsilonBound:
     return EpsilonBound(float(rdp.compute_epsilon(accounting.ORDERS, divergences, delta)[0]), "RDP")
-
-
-COMPOSITION, RANDOM_STOPPING = "composition", "random stopping"
-_PRECISION = 2e-3  # of a calibrated noise scale
-
-
-_Model = TypeVar("_Model")
 
 
 def best_trial(scores: Sequence[float | None]) -> int:

@@ -16,6 +16,28 @@ from dpshift.privacy.clipping.graph import Graph, Loop, Op, Remat, Scan, Step
 from dpshift.privacy.clipping.pullbacks import WeightValues
 from dpshift.privacy.clipping.terms import EXAMPLE, POSITION, Term
 
+# (parameter leaves, one example) -> (loss, aux)
+LeafLoss = Callable[[list[jax.Array], Any], tuple[jax.Array, Any]]
+
+
+class Backward(NamedTuple):
+    """The terms in each region of each parameter, and each example's loss and aux."""
+
+    regions: list[list[list[Term]]]
+    losses: jax.Array
+    aux: Any
+
+
+def one_example(batch: Any) -> Any:
+    """The shapes and types of a batch's rows, to trace with."""
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), batch)
+
+
+def by_vmap(loss: LeafLoss, leaves: list[jax.Array], batch: Any) -> Backward:
+    differentiate = jax.vmap(jax.value_and_grad(loss, has_aux=True), (None, 0))
+    (losses, aux), grads = differentiate(leaves, batch)
+    return Backward([[[Term.explicit(g)]] if g.size else [] for g in grads], losses, aux)
+
 
 class WeightUse(NamedTuple):
     """A weight as operand `place` of `op`. The probe has a leading axis for each of `loops`."""
@@ -40,6 +62,30 @@ class WeightUse(NamedTuple):
         probed = graph.types[self.op.outputs[0] if self.layer else self.weight]
         lengths = [loop.length for loop in self.loops]
         return jax.ShapeDtypeStruct((*lengths, *probed.shape), probed.dtype)
+
+
+def in_one_pass(loss: LeafLoss, leaves: list[jax.Array], batch: Any) -> Backward:
+    """The result of `by_vmap`, without differentiating through any layer's weights."""
+    closed, outputs = jax.make_jaxpr(loss, return_shape=True)(leaves, one_example(batch))
+    graph = Graph(closed, len(leaves), len(jax.tree.leaves(batch)))
+    uses = find_uses(graph)
+
+    def probed_loss(zeros: list[jax.Array], example: Any) -> tuple[jax.Array, Any]:
+        flat, kept = evaluate_with_probes(graph, uses, zeros, leaves + jax.tree.leaves(example))
+        value, aux = jax.tree.unflatten(jax.tree.structure(outputs), flat)
+        return value, (aux, kept)
+
+    differentiate = jax.vmap(jax.value_and_grad(probed_loss, has_aux=True), (None, 0))
+    (losses, (aux, kept)), cotangents = differentiate(zero_probes(graph, uses), batch)
+    found = [
+        (use.weight, _term(graph, use, kept.get(use.input_name), cotangent))
+        for use, cotangent in zip(uses, cotangents, strict=True)
+    ]
+    params = dict(zip(graph.inputs, leaves, strict=False))
+    terms = pullbacks.to_parameters(WeightValues(graph, params), found)
+    return Backward(
+        [norms.split_into_regions(terms.get(value, [])) for value in params], losses, aux
+    )
 
 
 def find_uses(graph: Graph) -> list[WeightUse]:
@@ -127,53 +173,6 @@ def evaluate_with_probes(
 
     given = graph.constants | dict(zip(graph.inputs, inputs, strict=True))
     return run(graph.steps, graph.outputs, given, dict(enumerate(probes)))
-
-
-# (parameter leaves, one example) -> (loss, aux)
-LeafLoss = Callable[[list[jax.Array], Any], tuple[jax.Array, Any]]
-
-
-class Backward(NamedTuple):
-    """The terms in each region of each parameter, and each example's loss and aux."""
-
-    regions: list[list[list[Term]]]
-    losses: jax.Array
-    aux: Any
-
-
-def one_example(batch: Any) -> Any:
-    """The shapes and types of a batch's rows, to trace with."""
-    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), batch)
-
-
-def by_vmap(loss: LeafLoss, leaves: list[jax.Array], batch: Any) -> Backward:
-    differentiate = jax.vmap(jax.value_and_grad(loss, has_aux=True), (None, 0))
-    (losses, aux), grads = differentiate(leaves, batch)
-    return Backward([[[Term.explicit(g)]] if g.size else [] for g in grads], losses, aux)
-
-
-def in_one_pass(loss: LeafLoss, leaves: list[jax.Array], batch: Any) -> Backward:
-    """The result of `by_vmap`, without differentiating through any layer's weights."""
-    closed, outputs = jax.make_jaxpr(loss, return_shape=True)(leaves, one_example(batch))
-    graph = Graph(closed, len(leaves), len(jax.tree.leaves(batch)))
-    uses = find_uses(graph)
-
-    def probed_loss(zeros: list[jax.Array], example: Any) -> tuple[jax.Array, Any]:
-        flat, kept = evaluate_with_probes(graph, uses, zeros, leaves + jax.tree.leaves(example))
-        value, aux = jax.tree.unflatten(jax.tree.structure(outputs), flat)
-        return value, (aux, kept)
-
-    differentiate = jax.vmap(jax.value_and_grad(probed_loss, has_aux=True), (None, 0))
-    (losses, (aux, kept)), cotangents = differentiate(zero_probes(graph, uses), batch)
-    found = [
-        (use.weight, _term(graph, use, kept.get(use.input_name), cotangent))
-        for use, cotangent in zip(uses, cotangents, strict=True)
-    ]
-    params = dict(zip(graph.inputs, leaves, strict=False))
-    terms = pullbacks.to_parameters(WeightValues(graph, params), found)
-    return Backward(
-        [norms.split_into_regions(terms.get(value, [])) for value in params], losses, aux
-    )
 
 
 def _term(graph: Graph, use: WeightUse, inputs: Any, cotangents: jax.Array) -> Term:

@@ -16,6 +16,9 @@ from dpshift import hardware
 
 # Any other label is an axis of the weight whose gradient the factor is part of.
 EXAMPLE, POSITION = -2, -1
+# Writing an entry of a gradient and reading it back takes as long as this many multiply-adds.
+# The CPU's is measured. The other is reckoned from tensor cores' ratio of arithmetic to bandwidth.
+_CPU_ENTRY_COST, _ACCELERATOR_ENTRY_COST = 20, 512
 
 
 def widen(x: jax.Array) -> jax.Array:
@@ -78,11 +81,6 @@ def contract(factors: Sequence[Factor], keep: Collection[int], precision: Any) -
     for factor in factors:
         operands += [widen(factor.array), [axis - EXAMPLE for axis in factor.axes]]
     return Factor(jnp.einsum(*operands, [a - EXAMPLE for a in axes], precision=precision), axes)
-
-
-# Writing an entry of a gradient and reading it back takes as long as this many multiply-adds.
-# The CPU's is measured. The other is reckoned from tensor cores' ratio of arithmetic to bandwidth.
-_CPU_ENTRY_COST, _ACCELERATOR_ENTRY_COST = 20, 512
 
 
 class Form(enum.Enum):
