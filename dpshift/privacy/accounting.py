@@ -1,4 +1,10 @@
-"""Epsilon of Poisson-sampled Gaussian steps, for add/remove neighbours, and its inverse."""
+"""Privacy accounting: the epsilon, the noise for a target epsilon, and total-variation stability.
+
+The mechanism is DP-SGD, that is, Gaussian noise on Poisson-sampled batches. Its epsilon is the
+least of three upper bounds: from Gaussian DP (GDP), which ignores sampling; from Renyi DP (RDP);
+and from the privacy-loss distribution (PLD), which is tightest where it is affordable. mu-GDP is
+the privacy of the Gaussian mechanism with sensitivity 1 and standard deviation 1 / mu.
+"""
 
 import contextlib
 import functools
@@ -16,7 +22,7 @@ from dpshift import checks
 from dpshift.checks import DpshiftError
 from dpshift.privacy import pld
 
-ORDERS = rdp.RdpAccountant().orders
+ORDERS = rdp.RdpAccountant().orders  # of the Renyi divergences
 _SIGMA_RANGE = (1e-4, 1e6)
 # The PLD works with exp(-epsilon), which underflows not far beyond this.
 _LARGEST_PLD_EPSILON = 600
@@ -25,7 +31,7 @@ _SAFETY = 1 + 1e-9
 
 
 def gaussian_epsilon(mu: float, delta: float) -> float:
-    """The exact epsilon of mu-GDP, rounded up."""
+    """Returns the epsilon of a mu-GDP mechanism at `delta`, rounded up."""
     if mu > 1e3:
         # The root-finder loses precision here, and the loss's tail bound is tight to 0.2%.
         return mu * mu / 2 + mu * math.sqrt(-2 * math.log(delta))
@@ -35,22 +41,26 @@ def gaussian_epsilon(mu: float, delta: float) -> float:
 
 
 def gaussian_mu(epsilon: float, delta: float) -> float:
-    """The largest mu that is (epsilon, delta)-DP, rounded down."""
+    """Returns the largest mu for which mu-GDP implies (epsilon, delta)-DP, rounded down."""
     checks.number("epsilon", epsilon, above=0, at_most=1e4)
     checks.number("delta", delta, above=0, below=1)
     return 1 / (float(dp_accounting.get_sigma_gaussian(epsilon, delta)) * _SAFETY)
 
 
 def gaussian_total_variation(mu: float) -> float:
+    """Returns the total variation of a mu-GDP mechanism."""
     return math.erf(mu / math.sqrt(8))
 
 
 class EpsilonBound(NamedTuple):
+    """An upper bound on epsilon, and the accountant that gave it. `min` picks the tightest."""
+
     epsilon: float
     accountant: str
 
 
 def check_mechanism(noise_multiplier: float, rate: float, steps: int) -> tuple[float, float, int]:
+    """Returns the three numbers that describe DP-SGD, after checking their ranges."""
     return (
         checks.number("noise_multiplier", noise_multiplier, at_least=0, at_most=1e12),
         checks.number("sampling_rate", rate, at_least=0, at_most=1),
@@ -59,13 +69,28 @@ def check_mechanism(noise_multiplier: float, rate: float, steps: int) -> tuple[f
 
 
 def epsilon(*, noise_multiplier: float, sampling_rate: float, steps: int, delta: float) -> float:
-    """An upper bound on the epsilon of DP-SGD, where a neighbour adds or removes one example.
+    """Returns an upper bound on the epsilon of DP-SGD.
+
+    The bound is for adding or removing one unit (a row, or a person), and holds if batches are
+    Poisson-sampled and the key is secret. It does not hold for shuffled batches.
 
     Args:
       noise_multiplier: the noise's standard deviation over the clip norm; 0 gives `inf`.
-      sampling_rate: the probability that an example is in a batch, independently of all others.
+      sampling_rate: the probability that a unit is in a batch, independently of all others.
       steps: the number of noisy updates.
-      delta: the probability with which the bound may fail; well below 1 / examples.
+      delta: the delta at which epsilon is stated; well below 1 / units.
+
+    Returns:
+      The least of the bounds from the privacy-loss distribution, Renyi DP and Gaussian DP.
+
+    Raises:
+      DpshiftError: if an argument is out of range.
+
+    Examples:
+      >>> import dpshift
+      >>> eps = dpshift.epsilon(noise_multiplier=1.0, sampling_rate=0.01, steps=100, delta=1e-5)
+      >>> round(eps, 3)
+      0.718
     """
     return epsilon_bound(noise_multiplier, sampling_rate, steps, delta).epsilon
 
@@ -73,7 +98,7 @@ def epsilon(*, noise_multiplier: float, sampling_rate: float, steps: int, delta:
 def epsilon_bound(
     noise_multiplier: float, sampling_rate: float, steps: int, delta: float
 ) -> EpsilonBound:
-    """The least of the valid bounds, with the accountant that gave it."""
+    """Returns the same bound as `epsilon`, with the name of the accountant that gave it."""
     mechanism = check_mechanism(noise_multiplier, sampling_rate, steps)
     return _least_bound(*mechanism, checks.number("delta", delta, above=0, below=1))
 
@@ -90,12 +115,14 @@ def _least_bound(sigma: float, rate: float, steps: int, delta: float) -> Epsilon
 
 
 def suits_pld(quick_epsilon: float, steps: int, delta: float) -> bool:
+    """Whether float64 resolves a PLD at this `delta`, where the RDP or GDP epsilon is as given."""
     is_resolved = delta >= max(1e-12, 100 * steps * pld.ROUND_OFF)
     return is_resolved and 0 < quick_epsilon < _LARGEST_PLD_EPSILON
 
 
 @functools.lru_cache(maxsize=1024)
 def _quick_bound(sigma: float, rate: float, steps: int, delta: float) -> EpsilonBound:
+    """The lesser of the GDP and RDP bounds, which need no grid."""
     if steps == 0 or rate == 0:
         return EpsilonBound(0.0, "none")
     if sigma < 1e-100:
@@ -109,7 +136,7 @@ def _quick_bound(sigma: float, rate: float, steps: int, delta: float) -> Epsilon
 
 
 def renyi_divergences(sigma: float, rate: float, steps: int) -> np.ndarray:
-    """At each of `ORDERS`."""
+    """Returns an upper bound on DP-SGD's Renyi divergence at each of `ORDERS`."""
     step = dp_accounting.PoissonSampledDpEvent(rate, dp_accounting.GaussianDpEvent(sigma))
     with _quiet_about_skipped_orders():
         accountant = rdp.RdpAccountant().compose(step, steps)
@@ -119,7 +146,7 @@ def renyi_divergences(sigma: float, rate: float, steps: int) -> np.ndarray:
 
 @contextlib.contextmanager
 def _quiet_about_skipped_orders() -> Iterator[None]:
-    """An RDP order whose series does not converge is left out, which is safe."""
+    """Hides dp-accounting's warning that it left out an RDP order, which is safe to do."""
 
     def keep(record: logging.LogRecord) -> bool:
         return "failed to converge" not in str(record.msg)
@@ -132,9 +159,28 @@ def _quiet_about_skipped_orders() -> Iterator[None]:
 
 
 def calibrate_noise(*, epsilon: float, delta: float, sampling_rate: float, steps: int) -> float:
-    """A noise multiplier that meets the target, within 0.1% of the smallest that does.
+    """Finds the noise multiplier with which DP-SGD meets a target epsilon.
 
-    `dpshift.epsilon` of the result never exceeds the target.
+    It errs on the safe side: `dpshift.epsilon` of the result never exceeds the target.
+
+    Args:
+      epsilon: the target, for adding or removing one unit.
+      delta: the delta at which the target holds; well below 1 / units.
+      sampling_rate: the probability that a unit is in a batch, independently of all others.
+      steps: the number of noisy updates.
+
+    Returns:
+      A noise multiplier within 0.1% of the smallest that meets the target, and at least 1e-4.
+
+    Raises:
+      DpshiftError: if an argument is out of range, or no multiplier up to 1e6 meets the target.
+
+    Examples:
+      >>> import dpshift
+      >>> run = {"sampling_rate": 0.01, "steps": 100, "delta": 1e-5}
+      >>> sigma = dpshift.calibrate_noise(epsilon=0.1, **run)
+      >>> 0.099 < dpshift.epsilon(noise_multiplier=sigma, **run) <= 0.1
+      True
     """
     target = checks.number("epsilon", epsilon, above=0)
     delta = checks.number("delta", delta, above=0, below=1)
@@ -167,9 +213,22 @@ def calibrate_noise(*, epsilon: float, delta: float, sampling_rate: float, steps
 
 
 def tv_stability(epsilon: float, delta: float) -> float:
-    """The TV that (epsilon, delta)-DP implies: (e^eps - 1 + 2 delta) / (e^eps + 1).
+    """Returns the bound on total variation that (epsilon, delta)-DP implies.
 
-    It holds for the neighbour relation of the guarantee. `total_variation` is much tighter.
+    Total variation is the most that one unit can change the probability of any outcome. For DP-SGD,
+    `total_variation` gives a much tighter bound.
+
+    Args:
+      epsilon: the guarantee's epsilon, which may be infinite.
+      delta: the guarantee's delta.
+
+    Returns:
+      (e^epsilon - 1 + 2 delta) / (e^epsilon + 1), for the neighbour relation of the guarantee.
+
+    Examples:
+      >>> import dpshift
+      >>> round(dpshift.tv_stability(1.0, 1e-5), 3)
+      0.462
     """
     epsilon = checks.number("epsilon", epsilon, at_least=0, allow_inf=True)
     delta = checks.number("delta", delta, at_least=0, at_most=1)
@@ -180,10 +239,28 @@ def tv_stability(epsilon: float, delta: float) -> float:
 def total_variation(
     *, noise_multiplier: float, sampling_rate: float, steps: int, relation: str = "add/remove"
 ) -> float:
-    """An upper bound on DP-SGD's TV, read from its privacy-loss distribution.
+    """Returns an upper bound on DP-SGD's total variation, from its privacy-loss distribution.
 
-    `relation` is "add/remove" or "replace-one". Replace-one TV bounds the expected gap between
-    training accuracy and in-distribution test accuracy; it says nothing of a shifted test set.
+    Total variation is the most that one unit can change the probability of any outcome. Under
+    "replace-one" it bounds the expected gap between training accuracy and in-distribution test
+    accuracy. It says nothing about a shifted test set.
+
+    Args:
+      noise_multiplier: the noise's standard deviation over the clip norm.
+      sampling_rate: the probability that a unit is in a batch, independently of all others.
+      steps: the number of noisy updates.
+      relation: how neighbouring datasets differ: "add/remove" or "replace-one".
+
+    Returns:
+      A bound from 0, which is perfectly stable, to 1, which promises nothing.
+
+    Raises:
+      DpshiftError: if an argument is out of range.
+
+    Examples:
+      >>> import dpshift
+      >>> round(dpshift.total_variation(noise_multiplier=1.0, sampling_rate=0.01, steps=100), 3)
+      0.051
     """
     sigma, rate, steps = check_mechanism(noise_multiplier, sampling_rate, steps)
     checks.one_of("relation", relation, pld.RELATIONS)
@@ -193,7 +270,7 @@ def total_variation(
     full_batch = gaussian_total_variation(step_mu * math.sqrt(steps))
     if rate == 1:
         return full_batch
-    # Two coupled runs part only in a step that draws the example and then tells them apart.
+    # Two coupled runs can diverge only in a step that draws the unit, and whose noise shows it.
     coupled = -math.expm1(steps * math.log1p(-rate * gaussian_total_variation(step_mu)))
     distribution = pld.composed(sigma, rate, steps, relation)
     if distribution is None:

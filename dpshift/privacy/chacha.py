@@ -1,7 +1,8 @@
 """ChaCha20 (RFC 8439) as a kind of JAX key, which splits, folds and passes through `jit`.
 
-A block's last four input words are a counter, a purpose and two more for a step. The purpose keeps
-a key's bits, its splits, its folds and its steps apart.
+The last four input words of a block are a counter, a purpose, and for a training step its stream
+and its number. The purpose keeps a key's bits, its splits, its folds and its steps independent.
+A pickled secret key names functions of this module, so they cannot move.
 """
 
 import functools
@@ -22,8 +23,10 @@ KEY_WORDS, BLOCK_WORDS = 8, 16
 _CONSTANTS = np.frombuffer(b"expand 32-byte k", "<u4")
 _BITS, _SPLIT, _FOLD, _STEP = range(4)
 _ZEROS = memoryview(bytes(2**16))
-_FEW_BLOCKS = 64  # so few take less time in four rows than in sixteen
-_MANY_BLOCKS = 4096  # so many are worth a call to OpenSSL, for which JAX stops running ahead
+# Up to this many blocks, the state is faster as four rows than as sixteen separate words.
+_FEW_BLOCKS = 64
+# From this many blocks on, OpenSSL is worth a callback, which interrupts asynchronous dispatch.
+_MANY_BLOCKS = 4096
 _COLUMNS = [(0, 4, 8, 12), (1, 5, 9, 13), (2, 6, 10, 14), (3, 7, 11, 15)]
 _DIAGONALS = [(0, 5, 10, 15), (1, 6, 11, 12), (2, 7, 8, 13), (3, 4, 9, 14)]
 
@@ -38,7 +41,7 @@ def _quarter_round(a: jax.Array, b: jax.Array, c: jax.Array, d: jax.Array) -> li
 
 
 def _double_round(_: Any, state: list[jax.Array]) -> list[jax.Array]:
-    """On the state's 16 words, or on its 4 rows, which roll to turn diagonals into columns."""
+    """Mixes columns, then diagonals. `state` is 16 words, or 4 rows that roll into columns."""
     if len(state) == 4:
         for turn in (-1, 1):
             state = [jnp.roll(row, n * turn, 0) for n, row in enumerate(_quarter_round(*state))]
@@ -53,7 +56,7 @@ def _double_round(_: Any, state: list[jax.Array]) -> list[jax.Array]:
 
 @jax.jit
 def blocks(key: jax.Array, inputs: jax.Array) -> jax.Array:
-    """The (n, 16) blocks of a key's 8 words, for (4, n) words of counter and nonce."""
+    """The block function: (n, 16) words from a key's 8 words and (4, n) of counter and nonce."""
     if inputs.shape[1] <= _FEW_BLOCKS:
         fixed = jnp.broadcast_to(jnp.append(_CONSTANTS, key)[:, None], (12, inputs.shape[1]))
         whole = jnp.vstack([fixed, inputs])
@@ -69,14 +72,14 @@ def _numbered(key: jax.Array, counters: jax.Array, purpose: int) -> jax.Array:
 
 
 def of_step(key: jax.Array, stream: Any, step: Any) -> jax.Array:
-    """Four keys' words for two numbers at once, in less time than two folds and a split take."""
+    """Derives the words of four keys for one step, faster than two folds and a split would."""
     inputs = [jnp.arange(2), _STEP, stream, step]
     words = [jnp.broadcast_to(jnp.asarray(x).astype(jnp.uint32), 2) for x in inputs]
     return blocks(key, jnp.stack(words)).reshape(-1, KEY_WORDS)
 
 
 def _fill(_: Any, out: Any, keys: Any, starts: Any) -> None:
-    """Under `vmap`, all three arrays have leading axes."""
+    """Writes each key's stream into `out` with OpenSSL. Under `vmap`, all have leading axes."""
     keys, starts = np.asarray(keys).reshape(-1, KEY_WORDS), np.asarray(starts).ravel().tolist()
     for key, start, words in zip(keys, starts, np.asarray(out).reshape(len(keys), -1), strict=True):
         nonce = np.array([start, _BITS, 0, 0], "<u4").tobytes()
@@ -88,7 +91,10 @@ def _fill(_: Any, out: Any, keys: Any, starts: Any) -> None:
 
 
 def stream(key: jax.Array, first_block: Any, count: int) -> jax.Array:
-    """`count` words of a key's stream. On a CPU OpenSSL makes many, five times as fast as XLA."""
+    """Returns `count` words of a key's stream, starting at block number `first_block`.
+
+    On a CPU, long streams come from OpenSSL, which is five times as fast as XLA.
+    """
     first, size = jnp.uint32(first_block), math.ceil(count / BLOCK_WORDS)
     if size >= _MANY_BLOCKS and hardware.is_cpu() and jax.default_backend() == "cpu":
         shape = jax.ShapeDtypeStruct((count,), jnp.uint32)

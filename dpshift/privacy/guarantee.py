@@ -1,4 +1,4 @@
-"""A privacy statement."""
+"""A privacy guarantee, and how its figures are printed. Stored pickles name `Guarantee` here."""
 
 import dataclasses
 import decimal
@@ -11,7 +11,7 @@ WEAK_EPSILON = 10
 
 
 def rounded_up(value: float, digits: int = 4) -> str:
-    """Rounds up to `digits` significant digits, so that what is printed is still a bound."""
+    """Formats `value`, rounded up to `digits` significant digits so that it is still a bound."""
     if not math.isfinite(value):
         return str(value)
     context = decimal.Context(prec=digits, rounding=decimal.ROUND_CEILING)
@@ -20,16 +20,28 @@ def rounded_up(value: float, digits: int = 4) -> str:
 
 
 def unit_name(person: str | None) -> str:
-    """What is protected, from the name of a person or of their column."""
+    """Names the unit of privacy: one row, or all rows of a `person` such as "patient"."""
     return ROW if person is None else f"all rows of one {person}"
 
 
 @dataclasses.dataclass(frozen=True)
 class Guarantee:
-    """(epsilon, delta)-differential privacy, with everything needed to quote it.
+    """A statement of (epsilon, delta)-differential privacy. `str` gives the sentence to quote.
 
     Attributes:
-      note: what it leaves out, or why its epsilon is infinite.
+      epsilon: an upper bound; infinite where nothing is guaranteed.
+      delta: the delta at which `epsilon` holds.
+      accountant: the method that gave the bound, such as "PLD", "RDP" or "Gaussian DP".
+      unit: what is protected, such as "one row" or "all rows of one patient".
+      relation: how neighbouring datasets differ. Under "add/remove" the number of units is public,
+        and in a neighbour one of them contributes nothing.
+      note: what the guarantee leaves out, or why its epsilon is infinite.
+
+    Examples:
+      >>> import dpshift
+      >>> plan = dpshift.Plan(num_examples=1000, batch_size=10, steps=100, noise_multiplier=1.0)
+      >>> print(plan.guarantee())
+      epsilon = 0.71804 at delta = 1e-05 (unit: one row; neighbours: add/remove; accountant: PLD)
     """
 
     epsilon: float
@@ -40,10 +52,11 @@ class Guarantee:
     note: str = dataclasses.field(default="", compare=False)
 
     def voided(self, reason: str) -> Self:
-        """That of the same run where its noise may be known."""
+        """Returns a copy whose epsilon is infinite, with `reason` as its note."""
         return dataclasses.replace(self, epsilon=math.inf, accountant="none", note=reason)
 
     def as_record(self) -> dict[str, Any]:
+        """Returns all fields but `note` as a dictionary, for JSON or a row of results."""
         return {name: value for name, value in dataclasses.asdict(self).items() if name != "note"}
 
     def __str__(self) -> str:

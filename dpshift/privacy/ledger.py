@@ -1,4 +1,4 @@
-"""A budget in Gaussian DP, and the list of what it paid for."""
+"""The list of what a Gaussian-DP budget paid for. Stored pickles name both classes here."""
 
 import dataclasses
 import math
@@ -10,23 +10,41 @@ from dpshift.privacy.guarantee import Guarantee, rounded_up
 
 
 class Charge(NamedTuple):
-    """One use of the data, which is mu-GDP."""
+    """One use of the private data.
+
+    Attributes:
+      purpose: what the data was used for, in words.
+      mu: the use is mu-GDP (Gaussian differential privacy).
+    """
 
     purpose: str
     mu: float
 
 
 def composed_mu(charges: Iterable[Charge]) -> float:
+    """Returns the mu of all the charges together: the root of the sum of their squares."""
     return math.hypot(*(charge.mu for charge in charges))
 
 
 @dataclasses.dataclass(frozen=True)
 class Ledger:
-    """Every use of the data. It cannot be made unless they compose to the guarantee or better.
+    """Every use of the data in one fit. `str` gives the guarantee and each use's share of it.
+
+    Making a ledger raises `ValueError` unless its charges compose to its guarantee or better.
 
     Attributes:
+      guarantee: what holds for all the charges together.
+      charges: each use of the data, with its mu.
       not_covered: what voids the guarantee, whose epsilon is then infinite.
-      threshold_delta: the part of delta that is the chance of a lone value passing a threshold.
+      threshold_delta: the part of delta that is spent on thresholds: the chance that a value which
+        only one unit has passes a noisy threshold, and so shows in the result.
+
+    Examples:
+      >>> from dpshift.privacy.ledger import Charge, Ledger
+      >>> charges = [Charge("class sizes", 0.12), Charge("gradients", 0.16)]
+      >>> ledger = Ledger.of(charges, epsilon=1, delta=1e-5, unit="one row")
+      >>> round(ledger.mu, 3), ledger.guarantee.epsilon
+      (0.2, 1.0)
     """
 
     guarantee: Guarantee
@@ -50,20 +68,23 @@ class Ledger:
         unit: str,
         threshold_delta: float = 0.0,
     ) -> "Ledger":
+        """Returns the ledger of `charges` under a Gaussian-DP guarantee for `unit`."""
         guarantee = Guarantee(float(epsilon), float(delta), "Gaussian DP", unit)
         return cls(guarantee, tuple(charges), (), threshold_delta)
 
     def without_covering(self, *gaps: str) -> "Ledger":
+        """Returns a copy whose guarantee is void, because it does not cover these `gaps`."""
         guarantee = self.guarantee.voided(f"it does not cover {' or '.join(gaps)}")
         return dataclasses.replace(self, guarantee=guarantee, not_covered=gaps)
 
     @property
     def mu(self) -> float:
+        """The Gaussian-DP parameter of all the charges together."""
         return composed_mu(self.charges)
 
     @property
     def neighbours(self) -> str:
-        """What the guarantee's relation means, for a reader who has only the model."""
+        """Explains the neighbour relation in words, with the epsilon of replacing a unit."""
         blanking = "The number of units is public, and a neighbour blanks one."
         if self.guarantee.epsilon == math.inf:
             return blanking

@@ -1,4 +1,9 @@
-"""Gaussian noise, rounded so that low bits show nothing. docs/privacy.md has the argument."""
+"""Gaussian noise for the privacy mechanisms.
+
+Floating-point noise takes only some values, so the last bits of a plain noisy sum can reveal what
+the noise was added to. Every noisy value here is therefore rounded to a grid whose spacing depends
+only on the noise's scale. docs/privacy.md has the argument.
+"""
 
 import contextlib
 import contextvars
@@ -17,16 +22,19 @@ from dpshift import checks, hardware
 from dpshift.privacy import chacha, keys
 from dpshift.privacy.clipping.summation import Total, power_of_two
 
-_SMALL_BLOCK, _LARGE_BLOCK = 2**11, 2**16
-_PIECE, _TILE = 2**20, 2**18
-_LANES = 64  # on a CPU, a draw of an uneven length takes several times as long
+_SMALL_BLOCK, _LARGE_BLOCK = 2**11, 2**16  # the lengths in which `host_words` draws
+_PIECE, _TILE = 2**20, 2**18  # the lengths in which `_pieces` and `_in_tiles` work
+_ALIGNMENT = 64  # on a CPU, a draw whose length is no multiple of this takes several times as long
 _GRID_BITS = 10  # a deviation of the noise spans 2^10 to 2^11 steps of the grid
 
 _Noise = tuple[jax.Array, jax.Array]  # as `in_steps` gives it
 
 
 def _quantile_series() -> list[Any]:
-    """With u = -log P(|Z| > z) and r = (1 + u)^-1/2, z / (u r) is a polynomial in r to 3e-8."""
+    """Fits the polynomial by which `normal_from_bits` computes normal quantiles.
+
+    With u = -log P(|Z| > z) and r = (1 + u)^-1/2, z / (u r) is a polynomial in r, to 3e-8.
+    """
 
     def ratio(r: np.ndarray) -> np.ndarray:
         u = r**-2 - 1
@@ -40,11 +48,11 @@ _SERIES = _quantile_series()
 
 
 def normal_from_bits(high: jax.Array, low: jax.Array) -> jax.Array:
-    """A standard normal from two uint32 words: one bit of sign and 63 of tail probability.
+    """Makes a standard normal from two uint32 words: one bit of sign and 63 of tail probability.
 
     It reaches 9.1 standard deviations. `jax.random.normal` stops at 5.4 in float32, and an output
-    beyond a neighbour's reach reveals the example with a probability that rivals delta. JAX's
-    `ndtri` is no more exact than this series, and fills seven arrays where this fills two.
+    that a neighbouring dataset cannot give reveals the example, with a probability that rivals
+    delta. JAX's `ndtri` is no more exact than this series, and fills seven arrays instead of two.
     """
     coarse, fine = (high >> 1).astype(jnp.int32).astype(jnp.float32), low.astype(jnp.float32)
     tail = (coarse + (fine + 0.5) * 2.0**-32) * 2.0**-31
@@ -55,14 +63,34 @@ def normal_from_bits(high: jax.Array, low: jax.Array) -> jax.Array:
 
 
 def standard_normal(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    """Draws float32 normals with the long tails of `normal_from_bits`, on no grid."""
     return normal_from_bits(*keys.random_words(key, 2, math.prod(shape))).reshape(shape)
 
 
 def add_noise(key: jax.Array, tree: Any, stddev: float | jax.Array) -> Any:
-    """Adds independent Gaussian noise to every entry. The result is in float32 or better.
+    """Adds independent Gaussian noise to every entry of a pytree.
 
-    Call it once for each logical batch, on the whole clipped sum, with a key used nowhere else.
-    The result is rounded to under a thousandth of `stddev`, so that its low bits show nothing.
+    This is the Gaussian mechanism: if one unit moves `tree` by at most C in L2 norm, and the key is
+    secret and used nowhere else, the result is (C / stddev)-GDP. In DP-SGD, call it once for each
+    logical batch, on the whole clipped sum, with `Plan.noise_stddev`.
+
+    Args:
+      key: a JAX key. The same key gives the same noise, so split it for each call.
+      tree: a pytree of arrays.
+      stddev: the noise's standard deviation.
+
+    Returns:
+      A pytree like `tree`, in float32 or better. Each value is rounded at random to a grid finer
+      than a thousandth of `stddev`, so that its low bits reveal nothing.
+
+    Raises:
+      DpshiftError: if `stddev` is negative or not finite.
+
+    Examples:
+      >>> import dpshift, jax.numpy as jnp
+      >>> noisy = dpshift.add_noise(dpshift.secret_key(), {"w": jnp.zeros(10_000)}, stddev=2.0)
+      >>> round(float(noisy["w"].std()))
+      2
     """
     if not isinstance(stddev, jax.core.Tracer):
         checks.number("stddev", stddev, at_least=0)
@@ -70,14 +98,17 @@ def add_noise(key: jax.Array, tree: Any, stddev: float | jax.Array) -> Any:
 
 
 def noisy_total(key: jax.Array, total: Total, stddev: float | jax.Array, finer: int = 0) -> Any:
-    """`add_noise`, with no rounding of the sum before the noise. `finer` bits refine its grid."""
+    """As `add_noise`, for a two-part `Total`, which is not rounded before the noise is added.
+
+    `finer` makes the grid 2^`finer` times as fine, for seeded runs.
+    """
     highs, structure = jax.tree.flatten(total.high)
     lows = jax.tree.leaves(total.low) or [None] * len(highs)
     deviation = jnp.asarray(stddev, jnp.float32)
     step = power_of_two(jax.lax.stop_gradient(deviation), -_GRID_BITS - finer)
 
     def drawn(high: jax.Array, low: jax.Array) -> _Noise:
-        # The uniform would make a seeded key's bits twice, and a fine grid can do without.
+        # A fine grid rounds to nearest. Reading `low` again would make a seeded key's bits twice.
         return in_steps(deviation / step, high, low, np.uint32(0x7FFF) if finer else low & 0xFFFF)
 
     def added(parts: list[jax.Array], noise: _Noise) -> jax.Array:
@@ -96,19 +127,19 @@ def noisy_total(key: jax.Array, total: Total, stddev: float | jax.Array, finer: 
                 key, start, sums[members[0]], lambda parts, words: added(parts, drawn(*words))
             )
             continue
-        noise, done = drawn(*_words_of(key, start, _even(count), sizes)), 0
+        noise, done = drawn(*_words_of(key, start, _aligned(count), sizes)), 0
         for n in members:
             own = [x[done : done + sizes[n]].reshape(sums[n][0].shape) for x in noise]
             noisy[n], done = added(sums[n], (own[0], own[1])), done + sizes[n]
     return jax.tree.unflatten(structure, [noisy[n] for n in range(len(sums))])
 
 
-def _even(count: int) -> int:
-    return count + -count % _LANES
+def _aligned(count: int) -> int:
+    return count + -count % _ALIGNMENT
 
 
 def _pieces(sizes: list[int]) -> Iterator[tuple[int, list[int]]]:
-    """Where each piece of one long draw starts, and the leaves that share it.
+    """Cuts one long draw for leaves of these `sizes` into pieces, each a start and its leaves.
 
     Many small leaves compile faster together, and a large model needs less memory in pieces.
     """
@@ -118,30 +149,32 @@ def _pieces(sizes: list[int]) -> Iterator[tuple[int, list[int]]]:
         members, count = [*members, number], count + size
         if number + 1 == len(sizes) or max(count, sizes[number + 1]) >= _PIECE:
             yield start, members
-            start, count, members = start + _even(count), 0, []
+            start, count, members = start + _aligned(count), 0, []
 
 
 def _words_of(key: jax.Array, start: int, count: int, sizes: list[int]) -> list[jax.Array]:
-    """Two words for each value of a piece, which no other piece has."""
+    """Returns two random words for each value of a piece. No two pieces share a word."""
     if keys.is_secret(key):
-        return _secret_words(key, start // _LANES, count)
-    return keys.random_words(key, 2, sum(map(_even, sizes)), range(start, start + count))
+        return _secret_words(key, start // _ALIGNMENT, count)
+    return keys.random_words(key, 2, sum(map(_aligned, sizes)), range(start, start + count))
 
 
-def _secret_words(key: jax.Array, lane_start: Any, count: int) -> list[jax.Array]:
-    first_block = lane_start * (2 * _LANES // chacha.BLOCK_WORDS)
+def _secret_words(key: jax.Array, aligned_start: Any, count: int) -> list[jax.Array]:
+    first_block = aligned_start * (2 * _ALIGNMENT // chacha.BLOCK_WORDS)
     return jnp.split(chacha.stream(jax.random.key_data(key), first_block, 2 * count), 2)
 
 
 def _in_tiles(
     key: jax.Array, start: int, parts: list[jax.Array], noised: Callable[..., jax.Array]
 ) -> jax.Array:
-    """One large leaf, a little at a time, so that its random words never leave a CPU's cache."""
+    """Adds noise to one large leaf in tiles, so that its random words stay in a CPU's cache."""
     flat, size = [x.ravel() for x in parts], parts[0].size
     whole_tiles, rest = divmod(size, _TILE)
 
     def add_tile(number: Any, result: jax.Array, count: int = _TILE) -> jax.Array:
-        words = _secret_words(key, start // _LANES + number * (_TILE // _LANES), _even(count))
+        words = _secret_words(
+            key, start // _ALIGNMENT + number * (_TILE // _ALIGNMENT), _aligned(count)
+        )
         own = [jax.lax.dynamic_slice_in_dim(x, number * _TILE, count) for x in (result, *flat[1:])]
         tile = noised(own, [x[:count] for x in words])
         return jax.lax.dynamic_update_slice_in_dim(result, tile, number * _TILE, 0)
@@ -154,10 +187,11 @@ _compiled = jax.jit(noisy_total)
 
 
 def in_steps(scale: jax.Array, high: jax.Array, low: jax.Array, uniform: Any) -> _Noise:
-    """Noise of deviation `scale` plus a uniform from 0 to 1, as a whole number and the rest.
+    """Makes noise in units of the grid's step, and returns its whole part and the rest.
 
-    The uniform makes the rounding unbiased, and evens out the gaps between float32 normals. Its
-    16 bits may be the least of the normal's 63.
+    The noise is a normal of deviation `scale`, from the words `high` and `low`, plus a uniform from
+    0 to 1, from the 16 bits `uniform`. The uniform makes rounding down unbiased, and evens out the
+    gaps between float32 normals. Its bits may be the least significant of the normal's 63.
     """
     noise = scale * normal_from_bits(high, low)
     uniform = (uniform.astype(jnp.int32).astype(jnp.float32) + 0.5) * 2.0**-16
@@ -168,10 +202,10 @@ def in_steps(scale: jax.Array, high: jax.Array, low: jax.Array, uniform: Any) ->
 def on_grid(
     parts: list[jax.Array], whole: jax.Array, fraction: jax.Array, step: jax.Array
 ) -> jax.Array:
-    """The sum of `parts` and of `in_steps` noise, rounded down to a multiple of `step`.
+    """Adds `parts` and the noise from `in_steps`, and rounds down to a multiple of `step`.
 
-    Floating-point noise takes only some values, so a plain sum's last bits show what it was added
-    to. Here whole steps add up exactly, and only the fractions of a step are ever rounded.
+    Whole steps add up exactly, and only fractions of a step are ever rounded. So the result depends
+    on `parts` only through the grid point that it lands on.
     """
     uppers: list[jax.Array] = []
     for part in parts:
@@ -195,7 +229,7 @@ def _words(key: jax.Array, block: int, size: int) -> jax.Array:
 
 
 def host_words(key: jax.Array, count: int) -> np.ndarray:
-    """(2, count) random words."""
+    """Returns random uint32 words as a NumPy array of shape (2, count)."""
     # Blocks of two fixed sizes compile twice in all, not once for every count.
     size = _SMALL_BLOCK if count <= 8 * _SMALL_BLOCK else _LARGE_BLOCK
     blocks = [_words(key, block, size) for block in range(count // size + 1)]

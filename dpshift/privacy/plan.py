@@ -16,24 +16,39 @@ from dpshift.privacy.guarantee import Guarantee, unit_name
 
 
 def steps_for(epochs: float, num_examples: int, batch_size: float) -> int:
+    """Returns the number of steps in which each unit is drawn `epochs` times on average."""
     return math.ceil(epochs * num_examples / batch_size)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Plan:
-    """The public constants of a run.
+    """The public constants of a DP-SGD run.
+
+    The sampler, the noise and the accountant all read one plan, so that what is accounted is what
+    is run. `guarantee` gives its epsilon, and `for_epsilon` finds the noise for a target.
 
     Attributes:
-      num_examples: the number of rows, or with `unit` of persons. It is taken to be public.
+      num_examples: the number of rows, or of persons if `unit` is set. It is taken to be public.
       batch_size: the expected size of a Poisson batch, and the divisor of every noisy sum.
       steps: the number of updates.
-      noise_multiplier: sigma, the noise's standard deviation over the most that a unit can add.
-      clip_norm: the bound on one example's gradient. `inf`, with sigma 0, is ordinary SGD.
+      noise_multiplier: sigma, the noise's standard deviation over the clip norm.
+      clip_norm: the bound on the L2 norm of one example's gradient. `inf`, with a noise multiplier
+        of 0, is ordinary SGD.
       delta: the delta at which epsilon is stated.
       group_sizes: if given, each group fills an equal share of a batch (DP-IS-SGD), and every row
         is accounted at the smallest group's rate. The sizes are taken to be public.
       unit: what a person is called, such as "patient". Batches then hold persons with all their
         rows, and a person's gradient is the mean of their rows' clipped gradients.
+
+    Raises:
+      DpshiftError: if a value is out of range, a batch cannot be filled, or there is noise without
+        clipping.
+
+    Examples:
+      >>> import dpshift
+      >>> plan = dpshift.Plan(num_examples=1000, batch_size=10, steps=100, noise_multiplier=1.0)
+      >>> plan.sampling_rate, round(plan.guarantee().epsilon, 3)
+      (0.01, 0.718)
     """
 
     num_examples: int
@@ -96,7 +111,27 @@ class Plan:
         group_sizes: Sequence[float] = (),
         unit: str | None = None,
     ) -> Self:
-        """The plan with the least noise that meets `epsilon`."""
+        """Makes the plan with the least noise that meets a target epsilon.
+
+        Args:
+          epsilon: the target, which the plan's guarantee never exceeds.
+          num_examples: the number of rows, or of persons if `unit` is set.
+          batch_size: the expected size of a Poisson batch.
+          steps: the number of updates.
+          clip_norm: the bound on the L2 norm of one example's gradient.
+          delta: the delta at which the target holds.
+          group_sizes: the public size of each group, for batches that balance the groups.
+          unit: what a person is called, to protect all of a person's rows together.
+
+        Returns:
+          A plan whose noise multiplier is that of `dpshift.calibrate_noise`.
+
+        Examples:
+          >>> import dpshift
+          >>> plan = dpshift.Plan.for_epsilon(0.1, num_examples=1000, batch_size=10, steps=100)
+          >>> 0.099 < plan.guarantee().epsilon <= 0.1
+          True
+        """
         plan = cls(
             num_examples=num_examples,
             batch_size=batch_size,
@@ -119,21 +154,23 @@ class Plan:
 
     @property
     def sampling_rate(self) -> float:
-        """The largest of any row, which is the one that is accounted."""
+        """The largest probability with which any unit joins a batch, which is the one accounted."""
         return max(self._rates)
 
     @property
     def noise_stddev(self) -> float:
-        """That of the noise on a batch's sum: sigma * clip_norm, and a little more for rounding."""
+        """The noise on a batch's sum: sigma * clip_norm, and a little more to pay for rounding."""
         crowding = self.sampling_rate * self.num_examples / self.batch_size
         allowance = summation.allowance(self.batch_size, crowding, self.unit is not None)
         return self.noise_multiplier * self.clip_norm * allowance if self.noise_multiplier else 0.0
 
     @property
     def protected(self) -> str:
+        """The unit of privacy in words, such as "one row" or "all rows of one patient"."""
         return unit_name(self.unit)
 
     def check_rows(self, rows: int) -> None:
+        """Raises `DpshiftError` unless the data has as many rows as the plan."""
         if rows != self.num_examples:
             raise DpshiftError(
                 f"the plan is for {self.num_examples} examples but data has {rows}; pass the "
@@ -141,6 +178,7 @@ class Plan:
             )
 
     def check_groups(self, groups: Any, rows: int) -> None:
+        """Checks that `groups`, one integer for each row, is given exactly if `group_sizes` is."""
         if (groups is None) == bool(self.group_sizes):
             raise DpshiftError(
                 "groups and the plan's group_sizes go together; give both or neither"
@@ -151,19 +189,50 @@ class Plan:
             raise DpshiftError(f"groups must be {rows} integers, one for each row")
 
     def sample(self, key: jax.Array, groups: Any = None) -> sampling.Draw:
-        """One Poisson batch of rows, or of persons under `unit`.
+        """Draws one Poisson batch of rows, or of persons if `unit` is set.
 
-        Each step needs its own key, and `group_sizes` the group of each.
+        The guarantee needs a secret key that is used for nothing else, and the draw must stay
+        secret too.
+
+        Args:
+          key: a JAX key. Each step needs its own.
+          groups: each unit's group, numbered from 0, if the plan has `group_sizes`.
+
+        Returns:
+          A `Draw`, which gives the batch in chunks of a fixed size. It may be empty.
+
+        Examples:
+          >>> import dpshift, jax
+          >>> plan = dpshift.Plan(num_examples=100, batch_size=10, steps=5, noise_multiplier=1.0)
+          >>> draw = jax.jit(plan.sample)(dpshift.secret_key())
+          >>> rows, mask = draw.chunk(0, 16)
+          >>> rows.shape, mask.shape
+          ((16,), (16,))
         """
         self.check_groups(groups, self.num_examples)
         batch = sampling.draw(key, self.num_examples, self.sampler_rates(), groups)
         return sampling.as_draw(batch, self.num_examples)
 
     def sampler_rates(self) -> sampling.Rates:
+        """Returns each group's sampling rate, in the integer form that the sampler reads."""
         return sampling.Rates.of(self._rates, self.num_examples)
 
     def guarantee(self, steps: int | None = None) -> Guarantee:
-        """The guarantee of the whole plan, or after a number of steps fixed without the data."""
+        """Accounts for the plan. The result holds for a run under a secret key.
+
+        Args:
+          steps: accounts for this many steps and not for all. The number must be fixed without
+            looking at the data: early stopping is charged for the whole plan.
+
+        Returns:
+          A `Guarantee`, with its epsilon, delta, unit, neighbour relation and accountant.
+
+        Examples:
+          >>> import dpshift
+          >>> plan = dpshift.Plan(num_examples=1000, batch_size=10, steps=500, noise_multiplier=1.0)
+          >>> round(plan.guarantee(steps=100).epsilon, 3)
+          0.718
+        """
         steps = self.steps if steps is None else steps
         bound = accounting.epsilon_bound(
             self.noise_multiplier, self.sampling_rate, steps, self.delta
@@ -171,7 +240,20 @@ class Plan:
         return Guarantee(bound.epsilon, self.delta, bound.accountant, self.protected)
 
     def total_variation(self, *, relation: str = "add/remove") -> float:
-        """The whole plan's TV stability; see `dpshift.total_variation`."""
+        """Bounds the total variation of the whole plan, as `dpshift.total_variation` does.
+
+        Args:
+          relation: how neighbouring datasets differ: "add/remove" or "replace-one".
+
+        Returns:
+          The most that one unit can change the probability of any outcome.
+
+        Examples:
+          >>> import dpshift
+          >>> plan = dpshift.Plan(num_examples=1000, batch_size=10, steps=100, noise_multiplier=1.0)
+          >>> round(plan.total_variation(), 3)
+          0.051
+        """
         return accounting.total_variation(
             noise_multiplier=self.noise_multiplier,
             sampling_rate=self.sampling_rate,

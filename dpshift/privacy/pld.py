@@ -1,7 +1,15 @@
 """The privacy-loss distribution (PLD) of DP-SGD, on a grid that fits in time and memory.
 
-This is dp-accounting's method, connect-the-dots and then an FFT, without the Python loops that
-make it too slow to calibrate with. tests/privacy/test_pld.py holds the two equal.
+The method is dp-accounting's: connect-the-dots for one step, then an FFT to compose the steps.
+That library supplies one step's loss, and reads epsilon off the result. The rest is done here:
+
+- The grid is sized first. The library builds one of any size, which small noise makes terabytes.
+- Each step's round-off is counted as an infinite loss. The library leaves it out.
+- Everything works on whole arrays, and several runs share one transform. With the library's Python
+  loops a typical epsilon takes about five times as long, and a calibration needs several.
+
+tests/privacy/test_pld.py checks that the two agree. Even the last bits matter here: a calibrated
+noise multiplier is part of a checkpoint's identity, and is folded into a seeded run's key.
 """
 
 import functools
@@ -33,7 +41,7 @@ _TAIL, _CHERNOFF_ORDERS = 1e-15, 20
 
 
 class _Step(NamedTuple):
-    """The masses of the losses from `lowest` intervals upwards, and of an infinite loss."""
+    """One step's PLD: the masses of the losses from `lowest` intervals upwards, and of infinity."""
 
     lowest: int
     masses: np.ndarray
@@ -41,7 +49,11 @@ class _Step(NamedTuple):
 
 
 def _grid_interval(sigma: float, rate: float, steps: int, relation: str) -> float:
-    """Foresees the grid's size: ten deviations a step, Chernoff bounds in all."""
+    """Chooses the grid's spacing from an estimate of its width.
+
+    `span` is the range of one step's loss, out to ten deviations of the noise. `width` is the range
+    that Chernoff bounds will leave for the sum over all steps.
+    """
     directions = 2 if relation == "replace-one" else 1
     largest_exponent = (0.5 / sigma + 10) / sigma
     one_step = largest_exponent + math.log(rate + (1 - rate) * math.exp(-largest_exponent))
@@ -59,14 +71,14 @@ def _grid_interval(sigma: float, rate: float, steps: int, relation: str) -> floa
 def composed(
     sigma: float, rate: float, steps: int, relation: str
 ) -> PrivacyLossDistribution | None:
-    """A pessimistic PLD of Poisson-sampled Gaussian steps; None where none is affordable."""
+    """Returns a pessimistic PLD of one DP-SGD run, or None where none is affordable."""
     return of_several([(sigma, rate, steps)], relation)
 
 
 def of_several(
     runs: Sequence[tuple[float, float, int]], relation: str = "add/remove"
 ) -> PrivacyLossDistribution | None:
-    """The same of several runs together, each a sigma, a rate and its steps."""
+    """As `composed`, for several runs together. Each is a sigma, a sampling rate and its steps."""
     if any(steps > _MAX_STEPS or sigma < _SMALLEST_SIGMA for sigma, _, steps in runs):
         return None
     # Less noise and a higher rate only overstate the loss, and keep it within float64's reach.
@@ -85,7 +97,10 @@ def of_several(
 
 
 def _sum_of_losses(steps: Sequence[_Step], counts: Sequence[int], interval: float) -> DensePLDPmf:
-    """The FFT wraps the tails round, which only adds mass; they also count as an infinite loss."""
+    """Composes each step `counts` times, and all of them with each other, in one FFT.
+
+    The FFT wraps the tails round, which only adds mass. They also count as an infinite loss.
+    """
     first, last = _all_but_tails(steps, counts)
     size = fft.next_fast_len(max(last - first + 1, *(len(s.masses) for s in steps)), real=True)
     lowest, log_finite = first, 0.0
@@ -102,7 +117,7 @@ def _sum_of_losses(steps: Sequence[_Step], counts: Sequence[int], interval: floa
 
 
 def _all_but_tails(steps: Sequence[_Step], counts: Sequence[int]) -> tuple[int, int]:
-    """The first and last places on the sum's grid, counted from its lowest loss."""
+    """The grid indices between which all but `_TAIL` of the sum lies, from its lowest loss."""
     sizes = np.array([len(step.masses) for step in steps])
 
     def chernoff_bounds(unit: float) -> np.ndarray:
@@ -114,7 +129,7 @@ def _all_but_tails(steps: Sequence[_Step], counts: Sequence[int]) -> tuple[int, 
 
 
 def _log_moments(masses: np.ndarray, unit: float) -> list[float]:
-    """log E exp(k * unit * place), for each order k."""
+    """Returns log E exp(k * unit * index) for each order k, where `index` counts grid points."""
     growth, terms, moments = np.exp(unit * np.arange(len(masses))), masses.copy(), []
     for _ in range(_CHERNOFF_ORDERS):
         terms *= growth

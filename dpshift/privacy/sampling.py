@@ -1,4 +1,11 @@
-"""Poisson sampling, laid out in chunks of one shape so that a step compiles once."""
+"""Poisson sampling, with fixed shapes so that a training step compiles once.
+
+A batch is drawn in one of two ways, chosen by public sizes alone. A large one compares a random
+word for every unit with a threshold, and gives a `RowBitmap`. A small one *throws darts*: it picks
+a Poisson number of units uniformly with replacement, which takes each unit independently at a cost
+that does not grow with the dataset, and gives `RowRuns`. Both list their rows on demand, a chunk at
+a time, so no draw is ever cut to fit a shape.
+"""
 
 import decimal
 import functools
@@ -15,38 +22,57 @@ from dpshift import checks
 from dpshift.privacy.keys import random_words
 
 _WORD = 32
-_COUNT_WORDS = 3
+_COUNT_WORDS = 3  # the number of darts is drawn with this many words of precision
 _ROWS_A_DART = 16  # sorting a dart takes about as long as secret bits for this many rows
 _PLACE_VALUES = np.kron(np.eye(2), 2.0 ** np.arange(16)).T.astype(np.float32)
 
 
 class Draw(NamedTuple):
-    """One Poisson batch. Which rows it holds, and how many, must stay secret.
+    """One Poisson batch, from `Plan.sample`. Which rows it holds, and how many, must stay secret.
 
     Attributes:
       indices: the drawn rows, then padding. There is room for any draw, so none is cut.
       size: how many rows were drawn.
+
+    Examples:
+      >>> import dpshift, jax
+      >>> plan = dpshift.Plan(num_examples=5, batch_size=5, steps=1, noise_multiplier=1.0)
+      >>> draw = jax.jit(plan.sample)(dpshift.secret_key())
+      >>> int(draw.size), int(draw.num_chunks(4))
+      (5, 2)
+      >>> rows, mask = draw.chunk(1, 4)
+      >>> rows[mask].tolist()
+      [4]
     """
 
     indices: jax.Array
     size: jax.Array
 
     def num_chunks(self, chunk_size: int) -> jax.Array:
+        """Returns how many chunks of `chunk_size` rows hold the batch; 0 for an empty one."""
         return (self.size + chunk_size - 1) // chunk_size
 
     def chunk(self, number: int | jax.Array, chunk_size: int) -> tuple[jax.Array, jax.Array]:
-        """The row numbers of one chunk, and a mask that is False on padding."""
+        """Returns one chunk of the batch, whose shape is the same for every draw.
+
+        Args:
+          number: which chunk, from 0.
+          chunk_size: the number of rows in a chunk.
+
+        Returns:
+          The chunk's row numbers, and a mask that is False on padding.
+        """
         places = number * chunk_size + jnp.arange(chunk_size)
         mask = places < self.size
         return self.indices[jnp.where(mask, places, 0)], mask
 
 
 class RowBitmap(NamedTuple):
-    """A `Draw` as one bit a row, which is far cheaper to make than its list of rows.
+    """A batch as one bit for each row, which is far cheaper to make than a list of its rows.
 
     Attributes:
       words: 32 rows each, the first in the lowest bit.
-      ends: how many rows are marked up to the end of each word.
+      ends: how many rows are drawn up to the end of each word.
       order: the row that each bit stands for, if not its own number.
     """
 
@@ -56,33 +82,34 @@ class RowBitmap(NamedTuple):
 
     @property
     def size(self) -> jax.Array:
+        """How many rows were drawn."""
         return self.ends[..., -1]
 
     def rows(self, places: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """The marked rows at these places in their order, and a mask that is False past the last.
+        """Returns the rows at these positions in the batch, and a mask that is False past its end.
 
-        Padding repeats the first marked row, so that a stream reads no row that was not drawn.
+        Padding repeats the first drawn row, so that no row is read from disk unless it was drawn.
         """
         mask, places, number = _find(self.ends, places)
         word = self.words[number]
-        skipped = places - self.ends[number] + _count(word)
-        up_to_each_bit = _count(word[:, None] << jnp.arange(_WORD, dtype=jnp.uint32))
+        skipped = places - self.ends[number] + _popcount(word)
+        up_to_each_bit = _popcount(word[:, None] << jnp.arange(_WORD, dtype=jnp.uint32))
         bit = jnp.sum(up_to_each_bit <= skipped[:, None], axis=1, dtype=number.dtype)
         rows = jnp.where(self.size > 0, number * _WORD + bit, 0)
         return rows if self.order is None else self.order[rows], mask
 
     def drawn_before(self, edges: Any) -> jax.Array:
-        """How many rows are drawn before each of these, which are counted in `order` if any."""
+        """Counts the drawn rows before each of the row numbers `edges`, taken in `order` if set."""
         number, bit = edges // _WORD, jnp.asarray(edges % _WORD, jnp.uint32)
-        return (self.ends[number] - _count(self.words[number] >> bit)).clip(0)
+        return (self.ends[number] - _popcount(self.words[number] >> bit)).clip(0)
 
 
-def _count(words: jax.Array) -> jax.Array:
+def _popcount(words: jax.Array) -> jax.Array:
     return jax.lax.population_count(words).astype(jnp.int32)
 
 
 class RowRuns(NamedTuple):
-    """A `Draw` as a short list of runs of rows, some of them empty.
+    """A batch as a short list of runs of consecutive rows, some of them empty.
 
     Attributes:
       starts: where each run begins, in `order` or else among the rows themselves.
@@ -96,17 +123,18 @@ class RowRuns(NamedTuple):
 
     @property
     def size(self) -> jax.Array:
+        """How many rows were drawn."""
         return self.ends[..., -1]
 
     def rows(self, places: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """As `Marks.rows`."""
+        """As `RowBitmap.rows`."""
         mask, places, number = _find(self.ends, places)
         rows = self.starts[number] + places - jnp.where(number > 0, self.ends[number - 1], 0)
         rows = rows if self.order is None else self.order[rows]
         return jnp.where(self.size > 0, rows, 0), mask
 
     def drawn_before(self, edges: Any) -> jax.Array:
-        """As `Marks.drawn_before`."""
+        """As `RowBitmap.drawn_before`."""
         runs = jnp.searchsorted(self.starts, edges, method="scan_unrolled")
         return jnp.where(runs > 0, self.ends[runs - 1], 0)
 
@@ -115,12 +143,15 @@ Batch = RowBitmap | RowRuns
 
 
 class Cells(NamedTuple):
-    """A batch in which the rows of each range of units are padded to whole blocks.
+    """A batch laid out in cells: fixed ranges of units, whose rows are padded to whole blocks.
+
+    One unit then shifts the rows of its own cell alone. `clipping.summation` says why that matters.
 
     Attributes:
+      batch: the draw itself.
       drawn: how many rows are drawn up to the end of each cell.
-      ends: the same with padding.
-      padding: each cell's own.
+      ends: the same count with the padding.
+      padding: the number of padding rows in each cell.
     """
 
     batch: Batch
@@ -130,10 +161,11 @@ class Cells(NamedTuple):
 
     @property
     def size(self) -> jax.Array:
+        """How many rows were drawn, without the padding."""
         return self.batch.size
 
     def rows(self, places: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """As `Marks.rows`."""
+        """As `RowBitmap.rows`, where the mask is also False on each cell's padding."""
         mask, places, cell = _find(self.ends, places)
         to_its_end = self.ends[cell] - self.padding[cell] - places
         return self.batch.rows(
@@ -142,26 +174,30 @@ class Cells(NamedTuple):
 
 
 def _find(ends: jax.Array, places: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Which places are in the draw, the same with 0 for the others, and the entry of each."""
+    """Looks positions up in the running totals `ends`.
+
+    Returns a mask of those within the batch, the positions with 0 for the others, and for each the
+    index of the entry of `ends` that holds it.
+    """
     mask = places < ends[-1]
     places = jnp.where(mask, places, 0)
     return mask, places, jnp.searchsorted(ends, places, "right", method="scan_unrolled") % len(ends)
 
 
 def as_draw(batch: Batch, num_examples: int) -> Draw:
-    """For a draw of single rows."""
+    """Lists a batch's rows. It must have been drawn without `owners`."""
     room = num_examples if isinstance(batch, RowBitmap) else len(batch.ends)
     rows, mask = batch.rows(jnp.arange(room))
     return Draw(jnp.where(mask, rows, 0), batch.size)
 
 
 class Rates(NamedTuple):
-    """Each group's sampling rate, as integers.
+    """Each group's sampling rate, in integers so that no rounding can raise it.
 
     Attributes:
-      thresholds: a row that is considered joins if 32 random bits are at most its group's.
-      counts: the distribution of how many darts pick the rows to consider. With no entries, every
-        row is considered.
+      thresholds: a row that is considered joins if 32 random bits are at most its group's value.
+      counts: the distribution function of the number of darts, which pick the rows to consider.
+        If it is empty, every row is considered.
     """
 
     thresholds: Any
@@ -169,6 +205,7 @@ class Rates(NamedTuple):
 
     @classmethod
     def of(cls, rates: Sequence[float], num_examples: int) -> "Rates":
+        """Converts each group's probability, for a dataset of `num_examples` units."""
         words = [rate_threshold(rate) + 1 for rate in rates]
         counts = _dart_counts(max(words), num_examples)
         if len(counts):
@@ -177,11 +214,12 @@ class Rates(NamedTuple):
 
 
 class Members(NamedTuple):
-    """Each person's rows, so that a draw need not look at anyone else's.
+    """An index of each person's rows, so that a draw need not look at anyone else's.
 
     Attributes:
-      order: the rows by person, and then by group.
-      starts: (persons, runs + 1) places in `order`, between which a person's rows are of one group.
+      order: the rows, sorted by person and then by group.
+      starts: (persons, runs + 1) positions in `order`. Between two neighbouring ones lie a person's
+        rows of one group.
     """
 
     order: Any
@@ -189,6 +227,7 @@ class Members(NamedTuple):
 
     @classmethod
     def of(cls, owners: np.ndarray, groups: np.ndarray | None) -> "Members":
+        """Builds the index from each row's person and, if there are groups, each row's group."""
         keys = np.stack([owners] if groups is None else [groups, owners])
         order = np.lexsort(keys).astype(np.int32)
         firsts = np.flatnonzero(np.diff(keys[:, order], prepend=-1).any(axis=0))
@@ -208,23 +247,28 @@ def draw(
     owners: Any = None,
     members: Members | None = None,
 ) -> Batch:
-    """Takes each row independently at its group's rate.
+    """Draws a Poisson batch, in which each unit is independently at its group's rate.
 
-    A group number out of range gets the first or last one's, so no row exceeds the largest rate.
-    With `owners`, each row's number among `num_examples` persons, a person's rows share their bits.
-    So a person joins at most at the largest rate too, even with rows in several groups. `members`
-    changes the cost of that draw, and not its rows.
+    Args:
+      key: a JAX key, used for nothing else.
+      num_examples: the number of units.
+      rates: from `Plan.sampler_rates`.
+      groups: each row's group. A number out of range gets the first or the last group's rate, so no
+        row exceeds the largest rate.
+      owners: each row's person, numbered from 0. A person's rows share their random bits, so a
+        person with rows in several groups also joins at no more than the largest rate.
+      members: an index of `owners`. It makes the draw cheaper, and does not change it.
     """
 
-    def joins(lots: jax.Array, rows: Any) -> jax.Array:
+    def joins(row_bits: jax.Array, rows: Any) -> jax.Array:
         own = 0 if groups is None else jnp.asarray(groups)[rows]
-        return lots <= jnp.take(rates.thresholds, own, mode="clip")
+        return row_bits <= jnp.take(rates.thresholds, own, mode="clip")
 
     def of_persons(drawn: Callable[[jax.Array], jax.Array]) -> RowBitmap:
-        """A person's rows stay together, in one cell."""
-        keys = [owners] if groups is None else [jnp.asarray(groups), owners]
-        order = jnp.asarray(members.order) if members else jnp.lexsort(keys)
-        return _marks(drawn(order))._replace(order=order)
+        """Sorts the rows by person, so that each person's stay together in one cell."""
+        columns = [owners] if groups is None else [jnp.asarray(groups), owners]
+        order = jnp.asarray(members.order) if members else jnp.lexsort(columns)
+        return _bitmap(drawn(order))._replace(order=order)
 
     owners = None if owners is None else jnp.asarray(owners)
     if not len(rates.counts):
@@ -232,17 +276,17 @@ def draw(
             (own,) = random_words(key, 1, num_examples)
             return of_persons(lambda rows: joins(own[owners[rows]], rows))
         rows = jnp.arange(num_examples + -num_examples % _WORD)
-        (lots,) = random_words(key, 1, len(rows))
-        return _marks(joins(lots, jnp.minimum(rows, num_examples - 1)) & (rows < num_examples))
-    hit, is_hit, lots = _throw_darts(key, num_examples, rates.counts)
+        (row_bits,) = random_words(key, 1, len(rows))
+        return _bitmap(joins(row_bits, jnp.minimum(rows, num_examples - 1)) & (rows < num_examples))
+    hit, is_hit, row_bits = _throw_darts(key, num_examples, rates.counts)
     if owners is None:
-        return RowRuns(hit, jnp.cumsum(is_hit & joins(lots, hit), dtype=jnp.int32))
+        return RowRuns(hit, jnp.cumsum(is_hit & joins(row_bits, hit), dtype=jnp.int32))
     if members is None:
         slots = jnp.full(num_examples, -1).at[hit].max(jnp.where(is_hit, jnp.arange(len(hit)), -1))
         slots = slots[owners]
-        return of_persons(lambda rows: (slots[rows] >= 0) & joins(lots[slots[rows]], rows))
+        return of_persons(lambda rows: (slots[rows] >= 0) & joins(row_bits[slots[rows]], rows))
     order, bounds = jnp.asarray(members.order), jnp.asarray(members.starts)[hit]
-    is_drawn = is_hit[:, None] & joins(lots[:, None], order[bounds[:, :-1]])
+    is_drawn = is_hit[:, None] & joins(row_bits[:, None], order[bounds[:, :-1]])
     ends = jnp.cumsum(jnp.diff(bounds) * is_drawn, dtype=jnp.int32)
     return RowRuns(bounds[:, :-1].ravel(), ends, order)
 
@@ -250,7 +294,10 @@ def draw(
 def in_cells(
     batch: Batch, num_examples: int, cells: int, block: int, owners: Any, members: Members | None
 ) -> Cells:
-    """Cuts the units into equal ranges, whoever is drawn."""
+    """Lays a batch out in `cells` equal ranges of units, each padded to blocks of `block` rows.
+
+    The ranges do not depend on who is drawn. `owners` and `members` are as in `draw`.
+    """
     edges: Any = np.linspace(0, num_examples, cells + 1)[1:-1].round().astype(np.int32)
     if members:
         edges = jnp.asarray(members.starts)[edges, 0]
@@ -261,7 +308,7 @@ def in_cells(
     return Cells(batch, jnp.cumsum(counts), jnp.cumsum(padded), padded - counts)
 
 
-def _marks(drawn: jax.Array) -> RowBitmap:
+def _bitmap(drawn: jax.Array) -> RowBitmap:
     drawn = jnp.pad(drawn, (0, -len(drawn) % _WORD))
     # A sum would be fused with the generator, which is then not vectorised and five times slower.
     # Each half of a word is exact in float32.
@@ -269,17 +316,17 @@ def _marks(drawn: jax.Array) -> RowBitmap:
         drawn.astype(jnp.float32).reshape(-1, _WORD), _PLACE_VALUES, precision="highest"
     ).astype(jnp.uint32)
     words = halves[:, 0] | halves[:, 1] << 16
-    return RowBitmap(words, jnp.cumsum(_count(words), dtype=jnp.int32))
+    return RowBitmap(words, jnp.cumsum(_popcount(words), dtype=jnp.int32))
 
 
 def _throw_darts(key: jax.Array, num_examples: int, counts: Any) -> tuple[jax.Array, ...]:
-    """The rows that the darts land on in order, which are first hits, and fresh bits for each.
+    """Returns each dart's row in sorted order, a mask of first hits, and a random word for each.
 
     A Poisson number of uniform darts gives every row its own independent Poisson number of hits.
     """
     room = len(counts)
     (words,) = random_words(key, 1, 2 * room + _COUNT_WORDS)
-    darts, lots, uniform = jnp.split(words, [room, 2 * room])
+    darts, row_bits, uniform = jnp.split(words, [room, 2 * room])
     is_below = jnp.ones(room, bool)
     for place in reversed(range(_COUNT_WORDS)):
         word = counts[:, place]
@@ -288,14 +335,15 @@ def _throw_darts(key: jax.Array, num_examples: int, counts: Any) -> tuple[jax.Ar
     rows = jnp.minimum(darts // np.uint32(2**_WORD // num_examples), num_examples)
     rows = jnp.sort(jnp.where(is_below, rows.astype(jnp.int32), num_examples), stable=False)
     is_first = (rows < num_examples) & (jnp.diff(rows, prepend=-1) > 0)
-    return jnp.minimum(rows, num_examples - 1), is_first, lots
+    return jnp.minimum(rows, num_examples - 1), is_first, row_bits
 
 
 @functools.lru_cache(maxsize=128)
 def _dart_counts(rate_words: int, num_examples: int) -> np.ndarray:
-    """The Poisson distribution function in 96 bits, for darts that hit each row at this rate.
+    """Tabulates the Poisson distribution of the number of darts, in 96 bits.
 
-    It has no entries where a random word for every row is cheaper.
+    Its mean is such that a row is hit with probability `rate_words` / 2^32. The table is empty
+    where a random word for every row is cheaper.
     """
     if rate_words * _ROWS_A_DART >= 2**_WORD or num_examples < _ROWS_A_DART:
         return np.zeros((0, _COUNT_WORDS), np.uint32)
@@ -316,6 +364,9 @@ def _dart_counts(rate_words: int, num_examples: int) -> np.ndarray:
 
 
 def rate_threshold(sampling_rate: float) -> int:
-    """Rounds the rate down. Comparing a float32 uniform would round it up, past the accountant."""
+    """Returns the largest 32-bit word that joins a batch. The rate is rounded down.
+
+    Comparing a float32 uniform would round the rate up, past the one that is accounted.
+    """
     rate = checks.number("sampling_rate", sampling_rate, at_least=2.0**-32, at_most=1)
     return math.floor(rate * 2**32) - 1

@@ -1,4 +1,7 @@
-"""Private scores of a model on validation units. Each function is mu-GDP."""
+"""Noisy scores for choosing among models: means, AUCs and the least of several errors.
+
+Each mean or AUC comes from one histogram with Gaussian noise, and is mu-GDP for the given units.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -8,15 +11,18 @@ from dpshift.privacy import noise
 from dpshift.privacy.noise import add_noise
 from dpshift.privacy.units import Units
 
-# Finer near zero, since the scale of a model's log-odds is not known.
+# The bins of the log-odds. They are finer near zero, since a model's scale is not known.
 _EDGES = 0.1 * np.sinh(np.linspace(-5.5, 5.5, 47))
-_SEEN = 3  # deviations of noise, below which a cell may well be empty
+_VISIBLE = 3  # a cell whose count is under this many deviations of noise may well be empty
 
 
 def _noisy_counts(
     key: jax.Array, bins: np.ndarray, amounts: np.ndarray, size: int, units: Units, mu: float
 ) -> np.ndarray:
-    """Each row's `amounts` add up to 1, and a person's rows share the weight of one."""
+    """A mu-GDP histogram of `size` bins, to whose `bins` each row adds its `amounts`.
+
+    A row's amounts add up to 1, and a person's rows share the weight of one row.
+    """
     weighted = amounts * units.counted(1)[:, None]
     return noise.release(key, np.bincount(bins.ravel(), weighted.ravel(), size), mu)
 
@@ -29,10 +35,10 @@ def noisy_mean(
     cells: np.ndarray | None = None,
     num_cells: int = 1,
 ) -> np.ndarray:
-    """The mean of each row's merit, from 0 to 1, where one that is undefined counts as 0.
+    """Returns a mu-GDP mean of `merits`, which holds a value from 0 to 1 for each row.
 
-    With `cells`, each row's number below the public `num_cells`, there is a mean for each cell. It
-    is NaN where noise hides the cell.
+    NaN counts as 0. With `cells`, each row's group as a number below the public `num_cells`, the
+    result has a mean for each group. That is NaN for a group too small to show in the noise.
     """
     merits = np.clip(np.nan_to_num(np.asarray(merits, float)), 0, 1)
     places = np.zeros(len(merits), int) if cells is None else np.clip(cells, 0, num_cells - 1)
@@ -41,11 +47,15 @@ def noisy_mean(
     if cells is None:
         return 0.5 + (good - bad)[0] / (2 * units.count)
     total = good + bad
-    return good / np.where(total > _SEEN * np.sqrt(2) / mu, total, np.nan)
+    return good / np.where(total > _VISIBLE * np.sqrt(2) / mu, total, np.nan)
 
 
 def noisy_auc(key: jax.Array, scores: np.ndarray, y: np.ndarray, units: Units, mu: float) -> float:
-    """From histograms of the log-odds of classes 0 and 1. Rows of one bin count as ties."""
+    """Returns a mu-GDP AUC of the log-odds `scores`, for labels `y` of 0 and 1.
+
+    It is read off a histogram for each class, so rows in one bin count as ties. It is 0.5 where a
+    class is too small to show in the noise.
+    """
     return float(np.nan_to_num(noisy_aucs(key, scores, y, units, mu, 0, 1)[0], nan=0.5))
 
 
@@ -58,7 +68,7 @@ def noisy_aucs(
     cells: np.ndarray | int,
     num_cells: int,
 ) -> np.ndarray:
-    """The same in each cell, as in `noisy_mean`. It is NaN where noise hides a class."""
+    """As `noisy_auc`, for each group of `cells` (see `noisy_mean`); NaN where a class is hidden."""
     size, places = len(_EDGES) + 1, 2 * np.clip(cells, 0, num_cells - 1) + (np.asarray(y) == 1)
     bins = np.searchsorted(_EDGES, np.nan_to_num(scores)) + size * places
     counts = _noisy_counts(key, bins, np.ones((len(bins), 1)), 2 * size * num_cells, units, mu)
@@ -72,9 +82,9 @@ def noisy_aucs(
 def noisy_argmin(
     key: jax.Array, scores: jax.Array, mu: float | jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    """Picks the lowest noisy score, and returns its index and all the noisy scores.
+    """Adds noise to `scores`, and returns the index of the lowest and all the noisy scores.
 
-    Where one example moves each score by at most 1, each noisy score is mu-GDP.
+    If one unit moves each score by at most 1, each noisy score is mu-GDP.
     """
     noisy = add_noise(key, scores.astype(jnp.float32), 1 / mu)
     return jnp.argmin(noisy), noisy

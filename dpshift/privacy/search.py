@@ -32,7 +32,7 @@ _Model = TypeVar("_Model")
 
 
 class GaussianSteps(NamedTuple):
-    """All that the accountant knows of a run."""
+    """A DP-SGD run as the accountant sees it: noise multiplier, sampling rate and steps."""
 
     sigma: float
     rate: float
@@ -40,7 +40,7 @@ class GaussianSteps(NamedTuple):
 
 
 def composition_bound(runs: Mapping[GaussianSteps, int], delta: float) -> EpsilonBound:
-    """Of releasing every run, each as many times as `runs` says."""
+    """Bounds the epsilon of releasing all `runs`, which maps each run to its number of repeats."""
     totals: collections.Counter[tuple[float, float]] = collections.Counter()
     for run, times in runs.items():
         totals[run.sigma, run.rate] += run.steps * times
@@ -61,15 +61,19 @@ def composition_bound(runs: Mapping[GaussianSteps, int], delta: float) -> Epsilo
 
 
 def expected_trials(candidates: int) -> int:
-    """With a lower mean, a search would often end after a trial or two, on a poor candidate."""
+    """Returns the mean number of trials under random stopping.
+
+    It has a floor, or a small search would often end after a trial or two, on a poor candidate.
+    """
     return max(candidates, _FEWEST_EXPECTED_TRIALS)
 
 
 def random_stopping_bound(candidates: Sequence[GaussianSteps], delta: float) -> EpsilonBound:
-    """Of the best of a geometric number of runs, with `expected_trials` as its mean.
+    """Bounds the epsilon of releasing the best of a geometric number of runs of random candidates.
 
-    This is Theorem 2 of Papernot and Steinke (2022) at shape 1. dp-accounting has it for one event
-    alone, and a run of a random candidate is bounded by the largest divergence at each order.
+    This is Theorem 2 of Papernot and Steinke (2022) at shape 1, with `expected_trials` as the mean.
+    dp-accounting has it only for repeats of one event. A run of a random candidate is bounded by
+    the largest of the candidates' divergences at each order.
     """
     if any(run.sigma == 0 for run in candidates):
         return EpsilonBound(math.inf, "none")
@@ -124,11 +128,14 @@ class SearchState(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Search:
-    """One plan for each candidate. It takes the `way` with the lower epsilon.
+    """A private search among candidates, accounted in whichever of two ways gives less epsilon.
 
-    By composition every candidate runs once. By random stopping (Papernot and Steinke, 2022) each
-    trial draws a candidate, and is the last with probability 1 / `expected_trials`; then the winner
-    alone may be released, and the number of trials must stay secret.
+    By composition, every candidate runs once. By random stopping (Papernot and Steinke, 2022), each
+    trial draws a candidate, and is the last with probability 1 / `expected_trials`. Then only the
+    winner may be released, and the number of trials must stay secret.
+
+    Attributes:
+      plans: one for each candidate, all with the same number of units, delta and unit.
     """
 
     plans: tuple[Plan, ...]
@@ -140,7 +147,7 @@ class Search:
 
     @classmethod
     def for_epsilon(cls, epsilon: float, plans: Sequence[Plan]) -> "Search":
-        """Those plans, with the least noise under which the whole search meets `epsilon`."""
+        """Returns a search among `plans`, with the least noise at which it meets `epsilon`."""
         target, search = checks.number("epsilon", epsilon, above=0), cls(tuple(plans))
         delta, count = search.plans[0].delta, len(search.plans)
         sigmas = [_sigma(target, delta, p.sampling_rate, count * p.steps) for p in search.plans]
@@ -170,11 +177,12 @@ class Search:
 
     @property
     def way(self) -> str:
+        """How the trials are run and accounted: `COMPOSITION` or `RANDOM_STOPPING`."""
         return self._bound[1]
 
     @property
     def guarantee(self) -> Guarantee:
-        """Of the winner, its settings and its noisy score, for training and validation units."""
+        """Covers the winner, its settings and its score, for training and validation units."""
         (epsilon, accountant), plan = self._bound[0], self.plans[0]
         name = f"{accountant}, by {self.way}" if len(self.plans) > 1 else accountant
         return Guarantee(epsilon, plan.delta, name, plan.protected)
@@ -199,7 +207,7 @@ class Search:
         return math.exp(start + _last_within(lambda up: by_stopping(start + up), epsilon, 1))
 
     def trials(self, rng: np.random.Generator) -> list[int]:
-        """The candidate of each trial. Draw them once: a second draw favours short searches."""
+        """Draws the candidate of each trial. Draw only once: a redraw favours short searches."""
         count = len(self.plans)
         if self.way == COMPOSITION:
             return list(range(count))
@@ -257,7 +265,7 @@ def _tighter(steps: tuple[GaussianSteps, ...], delta: float) -> tuple[EpsilonBou
 
 
 def _last_within(epsilon_at: Callable[[float], float], target: float, direction: int) -> float:
-    """How far from 0, where the target is met, one can go in `direction` and still meet it."""
+    """Returns the point farthest from 0 in `direction` that meets the target, as 0 must."""
     far = float(direction)
     while epsilon_at(far) <= target:
         far *= 2

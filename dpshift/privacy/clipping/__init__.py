@@ -1,4 +1,17 @@
-"""The sum of per-example gradients, each clipped to a norm."""
+"""Per-example gradient clipping, in one backward pass and for any loss.
+
+A dense, convolution or embedding layer's per-example gradient follows from its input and from the
+gradient of its output. Its norm can be found from those two without writing the gradient out. A
+call of `clipped_grad_sum` goes through these modules:
+
+1. `graph` traces the loss, and tells weights from activations.
+2. `backward` differentiates with respect to each layer's output.
+3. `layers` (with `patches`) states each weight's gradient as factored `terms`.
+4. `pullbacks` takes the terms of computed weights back to the parameters.
+5. `norms` (with `gram`) bounds each example's norm, and sums the scaled gradients.
+
+`summation` bounds the rounding of long sums, and `batchnorm` refuses models that leak statistics.
+"""
 
 import functools
 import warnings
@@ -18,11 +31,11 @@ from dpshift.privacy.clipping.terms import Term, widen
 
 METHODS = ("auto", "vmap")
 _SLOW_SIZE = 10_000  # a smaller gradient costs little to write out
-_LISTED = 8
+_LISTED = 8  # the most parameters that a warning names
 
 
 class ClipInfo(NamedTuple):
-    """Diagnostics with one entry an example. They carry no noise: no guarantee covers them.
+    """Diagnostics with one entry for each example. They carry no noise: no guarantee covers them.
 
     Attributes:
       losses: each example's loss; 0 where masked.
@@ -65,7 +78,18 @@ def clipped_grad_sum(
       has_aux: whether the loss returns `(loss, aux)`.
 
     Returns:
-      The sum, shaped like `params` and in float32 or better, and a `ClipInfo`.
+      The sum, shaped like `params` and in float32 or better, and a `ClipInfo`. Neither is private;
+      pass the sum to `add_noise`.
+
+    Raises:
+      DpshiftError: if an argument is malformed, or the loss updates BatchNorm statistics.
+
+    Examples:
+      >>> import dpshift, jax.numpy as jnp
+      >>> batch = jnp.array([[3.0, 4.0], [0.1, 0.0]])  # also the gradients of this loss
+      >>> total, info = dpshift.clipped_grad_sum(lambda w, x: w @ x, jnp.zeros(2), batch)
+      >>> [round(x, 3) for x in total.tolist()], [round(x, 3) for x in info.norms.tolist()]
+      ([0.7, 0.8], [5.0, 0.1])
     """
     total, info = clipped_total(loss_fn, params, batch, clip_norm, mask, method, key, has_aux)
     return total.rounded(), info
@@ -81,7 +105,7 @@ def clipped_total(
     key: jax.Array | None,
     has_aux: bool,
 ) -> tuple[Total, ClipInfo]:
-    """`clipped_grad_sum` before its last rounding. A sum of several blocks has a low part."""
+    """As `clipped_grad_sum`, but returns the sum as a `Total`, before its last rounding."""
     checks.one_of("method", method, METHODS)
     if not isinstance(clip_norm, jax.core.Tracer):
         checks.number("clip_norm", clip_norm, above=0, allow_inf=True)
@@ -131,10 +155,27 @@ def clipping_routes(
     key: jax.Array | None = None,
     has_aux: bool = False,
 ) -> dict[str, str]:
-    """How `clipped_grad_sum` treats each parameter: "dense", "convolution", "embedding" or "vmap".
+    """Tells how `clipped_grad_sum` finds each parameter's per-example norm, without computing any.
 
-    "vmap" writes the parameter's gradient out for every example. That is cheap for biases and
-    scales. Where it is slow, `clipped_grad_sum` warns once and gives the reason.
+    Args:
+      loss_fn: `loss_fn(params, example)`, the scalar loss of one example.
+      params: a pytree of floating-point arrays.
+      batch: a pytree of arrays with a common leading axis.
+      key: if given, the loss is called as `loss_fn(params, example, key)`.
+      has_aux: whether the loss returns `(loss, aux)`.
+
+    Returns:
+      A dictionary from each parameter's path to "dense", "convolution", "embedding" or "vmap". The
+      last writes the gradient out for every example, which is cheap for biases and scales. Where it
+      is slow, `clipped_grad_sum` warns once and gives the reason.
+
+    Examples:
+      >>> import dpshift, jax.numpy as jnp
+      >>> params = {"kernel": jnp.ones((3, 2)), "bias": jnp.zeros(2)}
+      >>> def loss(params, x):
+      ...     return jnp.tanh(x @ params["kernel"] + params["bias"]).sum()
+      >>> dpshift.clipping_routes(loss, params, jnp.ones((4, 3)))
+      {'bias': 'vmap', 'kernel': 'dense'}
     """
     loss, leaves, examples, _ = _prepare(loss_fn, params, batch, key, has_aux)
     routes: list[str] = []
@@ -173,12 +214,12 @@ def _report_slow(paths: list[str], leaves: list[jax.Array], regions: list[Any]) 
 
 @functools.cache
 def _warn_once(message: str) -> None:
-    """A loss is traced many times, and JAX resets Python's own memory of warnings."""
+    """Warns once: a loss is traced many times, and JAX resets Python's own memory of warnings."""
     warnings.warn(message, stacklevel=4)
 
 
 def leaf_paths(tree: Any) -> list[str]:
-    """Names such as "Dense_0/kernel", which are the same for linen and NNX."""
+    """Returns a name for each leaf, such as "Dense_0/kernel", the same for linen and NNX."""
     paths = [path for path, _ in jax.tree.leaves_with_path(tree)]
     holder = (jax.tree_util.GetAttrKey("value"),)  # NNX wraps each array in a variable
     paths = [path[:-1] if path[-1:] == holder else path for path in paths]
@@ -186,7 +227,7 @@ def leaf_paths(tree: Any) -> list[str]:
 
 
 def count_rows(batch: Any, name: str = "batch") -> int:
-    """The length of the leading axis that all of a pytree's arrays share."""
+    """Returns the length of the leading axis that all arrays share. Errors call them `name`."""
     shapes = [np.shape(leaf) for leaf in jax.tree.leaves(batch)]
     if not shapes or not all(shapes) or len({shape[0] for shape in shapes}) > 1:
         raise DpshiftError(f"every array in {name} needs the same leading axis, not {shapes}")
@@ -194,7 +235,7 @@ def count_rows(batch: Any, name: str = "batch") -> int:
 
 
 def checked_loss(loss_fn: Callable[..., Any], has_aux: bool) -> Callable[..., tuple[Any, Any]]:
-    """The same loss, always returning (scalar, aux), with the usual mistakes explained."""
+    """Wraps a loss so that it always returns (scalar, aux), and explains the usual mistakes."""
 
     def loss(*arguments: Any) -> tuple[jax.Array, Any]:
         result = loss_fn(*arguments)
@@ -225,7 +266,7 @@ def _refuse_sums_across_devices(leaves: list[jax.Array], batch: Any) -> None:
 def _prepare(
     loss_fn: Callable[..., Any], params: Any, batch: Any, key: jax.Array | None, has_aux: bool
 ) -> tuple[backward.LeafLoss, list[jax.Array], Any, int]:
-    """Brings every form of loss to one: (leaves, example) -> (loss, aux)."""
+    """Checks the arguments, and returns the loss as a `LeafLoss`, its inputs, and the row count."""
     size = count_rows(batch)
     leaves, structure = jax.tree.flatten(jax.tree.map(jnp.asarray, params))
     for leaf in leaves:

@@ -1,4 +1,9 @@
-"""The backward pass: to the probes, and from there to each parameter's terms."""
+"""The backward pass, which gives each parameter's per-example gradient as terms.
+
+`in_one_pass` finds each place where a weight meets an example, and runs the loss with a *probe*
+there. A probe is a zero that is added to a value, so that its gradient is that value's. It goes on
+the output of a known layer, and for any other op on the weight itself.
+"""
 
 import collections
 import functools
@@ -21,7 +26,13 @@ LeafLoss = Callable[[list[jax.Array], Any], tuple[jax.Array, Any]]
 
 
 class Backward(NamedTuple):
-    """The terms in each region of each parameter, and each example's loss and aux."""
+    """The result of a backward pass over a batch.
+
+    Attributes:
+      regions: for each parameter, the terms of its gradient, grouped by `split_into_regions`.
+      losses: each example's loss.
+      aux: each example's auxiliary output.
+    """
 
     regions: list[list[list[Term]]]
     losses: jax.Array
@@ -29,18 +40,26 @@ class Backward(NamedTuple):
 
 
 def one_example(batch: Any) -> Any:
-    """The shapes and types of a batch's rows, to trace with."""
+    """Returns the shapes and dtypes of one row of a batch, to trace with."""
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), batch)
 
 
 def by_vmap(loss: LeafLoss, leaves: list[jax.Array], batch: Any) -> Backward:
+    """Writes out every example's gradient by `vmap(grad)`, as a reference for `in_one_pass`."""
     differentiate = jax.vmap(jax.value_and_grad(loss, has_aux=True), (None, 0))
     (losses, aux), grads = differentiate(leaves, batch)
     return Backward([[[Term.explicit(g)]] if g.size else [] for g in grads], losses, aux)
 
 
 class WeightUse(NamedTuple):
-    """A weight as operand `place` of `op`. The probe has a leading axis for each of `loops`."""
+    """One place where a weight meets an example.
+
+    Attributes:
+      op: the op that reads both.
+      place: the weight's position among its operands.
+      layer: the rule for the weight's gradient, or None if that must be written out.
+      loops: the scans for each of which the probe has a leading axis.
+    """
 
     op: Op
     place: int
@@ -49,23 +68,25 @@ class WeightUse(NamedTuple):
 
     @property
     def weight(self) -> int:
+        """The weight's number in the graph."""
         return self.op.inputs[self.place]
 
     @property
     def input_name(self) -> tuple[int, ...]:
-        """The same for dense layers that read one input, so that a scan keeps it once."""
+        """A key for the layer's input. Dense layers on one input share it, so it is kept once."""
         is_dense = self.op.name == "dot_general"
         source = (self.op.inputs[1 - self.place], -1) if is_dense else (self.op.outputs[0], -2)
         return (*source, *(loop.number for loop in self.loops))
 
     def probe(self, graph: Graph) -> jax.ShapeDtypeStruct:
+        """Returns the shape and dtype of this use's probe."""
         probed = graph.types[self.op.outputs[0] if self.layer else self.weight]
         lengths = [loop.length for loop in self.loops]
         return jax.ShapeDtypeStruct((*lengths, *probed.shape), probed.dtype)
 
 
 def in_one_pass(loss: LeafLoss, leaves: list[jax.Array], batch: Any) -> Backward:
-    """The result of `by_vmap`, without differentiating through any layer's weights."""
+    """Gives the gradients of `by_vmap` in factors, without differentiating by a layer's weights."""
     closed, outputs = jax.make_jaxpr(loss, return_shape=True)(leaves, one_example(batch))
     graph = Graph(closed, len(leaves), len(jax.tree.leaves(batch)))
     uses = find_uses(graph)
@@ -89,7 +110,7 @@ def in_one_pass(loss: LeafLoss, leaves: list[jax.Array], batch: Any) -> Backward
 
 
 def find_uses(graph: Graph) -> list[WeightUse]:
-    """Those that the loss's gradient reaches."""
+    """Returns every use of a weight that the gradient of the loss reaches."""
     reached, uses = _reached(graph), []
     for op, around in graphs.all_steps(graph.steps):
         if not isinstance(op, Op) or not reached.intersection(op.outputs) & graph.varying:
@@ -119,13 +140,17 @@ def _reached(graph: Graph) -> set[int]:
 
 
 def zero_probes(graph: Graph, uses: Sequence[WeightUse]) -> list[jax.Array]:
+    """Returns a probe of zeros for each use."""
     return [jnp.zeros_like(use.probe(graph)) for use in uses]
 
 
 def evaluate_with_probes(
     graph: Graph, uses: Sequence[WeightUse], probes: Sequence[jax.Array], inputs: Sequence[Any]
 ) -> tuple[list[Any], dict[tuple[int, ...], jax.Array]]:
-    """The graph's outputs, and what each layer keeps of its input, by `Use.input_name`."""
+    """Runs the graph on `inputs`, with each use's probe added.
+
+    Returns its outputs, and what each layer keeps of its input, by `WeightUse.input_name`.
+    """
     numbers = collections.defaultdict(list)
     for number, use in enumerate(uses):
         numbers[use.op.outputs].append(number)

@@ -1,6 +1,7 @@
 """Refuses BatchNorm that computes its statistics from the data.
 
-On one example it normalises away the signal, and its running averages carry no noise.
+On a single example it normalises away the signal, and its running averages would be released
+without noise.
 """
 
 import contextlib
@@ -21,7 +22,7 @@ _MESSAGE = (
     "the model updates its state (BatchNorm statistics, say), which would leak examples outside "
     "the clipped gradient; freeze it with use_running_average=True, or use GroupNorm"
 )
-Line = tuple[str, int]
+Line = tuple[str, int]  # a source file and a line number
 
 
 def refuse_updates(loss: Callable[..., Any], *arguments: Any) -> None:
@@ -41,7 +42,7 @@ def refuse_updates(loss: Callable[..., Any], *arguments: Any) -> None:
 
 
 def _stacks_of_sums(jaxpr: core.Jaxpr) -> list[list[Line]]:
-    """The lines that led to each sum, innermost first."""
+    """Returns the call stack of each sum in a traced program, innermost line first."""
     sums = (eqn for eqn in all_equations(jaxpr) if eqn.primitive.name == "reduce_sum")
     stacks: list[Any] = [eqn.source_info.traceback for eqn in sums]
     return [
@@ -51,7 +52,7 @@ def _stacks_of_sums(jaxpr: core.Jaxpr) -> list[list[Line]]:
 
 @functools.cache
 def _statistics_line(api: str) -> Line:
-    """Where the installed BatchNorm takes its statistics, found by tracing one that does."""
+    """Finds the line where the installed BatchNorm takes its statistics, by tracing one."""
     flax = sys.modules[api]
 
     def updating() -> Any:

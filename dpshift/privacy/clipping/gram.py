@@ -1,6 +1,9 @@
-"""The norm of a sum of outer products, from the inner products of its positions.
+"""Bounds a layer's per-example gradient norm by Gram matrices, with an allowance for rounding.
 
-With A and G the Gram matrices of inputs and of cotangents, the squared norm is the sum of A * G.
+One example's gradient is a sum over positions of input times cotangent. With A and G the Gram
+matrices of the inputs and of the cotangents, its squared norm is the sum of the entries of A * G.
+Positions can cancel, so the worst rounding error of the `Arithmetic` in use is added. Operands are
+rounded once, before anything is measured, so the norm is that of the very numbers that are summed.
 """
 
 import collections
@@ -18,23 +21,25 @@ from dpshift.privacy.clipping.terms import widen
 
 
 def materialised(x: jax.Array) -> jax.Array:
-    """XLA may skip a rounding to half precision for one reader and not for another."""
+    """Fixes a half-precision array's values. XLA may otherwise round them for only some readers."""
     return lax.optimization_barrier(x) if x.dtype.itemsize < 4 else x
 
 
 def squares(x: jax.Array) -> jax.Array:
+    """Returns the sum of squares over the last axis, in float32 or better."""
     rows = widen(x).reshape(-1, x.shape[-1])  # with axes of length 1, a CPU takes ten times as long
     return jnp.sum(rows * rows, axis=1).reshape(x.shape[:-1])
 
 
 class Arithmetic(NamedTuple):
-    """Errors are relative, and the worst possible.
+    """How matrix products are computed, and their worst relative errors.
 
     Attributes:
-      fraction_bits: of an operand; None where it is widened and kept whole.
+      fraction_bits: how many an operand is rounded to; None where it is only widened.
+      precision: what the product asks of XLA.
       addition: the error of one addition.
-      product: that of a product of two operands, beyond the additions'.
-      scaling: that of an operand times an example's weight.
+      product: the error of one product of two operands.
+      scaling: the error of an operand times an example's clipping weight.
       block: inner products are summed in blocks of at most this length.
     """
 
@@ -46,12 +51,13 @@ class Arithmetic(NamedTuple):
     block: int
 
     def operand(self, x: jax.Array) -> jax.Array:
+        """Rounds an array to the values that the product will read."""
         if self is _TF32:
             return lax.optimization_barrier(self._rounded(widen(x)))
         return materialised(x) if self is _BFLOAT16 else widen(materialised(x))
 
     def pieces(self, scaled: jax.Array) -> list[jax.Array]:
-        """Operands that add up to these float32 values, to within `scaling`."""
+        """Splits float32 values into operands that add up to them, to within `scaling`."""
         if self is _BFLOAT16:
             high = self._rounded(scaled)
             return [high.astype(jnp.bfloat16), (scaled - high).astype(jnp.bfloat16)]
@@ -61,11 +67,12 @@ class Arithmetic(NamedTuple):
         return lax.reduce_precision(x, 8, self.fraction_bits or 23)
 
     def dot(self, left: jax.Array, right: jax.Array, axes: Any) -> jax.Array:
+        """Applies `lax.dot_general` in this arithmetic, with a result in float32 or better."""
         wide = jnp.result_type(left, right, jnp.float32)
         return lax.dot_general(left, right, axes, self.precision, wide)
 
     def error(self, count: int) -> float:
-        """Of a sum of `count` products in any order, as a share of their absolute values' sum."""
+        """Bounds the error of a sum of `count` products, relative to the sum of their sizes."""
         first_order = count * self.addition + self.product
         return first_order * (1 + 2 * first_order)
 
@@ -78,14 +85,14 @@ _TF32 = Arithmetic(10, lax.Precision.HIGH, 2.0**-23, 2.0**-16, 2.0**-11 + 2.0**-
 
 
 def full_precision(dtype: Any) -> Arithmetic:
-    """Float32 or better, at the highest precision."""
+    """Returns the arithmetic of float32, or of a wider `dtype`, at the highest precision."""
     eps = float(jnp.finfo(jnp.promote_types(dtype, jnp.float32)).eps)
     unit = eps / 2 if hardware.is_cpu() else eps
     return Arithmetic(None, lax.Precision.HIGHEST, unit, 0, unit, 256)
 
 
 def layer_arithmetic(dtype: Any, precision: Any) -> Arithmetic:
-    """Tensor cores where the layer itself runs on them."""
+    """Returns the arithmetic for a layer's norms: tensor cores if the layer itself uses them."""
     if hardware.is_cpu() or dtype == jnp.float64:
         return full_precision(dtype)
     if dtype == jnp.bfloat16:
@@ -104,14 +111,14 @@ class Operands(NamedTuple):
 
 
 class Norms(NamedTuple):
-    """For each example: a bound on the squared norm, and the norm if nothing cancelled."""
+    """For each example, a bound on the squared norm, and the norm if no positions cancelled."""
 
     squared: jax.Array
     size: jax.Array
 
 
 class _Gram(NamedTuple):
-    """An entry is off by at most `error` times its two positions' norms, plus `lost`."""
+    """Gram matrices, with an entry off by at most `error` times its two norms, plus `lost`."""
 
     products: jax.Array
     error: np.ndarray
@@ -119,7 +126,7 @@ class _Gram(NamedTuple):
 
 
 def norms(layers: Sequence[Operands]) -> list[Norms]:
-    """Layers of one length are finished together, which takes far less time to compile."""
+    """Bounds each layer's norms. Those with equal positions go together, which compiles faster."""
     found, alike = {}, collections.defaultdict(list)
     for number, (_, a, g) in enumerate(layers):
         if a.shape[2] == 1:
@@ -139,7 +146,7 @@ def norms(layers: Sequence[Operands]) -> list[Norms]:
 
 
 def _lost(x: jax.Array) -> float:
-    """A square that underflows can still matter once the other factor multiplies it."""
+    """Bounds what underflow takes from a sum of squares, which the other factor can magnify."""
     return x.shape[3] * float(jnp.finfo(jnp.result_type(x, jnp.float32)).tiny)
 
 
@@ -160,7 +167,7 @@ def _stacked(grams: Sequence[_Gram]) -> _Gram:
 
 
 def _bounds(a: _Gram, g: _Gram) -> tuple[jax.Array, jax.Array]:
-    """`Norms` for each group apart."""
+    """Returns the two fields of `Norms`, for each group separately."""
     positions = a.products.shape[2]
 
     def lengths(gram: _Gram) -> jax.Array:

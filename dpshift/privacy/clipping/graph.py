@@ -17,7 +17,11 @@ from jax.extend import core
 
 
 class Op(NamedTuple):
-    """One primitive. Values are numbered across the whole graph, each after its inputs."""
+    """One primitive of the traced loss. Calling it applies the primitive to arrays.
+
+    `inputs` and `outputs` are the numbers of values. Values are numbered across the whole graph,
+    each after those that it is made from.
+    """
 
     eqn: core.JaxprEqn
     inputs: tuple[int, ...]
@@ -25,17 +29,21 @@ class Op(NamedTuple):
 
     @property
     def name(self) -> str:
+        """The primitive's name, such as "dot_general"."""
         return self.eqn.primitive.name
 
     @property
     def params(self) -> dict[str, Any]:
+        """The primitive's static parameters."""
         return self.eqn.params
 
     @property
     def output_shape(self) -> tuple[int, ...]:
+        """The shape of its first output."""
         return self.eqn.outvars[0].aval.shape  # type: ignore[attr-defined]
 
     def input_shape(self, place: int) -> tuple[int, ...]:
+        """Returns the shape of operand number `place`."""
         return self.eqn.invars[place].aval.shape  # type: ignore[attr-defined]
 
     def __call__(self, *operands: Any) -> list[Any]:
@@ -56,7 +64,7 @@ class Remat(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Loop:
-    """Names one `scan` of the graph. An inner one has a higher number than those around it."""
+    """Identifies one `scan` of the graph. An inner one has a higher number than those around it."""
 
     number: int
     length: int
@@ -65,7 +73,11 @@ class Loop:
 
 
 class Scan(NamedTuple):
-    """`steps` make `next_carry` and `y` from `carry` and `x`. Outputs: the last carry, then ys."""
+    """A `lax.scan`, whose `steps` make `next_carry` and `y` from `carry` and `x`.
+
+    The carry starts at `init`, and `x` is a slice of `xs`. `outputs` are the last carry and then
+    the stacked `y`.
+    """
 
     loop: Loop
     steps: tuple["Step", ...]
@@ -82,21 +94,24 @@ Step = Op | Remat | Scan
 
 
 class Graph:
-    """Inlines jit, and opens remat and scan.
+    """A traced loss with `jit` inlined, and with the insides of `remat` and `scan` visible.
 
-    Custom derivatives, `cond` and `while` stay closed: their gradient is not that of their
+    Custom derivatives, `cond` and `while` stay single ops: their gradient is not that of their
     insides, or their insides do not run a fixed number of times.
 
     Args:
       closed: a function of the parameters, then anything else, then an example's arrays. Its first
         output is the loss.
       num_params: how many of its inputs are parameters.
-      num_varying: how many belong to the example.
+      num_varying: how many of its inputs belong to the example.
 
     Attributes:
-      makers: the op behind each value that is not varying.
-      loops: the scans, outermost first, from step to step of which such a value changes.
-      sliced: for such a value that a scan cuts from a stack, that stack.
+      steps: the program, from the values `inputs` to the values `outputs`.
+      types: each value's shape and dtype.
+      constants: the array of each value that is a constant.
+      makers: the op that makes each value that is not varying.
+      loops: for such a value, the scans in which it changes at every step, outermost first.
+      sliced: for such a value that a scan slices from a stacked array, that array.
     """
 
     def __init__(self, closed: core.ClosedJaxpr, num_params: int, num_varying: int) -> None:
@@ -112,10 +127,11 @@ class Graph:
         self.outputs[0] = self._as_activation(self.outputs[0], self.steps)
 
     def is_weight(self, value: int) -> bool:
+        """Whether a value depends on the parameters, and is the same for all examples."""
         return value in self.learned and value not in self.varying
 
     def trace(self, function: Callable[..., Any], *inputs: int) -> tuple[list[Step], list[int]]:
-        """Adds the values that a function makes from these, and returns its steps and outputs."""
+        """Adds to the graph what `function` makes from `inputs`; returns its steps and outputs."""
         shapes = [jax.ShapeDtypeStruct(self.types[i].shape, self.types[i].dtype) for i in inputs]
         return self._walk(jax.make_jaxpr(function)(*shapes), inputs)
 
@@ -186,7 +202,7 @@ class Graph:
             self.loops[value] = tuple(sorted(loops, key=lambda loop: loop.number))
 
     def _as_activation(self, value: int, steps: list[Step]) -> int:
-        """Gives a weight that is carried or returned as it is an op, where its use can be seen."""
+        """Copies a weight that is carried or returned unchanged, so that an op shows its use."""
         if not self.is_weight(value):
             return value
         copying, (copy,) = self.trace(jnp.copy, value)
@@ -261,7 +277,7 @@ def _count_alike(outer: Sequence[Any], inner: Sequence[Any]) -> int:
 
 
 def _passed_on(callee: Any) -> list[int | None]:
-    """For each output, the place of the input that it is, if any."""
+    """For each output, the position of the input that it returns unchanged, if any."""
     jaxpr = getattr(callee, "jaxpr", callee)
     places: dict[Any, int | None] = {var: place for place, var in enumerate(jaxpr.invars)}
 
@@ -296,7 +312,7 @@ def _has_custom_vjp(eqn: core.JaxprEqn) -> bool:
 def all_steps(
     steps: Sequence[Step], around: tuple[Loop, ...] = ()
 ) -> Iterator[tuple[Op | Scan, tuple[Loop, ...]]]:
-    """Every op and scan, with the scans that it is inside."""
+    """Yields every op and scan, however deeply nested, with the scans that it is inside."""
     for step in steps:
         if not isinstance(step, Remat):
             yield step, around
@@ -307,7 +323,7 @@ def all_steps(
 
 
 def all_equations(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
-    """Those inside control flow and custom derivatives too."""
+    """Yields every equation, including those inside control flow and custom derivatives."""
     yield from jaxpr.eqns
     for inner in core.subjaxprs(jaxpr):
         yield from all_equations(inner)

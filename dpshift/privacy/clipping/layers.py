@@ -15,11 +15,13 @@ from dpshift.privacy.clipping.terms import POSITION, Factor, Form, Move, Term
 
 
 class LayerBatch(NamedTuple):
-    """What a layer kept of its inputs, and its output's gradients, for all examples.
+    """What a layer's per-example gradients are made from, for all examples of a batch.
 
     Attributes:
+      inputs: what the layer kept of its inputs.
+      cotangents: the gradients of its output.
       leading: the labels of the axes before the op's own: the example's, then one for each scan.
-        A scan's steps are positions, or else the first axes of a stack of weights.
+        A scan's steps are positions if they share a weight, and else axes of a stack of weights.
     """
 
     inputs: jax.Array
@@ -28,14 +30,16 @@ class LayerBatch(NamedTuple):
 
     @property
     def stack(self) -> tuple[int, ...]:
+        """The lengths of the axes along which a scan's weights are stacked."""
         return tuple(n for a, n in zip(self.leading, self.inputs.shape, strict=False) if a >= 0)
 
     def factor(self, array: jax.Array, axes: Sequence[int]) -> Factor:
-        """`axes` labels the op's own axes, as positions or as axes of one weight."""
+        """Makes a factor, given labels for the op's own axes: positions, or axes of one weight."""
         own = [axis + len(self.stack) if axis >= 0 else axis for axis in axes]
         return Factor.over_positions(array, (*self.leading, *own))
 
     def shaped(self, array: jax.Array, *shape: int) -> jax.Array:
+        """Reshapes the op's own axes, and keeps the leading ones."""
         return array.reshape(*array.shape[: len(self.leading)], *shape)
 
 
@@ -44,12 +48,12 @@ def _with_other_operand(op: Op, place: int, operands: Sequence[Any]) -> tuple[ja
 
 
 class Layer(NamedTuple):
-    """`place` is that of the weight among the op's operands.
+    """The rules for one kind of layer. Each takes the op and which operand is the weight.
 
     Attributes:
-      term: the weight's gradient.
-      held: about how many values that takes for one example, beside its activations.
-      forward: the op's output, and what `term` needs of its input.
+      term: gives the weight's per-example gradient.
+      held: estimates how many values that needs for one example, beside its activations.
+      forward: gives the op's output, and what `term` needs of its input.
     """
 
     term: Callable[[Op, int, LayerBatch], Term]
@@ -97,7 +101,7 @@ def _convolution(op: Op, place: int, batch: LayerBatch) -> Term:
     kernel, groups = op.input_shape(place), op.params["feature_group_count"]
     taps = dict(zip(window, patches.taps(op), strict=True))
     live = [len(taps[axis]) if axis in taps else length for axis, length in enumerate(kernel)]
-    shifted, seen = (window[:1], window[1:]) if patches.is_halved(op) else ([], window)
+    shifted, seen = (window[:1], window[1:]) if patches.shifts_cotangents(op) else ([], window)
 
     def in_groups(x: jax.Array, axes: Sequence[int], channels: int) -> Factor:
         """With several groups the kernel's output axis is two: the group, then the channel."""
@@ -161,7 +165,10 @@ _EMBEDDING = Layer(_embedding, lambda op, place: math.prod(op.output_shape))
 
 
 def layer_of(op: Op, place: int, *, is_stacked: bool) -> Layer | None:
-    """The rule for a weight that is operand `place`, if there is one."""
+    """Returns the kind of layer whose weight is operand `place` of `op`, or None if it is none.
+
+    `is_stacked` says that the weight changes from step to step of a scan.
+    """
     output: Any = op.eqn.outvars[0].aval
     if op.name not in ("dot_general", "conv_general_dilated", "gather", "dynamic_slice"):
         return None

@@ -1,6 +1,7 @@
-"""From a parameter's terms to a bound on each example's norm, and to their weighted sum.
+"""Bounds each example's gradient norm from its terms, and sums the gradients with weights.
 
-The bound covers rounding, in the norm and in the sum, however an example's terms cancel.
+A parameter's terms are first split into *regions* that share no entry, whose squared norms add up.
+The bound covers rounding, in the norm and in the sum, however much an example's terms cancel.
 docs/privacy.md derives the allowance.
 """
 
@@ -22,11 +23,17 @@ from dpshift.privacy.clipping.terms import EXAMPLE, POSITION, Factor, Form, Term
 _HIGHEST = lax.Precision.HIGHEST
 _OVER_EXAMPLES = (((1, 2), (1, 2)), ((0,), (0,)))
 _SMALL_SIZE = 4096
+
+# Each example's clipping weight -> the weighted sum of each region
 WeightedSums = Callable[[jax.Array], list[jax.Array]]
 
 
 def split_into_regions(terms: Sequence[Term]) -> list[list[Term]]:
-    """No two groups share an entry. Each is one term, or has a rule for every pair of its terms."""
+    """Groups a parameter's terms, so that no two groups touch the same entry.
+
+    Each group is one term, or has a rule for the inner product of every pair of its terms. Terms
+    for which there is no such rule are written out and added.
+    """
     groups = collections.defaultdict(list)
     for term in algebra.joined(terms):
         groups[term.shape, term.moves].append(term)
@@ -91,12 +98,12 @@ def _added_in_place(terms: Sequence[Term]) -> Term:
     )
 
 
-class Recount(NamedTuple):
-    """For a norm that loses its digits when terms cancel.
+class Remeasure(NamedTuple):
+    """A second, slower way to a norm that loses its digits when terms cancel.
 
     Attributes:
-      floor: far below the squared norm that unrelated terms would give.
-      squared_norm: a tight bound for the example with this number, which writes its gradient out.
+      floor: the squared norm below which it is used; far less than unrelated terms would give.
+      squared_norm: writes out the gradient of the example with this number, for a tight bound.
     """
 
     floor: jax.Array
@@ -104,15 +111,24 @@ class Recount(NamedTuple):
 
 
 class ExampleGrads(NamedTuple):
-    """A batch's gradients in one region of a parameter. Weight 0 adds 0, even to a NaN."""
+    """A batch's gradients in one region of a parameter.
+
+    Attributes:
+      squared_norms: a bound for each example.
+      weighted_sum: sums the gradients with one weight each. Weight 0 adds 0, even for a NaN.
+      remeasure: set if the region's terms can cancel.
+    """
 
     squared_norms: jax.Array
     weighted_sum: Callable[[jax.Array], jax.Array]
-    recount: Recount | None = None
+    remeasure: Remeasure | None = None
 
 
 def measure(regions: Sequence[Sequence[Term]], size: int) -> tuple[jax.Array, WeightedSums]:
-    """Each example's squared norm over all `regions`, and a function from weights to their sums."""
+    """Bounds the squared norm of each of `size` examples, over all `regions` together.
+
+    Also returns a function that sums each region's gradients, given each example's weight.
+    """
     small = [n for n, terms in enumerate(regions) if _is_small(terms[0])]
     outers = {n: _operands(ts[0]) for n, ts in enumerate(regions) if ts[0].form is Form.OUTER}
     found = dict(zip(outers, gram.norms(list(outers.values())), strict=True))
@@ -149,24 +165,24 @@ def _is_small(term: Term) -> bool:
 
 
 def _squared_norms(grads: Sequence[ExampleGrads], size: int) -> jax.Array:
-    """One loop recounts the few examples whose terms cancel."""
-    recounts = [g.recount for g in grads if g.recount]
-    plain = sum((g.squared_norms for g in grads if not g.recount), start=jnp.zeros(size))
-    if not recounts:
+    """Adds up the regions' squared norms. A loop remeasures the few examples whose terms cancel."""
+    remeasures = [g.remeasure for g in grads if g.remeasure]
+    plain = sum((g.squared_norms for g in grads if not g.remeasure), start=jnp.zeros(size))
+    if not remeasures:
         return plain
-    rest = sum(g.squared_norms for g in grads if g.recount)
-    cancels = sum(recount.floor for recount in recounts) > plain + rest
+    rest = sum(g.squared_norms for g in grads if g.remeasure)
+    cancels = sum(remeasure.floor for remeasure in remeasures) > plain + rest
 
-    def recount_next(loop: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+    def remeasure_next(loop: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         left, found = loop
         i = left.argmax()
-        squared = sum(recount.squared_norm(i) for recount in recounts)
+        squared = sum(remeasure.squared_norm(i) for remeasure in remeasures)
         # The loop has no derivative, which a gradient of the clipped sum would ask for.
         return left.at[i].set(False), found.at[i].set(lax.stop_gradient(squared))
 
     # Under `vmap` a `cond` would always take both branches; a loop still runs only as needed.
     start = (cancels, jnp.zeros_like(rest))
-    _, found = lax.while_loop(lambda loop: loop[0].any(), recount_next, start)
+    _, found = lax.while_loop(lambda loop: loop[0].any(), remeasure_next, start)
     return plain + jnp.where(cancels, found, rest)
 
 
@@ -190,6 +206,7 @@ class _Part(NamedTuple):
 
 
 def _sum_of(parts: Sequence[_Part]) -> ExampleGrads:
+    """Combines one region's terms, with their inner products and the allowance for rounding."""
     first = parts[0]
 
     def weighted_sum(weights: jax.Array) -> jax.Array:
@@ -225,9 +242,9 @@ def _sum_of(parts: Sequence[_Part]) -> ExampleGrads:
         rounding = exact.error(addends + len(parts) - 1) * sum(size[i] for size in sizes)
         return (jnp.sqrt(squares(grad.array.reshape(1, -1))[0]) + rounding + slack[i]) ** 2
 
-    # A weight's normalisation takes a good part of most gradients away, and that is no cause.
+    # Normalising a weight cancels much of most gradients, so several terms get a lower floor.
     floor = functools.reduce(jnp.add, sizes) ** 2 / ((4 if len(parts) == 1 else 16) * addends)
-    return ExampleGrads(squared, weighted_sum, Recount(floor, squared_norm))
+    return ExampleGrads(squared, weighted_sum, Remeasure(floor, squared_norm))
 
 
 def _one_example(term: Term, i: jax.Array) -> Term:
@@ -306,7 +323,7 @@ def _sum_of_products(term: Term, coefficients: Factor, pattern: Factor) -> jax.A
 
 
 def _measure_lookup(term: Term) -> _Part:
-    """A row number outside the table is dropped."""
+    """Measures an embedding's term. Row numbers outside the table are dropped."""
     (axis,), rows, values = algebra.looked_up(term)
     num_rows, positions, others = term.shape[axis], rows.shape[1], term.sides()[2]
     rows = jnp.where((rows >= 0) & (rows < num_rows), rows, num_rows)
@@ -362,7 +379,7 @@ def _measure_outer(term: Term, operands: gram.Operands, found: gram.Norms) -> _P
 
 
 def _roundings(first: Term, second: Term) -> int:
-    """The most that any product goes through on its way into their inner product."""
+    """Counts the most roundings that any product goes through in two terms' inner product."""
     positions = sum(
         t.factors[0].length(POSITION) for t in (first, second) if POSITION in t.factors[0].axes
     )
@@ -373,7 +390,7 @@ def _roundings(first: Term, second: Term) -> int:
 
 
 def _inner_product(first: Term, second: Term) -> jax.Array:
-    """Of two measured terms, for each example."""
+    """Returns the inner product of two measured terms, for each example."""
     if second.form is Form.LOOKUP:  # a tied table
         spans, rows, values = algebra.looked_up(second)
         by_row, by_width = sorted(first.factors, key=lambda factor: factor.spans != spans)

@@ -1,4 +1,7 @@
-"""A convolution of one example as a matrix product with its patches."""
+"""A convolution as a matrix product of its kernel with patches of its input (im2col).
+
+That makes its per-example gradient that of a dense layer. A *tap* is one position in the kernel.
+"""
 
 import functools
 import itertools
@@ -23,19 +26,19 @@ _FEW_TAPS = 16
 
 
 def channels_last(spec: Sequence[int]) -> tuple[int, ...]:
-    """The axis order (batch, *space, channels), from a spec of (batch, channels, *space)."""
+    """Returns the axis order (batch, *space, channels), for a spec (batch, channels, *space)."""
     return (spec[0], *spec[2:], spec[1])
 
 
 def kernel_order(spec: Sequence[int]) -> tuple[int, ...]:
-    """The axis order (*window, inputs, outputs), from a spec of (outputs, inputs, *window)."""
+    """Returns the axis order (*window, inputs, outputs), for a spec (outputs, inputs, *window)."""
     return (*spec[2:], spec[1], spec[0])
 
 
 def taps(op: Op) -> list[range]:
-    """Along each axis of the window, the span of the kernel that ever meets the image.
+    """Returns, for each axis of the window, the range of taps that ever meet the image.
 
-    On a small image the rest sees only padding, and has no effect and no gradient.
+    On a small image the others see only padding, and have no effect and no gradient.
     """
     params = op.params
     image_spec, kernel_spec, output_spec = params["dimension_numbers"]
@@ -50,11 +53,11 @@ def taps(op: Op) -> list[range]:
     return spans
 
 
-def is_halved(op: Op) -> bool:
-    """Whether the cotangents are shifted along the window's first axis, in place of the images.
+def shifts_cotangents(op: Op) -> bool:
+    """Whether the window's first axis is handled by shifting the cotangents, and not the images.
 
-    A 3 by 3 kernel then needs three copies of each, and not nine of the images. That is for layers
-    with many positions on an accelerator. A CPU has a use for whole patches, in the way forward.
+    A 3 by 3 kernel then needs three copies of each, instead of nine of the images. That pays for
+    layers with many positions on an accelerator. A CPU needs whole patches for its forward pass.
     """
     if hardware.is_cpu() or len(spans := taps(op)) < 2 or not 1 < len(spans[0]) <= _FEW_TAPS:
         return False
@@ -68,7 +71,7 @@ def is_halved(op: Op) -> bool:
 
 
 def extract(op: Op, images: jax.Array) -> jax.Array:
-    """What the kernel sees at each step: (batch, *steps, taps * channels)."""
+    """Returns the patch that the kernel sees at each position: (batch, *steps, taps * channels)."""
     params = op.params
     image_spec, _, output_spec = params["dimension_numbers"]
     spread = zip(params["padding"], params["lhs_dilation"], strict=True)
@@ -76,7 +79,7 @@ def extract(op: Op, images: jax.Array) -> jax.Array:
     x = images.transpose(channels_last(image_spec))
     strides, steps = np.array(params["window_strides"]), np.take(op.output_shape, output_spec[2:])
     offsets = [np.multiply(*pair) for pair in zip(taps(op), params["rhs_dilation"], strict=True)]
-    if is_halved(op):
+    if shifts_cotangents(op):
         padding[0], steps[0], offsets[0] = (0, 0, 0), x.shape[1], np.zeros(1, int)
     x = lax.pad(x, jnp.zeros((), x.dtype), [(0, 0, 0), *padding, (0, 0, 0)])
     sweeps = [
@@ -96,6 +99,7 @@ class _Sweep(NamedTuple):
     steps: int
 
     def tiles(self, x: jax.Array) -> bool:
+        """Whether the patches cover the axis exactly once, so that a reshape gives them."""
         is_whole = x.shape[self.axis] == self.steps * self.stride
         return is_whole and np.array_equal(self.offsets, range(self.stride))
 
@@ -117,7 +121,7 @@ def _by_slices(x: jax.Array, sweeps: Sequence[_Sweep]) -> jax.Array:
     axes = [sweep.axis for sweep in sweeps]
     start, strides, sizes = np.zeros(x.ndim, int), np.ones(x.ndim, int), np.array(x.shape)
     strides[axes], sizes[axes] = [s.stride for s in sweeps], [s.steps for s in sweeps]
-    # Each phase of the stride is cut out once, so that the way back spreads out each only once.
+    # Each phase of the stride is sliced once, so that the backward pass pads each only once.
     phase = functools.cache(lambda *first: lax.slice(x, first, x.shape, strides.tolist()))
     slices = []
     for offsets in itertools.product(*(sweep.offsets for sweep in sweeps)):
@@ -128,11 +132,11 @@ def _by_slices(x: jax.Array, sweeps: Sequence[_Sweep]) -> jax.Array:
 
 
 def beside_patches(op: Op, cotangents: jax.Array) -> jax.Array:
-    """The output's gradients at the patches' positions, behind any number of leading axes."""
+    """Arranges the output's gradients to match `extract`'s patches. Leading axes are kept."""
     image_spec, _, output_spec = op.params["dimension_numbers"]
     leading = cotangents.ndim - len(output_spec)
     g = cotangents.transpose([*range(leading), *(leading + a for a in channels_last(output_spec))])
-    if not is_halved(op):
+    if not shifts_cotangents(op):
         return g
     rows, shifts = op.input_shape(0)[image_spec[2]], []
     for tap in taps(op)[0]:
@@ -144,9 +148,9 @@ def beside_patches(op: Op, cotangents: jax.Array) -> jax.Array:
 
 
 def is_product(op: Op, *, backward: bool) -> bool:
-    """Whether a pass is a product with the patches, and no convolution of XLA's.
+    """Whether the forward or `backward` pass multiplies by patches, instead of convolving in XLA.
 
-    On a CPU, patches that are needed anyway make a product the faster way forward.
+    On a CPU, a product is the faster forward pass, since the patches are needed anyway.
     """
     if not hardware.is_cpu() or op.params["feature_group_count"] > 1:
         return False
@@ -155,7 +159,7 @@ def is_product(op: Op, *, backward: bool) -> bool:
 
 
 def convolve(op: Op, images: jax.Array, kernel: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The op's output, and the patches that its per-example gradient needs."""
+    """Returns the op's output, and the patches that its per-example gradient needs."""
     patches = extract(op, images)
     if is_product(op, backward=True):
         return _product(op, kernel, patches), patches

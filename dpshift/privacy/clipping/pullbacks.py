@@ -1,7 +1,8 @@
-"""Takes the terms of a computed weight back to the parameters that it was made from.
+"""Takes the gradient of a computed weight back to the parameters that it was made from.
 
-A rule keeps a term in factors where it can. Where it cannot it returns None, and then the gradient
-is written out and goes back through the op's own derivative, which is always right.
+A layer's weight may be a transpose, a slice, a normalisation or a LoRA product of parameters. Each
+op on the way has a rule that keeps a term in factors where it can. Where it cannot, it returns
+None. The term is then written out and goes through the op's own derivative, which is always right.
 """
 
 import collections
@@ -31,9 +32,13 @@ from dpshift.privacy.clipping.terms import (
 
 
 class WeightValues:
-    """Computes values that no example affects, outside all loops and only when asked.
+    """Computes, on demand and outside all loops, the values of a graph that no example affects.
 
-    The loss itself still makes its weights where the user's code does.
+    The rules below read them. The loss itself still makes its weights where the user's code does.
+
+    Args:
+      graph: the traced loss.
+      inputs: each parameter's array, by its number in the graph.
     """
 
     def __init__(self, graph: Graph, inputs: Mapping[int, Any]) -> None:
@@ -43,7 +48,7 @@ class WeightValues:
         self._factors: dict[int, Factor] = {}
 
     def stacked(self, value: int) -> int:
-        """The value with one more leading axis for each scan in which it changes."""
+        """Returns a value that holds this one at every step of the scans in which it changes."""
         graph = self.graph
         if not graph.loops[value]:
             return value
@@ -66,7 +71,7 @@ class WeightValues:
         return function
 
     def _static_slices(self, op: Op) -> Callable[..., Any] | None:
-        """For `stack[i]` with a loop's counter, where mapping over `i` would make a gather."""
+        """Stacks `stack[i]` over a loop's counter by slices, where `vmap` would make a gather."""
         loops = self.graph.loops[op.outputs[0]]
         if op.name != "dynamic_slice" or self.graph.loops[op.inputs[0]] or len(loops) > 1:
             return None
@@ -79,7 +84,7 @@ class WeightValues:
         return lambda stack, *_: [jnp.stack([lax.slice(stack, s, s + sizes) for s in starts])]
 
     def slice_starts(self, op: Op) -> np.ndarray | None:
-        """Where a `dynamic_slice` begins, if that is known before the program runs."""
+        """Returns where a `dynamic_slice` begins, or None unless that is known when tracing."""
         indices = [self.stacked(index) for index in op.inputs[1:]]
         sources = [s for index in indices for s in self._ancestors(index, {})]
         given = [self.graph.constants.get(s) for s in sources if s not in self.graph.makers]
@@ -93,7 +98,7 @@ class WeightValues:
         return jnp.asarray(self._compute(value, self._values))
 
     def factor(self, value: int) -> Factor:
-        """The very same array each time, so that terms with one pattern can be joined."""
+        """Returns a value as a factor: the same object each time, so that `joined` can match it."""
         if value not in self._factors:
             self._factors[value] = Factor.of(widen(self[value]), range(self[value].ndim))
         return self._factors[value]
@@ -123,7 +128,7 @@ Rule = Callable[[Op, int, Term, WeightValues], Term | None]
 def to_parameters(
     weights: WeightValues, found: Sequence[tuple[int, Term]]
 ) -> dict[int, list[Term]]:
-    """From (weight, term) pairs to the terms of each parameter that they reach."""
+    """Takes each (weight, term) pair back through the graph, and returns each parameter's terms."""
     pending = collections.defaultdict(list)
     for value, term in found:
         pending[weights.stacked(value)].append(term)
@@ -143,7 +148,7 @@ def _through(op: Op, outputs: list[list[Term]], weights: WeightValues) -> list[t
     if op.name in ("split", "unstack"):
         return [(0, _from_part(op, n, t)) for n, terms in enumerate(outputs) for t in terms]
     if op.name in _ELEMENTWISE and any(op.input_shape(p) != op.output_shape for p in places):
-        # A learned scale or mean reads the whole gradient, which one product gives to them all.
+        # A learned scale or mean reads the whole gradient, so it is written out once for all.
         outputs = [[_at_its_cheapest(term) for term in outputs[0]]]
     rule, passed = _RULES.get(op.name), []
     if rule and len(outputs) == 1:
@@ -187,7 +192,7 @@ def _by_derivative(
     ]
 
 
-def _later(term: Term, name: str, argument: Sequence[Any]) -> Term:
+def _with_move(term: Term, name: str, argument: Sequence[Any]) -> Term:
     return term._replace(moves=(*term.moves, Move(name, tuple(argument))))
 
 
@@ -199,7 +204,7 @@ def _relabelled(term: Term, labels: dict[int, int], shape: Sequence[int]) -> Ter
 def _transposed(op: Op, place: int, term: Term, weights: WeightValues) -> Term:
     order = op.params["permutation"]
     if term.moves:
-        return _later(term, "transpose", np.argsort(order).tolist())
+        return _with_move(term, "transpose", np.argsort(order).tolist())
     return _relabelled(term, dict(enumerate(order)), op.input_shape(0))
 
 
@@ -215,9 +220,9 @@ def _runs(old: Sequence[int], new: Sequence[int]) -> list[tuple[list[int], list[
     return [(between(0, *cut), between(1, *cut)) for cut in itertools.pairwise(cuts)]
 
 
-def reshaped(term: Term, shape: tuple[int, ...]) -> Term:
+def _reshaped(term: Term, shape: tuple[int, ...]) -> Term:
     if term.moves:
-        return _later(term, "reshape", shape)
+        return _with_move(term, "reshape", shape)
     runs = _runs(term.shape, shape)
     simple = {old[0]: new[0] for old, new in runs if len(old) == len(new) == 1}
     factors = []
@@ -226,7 +231,7 @@ def reshaped(term: Term, shape: tuple[int, ...]) -> Term:
         if factor.spans <= simple.keys():
             factors.append(factor.relabelled(simple))
         elif _is_rows(term, number) or not all(factor.spans.issuperset(old) for old, _ in own):
-            return _later(term, "reshape", shape)
+            return _with_move(term, "reshape", shape)
         else:
             leading = [axis for axis in factor.axes if axis < 0]
             axes = [axis for _, new in own for axis in new]
@@ -242,7 +247,7 @@ def _is_rows(term: Term, number: int) -> bool:
 
 def _reshape(op: Op, place: int, term: Term, weights: WeightValues) -> Term | None:
     is_plain = len(op.inputs) == 1 and op.params.get("dimensions") is None
-    return reshaped(term, op.input_shape(0)) if is_plain or op.name == "squeeze" else None
+    return _reshaped(term, op.input_shape(0)) if is_plain or op.name == "squeeze" else None
 
 
 def _padded(term: Term, whole: Sequence[int], starts: Any, part: Any, strides: Any = None) -> Term:
@@ -250,7 +255,7 @@ def _padded(term: Term, whole: Sequence[int], starts: Any, part: Any, strides: A
     gaps = np.subtract(strides or 1, np.ones(len(whole), int))
     after = np.subtract(whole, starts) - part - np.subtract(part, 1) * gaps
     padding = [tuple(map(int, sides)) for sides in zip(starts, after, gaps, strict=True)]
-    return _later(term, "pad", padding) if np.any(padding) else term
+    return _with_move(term, "pad", padding) if np.any(padding) else term
 
 
 def _slice(op: Op, place: int, term: Term, weights: WeightValues) -> Term | None:
@@ -261,15 +266,16 @@ def _slice(op: Op, place: int, term: Term, weights: WeightValues) -> Term | None
 
 
 def _from_part(op: Op, number: int, term: Term) -> Term:
+    """The rule for `split` and `unstack`: pads the term of output `number` to the whole."""
     whole, axis = op.input_shape(0), op.params["axis"]
     lengths = op.params.get("sizes") or [1] * whole[axis]
     part = (*whole[:axis], int(lengths[number]), *whole[axis + 1 :])
     starts = [sum(lengths[:number]) * (a == axis) for a in range(len(whole))]
-    return _padded(term if op.name == "split" else reshaped(term, part), whole, starts, part)
+    return _padded(term if op.name == "split" else _reshaped(term, part), whole, starts, part)
 
 
 def _to_part(op: Op, place: int, term: Term, weights: WeightValues) -> Term | None:
-    """For `concatenate` and `stack`."""
+    """The rule for `concatenate` and `stack`: cuts one operand's part out of the term."""
     if term.moves:
         return None
     axis = op.params["axis" if op.name == "stack" else "dimension"]
@@ -288,7 +294,7 @@ def _to_part(op: Op, place: int, term: Term, weights: WeightValues) -> Term | No
         return None
     factors = tuple(itertools.starmap(cut, enumerate(term.factors)))
     shape = (*term.shape[:axis], length, *term.shape[axis + 1 :])
-    return reshaped(term._replace(factors=factors, shape=shape), op.input_shape(place))
+    return _reshaped(term._replace(factors=factors, shape=shape), op.input_shape(place))
 
 
 def _reduce_sum(op: Op, place: int, term: Term, weights: WeightValues) -> Term | None:
@@ -335,7 +341,7 @@ def _to_operand(term: Term, shape: tuple[int, ...], by: Sequence[Factor] = ()) -
     """The term times `by`, summed over the axes along which an operand of `shape` was repeated."""
     if math.prod(shape) == math.prod(term.shapes()[-1]):
         scaled = _times_all(term, by)
-        return scaled and (scaled if shape == term.shapes()[-1] else reshaped(scaled, shape))
+        return scaled and (scaled if shape == term.shapes()[-1] else _reshaped(scaled, shape))
     if term.form is Form.LOOKUP or term.moves:
         return None
     kept = {axis for axis, length in enumerate(shape) if length != 1}
@@ -365,7 +371,7 @@ def _summed_outer(term: Term, shape: tuple[int, ...], summed: frozenset[int]) ->
 def _broadcast(op: Op, place: int, term: Term, weights: WeightValues) -> Term | None:
     lengths = dict(zip(op.params["broadcast_dimensions"], op.input_shape(0), strict=True))
     summed = _to_operand(term, tuple(lengths.get(a, 1) for a in range(len(op.output_shape))))
-    return summed and reshaped(summed, op.input_shape(0))
+    return summed and _reshaped(summed, op.input_shape(0))
 
 
 def _elementwise(op: Op, place: int, term: Term, weights: WeightValues) -> Term | None:
@@ -439,7 +445,7 @@ _RULES: dict[str, Rule] = {
     **dict.fromkeys(("concatenate", "stack"), _to_part),
     **dict.fromkeys(("gather", "conv_general_dilated"), _as_layer),
     "transpose": _transposed,
-    "rev": lambda op, place, term, weights: _later(term, "rev", op.params["dimensions"]),
+    "rev": lambda op, place, term, weights: _with_move(term, "rev", op.params["dimensions"]),
     "broadcast_in_dim": _broadcast,
     "reduce_sum": _reduce_sum,
     "dot_general": _product,
