@@ -2,7 +2,7 @@
 
 import dataclasses
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -109,3 +109,7 @@ def key_for(*names: object) -> jax.Array:
 
 def rng_for(*names: object) -> np.random.Generator:
     return np.random.default_rng(_words(*names))
+
+
+# Names of settings, and why nothing reads them. A name that ends in a dot stands for its section.
+Unused = Iterator[tuple[list[str], str]]

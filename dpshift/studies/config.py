@@ -110,14 +110,14 @@ def default_config(study: str, dataset: str = "digits", *, on_features: bool = F
 
     With `on_features` they suit its pretrained features.
     """
-    definition = STUDIES[checks.one_of("study", study, STUDIES)]
+    kind = STUDIES[checks.one_of("study", study, STUDIES)]
+    module = kind.load()
     layers: list[Any] = [{"study": study, **_COMMON, "data": _data_section(dataset)}]
-    layers.append({definition.section: definition.defaults})
-    if definition.section == "shift":
+    layers.append({kind.section: getattr(module, "DEFAULTS", {})})
+    layers.append({kind.section: getattr(module, "DEFAULTS_BY_DATASET", {}).get(dataset, {})})
+    if kind.section == "shift":
         training = _SEARCHED if on_features else _TRAINING_BY_DATASET.get(dataset, _SEARCHED)
         layers += [_TRAINING, training, _TASKS.get(dataset, {})]
-    if (study, dataset) == ("subpopulation", "waterbirds"):
-        layers.append({"shift": {"kind": "resampled"}})
     if on_features:
         layers.append({"features": {"model": features.DEFAULT_MODEL}})
     # `resolve` checks types, with clearer messages and without refusing 1 for (1,).

@@ -11,10 +11,11 @@ from ml_collections import ConfigDict
 from dpshift.checks import DpshiftError
 from dpshift.data.dataset import Dataset
 from dpshift.studies import config as configs
-from dpshift.studies import inputs, journal, store, unused
+from dpshift.studies import inputs, journal, margin, store, unused
 from dpshift.studies.base import CustomParts, PlannedRun, PlannedStudy
 from dpshift.studies.registry import STUDIES
 from dpshift.studies.shift import fingerprints
+from dpshift.studies.shift.plan import plan_shift_study
 
 
 class PreparedStudy(NamedTuple):
@@ -40,13 +41,14 @@ def _plan(
     config: ConfigDict, dataset: Dataset | None, own: CustomParts
 ) -> tuple[PlannedStudy, dict[str, Any]]:
     """The plan, and what the record says of its data."""
-    planned = STUDIES[config.study].plan_on_own_data(config, own)
+    is_shift = STUDIES[config.study].section == "shift"
+    planned = None if is_shift else margin.plan_on_own_data(config, own)
     if planned and planned.source:
         if dataset:
             raise DpshiftError("this experiment brings its own data; leave the dataset out")
         return planned, dict(zip(("name", "fingerprint"), planned.source, strict=True))
     folds = inputs.load_folds(config, dataset)
-    planned = STUDIES[config.study].plan(folds, config, own)
+    planned = (plan_shift_study if is_shift else margin.plan_margin_study)(folds, config, own)
     fingerprint = "+".join(fold.fingerprint() for fold in folds)
     facts: dict[str, Any] = {"name": folds[0].name, "fingerprint": fingerprint}
     facts |= {"is_from_python": True} if dataset else {}

@@ -1,41 +1,52 @@
-"""The studies by name."""
+"""The kinds of study, by name. The commands, the defaults and the report all read this table.
 
-import functools
-from collections.abc import Callable, Sequence
+It imports only the standard library, so that `dpshift --help` answers at once.
+"""
+
+import importlib
 from types import ModuleType
-from typing import Any, NamedTuple
-
-from ml_collections import ConfigDict
-
-from dpshift.data.dataset import Dataset
-from dpshift.studies import margin
-from dpshift.studies.base import CustomParts, PlannedStudy
-from dpshift.studies.shift import covariate, label, subpopulation
-from dpshift.studies.shift.plan import plan_shift_study
+from typing import NamedTuple
 
 
 class StudyKind(NamedTuple):
-    """`defaults` fills the config's `section`, which is "shift" for those that train networks.
+    """One kind of study, and so one command.
 
-    `plan_on_own_data` is asked first, and returns None where the config's dataset is needed.
+    Attributes:
+      module: the module under `dpshift.studies` that defines it. `dpshift.studies.shift` says what
+        the module of a shift holds.
+      summary: its line in `dpshift --help`.
+      remedy: the flags that its report suggests when the study tried no remedy.
     """
 
-    section: str
-    defaults: dict[str, Any]
-    plan: Callable[[Sequence[Dataset], ConfigDict, CustomParts], PlannedStudy]
-    plan_on_own_data: Callable[[ConfigDict, CustomParts], PlannedStudy | None] = lambda *_: None
+    module: str
+    summary: str
+    remedy: str = ""
 
+    @property
+    def section(self) -> str:
+        """The section of the config that holds its own settings: "shift" or "margin"."""
+        return self.module.partition(".")[0]
 
-def _shift_study(module: ModuleType) -> StudyKind:
-    plan = functools.partial(plan_shift_study, module.scenarios)
-    return StudyKind("shift", module.DEFAULTS, plan)
+    def load(self) -> ModuleType:
+        """Imports its module."""
+        return importlib.import_module(f"dpshift.studies.{self.module}")
 
 
 STUDIES = {
-    "covariate": _shift_study(covariate),
-    "label": _shift_study(label),
-    "subpopulation": _shift_study(subpopulation),
-    "margin": StudyKind(
-        "margin", margin.DEFAULTS, margin.plan_margin_study, margin.plan_on_own_data
+    "covariate": StudyKind(
+        "shift.covariate",
+        "compare private and ordinary training on corrupted images or other domains",
+        remedy="--config.methods=erm,sl,augmented",
     ),
+    "label": StudyKind(
+        "shift.label",
+        "compare them on test sets with imbalanced classes",
+        remedy="--config.corrections=label_shift",
+    ),
+    "subpopulation": StudyKind(
+        "shift.subpopulation",
+        "compare them on groups, and when an attribute stops predicting the label",
+        remedy="--config.methods=erm,sl,dp_is_sgd or --config.corrections=last_layer",
+    ),
+    "margin": StudyKind("margin", "run the adaptive-margin classifier's experiments"),
 }

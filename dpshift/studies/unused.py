@@ -1,18 +1,17 @@
 """The settings that would have no effect on a study, each with the reason."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from ml_collections import ConfigDict
 
 from dpshift.data.dataset import Dataset
 from dpshift.studies import config as configs
-from dpshift.studies.base import CustomParts, PlannedStudy
+from dpshift.studies.base import CustomParts, PlannedStudy, Unused
+from dpshift.studies.registry import STUDIES
 from dpshift.studies.shift import corrections, grid
 from dpshift.studies.shift.methods import LEVELS, METHODS, SETTINGS, TITLES, is_like_erm
 
-# Names of settings, and why nothing reads them. One that ends in a dot stands for its section.
-Unused = Iterator[tuple[list[str], str]]
 _SUBSETS = ("data.name", "data.seed", "data.train_examples", "data.test_examples")
 _TRAINED = ("model", "loss", "optimizer", "augment")
 _DIVIDED = ("waterbirds", "povertymap")
@@ -38,7 +37,8 @@ def find(
         and (values[name] or name not in _OFF_AT_ZERO)
     ]
     meant += [f"the {part} given from Python" for part in own.given()]
-    rules = _margin(config) if config.study == "margin" else _shift(config, own, planned)
+    is_shift = STUDIES[config.study].section == "shift"
+    rules = _shift(config, own, planned) if is_shift else _margin(config)
     found: dict[str, str] = {}
     for names, reason in (*_inputs(config, dataset), *rules):
         sections = tuple(name for name in names if name.endswith("."))
@@ -85,8 +85,9 @@ def _shift(config: ConfigDict, own: CustomParts, planned: PlannedStudy) -> Unuse
     }
     for part in replaced.keys() & own.given():
         yield replaced[part], f"the {part} is given from Python"
-    if not own.shift:  # which may read any setting
-        yield from _shifts(planned)
+    shift = STUDIES[config.study].load()
+    if hasattr(shift, "unused_settings") and not own.shift:  # the user's may read any setting
+        yield from shift.unused_settings(planned.scenarios)
 
 
 def _methods(config: ConfigDict, networks: list[str]) -> Unused:
@@ -97,14 +98,6 @@ def _methods(config: ConfigDict, networks: list[str]) -> Unused:
     for method in TITLES.keys() - config.methods:
         names = configs.flatten(config[method], f"{method}.").keys() - read
         yield list(names), f"{method} is not in methods"
-
-
-def _shifts(planned: PlannedStudy) -> Unused:
-    origins = {test.origin for scenario in planned.scenarios for test in scenario.tests}
-    if origins.isdisjoint(("generated", "resampled", "released")):
-        yield ["shift.severities", "shift.corruptions"], "the shift is the dataset's own"
-    if "generated" not in origins:
-        yield ["shift.strength"], "no stripes are painted"
 
 
 def _margin(config: ConfigDict) -> Unused:

@@ -1,6 +1,7 @@
 """Covariate shift: one training set, tested on corrupted images or on other domains."""
 
 import functools
+from collections.abc import Sequence
 
 import numpy as np
 from ml_collections import ConfigDict
@@ -12,7 +13,7 @@ from dpshift.data.cache import TemporaryCache
 from dpshift.data.dataset import Dataset, ShiftedSet, Split
 from dpshift.shifts import SEVERITIES, is_images
 from dpshift.shifts.corruptions import APPROXIMATED, CORRUPTIONS, corrupt
-from dpshift.studies.base import Scenario, key_for, rng_for, unshifted
+from dpshift.studies.base import Scenario, Unused, key_for, rng_for, unshifted
 
 DEFAULTS = {
     "kind": "auto",
@@ -43,6 +44,13 @@ def scenarios(dataset: Dataset, config: ConfigDict) -> list[Scenario]:
         if stand_ins := [name for name in APPROXIMATED if name in config.shift.corruptions]:
             about += f" Approximated: {', '.join(stand_ins)}."
     return [Scenario(dataset, [unshifted(dataset), *tests], about=about)]
+
+
+def unused_settings(scenarios: Sequence[Scenario]) -> Unused:
+    """The settings that had no effect on these scenarios."""
+    origins = {test.origin for scenario in scenarios for test in scenario.tests}
+    if origins.isdisjoint(("generated", "resampled", "released")):
+        yield ["shift.severities", "shift.corruptions"], "the shift is the dataset's own"
 
 
 def _given(dataset: Dataset, config: ConfigDict) -> list[ShiftedSet]:

@@ -41,6 +41,8 @@ class TrainingMethod(NamedTuple):
     is_clipped: bool = False
     is_balanced: bool = False
     options: Callable[[ConfigDict, Dataset], dict[str, Any]] = lambda *_: {}
+    note: str = ""
+    not_covered: str = ""
 
     @property
     def is_by_person(self) -> bool:
@@ -77,12 +79,23 @@ METHODS = {
     "sl": TrainingMethod("SL", "private", {}, is_clipped=True),
     "clip_only": TrainingMethod("Clipping only", "control", _CLIPPED_LIKE_SL, is_clipped=True),
     # Its gradients are ERM's, for which SL's learning rate would be far too large.
-    "noise_only": TrainingMethod("Noise only", "control", _LIKE_SL | {"learning_rate": "erm"}),
+    "noise_only": TrainingMethod(
+        "Noise only",
+        "control",
+        _LIKE_SL | {"learning_rate": "erm"},
+        note="Noise only adds DP-SGD's noise to unclipped gradients, which gives no privacy.",
+    ),
     "weight_decay": TrainingMethod(
         "ERM with weight decay", "control", _LIKE_ERM, {"weight_decay": (0.0001, 0.001, 0.01)}
     ),
     "dp_is_sgd": TrainingMethod(
-        "DP-IS-SGD", "private", _LIKE_SL, is_clipped=True, is_balanced=True
+        "DP-IS-SGD",
+        "private",
+        _LIKE_SL,
+        is_clipped=True,
+        is_balanced=True,
+        not_covered="DP-IS-SGD is accounted at its smallest group's sampling rate. It reads the "
+        "sizes of the groups, which epsilon does not cover.",
     ),
     "augmented": TrainingMethod(
         "Augmented SL",

@@ -21,6 +21,7 @@ from dpshift.models import MODELS
 from dpshift.studies import inputs, metrics, results
 from dpshift.studies.base import CustomParts, PlannedRun, PlannedStudy, Scenario, Shift, rng_for
 from dpshift.studies.inputs import PretrainedInputs
+from dpshift.studies.registry import STUDIES
 from dpshift.studies.shift import adaptive_margin, corrections, grid, methods, tuning
 from dpshift.studies.shift.methods import MARGIN, METHODS, TITLES
 from dpshift.studies.shift.run import OptimizerFactory, ShiftRun, optimizer_factory
@@ -72,10 +73,11 @@ def _built(model: Any, outputs: int) -> Model:
 
 
 def plan_shift_study(
-    shift: Shift, folds: Sequence[Dataset], config: ConfigDict, own: CustomParts
+    folds: Sequence[Dataset], config: ConfigDict, own: CustomParts
 ) -> PlannedStudy:
     _check_training(config)
-    scenarios = [s for fold in folds for s in _scenarios(own.shift or shift, fold, config)]
+    shift = own.shift or STUDIES[config.study].load().scenarios
+    scenarios = [s for fold in folds for s in _scenarios(shift, fold, config)]
     if len({scenario.name for scenario in scenarios}) < len(scenarios):
         raise DpshiftError("a shift must give each scenario its own name")
     limits.check_runs(len(scenarios) * len(config.seeds) * _grid_size(config))
@@ -151,7 +153,8 @@ def _points(config: ConfigDict, dataset: Dataset) -> list[grid.GridPoint]:
 def _verdict_metric(config: ConfigDict, scenario: Scenario, first: str) -> str:
     """An average hides what a subpopulation study is about."""
     has_groups = bool(scenario.group_names) and scenario.dataset.test.groups is not None
-    usual = f"worst_group_{first}" if has_groups and config.study == "subpopulation" else first
+    by_worst_group = getattr(STUDIES[config.study].load(), "IS_JUDGED_BY_WORST_GROUP", False)
+    usual = f"worst_group_{first}" if has_groups and by_worst_group else first
     chosen = config.verdict_metric or usual
     if chosen not in metrics.METRICS and not has_groups:
         raise DpshiftError(
@@ -177,7 +180,7 @@ def _check_training(config: ConfigDict) -> None:
     )
     if config.train.checkpoints:
         checks.integer("train.checkpoints", config.train.checkpoints, at_least=2, at_most=1000)
-    for severity in config.shift.severities:
+    for severity in config.shift.get("severities", ()):
         checks.integer("shift.severities", severity, at_least=1, at_most=5)
 
 

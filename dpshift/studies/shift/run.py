@@ -244,12 +244,11 @@ class ShiftRun:
         return Problem(
             self.model,
             (dataset.train.x, dataset.train.y),
-            loss=self.own.loss or usual_loss,
             groups=groups,
             units=dataset.train.units if self.plan.unit else None,
             validation=(validation.x, validation.y) if validation else None,
             patience=patience,
             precision=self.config.train.precision,
             devices=devices,
-            **self.options,
+            **{"loss": self.own.loss or usual_loss} | self.options,
         )

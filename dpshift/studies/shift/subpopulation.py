@@ -11,9 +11,11 @@ from dpshift.checks import DpshiftError
 from dpshift.data.dataset import NO_GROUP, Dataset, ShiftedSet, Split
 from dpshift.shifts import SEVERITIES, is_images, subpopulation
 from dpshift.shifts.subpopulation import MINORITY_SHARES
-from dpshift.studies.base import Scenario, rng_for, unshifted
+from dpshift.studies.base import Scenario, Unused, rng_for, unshifted
 
 DEFAULTS = {"kind": "auto", "strength": 0.1, "severities": SEVERITIES}
+DEFAULTS_BY_DATASET = {"waterbirds": {"kind": "resampled"}}
+IS_JUDGED_BY_WORST_GROUP = True  # an average hides what this study is about
 _SHARES = "50% with no shift and 40, 30, 20, 10 and 5% at severities 1 to 5"
 _STRIPES = (
     "The task is the lower half of the classes against the upper half. Stripes are painted on "
@@ -40,6 +42,15 @@ def scenarios(dataset: Dataset, config: ConfigDict) -> list[Scenario]:
             "groups and group_names"
         )
     return kinds[kind](dataset, config)
+
+
+def unused_settings(scenarios: Sequence[Scenario]) -> Unused:
+    """The settings that had no effect on these scenarios."""
+    origins = {test.origin for scenario in scenarios for test in scenario.tests}
+    if origins.isdisjoint(("generated", "resampled")):
+        yield ["shift.severities"], "the shift is the dataset's own"
+    if "generated" not in origins:
+        yield ["shift.strength"], "no stripes are painted"
 
 
 def _natural(dataset: Dataset, config: ConfigDict) -> list[Scenario]:
