@@ -13,10 +13,9 @@ from typing import Any
 
 from dpshift.checks import DpshiftError
 from dpshift.storage import files
-from dpshift.studies import config as configs
 from dpshift.studies import results, store
 from dpshift.studies.base import PlannedRun, Row
-from dpshift.studies.config import flatten
+from dpshift.studies.config import defaults_under, flatten
 from dpshift.studies.shift import fingerprints
 
 FOLDER = "finished-runs"
@@ -64,35 +63,10 @@ def digest(record: dict[str, Any]) -> str:
     return _short([identity(record), record["own_parts"]])
 
 
-def _path(folder: Path, study: str, number: int, run: PlannedRun, suffix: str = _ROWS) -> Path:
-    """Neither another study, nor a release that orders its runs otherwise, will find this file."""
-    return folder / FOLDER / f"{study}-{number}-{_short([run.label, run.settings])}{suffix}"
-
-
-def begin(folder: Path, record: dict[str, Any]) -> None:
-    if not holds_work(folder):
-        (folder / FOLDER).mkdir(exist_ok=True)
-        store.save_record(record_path(folder), record | {"runs_done": 0}, 0)
-
-
 def holds_work(folder: Path) -> bool:
     """A study that failed before it saved anything has no claim to its folder."""
     saved = (path.name.endswith((_ROWS, _CHECKPOINT)) for path in own_files(folder))
     return record_path(folder).is_file() and any(saved)
-
-
-def checkpoint_path(folder: Path, record: dict[str, Any], number: int, run: PlannedRun) -> Path:
-    return _path(folder, digest(record), number, run, _CHECKPOINT)
-
-
-def add(
-    folder: Path, record: dict[str, Any], number: int, run: PlannedRun, rows: list[Row]
-) -> None:
-    if not record_path(folder).exists():
-        begin(folder, record)
-    text = json.dumps(rows, default=lambda number: number.item())
-    files.write_bytes(_path(folder, digest(record), number, run), gzip.compress(text.encode(), 1))
-    checkpoint_path(folder, record, number, run).unlink(missing_ok=True)
 
 
 def _rows(path: Path) -> list[Row] | None:
@@ -101,15 +75,6 @@ def _rows(path: Path) -> list[Row] | None:
         return json.loads(gzip.decompress(path.read_bytes()))
     except (FileNotFoundError, EOFError, ValueError, gzip.BadGzipFile, zlib.error):
         return None
-
-
-def finished(
-    folder: Path, record: dict[str, Any], runs: Sequence[PlannedRun]
-) -> dict[int, list[Row]]:
-    """The rows of each of `runs` that is in the journal, by its place."""
-    study = digest(record)
-    found = {number: _rows(_path(folder, study, number, run)) for number, run in enumerate(runs)}
-    return {number: rows for number, rows in found.items() if rows is not None}
 
 
 def as_results(record: dict[str, Any], rows: dict[int, list[Row]]) -> results.Results:
@@ -146,9 +111,6 @@ def load(folder: Path) -> results.Results:
     return as_results(record, kept)
 
 
-_ANOTHER = "choose another folder, or delete that one"
-
-
 def make_folder(folder: Path) -> None:
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -168,15 +130,11 @@ def check_folder(folder: Path, record: dict[str, Any]) -> bool:
         raise DpshiftError(f"{folder} holds someone else's {store.RESULTS}; choose another folder")
     records = [store.read_record(path) for path in paths]
     for stored in records:
-        old, new = identity(stored), identity(record)
-        # A setting that is newer than the folder was at its default.
-        defaults = configs.flatten(json.loads(configs.defaults_under(new).to_json()))
-        names = ("study", *new, *OPTIONAL)
-        old, new = defaults | old, defaults | new
-        if changed := [name for name in names if old.get(name) != new.get(name)]:
-            raise DpshiftError(f"{folder} holds results that differ in {changed[0]}; {_ANOTHER}")
-        if part := fingerprints.difference(stored, record):
-            raise DpshiftError(f"{folder} holds results that differ in {part}; {_ANOTHER}")
+        if changed := _difference(stored, record):
+            raise DpshiftError(
+                f"{folder} holds results that differ in {changed}; choose another folder, or "
+                "delete that one"
+            )
     return any(map(results.is_complete, records))
 
 
@@ -214,3 +172,57 @@ def refuse_other_writers(folder: Path, team: Sequence[int]) -> None:
         files.remove_drafts(folder / FOLDER, OWN_NAME)
         for name in (store.RESULTS, store.CONFIG):
             files.remove_drafts(folder, name)
+
+
+class Journal:
+    """Keeps one study's finished runs and checkpoints in `folder`, by each run's number."""
+
+    def __init__(self, folder: Path, record: dict[str, Any], runs: Sequence[PlannedRun]) -> None:
+        # Files are named by a digest of all the settings. A study that goes on under a release with
+        # more settings, such as a new method's, must keep the name that it began with.
+        if holds_work(folder):
+            with contextlib.suppress(FileNotFoundError):  # another worker has just finished it
+                began = store.read_record(record_path(folder))
+                record = record if _difference(began, record) else began
+        self.folder, self._record, self._runs = folder, record, runs
+        self._study = digest(record)
+
+    def begin(self) -> None:
+        """Stores the study's record, unless the journal is under way."""
+        if not holds_work(self.folder):
+            (self.folder / FOLDER).mkdir(exist_ok=True)
+            store.save_record(record_path(self.folder), self._record | {"runs_done": 0}, 0)
+
+    def add(self, number: int, rows: list[Row]) -> None:
+        """Stores the rows of a finished run, and deletes its checkpoint."""
+        if not record_path(self.folder).exists():
+            self.begin()
+        text = json.dumps(rows, default=lambda value: value.item())
+        files.write_bytes(self._path(number, _ROWS), gzip.compress(text.encode(), 1))
+        self.checkpoint_path(number).unlink(missing_ok=True)
+
+    def finished(self) -> dict[int, list[Row]]:
+        """The rows of every finished run, by its number."""
+        found = {number: _rows(self._path(number, _ROWS)) for number in range(len(self._runs))}
+        return {number: rows for number, rows in found.items() if rows is not None}
+
+    def checkpoint_path(self, number: int) -> Path:
+        """Where a run is saved while it trains."""
+        return self._path(number, _CHECKPOINT)
+
+    def _path(self, number: int, suffix: str) -> Path:
+        """Neither another study, nor a release that orders its runs otherwise, finds this file."""
+        run = self._runs[number]
+        name = f"{self._study}-{number}-{_short([run.label, run.settings])}{suffix}"
+        return self.folder / FOLDER / name
+
+
+def _difference(stored: dict[str, Any], record: dict[str, Any]) -> str:
+    """The first thing in which a stored study differs from this one, or "" if it is the same."""
+    old, new = identity(stored), identity(record)
+    # A setting that is newer than the folder was at its default.
+    defaults = flatten(json.loads(defaults_under(new).to_json()))
+    names = ("study", *new, *OPTIONAL)
+    old, new = defaults | old, defaults | new
+    changed = [name for name in names if old.get(name) != new.get(name)]
+    return changed[0] if changed else fingerprints.difference(stored, record)

@@ -15,6 +15,7 @@ from ml_collections import ConfigDict
 from dpshift.data.dataset import Dataset
 from dpshift.studies import journal, schedule, store
 from dpshift.studies.base import CustomParts, Row, Shift
+from dpshift.studies.journal import Journal
 from dpshift.studies.plan import PreparedStudy, prepare
 from dpshift.studies.results import Results
 from dpshift.studies.schedule import Parallelism
@@ -42,7 +43,7 @@ class _Found(NamedTuple):
         results = journal.finished_results(folder) if is_whole else None
         if not results:
             store.refuse_foreign(folder)
-        return cls(journal.finished(folder, study.record, study.runs), is_whole, results)
+        return cls(Journal(folder, study.record, study.runs).finished(), is_whole, results)
 
 
 def finished_runs(study: PreparedStudy) -> int:
@@ -62,12 +63,7 @@ def execute(
     Of several workers, the last to finish stores the results; the others' are partial. They
     `meet` once before any of them writes a run.
     """
-    runs, record, layout, me = (
-        study.runs,
-        study.record,
-        layout or Parallelism(),
-        jax.process_index(),
-    )
+    runs, layout, me = study.runs, layout or Parallelism(), jax.process_index()
     folder = None if layout.split == "batch" and me else study.folder
     with journal.writing(folder, me) if folder else contextlib.nullcontext():
         # Another process may have written here since the study was prepared.
@@ -76,10 +72,10 @@ def execute(
         mine, members = _own_part(study, is_left, layout.split, meet)
         if folder:
             journal.refuse_other_writers(folder, members)
-            journal.begin(folder, record)
+        keeper = _Keeper(study, folder, found, len(members) > 1)
         if found.results and on_progress:
             on_progress("finished before", 1.0)
-        return _make(_Keeper(study, folder, found, len(members) > 1), mine, layout, on_progress)
+        return _make(keeper, mine, layout, on_progress)
 
 
 def _own_part(
@@ -106,10 +102,12 @@ class _Keeper:
         self.study, self.rows, self.is_shared = study, found.rows, is_shared
         self._folder, self._stored = folder, found.results
         self._saves_parts, self._next_save = not (is_shared or found.is_whole), 0.0
+        self._journal = Journal(study.folder or Path(), study.record, study.runs)
+        if folder:
+            self._journal.begin()
 
     def checkpoint(self, number: int) -> Checkpoint:
-        runs, record, folder = self.study
-        path = journal.checkpoint_path(folder or Path(), record, number, runs[number])
+        path = self._journal.checkpoint_path(number)
         return Checkpoint(path, is_writer=bool(self._folder), is_expendable=True)
 
     def keep(self, number: int, measured: list[Row]) -> None:
@@ -119,7 +117,7 @@ class _Keeper:
         self.rows[number] = [shared | row for row in measured]
         if not self._folder:
             return
-        journal.add(self._folder, record, number, runs[number], self.rows[number])
+        self._journal.add(number, self.rows[number])
         # Every save writes the whole table, which a large grid's runs would wait for.
         is_due = (start := monotonic()) >= self._next_save
         if is_due and self._saves_parts and len(self.rows) < len(runs):
@@ -129,7 +127,7 @@ class _Keeper:
     def gather(self) -> None:
         """Adds the runs of other workers."""
         if self.is_shared and self._folder:
-            self.rows |= journal.finished(self._folder, self.study.record, self.study.runs)
+            self.rows |= self._journal.finished()
 
     def save(self) -> Results:
         results = self._stored or journal.as_results(self.study.record, self.rows)

@@ -15,7 +15,7 @@ from dpshift import DpshiftError, run_study
 from dpshift.cli import main
 from dpshift.report import sections
 from dpshift.storage import files
-from dpshift.studies import journal, store
+from dpshift.studies import config, journal, store
 
 STUDY = {
     "study": "label",
@@ -175,7 +175,11 @@ def test_a_folder_of_version_3_opens_whole_and_pools_with_new_seeds(tmp_path):
     assert (folder / store.RESULTS).read_bytes() == before
 
 
-def test_an_unfinished_study_of_version_3_keeps_its_runs(tmp_path, trainings):
+@pytest.mark.parametrize("later_settings", [{}, {"a_new_method": {"strength": 0.1}}])
+def test_an_unfinished_study_of_version_3_keeps_its_runs(
+    later_settings, tmp_path, trainings, monkeypatch
+):
+    monkeypatch.setattr(config, "_TRAINING", config._TRAINING | later_settings)
     shutil.copytree(HERE / "version_3_journal", tmp_path / journal.FOLDER)
     kept = dpshift.load_results(tmp_path).record["runs_done"]
     assert run_study(STUDY, tmp_path).is_complete

@@ -82,12 +82,13 @@ def test_under_slurm_a_lost_worker_loses_no_finished_run(
         processes.start(*command(tmp_path), **job, SLURM_PROCID=n, SLURM_LOCALID=n) for n in "01"
     )
     runs, record, *_ = plan.prepare(STUDY, None)
+    finished = journal.Journal(tmp_path, record, runs).finished
     its_share, other_share = map(set, schedule.deal(runs, range(len(runs)), 2))
-    while lost.poll() is None and not its_share & set(journal.finished(tmp_path, record, runs)):
+    while lost.poll() is None and not its_share & set(finished()):
         time.sleep(0.01)
     lost.kill()
     assert "run the same command again" in processes.finish(survivor)[0]
-    kept = set(journal.finished(tmp_path, record, runs))
+    kept = set(finished())
     assert other_share < kept < its_share | other_share
     assert f"{len(kept)} of 8" in dpshift.write_report(tmp_path).read_text(encoding="utf-8")
 
@@ -194,9 +195,9 @@ def test_workers_share_runs_only_with_those_of_their_folder_and_study(tmp_path, 
 
 def test_a_study_never_takes_up_another_s_runs(tmp_path):
     one, other = (plan.prepare(STUDY | {"train.epochs": n}, tmp_path) for n in (1, 9))
-    journal.add(tmp_path, one.record, 0, one.runs[0], [])
-    assert list(journal.finished(tmp_path, one.record, one.runs)) == [0]
-    assert not journal.finished(tmp_path, other.record, other.runs)
+    journal.Journal(tmp_path, one.record, one.runs).add(0, [])
+    assert list(journal.Journal(tmp_path, one.record, one.runs).finished()) == [0]
+    assert not journal.Journal(tmp_path, other.record, other.runs).finished()
 
 
 def test_a_study_of_one_s_own_model_goes_on_only_with_that_model(tmp_path, trainings):
