@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 from scipy import special, stats
+from sklearn.metrics import mean_squared_error
 
 from dpshift import checks
 from dpshift.checks import DpshiftError
@@ -58,11 +59,11 @@ def pearson_r(outputs: np.ndarray, y: np.ndarray) -> float:
     # A constant that went through a network may differ in its last digits.
     if (np.ptp(pair, axis=1) <= 2.0**-21 * np.abs(pair).max(axis=1)).any():
         return math.nan
-    return float(np.corrcoef(pair)[0, 1])
+    return float(stats.pearsonr(*pair).statistic)
 
 
 def squared_error(outputs: np.ndarray, y: np.ndarray) -> float:
-    return float(np.mean(np.square(outputs[:, 0].astype(float) - y)))
+    return float(mean_squared_error(y, outputs[:, 0]))
 
 
 class Metric(NamedTuple):
