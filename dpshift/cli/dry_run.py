@@ -38,7 +38,7 @@ def show(study: PreparedStudy, stack_size: int | None) -> None:
 
 
 def _plan_row(run: ShiftRun) -> tuple[str, ...]:
-    plan, guarantee = run.point.twin, run.plan.guarantee()
+    plan, guarantee = run.point.nominal_plan, run.plan.guarantee()
     epsilon = epsilon_text(guarantee.epsilon)
     epsilon += "" if guarantee.accountant == "none" else f" by {guarantee.accountant}"
     sizes = (f"{plan.batch_size:g}", f"{plan.steps:,}", f"{plan.noise_multiplier:.4g}")

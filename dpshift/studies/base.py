@@ -1,4 +1,4 @@
-"""A planned run: checked, costed and ready to execute."""
+"""What the stages of every study share: scenarios, planned runs, and named random streams."""
 
 import dataclasses
 import hashlib
@@ -15,19 +15,35 @@ from dpshift.data.dataset import Dataset, ShiftedSet
 from dpshift.training.network import Model
 from dpshift.training.objective import Augment, Loss
 
+# One measurement: a row of the results table, by column name.
 Row = dict[str, Any]
+# Names of settings, and why nothing reads them. A name that ends in a dot stands for its section.
+Unused = Iterator[tuple[list[str], str]]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Scenario:
-    """A model is trained once on `dataset.train` and scored on every one of `tests`.
+    """One training set, and the test sets on which its models are scored.
+
+    A shift is a function from a dataset and the study's config to a list of scenarios. Each run
+    trains once on `dataset.train`, and is scored on every one of `tests`.
 
     Attributes:
       dataset: the training and validation rows, and the class names.
-      tests: the shifted sets.
+      tests: the test sets. Include one of severity 0, which stands for no shift.
       name: tells a study's scenarios apart.
       group_names: a name for each number in the splits' `groups`; by default the dataset's.
-      about: how the shift was made, for the report.
+      about: how the shift was made, in a sentence for the report.
+
+    Example:
+      >>> import dpshift
+      >>> def dimmed(dataset, config):
+      ...     dim = dataset.test.with_inputs(dataset.test.x // 2)
+      ...     clean = dpshift.ShiftedSet("none", 0, lambda: dataset.test)
+      ...     return [dpshift.Scenario(dataset, [clean, dpshift.ShiftedSet("dim", 1, lambda: dim)])]
+      >>> (scenario,) = dimmed(dpshift.load_dataset("digits"), None)
+      >>> [test.name for test in scenario.tests]
+      ['none', 'dim']
     """
 
     dataset: Dataset
@@ -44,14 +60,40 @@ Shift = Callable[[Dataset, ConfigDict], Sequence[Scenario]]
 
 
 def unshifted(dataset: Dataset) -> ShiftedSet:
+    """The dataset's ordinary test split, as the test set of severity 0."""
     return ShiftedSet("none", 0, lambda: dataset.test, origin="held out")
 
 
-class PlannedRun(NamedTuple):
-    """`execute` reports the share of its work done, from 0 to 1, and returns its measurements.
+@dataclasses.dataclass(frozen=True)
+class CustomParts:
+    """Python objects that replace what the config names. `run_study` describes each."""
 
-    A run that may join a stack has a `source` to train in its place. `settings` tell it from
-    others of the same label.
+    model: Model | Callable[[int], Model] | None = None
+    shift: Shift | None = None
+    loss: Loss | None = None
+    optimizer: Callable[[float], optax.GradientTransformation] | None = None
+    augment: Augment | None = None
+
+    def given(self) -> dict[str, str]:
+        """The name of the function or class, for each part that was given."""
+        parts = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        return {
+            name: getattr(part, "__name__", type(part).__name__)
+            for name, part in parts.items()
+            if part is not None
+        }
+
+
+class PlannedRun(NamedTuple):
+    """One run of a study, checked and ready to be made. It has either `execute` or `source`.
+
+    Attributes:
+      label: names it in the progress bar and in the journal.
+      work: its rough cost, by which runs are shared among workers and progress is weighed.
+      execute: makes the run and returns its measurements. It calls its argument with the share of
+        its work that is done, from 0 to 1.
+      source: the `ShiftRun`, if it trains a network. Similar ones are trained together in a stack.
+      settings: the hyperparameters that tell it from other runs of the same label.
     """
 
     label: str
@@ -62,10 +104,19 @@ class PlannedRun(NamedTuple):
 
 
 class PlannedStudy(NamedTuple):
-    """`source` is the name and fingerprint of the data, where the study brings its own.
+    """The runs of a study, and what its record says about them.
 
-    `verdict_metric` selects among settings and judges them; `metric` is the first one stored.
-    `scenarios` are as the shift made them, before any features, whose digest is `weights`.
+    Attributes:
+      runs: in the order in which they are stored.
+      model: the model's name.
+      task: the two classes that are told apart, in words, or "".
+      train_examples: the size of the largest training set.
+      about: how the data and the shift were made, for the report.
+      source: the name and the fingerprint of the data, if the study brings its own.
+      metric: the first metric that is stored.
+      verdict_metric: the score that selects among settings and judges robustness.
+      scenarios: as the shift made them, before any pretrained features.
+      weights: the digest of the pretrained feature extractor's weights, or "".
     """
 
     runs: list[PlannedRun]
@@ -80,36 +131,18 @@ class PlannedStudy(NamedTuple):
     weights: str = ""
 
 
-@dataclasses.dataclass(frozen=True)
-class CustomParts:
-    """Values that replace what the config names; see `run_study`."""
-
-    model: Model | Callable[[int], Model] | None = None
-    shift: Shift | None = None
-    loss: Loss | None = None
-    optimizer: Callable[[float], optax.GradientTransformation] | None = None
-    augment: Augment | None = None
-
-    def given(self) -> dict[str, str]:
-        parts = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
-        return {
-            name: getattr(part, "__name__", type(part).__name__)
-            for name, part in parts.items()
-            if part is not None
-        }
-
-
-def _words(*names: object) -> np.ndarray:
-    return np.frombuffer(hashlib.sha256("\0".join(map(str, names)).encode()).digest(), "<u4")
-
-
 def key_for(*names: object) -> jax.Array:
+    """A JAX key that depends only on `names`, and so not on which runs came before.
+
+    It is seeded, not secret: a study is a repeatable measurement, and releases no model.
+    """
     return jax.random.wrap_key_data(jnp.asarray(_words(*names)[:2]), impl="threefry2x32")
 
 
 def rng_for(*names: object) -> np.random.Generator:
+    """A NumPy generator that depends only on `names`."""
     return np.random.default_rng(_words(*names))
 
 
-# Names of settings, and why nothing reads them. A name that ends in a dot stands for its section.
-Unused = Iterator[tuple[list[str], str]]
+def _words(*names: object) -> np.ndarray:
+    return np.frombuffer(hashlib.sha256("\0".join(map(str, names)).encode()).digest(), "<u4")

@@ -1,4 +1,4 @@
-"""The one way that settings are laid over a study's defaults."""
+"""A study's config: the defaults that suit its dataset, with the user's settings laid over them."""
 
 import dataclasses
 import difflib
@@ -60,11 +60,11 @@ _SEARCHED = {
     "sl": {"learning_rate": (0.01, 0.1, 1.0)},
 }
 # Accuracy hides everything on a rare label.
-_RANKED = {"metrics": ("auc", "accuracy", "balanced_accuracy", "calibration_error")}
+_FOR_RARE_LABELS = {"metrics": ("auc", "accuracy", "balanced_accuracy", "calibration_error")}
 
 
 def _cnn(model: str, erm_rate: float, sl_rate: float, sl_batch: int) -> dict[str, Any]:
-    """SL follows Tramer and Boneh; the noise levels are the appendix's."""
+    """DP-SGD's hyperparameters follow Tramer and Boneh, at three of the source paper's sigmas."""
     return {
         "model": model,
         "erm": {"learning_rate": erm_rate, "batch_size": 128},
@@ -77,8 +77,8 @@ def _cnn(model: str, erm_rate: float, sl_rate: float, sl_batch: int) -> dict[str
     }
 
 
-def _appendix(model: str) -> dict[str, Any]:
-    """A few points of its grid."""
+def _paper_grid(model: str) -> dict[str, Any]:
+    """Part of the grid in "Limits of Algorithmic Stability for Distributional Generalization"."""
     grid = {"learning_rate": (0.001, 0.01, 0.1), "batch_size": 64}
     return {"model": model, "erm": grid, "sl": grid | {"noise_multipliers": (0.1, 0.5, 1.5)}}
 
@@ -88,27 +88,37 @@ _TRAINING_BY_DATASET = {
     **dict.fromkeys(("cifar10", "cifar10_c"), _cnn("cifar_cnn", 0.01, 1.0, 1024)),
     "fashion_mnist": _cnn("grey_cnn", 0.02, 4.0, 2048),
     "mnist": _cnn("grey_cnn", 0.02, 0.5, 512),
-    **dict.fromkeys(("waterbirds", "mimic3"), _appendix("logistic")),
-    **dict.fromkeys(("coos7", "povertymap"), _appendix("resnet18")),
+    **dict.fromkeys(("waterbirds", "mimic3"), _paper_grid("logistic")),
+    **dict.fromkeys(("coos7", "povertymap"), _paper_grid("resnet18")),
 }
-_TASKS = {
+_TASK_BY_DATASET = {
     **{digits: {"augmented": {"mirror": False}} for digits in ("digits", "mnist")},
-    **dict.fromkeys(("mimic3", "diabetes130"), _RANKED),
+    **dict.fromkeys(("mimic3", "diabetes130"), _FOR_RARE_LABELS),
 }
-
-
-def _data_section(dataset: str) -> dict[str, Any]:
-    options = dataclasses.asdict(default_options(dataset))
-    del options["validation_fraction"], options["fold"]
-    folds = DATASETS[dataset].folds if dataset in DATASETS else ()
-    section = {"name": dataset, "dir": "", "train_examples": 0, "test_examples": 0, "folds": folds}
-    return {k: Texts(v) if isinstance(v, tuple) else v for k, v in (section | options).items()}
+_GRIDS = {f"{method}.{name}" for method in METHODS for name in SETTINGS}
+_LEVELS = {f"{method}.{name}" for method in METHODS for name in LEVELS}
 
 
 def default_config(study: str, dataset: str = "digits", *, on_features: bool = False) -> ConfigDict:
-    """Every setting of a study, with a model and learning rates that suit the dataset.
+    """Returns every setting of a study, with a model and learning rates that suit the dataset.
 
-    With `on_features` they suit its pretrained features.
+    Args:
+      study: the kind of study: "covariate", "label", "subpopulation" or "margin".
+      dataset: a dataset's name, or the path of your own data.
+      on_features: whether to train a linear model on pretrained features of the images.
+
+    Returns:
+      A new config to edit and pass to `run_study`. It is locked, so a misspelt name is an error.
+
+    Raises:
+      DpshiftError: if there is no such kind of study.
+
+    Example:
+      >>> import dpshift
+      >>> config = dpshift.default_config("covariate", "cifar10")
+      >>> config.model, config.sl.batch_size
+      ('cifar_cnn', 1024)
+      >>> config.seeds = (0, 1, 2, 3, 4)
     """
     kind = STUDIES[checks.one_of("study", study, STUDIES)]
     module = kind.load()
@@ -117,43 +127,15 @@ def default_config(study: str, dataset: str = "digits", *, on_features: bool = F
     layers.append({kind.section: getattr(module, "DEFAULTS_BY_DATASET", {}).get(dataset, {})})
     if kind.section == "shift":
         training = _SEARCHED if on_features else _TRAINING_BY_DATASET.get(dataset, _SEARCHED)
-        layers += [_TRAINING, training, _TASKS.get(dataset, {})]
+        layers += [_TRAINING, training, _TASK_BY_DATASET.get(dataset, {})]
     if on_features:
         layers.append({"features": {"model": features.DEFAULT_MODEL}})
     # `resolve` checks types, with clearer messages and without refusing 1 for (1,).
     return ConfigDict(_merged(layers), type_safe=False).lock()
 
 
-def _merged(layers: list[Any]) -> Any:
-    if not isinstance(layers[-1], dict):
-        return layers[-1]
-    names = dict.fromkeys(name for layer in layers for name in layer)
-    return {name: _merged([layer[name] for layer in layers if name in layer]) for name in names}
-
-
-_GRIDS = {f"{method}.{name}" for method in METHODS for name in SETTINGS}
-_LEVELS = {f"{method}.{name}" for method in METHODS for name in LEVELS}
-
-
-def flatten(settings: Mapping[str, Any] | ConfigDict, prefix: str = "") -> dict[str, Any]:
-    """Nested settings under dotted names."""
-    flat: dict[str, Any] = {}
-    for name, value in settings.items():
-        if isinstance(value, Mapping | ConfigDict):
-            flat |= flatten(value, f"{prefix}{name}.")
-        else:
-            flat[f"{prefix}{name}"] = value
-    return flat
-
-
-def defaults_under(given: Mapping[str, Any]) -> ConfigDict:
-    """The defaults that go with the study, dataset and features of some dotted settings."""
-    dataset, on_features = str(given.get("data.name", "digits")), bool(given.get("features.model"))
-    return default_config(given["study"], dataset, on_features=on_features)
-
-
 def resolve(settings: Mapping[str, Any] | ConfigDict) -> ConfigDict:
-    """The defaults of the study and dataset that `settings` names, with `settings` laid over them.
+    """Lays `settings` over the defaults of the study and dataset that they name, and checks them.
 
     Settings may be nested or dotted, and a value may be text as typed on a command line.
     """
@@ -162,7 +144,7 @@ def resolve(settings: Mapping[str, Any] | ConfigDict) -> ConfigDict:
         raise DpshiftError(f"the config names no study; set study to one of {', '.join(STUDIES)}")
     config = defaults_under(given)
     defaults = flatten(config)
-    # Targets replace the default sigmas.
+    # Target epsilons replace the default noise multipliers.
     if _sequence_like(Numbers(), "sl.epsilons", given.get("sl.epsilons", ())):
         given.setdefault("sl.noise_multipliers", ())
     for name, value in given.items():
@@ -186,14 +168,41 @@ def resolve(settings: Mapping[str, Any] | ConfigDict) -> ConfigDict:
     return config
 
 
-def _grid_like(default: Any, name: str, value: Any) -> Any:
-    """One value, or a tuple of several."""
-    values = _sequence_like(default if isinstance(default, tuple) else (default,), name, value)
-    return values[0] if len(values) == 1 else values
+def flatten(settings: Mapping[str, Any] | ConfigDict, prefix: str = "") -> dict[str, Any]:
+    """Turns nested settings into one dictionary with dotted names."""
+    flat: dict[str, Any] = {}
+    for name, value in settings.items():
+        if isinstance(value, Mapping | ConfigDict):
+            flat |= flatten(value, f"{prefix}{name}.")
+        else:
+            flat[f"{prefix}{name}"] = value
+    return flat
+
+
+def defaults_under(given: Mapping[str, Any]) -> ConfigDict:
+    """The default config for the study, dataset and features that the dotted settings name."""
+    dataset, on_features = str(given.get("data.name", "digits")), bool(given.get("features.model"))
+    return default_config(given["study"], dataset, on_features=on_features)
+
+
+def _data_section(dataset: str) -> dict[str, Any]:
+    options = dataclasses.asdict(default_options(dataset))
+    del options["validation_fraction"], options["fold"]
+    folds = DATASETS[dataset].folds if dataset in DATASETS else ()
+    section = {"name": dataset, "dir": "", "train_examples": 0, "test_examples": 0, "folds": folds}
+    return {k: Texts(v) if isinstance(v, tuple) else v for k, v in (section | options).items()}
+
+
+def _merged(layers: list[Any]) -> Any:
+    """Merges nested dictionaries; a later layer's value wins."""
+    if not isinstance(layers[-1], dict):
+        return layers[-1]
+    names = dict.fromkeys(name for layer in layers for name in layer)
+    return {name: _merged([layer[name] for layer in layers if name in layer]) for name in names}
 
 
 def _like(default: Any, name: str, value: Any) -> Any:
-    """`value` in the type of `default`."""
+    """Converts `value` to the type of `default`."""
     if isinstance(default, tuple):
         return _sequence_like(default, name, value)
     if isinstance(default, str):
@@ -207,6 +216,12 @@ def _like(default: Any, name: str, value: Any) -> Any:
     if isinstance(default, float):
         return number
     return checks.integer(name, checks.parse_number(value), at_least=0)
+
+
+def _grid_like(default: Any, name: str, value: Any) -> Any:
+    """Converts a hyperparameter, which may be one value or a list to search."""
+    values = _sequence_like(default if isinstance(default, tuple) else (default,), name, value)
+    return values[0] if len(values) == 1 else values
 
 
 def _sequence_like(default: tuple[Any, ...], name: str, value: Any) -> tuple[Any, ...]:

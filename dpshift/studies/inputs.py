@@ -1,4 +1,4 @@
-"""From a config to the rows that a study reads."""
+"""The data that a study reads: its rows, their pretrained features, and whose rows they are."""
 
 import dataclasses
 import hashlib
@@ -14,9 +14,14 @@ from dpshift.models.features import FeatureExtractor
 from dpshift.privacy.units import Units
 from dpshift.studies.base import Scenario, rng_for
 
+PROTECTED = ("person", "row")
+
 
 def load_folds(config: ConfigDict, own: Dataset | None) -> list[Dataset]:
-    """One dataset, or one for each of `data.folds`, cut down to the wanted numbers of rows."""
+    """Loads the dataset, or one for each of `data.folds`, sampled down to the wanted sizes.
+
+    A dataset that was given from Python, `own`, takes the place of `data.name`.
+    """
     data, names = config.data, {field.name for field in dataclasses.fields(DataOptions)}
     options: dict[str, Any] = {name: value for name, value in data.items() if name in names}
     if "train" in config:
@@ -45,13 +50,14 @@ def load_folds(config: ConfigDict, own: Dataset | None) -> list[Dataset]:
 
 @dataclasses.dataclass(frozen=True)
 class PretrainedInputs:
-    """Puts pretrained features in place of images, where the config asks for them."""
+    """Replaces images by their pretrained features. Without an `extractor` it changes nothing."""
 
     extractor: FeatureExtractor | None
     about: str = ""
 
     @classmethod
     def of(cls, config: ConfigDict) -> "PretrainedInputs":
+        """Loads the extractor that `config.features` names, if any."""
         model, size = config.features.model, config.features.size
         if not model:
             return cls(None)
@@ -64,39 +70,40 @@ class PretrainedInputs:
 
     @property
     def weights(self) -> str:
+        """The digest of the extractor's weights, or ""."""
         return self.extractor.digest if self.extractor else ""
 
     def _split(self, split: Split) -> Split:
         return split.with_inputs(self.extractor.features_of(split.x)) if self.extractor else split
 
     def dataset(self, dataset: Dataset) -> Dataset:
+        """The dataset with features in all its splits."""
         return dataset.changed(self._split) if self.extractor else dataset
 
     def scenario(self, scenario: Scenario) -> Scenario:
+        """The scenario with features in its dataset and its test sets."""
         if not self.extractor:
             return scenario
         tests = changed_sets(scenario.tests, self._split)
         return dataclasses.replace(scenario, dataset=self.dataset(scenario.dataset), tests=tests)
 
 
-PROTECTED = ("person", "row")
-
-
 class Protected(NamedTuple):
-    """`person` is what one is called, and None where rows are protected."""
+    """The units that epsilon protects. `person` is the word for one, or None if they are rows."""
 
     units: Units
     person: str | None = None
 
 
 def protected(config: ConfigDict, split: Split) -> Protected:
+    """The persons of a split if it names them and `config.protect` allows, and else its rows."""
     if split.units is None or config.protect == "row":
         return Protected(Units(len(split)))
     return Protected(Units.of_persons(split.units), config.data.unit or "person")
 
 
 def person_facts(config: ConfigDict, train: Split) -> dict[str, Any]:
-    """What the record says of the persons in the training rows."""
+    """What the study's record says about the persons in the training rows."""
     if train.units is None:
         return {}
     found: dict[str, Any] = {"rows_per_person": int(np.unique_counts(train.units).counts.max())}

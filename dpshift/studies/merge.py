@@ -1,4 +1,4 @@
-"""Several folders as one study, where they differ only in which runs they made."""
+"""Loads results, and merges folders of one study that differ only in which runs they made."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -23,7 +23,31 @@ _MEASUREMENT = [*_RUN, "step", "split", "shift", "severity", "group", "metric"]
 
 
 def load_results(folder: Folder | list[Folder] | tuple[Folder, ...], *more: Folder) -> Results:
-    """Stored results; their `table` is a DataFrame. Several folders must be of one study."""
+    """Loads the results that a study has stored, finished or not.
+
+    Several folders are merged if they differ only in which seeds, methods, noise levels or grid
+    points they ran. A run that two folders made counts once.
+
+    Args:
+      folder: a study's folder, a folder of such folders, or a list of either.
+      *more: further folders.
+
+    Returns:
+      The `Results`. Their `table` is a DataFrame with one measurement a row.
+
+    Raises:
+      DpshiftError: if a folder holds no study, a file is damaged, or two folders are of different
+        studies.
+
+    Example:
+      >>> import dpshift
+      >>> config = {"study": "label", "methods": "sl", "shift.draws": 1, "data.train_examples": 200}
+      >>> config |= {"train.epochs": 8, "sl.batch_size": 180, "sl.epsilons": 4}
+      >>> for seed in (0, 1):
+      ...     _ = dpshift.run_study(config | {"seeds": seed}, f"seeds/{seed}")
+      >>> dpshift.load_results("seeds").table.seed.unique().tolist()
+      [0, 1]
+    """
     folders = folder if isinstance(folder, list | tuple) else [folder]
     found = {path: journal.load(path) for path in find([*folders, *more])}
     (paths, results), *others = pooled(found)
@@ -35,7 +59,7 @@ def load_results(folder: Folder | list[Folder] | tuple[Folder, ...], *more: Fold
 
 
 def find(folders: Sequence[Folder]) -> list[Path]:
-    """Each folder's study, or those in its subfolders."""
+    """The folders that hold a study: each of `folders` itself, or else its subfolders."""
     found: dict[Path, Path] = {}
     for folder in (Path(folder).expanduser() for folder in folders):
         places = [folder] if journal.holds_a_study(folder) else sorted(folder.glob("*/"))
@@ -49,7 +73,7 @@ def find(folders: Sequence[Folder]) -> list[Path]:
 
 
 def pooled(found: Mapping[Path, Results]) -> list[tuple[list[Path], Results]]:
-    """Each study with its folders."""
+    """Groups the folders by study, and returns each study's folders with their merged results."""
     studies: list[list[Path]] = []
     for path, results in found.items():
         same = (s for s in studies if not any(difference(found[other], results) for other in s))
@@ -61,7 +85,7 @@ def pooled(found: Mapping[Path, Results]) -> list[tuple[list[Path], Results]]:
 
 
 def difference(first: Results, second: Results) -> str:
-    """What keeps two folders apart, if anything."""
+    """The first thing that keeps two folders' results from being merged, or "" if nothing does."""
     one, other = _identity(first), _identity(second)
     differing = [name for name in one if name in other and one[name] != other[name]]
     if differing:
@@ -72,6 +96,7 @@ def difference(first: Results, second: Results) -> str:
 
 
 def _identity(results: Results) -> dict[str, Any]:
+    """What must agree for a merge. Unlike a resumed study, it may have other seeds or methods."""
     record, config = results.record, results.record["config"]
     used = (*config.get("methods", ()), *config.get("corrections", ()))
     # A private search's epsilon is for its own grid alone.
@@ -108,7 +133,7 @@ def _runs(table: pd.DataFrame) -> pd.DataFrame:
 
 
 def _joined(found: Mapping[Path, Results]) -> Results:
-    """A run that two folders made counts once, or it would pass for a further seed."""
+    """A run that two folders made counts once, or it would pass for another seed."""
     first, *others = found.values()
     if not others:
         return first

@@ -1,4 +1,11 @@
-"""A model's scores, overall and by group. An undefined score is NaN, and is never skipped."""
+"""A model's scores, overall and by group. An undefined score is NaN, and is never skipped.
+
+Each metric takes a model's `outputs`, with one row for each example, and the labels `y`.
+
+Accuracy, balanced accuracy and AUC are computed here for speed, and tested against scikit-learn's.
+A study scores thousands of small test sets, on which its checks of the input take over twenty times
+as long as the metric.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -20,14 +27,16 @@ OVER_GROUPS = {
 }
 RAREST = ("rarest_class_rows", "rarest_class_rows_in_a_group")
 _CONFIDENCE_BINS = 15
+NOISY_SCORE = "noisy_score"  # the stored score by which a private search chooses
 
 
 def accuracy(outputs: np.ndarray, y: np.ndarray) -> float:
+    """The share of rows whose highest output is their label's."""
     return float(np.mean(outputs.argmax(axis=1) == y))
 
 
 def balanced_accuracy(outputs: np.ndarray, y: np.ndarray) -> float:
-    """Over the classes that occur."""
+    """The mean of the accuracies within each class that occurs."""
     classes = np.unique(y, return_inverse=True)[1]
     return float(np.mean(np.bincount(classes, outputs.argmax(axis=1) == y) / np.bincount(classes)))
 
@@ -43,6 +52,7 @@ def aucs(scores: np.ndarray, y: np.ndarray) -> np.ndarray:
 
 
 def auc(outputs: np.ndarray, y: np.ndarray) -> float:
+    """The area under the ROC curve, for two classes."""
     return float(aucs(outputs[:, 1] - outputs[:, 0], y))
 
 
@@ -55,6 +65,7 @@ def calibration_error(outputs: np.ndarray, y: np.ndarray) -> float:
 
 
 def pearson_r(outputs: np.ndarray, y: np.ndarray) -> float:
+    """The correlation of a regression's predictions with its targets; NaN if either is constant."""
     pair = np.stack([outputs[:, 0], y]).astype(float)
     # A constant that went through a network may differ in its last digits.
     if (np.ptp(pair, axis=1) <= 2.0**-21 * np.abs(pair).max(axis=1)).any():
@@ -63,11 +74,19 @@ def pearson_r(outputs: np.ndarray, y: np.ndarray) -> float:
 
 
 def squared_error(outputs: np.ndarray, y: np.ndarray) -> float:
+    """The mean squared error of a regression."""
     return float(mean_squared_error(y, outputs[:, 0]))
 
 
 class Metric(NamedTuple):
-    """`classes` holds the numbers of classes that it suits, where regression has none."""
+    """One way to score a model.
+
+    Attributes:
+      label: its name in a report.
+      compute: a function of the outputs and the labels.
+      classes: the numbers of classes that it suits; regression has 0.
+      is_loss: whether lower is better.
+    """
 
     label: str
     compute: Callable[[np.ndarray, np.ndarray], float]
@@ -85,8 +104,6 @@ METRICS = {
     "pearson_r": Metric("Pearson r", pearson_r, range(1)),
     "mse": Metric("mean squared error", squared_error, range(1), is_loss=True),
 }
-
-
 # Each score that a verdict can use, with its metric and its name in words.
 SCORES = {name: (name, metric.label) for name, metric in METRICS.items()} | {
     f"{kind}_{name}": (name, f"{words} {metric.label}")
@@ -97,19 +114,22 @@ SCORES = {name: (name, metric.label) for name, metric in METRICS.items()} | {
 
 
 def base_of(score: str) -> str:
+    """The metric behind a score: "auc" for both "auc" and "worst_group_auc"."""
     return SCORES[score][0]
 
 
 def label_of(score: str) -> str:
+    """A score's name in words."""
     return SCORES[score][1]
 
 
 def is_loss(score: str) -> bool:
+    """Whether lower is better for a score."""
     return METRICS[base_of(score)].is_loss
 
 
 def chosen_metrics(wanted: Sequence[str], dataset: Dataset, verdict: str = "") -> tuple[str, ...]:
-    """By default all that suit the task. The verdict's own is always among them."""
+    """The metrics to store: those `wanted` or all that suit the task, and the verdict's."""
     needed = [base_of(checks.one_of("verdict_metric", verdict, SCORES))] if verdict else []
     suited = [
         name for name, metric in METRICS.items() if len(dataset.class_names) in metric.classes
@@ -127,30 +147,18 @@ def chosen_metrics(wanted: Sequence[str], dataset: Dataset, verdict: str = "") -
 
 
 def measure(name: str, outputs: np.ndarray, y: np.ndarray) -> float:
-    """NaN without rows, and where the model diverged, which must not pass for a score."""
+    """Computes one metric. It is NaN if there are no rows, or if the model diverged."""
     is_defined = len(y) and np.isfinite(outputs).all()
     return METRICS[name].compute(outputs.astype(float), y) if is_defined else math.nan
-
-
-def group_summaries(
-    values: np.ndarray, train_counts: np.ndarray, name: str = "accuracy"
-) -> dict[str, float]:
-    """The "means" over groups, each under its own name."""
-    summaries = {
-        f"group_mean_{name}": float(values.mean()),
-        f"worst_group_{name}": float(values.max() if METRICS[name].is_loss else values.min()),
-    }
-    if name == "accuracy" and train_counts.any():
-        return {
-            "train_weighted_accuracy": float(values @ train_counts / train_counts.sum())
-        } | summaries
-    return summaries
 
 
 def measurements(
     metrics: Sequence[str], outputs: np.ndarray, split: Split, groups: Sequence[str], train: Split
 ) -> list[Row]:
-    """One row a measurement. `groups` names the numbers in `split.groups`."""
+    """Scores `outputs` on a split, overall and by group, and returns one row for each score.
+
+    `groups` names the numbers in `split.groups`, and `train` gives the groups' training sizes.
+    """
     members = [] if split.groups is None else [split.in_group(g) for g in range(len(groups))]
     train_counts = np.array([train.in_group(g).sum() for g in range(len(members))])
     rows: list[Row] = []
@@ -166,8 +174,26 @@ def measurements(
     return rows
 
 
+def group_summaries(
+    values: np.ndarray, train_counts: np.ndarray, name: str = "accuracy"
+) -> dict[str, float]:
+    """Summarises each group's score as a mean, a worst case and, for accuracy, a weighted mean."""
+    summaries = {
+        f"group_mean_{name}": float(values.mean()),
+        f"worst_group_{name}": float(values.max() if METRICS[name].is_loss else values.min()),
+    }
+    if name == "accuracy" and train_counts.any():
+        return {
+            "train_weighted_accuracy": float(values @ train_counts / train_counts.sum())
+        } | summaries
+    return summaries
+
+
 def rarest_classes(split: Split, groups: Sequence[str]) -> list[Row]:
-    """How few rows a score over classes can rest on, which bounds how sharp a finding can be."""
+    """Rows that give the size of the smallest class, overall and within any group.
+
+    A score that averages over classes cannot be more precise than one row of that class.
+    """
     members = [split.in_group(group) for group in range(len(groups))]
     labels = ([split.y], [split.y[kept] for kept in members if kept.any()])
     return [
@@ -179,6 +205,3 @@ def rarest_classes(split: Split, groups: Sequence[str]) -> list[Row]:
         for name, parts in zip(RAREST, labels, strict=True)
         if parts
     ]
-
-
-NOISY_SCORE = "noisy_score"

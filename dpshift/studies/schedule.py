@@ -1,4 +1,4 @@
-"""Which process and device takes which runs, and which of them train together."""
+"""Shares a study's runs among processes and devices, and trains similar runs together in stacks."""
 
 import collections
 import contextlib
@@ -27,7 +27,7 @@ from dpshift.training.checkpoint import Checkpoint
 from dpshift.training.kernel import in_this_context
 
 SPLITS = ("runs", "batch")
-# Both take a run's place in the study; the first also the share of its work that is done.
+# Both take a run's number; the first also takes the share of its work that is done.
 OnShare = Callable[[int, float], None]
 OnRows = Callable[[int, list[Row]], None]
 _BLOCKS_A_WORKER = 3
@@ -36,7 +36,7 @@ _REPORTS = 200  # of one run's progress in training
 
 @dataclasses.dataclass(frozen=True)
 class Parallelism:
-    """How a study uses its hardware, which changes its results by rounding alone."""
+    """How a study uses its hardware; see `run_study`. It changes the results by rounding alone."""
 
     split: str | None = None
     stack_size: int | None = None
@@ -50,7 +50,7 @@ class Parallelism:
 
 
 def by_kind(runs: Sequence[PlannedRun], numbers: Iterable[int]) -> list[list[int]]:
-    """Those runs, in groups that could share a stack."""
+    """Groups the runs with these `numbers`, so that each group could train as one stack."""
     kinds = collections.defaultdict(list)
     for number in numbers:
         source = runs[number].source
@@ -59,10 +59,10 @@ def by_kind(runs: Sequence[PlannedRun], numbers: Iterable[int]) -> list[list[int
 
 
 def deal(runs: Sequence[PlannedRun], numbers: Sequence[int], workers: int) -> list[list[int]]:
-    """Shares of about equal work.
+    """Divides the runs with these `numbers` into one share for each worker, of about equal work.
 
-    Runs of a kind go out in blocks, to fill stacks. Each worker gets a few, since the work of
-    different kinds is known only roughly.
+    Runs of a kind go out in blocks, to fill stacks. Each worker gets a few blocks, since the work
+    of different kinds is known only roughly.
     """
     size = max(math.ceil(len(numbers) / (workers * _BLOCKS_A_WORKER)), 1)
     blocks = []
@@ -79,18 +79,56 @@ def deal(runs: Sequence[PlannedRun], numbers: Sequence[int], workers: int) -> li
     return [sorted(share) for share in shares]
 
 
-class _StoppedError(Exception):
-    pass
+def workers_sharing(folder: Path | None, study: str, barrier: Callable[[], None]) -> list[int]:
+    """Finds the processes of this job that write to the same folder, this one included.
+
+    Each leaves a marker file with `study`, the study's digest, and reads the others' after
+    `barrier`, which returns once every process has called it. A process with a folder of its own
+    works alone.
+    """
+    if jax.process_count() == 1 or folder is None:
+        barrier()
+        return [jax.process_index()]
+    job = " ".join(os.environ.get(name, "") for name in ("SLURM_JOB_ID", "SLURM_STEP_ID"))
+    markers = [folder / journal.FOLDER / f"worker-{n}.card" for n in range(jax.process_count())]
+    markers[0].parent.mkdir(exist_ok=True)
+    write_text(markers[jax.process_index()], f"{job}\n{study}")
+    barrier()
+    found = {}
+    for number, marker in enumerate(markers):
+        with contextlib.suppress(FileNotFoundError):  # or gone, if nothing was left to do
+            found[number] = marker.read_text().split("\n")
+    workers = [number for number, (its_job, _) in found.items() if its_job == job]
+    if any(found[number][1] != study for number in workers):
+        raise DpshiftError(
+            f"the workers that write to {folder} differ in their settings or data; give them the "
+            "same, or each a folder of its own"
+        )
+    return sorted({*workers, jax.process_index()})
+
+
+def in_lockstep(study: str, is_left: Sequence[bool]) -> np.ndarray:
+    """Returns the first process's `is_left`, so that all processes make the same runs together."""
+    mesh = devices.mesh_of(jax.devices())
+    devices.check_same(mesh, "their settings or data", study)
+    return np.asarray(devices.agreed(mesh, np.array(is_left)))
+
+
+def wait_for_all() -> None:
+    """Returns once every process of a distributed job has called it."""
+    if jax.process_count() > 1 and jax.distributed.is_initialized():
+        multihost_utils.sync_global_devices("study")
 
 
 class Assignment(NamedTuple):
-    """What a process is to do, by places in `runs`.
+    """The runs that one process is to make.
 
     Attributes:
-      numbers: the runs to make.
-      checkpoint: where a run is kept while it trains.
+      runs: all the runs of the study.
+      numbers: the places in `runs` of those to make.
+      checkpoint: from a run's number, where it is saved while it trains.
       is_all_left: whether all other runs have finished. Stacks are then as wide as if those were
-        still to come, since the width decides the rounding.
+        still to come, so that a resumed study rounds as an unbroken one does.
     """
 
     runs: Sequence[PlannedRun]
@@ -99,12 +137,18 @@ class Assignment(NamedTuple):
     is_all_left: bool
 
 
-def execute(work: Assignment, layout: Parallelism, on_share: OnShare, on_rows: OnRows) -> None:
+class _StoppedError(Exception):
+    """Ends one device's thread after another has failed."""
+
+    pass
+
+
+def execute(work: Assignment, parallelism: Parallelism, on_share: OnShare, on_rows: OnRows) -> None:
     """Makes the runs on this process's devices. The callbacks never run at the same time."""
     devices = jax.local_devices()
-    if layout.split == "batch" or len(devices) == 1:
-        spread = jax.devices() if layout.split == "batch" and jax.device_count() > 1 else None
-        for number, rows in _in_turn(work, layout.stack_size, spread, on_share):
+    if parallelism.split == "batch" or len(devices) == 1:
+        spread = jax.devices() if parallelism.split == "batch" and jax.device_count() > 1 else None
+        for number, rows in _in_turn(work, parallelism.stack_size, spread, on_share):
             on_rows(number, rows)
         return
     lock, has_stopped = threading.Lock(), threading.Event()
@@ -119,7 +163,7 @@ def execute(work: Assignment, layout: Parallelism, on_share: OnShare, on_rows: O
     def on_device(device: jax.Device, share: list[int]) -> None:
         part = work._replace(numbers=share, is_all_left=False)
         with jax.default_device(device):
-            for number, rows in _in_turn(part, layout.stack_size, None, report):
+            for number, rows in _in_turn(part, parallelism.stack_size, None, report):
                 with lock:
                     on_rows(number, rows)
 
@@ -139,7 +183,10 @@ def _in_turn(
     devices: Sequence[jax.Device] | None,
     on_share: OnShare,
 ) -> Iterator[tuple[int, list[Row]]]:
-    """Runs that gain nothing from a stack keep their order, in which whole seeds finish first."""
+    """Yields each run's number and rows as it finishes.
+
+    Runs that gain nothing from a stack keep their order, in which whole seeds finish first.
+    """
     kinds = by_kind(work.runs, range(len(work.runs)) if work.is_all_left else work.numbers)
     alike, left = {number: kind for kind in kinds for number in kind}, set(work.numbers)
     for first in work.numbers:
@@ -162,7 +209,7 @@ def _stacked(
     devices: Sequence[jax.Device] | None,
     on_share: OnShare,
 ) -> Iterator[tuple[int, list[Row]]]:
-    """The rows of runs of one kind, as they finish; or of the first, if a stack holds one."""
+    """Trains runs of one kind as a stack; or only the first, if a stack would hold just one."""
     first: ShiftRun = work.runs[work.numbers[0]].source
     job = first.job(devices)
     width = stack_size or loop.width_for(job, first.optimizer, [first.stacked] * of_this_kind)
@@ -181,41 +228,3 @@ def _stacked(
         number = numbers[place]
         trained.warn_if_dropped()
         yield number, runs[place].measure(trained, functools.partial(on_share, number))
-
-
-def wait_for_all() -> None:
-    if jax.process_count() > 1 and jax.distributed.is_initialized():
-        multihost_utils.sync_global_devices("study")
-
-
-def workers_sharing(folder: Path | None, study: str, meet: Callable[[], None]) -> list[int]:
-    """The processes that write to this folder. One with a folder of its own works alone.
-
-    `study` is the study's digest, and `meet` returns once every process has called it.
-    """
-    if jax.process_count() == 1 or folder is None:
-        meet()
-        return [jax.process_index()]
-    job = " ".join(os.environ.get(name, "") for name in ("SLURM_JOB_ID", "SLURM_STEP_ID"))
-    cards = [folder / journal.FOLDER / f"worker-{n}.card" for n in range(jax.process_count())]
-    cards[0].parent.mkdir(exist_ok=True)
-    write_text(cards[jax.process_index()], f"{job}\n{study}")
-    meet()
-    found = {}
-    for number, card in enumerate(cards):
-        with contextlib.suppress(FileNotFoundError):  # or gone, if nothing was left to do
-            found[number] = card.read_text().split("\n")
-    team = [number for number, (its_job, _) in found.items() if its_job == job]
-    if any(found[number][1] != study for number in team):
-        raise DpshiftError(
-            f"the workers that write to {folder} differ in their settings or data; give them the "
-            "same, or each a folder of its own"
-        )
-    return sorted({*team, jax.process_index()})
-
-
-def in_lockstep(study: str, is_left: Sequence[bool]) -> np.ndarray:
-    """The runs that the first process has yet to make, which all then make together."""
-    mesh = devices.mesh_of(jax.devices())
-    devices.check_same(mesh, "their settings or data", study)
-    return np.asarray(devices.agreed(mesh, np.array(is_left)))

@@ -1,4 +1,4 @@
-"""A study's folder: `results.csv` and `config.json`."""
+"""Writes a study's `results.csv` and `config.json`, and reads those of every version."""
 
 import csv
 import importlib.metadata
@@ -52,12 +52,14 @@ _RECORD_FIELDS = ("config", "data", "model", "about", "runs_done", "runs_planned
 
 
 def as_table(rows: list[dict[str, Any]]) -> pd.DataFrame:
+    """Makes a results table, with every column in its stored type, from rows by column name."""
     table = pd.DataFrame(rows, columns=list(COLUMNS))
     table[_TEXT] = table[_TEXT].astype(object).where(table[_TEXT].notna(), "")
     return table.astype(COLUMNS)
 
 
 def environment() -> dict[str, Any]:
+    """The package versions and the hardware, for a study's record."""
     packages = ("jax", "jaxlib", "flax", "optax", "dp-accounting", "numpy", "scikit-learn")
     return {
         "versions": {"dpshift": __version__, "python": platform.python_version()}
@@ -72,6 +74,7 @@ def environment() -> dict[str, Any]:
 
 
 def save(folder: Path, results: Results) -> None:
+    """Writes both files. Text that a spreadsheet would run as a formula is escaped."""
     table = results.table.copy()
     for name in _TEXT:
         table[name] = table[name].map({text: as_text_cell(text) for text in table[name].unique()})
@@ -79,30 +82,19 @@ def save(folder: Path, results: Results) -> None:
     save_record(folder / CONFIG, results.record, len(table))
 
 
-def refuse_foreign(folder: Path) -> None:
-    """Before `save`. Every version's table has named this column in its first line."""
-    files.refuse_foreign(folder / RESULTS, rb"\A.*tv_replace_one")
-
-
 def save_record(path: Path, record: dict[str, Any], rows: int) -> None:
+    """Writes a study's record, with the format's version and the number of `rows` in its table."""
     record = record | {"format_version": FORMAT_VERSION, "rows": rows}
     write_text(path, json.dumps(record, indent=2) + "\n")
 
 
-def read_record(path: Path) -> dict[str, Any]:
-    try:
-        record = json.loads(path.read_bytes())
-        version = record["format_version"]
-        if version > FORMAT_VERSION:
-            raise DpshiftError(f"{path} has format version {version}; upgrade dpshift to read it")
-        return record | {field: record[field] for field in (*_RECORD_FIELDS, "rows")}
-    except (json.JSONDecodeError, UnicodeError, KeyError, TypeError) as error:
-        raise DpshiftError(
-            f"{path} is not a study's record ({error!r}); restore it, or use another folder"
-        ) from error
+def refuse_foreign(folder: Path) -> None:
+    """Refuses a `results.csv` that dpshift did not write, which it tells by the header."""
+    files.refuse_foreign(folder / RESULTS, rb"\A.*tv_replace_one")
 
 
 def load(folder: Path) -> Results:
+    """Reads both files. A table that was cut short or edited is refused."""
     record, path = read_record(folder / CONFIG), folder / RESULTS
     try:
         table = _parse_table(path.read_bytes(), record["format_version"])
@@ -120,6 +112,20 @@ def load(folder: Path) -> Results:
             table.epsilon
         )
     return Results(table, record)
+
+
+def read_record(path: Path) -> dict[str, Any]:
+    """Reads a study's record. A file that is not one, or is of a newer format, is refused."""
+    try:
+        record = json.loads(path.read_bytes())
+        version = record["format_version"]
+        if version > FORMAT_VERSION:
+            raise DpshiftError(f"{path} has format version {version}; upgrade dpshift to read it")
+        return record | {field: record[field] for field in (*_RECORD_FIELDS, "rows")}
+    except (json.JSONDecodeError, UnicodeError, KeyError, TypeError) as error:
+        raise DpshiftError(
+            f"{path} is not a study's record ({error!r}); restore it, or use another folder"
+        ) from error
 
 
 def _parse_table(raw: bytes, version: int) -> pd.DataFrame:

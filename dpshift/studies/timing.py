@@ -26,13 +26,15 @@ _SCORED_ROWS = 512
 
 
 class _EnoughError(Exception):
+    """Stops work that has been timed for long enough."""
+
     pass
 
 
 def seconds(runs: Sequence[PlannedRun], stack_size: int | None = None) -> float:
-    """On one device and of all planned epochs, so early stopping shortens it.
+    """Estimates the time that `runs` take on one device.
 
-    Pretrained features are left out.
+    It counts all planned epochs, so early stopping shortens it. Pretrained features are left out.
     """
     networks = [run.source for run in runs if isinstance(run.source, ShiftRun)]
     others = [run for run in runs if not isinstance(run.source, ShiftRun)]
@@ -47,8 +49,8 @@ def seconds(runs: Sequence[PlannedRun], stack_size: int | None = None) -> float:
         kind = (is_clipped, run.options.get("multiplicity"), timed, len(numbers))
         if kind not in step_seconds:
             start = monotonic()
-            rehearsal = _rehearsal(run, timed, 10**6)
-            step_seconds[kind] = _step_seconds(rehearsal, len(numbers), stack_size)
+            short = _stripped(run, timed, 10**6)
+            step_seconds[kind] = _step_seconds(short, len(numbers), stack_size)
             total += monotonic() - start  # nearly all of it compilation
         total += len(numbers) * run.plan.steps * step_seconds[kind] * batch / timed
     if networks:
@@ -68,7 +70,8 @@ def _without_features(split: Split) -> Split:
     return split.with_inputs(np.zeros(split.x.shape, split.x.dtype)) if is_features else split
 
 
-def _rehearsal(run: ShiftRun, batch: float, steps: int) -> ShiftRun:
+def _stripped(run: ShiftRun, batch: float, steps: int) -> ShiftRun:
+    """The run with this batch size and length, and with no validation, checkpoints or features."""
     dataset = dataclasses.replace(run.scenario.dataset, validation=None).changed(_without_features)
     config = run.config.copy_and_resolve_references()
     config.train.update(patience=0, checkpoints=0)
@@ -77,7 +80,7 @@ def _rehearsal(run: ShiftRun, batch: float, steps: int) -> ShiftRun:
         config=config,
         scenario=dataclasses.replace(run.scenario, dataset=dataset),
         point=run.point._replace(
-            twin=dataclasses.replace(run.point.twin, batch_size=batch, steps=steps)
+            nominal_plan=dataclasses.replace(run.point.nominal_plan, batch_size=batch, steps=steps)
         ),
     )
 
@@ -98,7 +101,7 @@ def _timed(work: Callable[[Callable[[float], None]], Any]) -> float:
 
 
 def _step_seconds(run: ShiftRun, count: int, stack_size: int | None) -> float:
-    """For each of `count` such runs, in the stack that they would share."""
+    """The seconds a step takes for each of `count` such runs, when they are stacked."""
     stack = Stack(run.job(), run.optimizer, run.stacked)
     stack.open(min(stack_size or stack.width_for(count), count))
     for seat in range(stack.width):
@@ -117,6 +120,7 @@ def _step_seconds(run: ShiftRun, count: int, stack_size: int | None) -> float:
 
 
 def _other_seconds(runs: Sequence[PlannedRun], networks: Sequence[ShiftRun]) -> float:
+    """The seconds for the runs that train no network, scaled up from timing a small one."""
     if any(run.config.features.model for run in networks[:1]):
         return 0.0  # a linear fit is brief, and timing one would compute every feature
     least = min(runs[-10:], key=lambda run: run.work)
@@ -125,8 +129,8 @@ def _other_seconds(runs: Sequence[PlannedRun], networks: Sequence[ShiftRun]) -> 
 
 
 def _row_seconds(run: ShiftRun) -> tuple[float, float]:
-    """To put one row through the model, and to read or make one shifted row."""
-    job = _rehearsal(run, run.plan.batch_size, 1).job()
+    """The seconds to put one row through the model, and to read or make one shifted row."""
+    job = _stripped(run, run.plan.batch_size, 1).job()
     trained = Trained(job.network, job.begin(run.stacked)[1], run.plan, ())
     tests = run.scenario.tests
     sample = _without_features(tests[len(tests) // 2].load()).x

@@ -1,4 +1,4 @@
-"""The settings that would have no effect on a study, each with the reason."""
+"""Finds the settings that would have no effect on a study, each with the reason."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -14,18 +14,21 @@ from dpshift.studies.shift.methods import LEVELS, METHODS, SETTINGS, TITLES, is_
 
 _SUBSETS = ("data.name", "data.seed", "data.train_examples", "data.test_examples")
 _TRAINED = ("model", "loss", "optimizer", "augment")
-_DIVIDED = ("waterbirds", "povertymap")
+_WITH_VALIDATION = ("waterbirds", "povertymap")
 _OFF_AT_ZERO = ("train.checkpoints", "train.patience")
 
 
 def find(
     given: Mapping[str, Any],
     config: ConfigDict,
-    own: CustomParts,
+    custom: CustomParts,
     planned: PlannedStudy,
     dataset: Dataset | None,
 ) -> dict[str, str]:
-    """Of the dotted settings that were `given`, and the parts. `dataset` is one from Python."""
+    """Maps each of the `given` settings and `custom` parts that nothing reads to the reason.
+
+    `given` has dotted names. `dataset` is the one that was given from Python, if any.
+    """
     values = configs.flatten(config)
     defaults = configs.flatten(configs.defaults_under(values))
     # A copy of the defaults names every setting, and only its changes were meant.
@@ -36,9 +39,9 @@ def find(
         if not (is_copy and values[name] == defaults[name])
         and (values[name] or name not in _OFF_AT_ZERO)
     ]
-    meant += [f"the {part} given from Python" for part in own.given()]
+    meant += [f"the {part} given from Python" for part in custom.given()]
     is_shift = STUDIES[config.study].section == "shift"
-    rules = _shift(config, own, planned) if is_shift else _margin(config)
+    rules = _shift(config, custom, planned) if is_shift else _margin(config)
     found: dict[str, str] = {}
     for names, reason in (*_inputs(config, dataset), *rules):
         sections = tuple(name for name in names if name.endswith("."))
@@ -55,11 +58,11 @@ def _inputs(config: ConfigDict, dataset: Dataset | None) -> Unused:
         yield ["features.size"], "features.model is not set"
     if dataset:  # a unit only names the persons
         yield _data_but(config, *_SUBSETS, "data.unit"), "the dataset is given from Python"
-    if dataset.validation if dataset else config.data.name in _DIVIDED:
+    if dataset.validation if dataset else config.data.name in _WITH_VALIDATION:
         yield ["train.validation_fraction"], "the dataset brings its own validation rows"
 
 
-def _shift(config: ConfigDict, own: CustomParts, planned: PlannedStudy) -> Unused:
+def _shift(config: ConfigDict, custom: CustomParts, planned: PlannedStudy) -> Unused:
     networks = [name for name in config.methods if name in METHODS]
     yield from _methods(config, networks)
     for name in corrections.DEFAULTS.keys() - config.corrections:
@@ -83,15 +86,15 @@ def _shift(config: ConfigDict, own: CustomParts, planned: PlannedStudy) -> Unuse
         "optimizer": ["train.momentum", "train.nesterov"],
         "augment": ["augmented.mirror"],
     }
-    for part in replaced.keys() & own.given():
+    for part in replaced.keys() & custom.given():
         yield replaced[part], f"the {part} is given from Python"
     shift = STUDIES[config.study].load()
-    if hasattr(shift, "unused_settings") and not own.shift:  # the user's may read any setting
+    if hasattr(shift, "unused_settings") and not custom.shift:  # the user's may read any setting
         yield from shift.unused_settings(planned.scenarios)
 
 
 def _methods(config: ConfigDict, networks: list[str]) -> Unused:
-    """A method's section also serves those that take their settings from it."""
+    """Sections of methods that do not run, except the settings that another method inherits."""
     read = {"erm.epochs"} if any(map(is_like_erm, networks)) else set()
     for method in networks:
         read |= {f"{grid.source(config, method, name)}.{name}" for name in (*SETTINGS, *LEVELS)}

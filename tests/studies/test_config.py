@@ -64,8 +64,8 @@ def test_the_appendix_s_presets_have_its_model_and_grid(name, model, private_poi
 def test_de_et_al_s_preset_has_their_steps_and_noise():
     preset = runpy.run_path(str(PRESETS[0].with_stem("cifar10_de")))["get_config"]().to_dict()
     (point,) = grid.points(config.resolve({"study": "covariate"} | preset), "augmented", 50_000, ())
-    assert (point.twin.steps, point.twin.batch_size) == (875, 4096)
-    assert 9 < point.twin.noise_multiplier < 10  # theirs is 10, by a looser accountant
+    assert (point.nominal_plan.steps, point.nominal_plan.batch_size) == (875, 4096)
+    assert 9 < point.nominal_plan.noise_multiplier < 10  # theirs is 10, by a looser accountant
 
 
 def test_features_bring_a_linear_model_whatever_the_dataset():

@@ -210,7 +210,7 @@ def test_runs_from_before_a_change_of_calibration_are_reported_with_the_rest(tmp
 )
 def test_a_part_that_really_changed_is_told_from_one_made_again(part, make, changes, tmp_path):
     def record(**options):
-        return plan.prepare(STUDY, tmp_path, own=CustomParts(**{part: make(**options)})).record
+        return plan.prepare(STUDY, tmp_path, custom=CustomParts(**{part: make(**options)})).record
 
     first = record()
     assert not fingerprints.difference(first, record())

@@ -97,7 +97,7 @@ def test_a_large_grid_stops_at_random_and_repeated_candidates_share_no_key():
     assert {run.point.trial.search.way for run in trials} == {"random stopping"}
     assert len({(run.seed, run.point.learning_rate) for run in trials}) < len(trials)
     assert len({jax.random.key_data(r.stacked.key).tobytes() for r in trials}) == len(trials)
-    assert len({run.point.twin.noise_multiplier for run in runs}) == 1  # the control's too
+    assert len({run.point.nominal_plan.noise_multiplier for run in runs}) == 1  # the control's too
 
 
 def validated(y, groups, units=None, classes="ab"):

@@ -88,7 +88,11 @@ def test_inherited_settings_and_untouched_defaults_pass():
     with warnings.catch_warnings(action="error", category=UserWarning):
         assert plan.prepare(whole, None).runs
         point = plan.prepare(settings(inherited), None).runs[0].source.point
-    assert (point.learning_rate, point.twin.clip_norm, point.twin.noise_multiplier) == (1, 2, 3)
+    assert (
+        point.learning_rate,
+        point.nominal_plan.clip_norm,
+        point.nominal_plan.noise_multiplier,
+    ) == (1, 2, 3)
     whole.sl.clip_norm = 2
     with pytest.warns(UserWarning, match=r"sl is not in methods: sl\.clip_norm$"):
         plan.prepare(whole, None)

@@ -27,7 +27,7 @@ _FIT_COST = 5  # about this many epochs of the training loop
 
 
 def plan_runs(scenario: Scenario, model: Model, config: ConfigDict, seed: int) -> list[PlannedRun]:
-    """One run for each epsilon. `model` is what the other methods train."""
+    """Plans one run for each epsilon. `model`, which the other methods train, must be linear."""
     if not isinstance(model, LogisticRegression | nn.Dense | nnx.Linear):
         raise DpshiftError(
             f"{MARGIN} is linear, and cannot be compared with {type(model).__name__}; set "

@@ -1,4 +1,4 @@
-"""Remedies that follow training. They read validation rows, and no training row."""
+"""Corrections: remedies applied after training. They read validation rows, and no training row."""
 
 from typing import Any
 
@@ -21,7 +21,7 @@ DEFAULTS = {"last_layer": {"penalty": 1.0, "kernel": ""}}
 
 
 def check(config: ConfigDict, dataset: Dataset, params: Any) -> None:
-    """`params` need only have the model's shapes."""
+    """Refuses corrections that cannot work on this data, or on parameters of these shapes."""
     for name in config.corrections:
         if name in METHODS:
             raise DpshiftError(f"{name} is a way to train; move it from corrections to methods")
@@ -44,7 +44,10 @@ def corrected(
     outputs: Outputs,
     trained: Trained | None = None,
 ) -> list[ScoredModel]:
-    """Each correction of one model. Only a network, `trained`, has a last layer."""
+    """Fits each of the config's corrections to a model, and returns the corrected models to score.
+
+    Last-layer retraining is left out unless the model is a network, given as `trained`.
+    """
     names = [name for name in config.corrections if trained or name != "last_layer"]
     if not names or (rows := dataset.validation) is None:
         return []

@@ -29,6 +29,7 @@ _GIVEN = "Models are tested on held-out rows, and on the dataset's own shifted t
 
 
 def scenarios(dataset: Dataset, config: ConfigDict) -> list[Scenario]:
+    """One scenario, tested on the dataset's own shifted sets or on generated corruptions."""
     kind = checks.one_of("shift.kind", config.shift.kind, ("auto", "generated", "given"))
     for name in config.shift.corruptions:
         checks.one_of("corruption", name, CORRUPTIONS)
@@ -41,8 +42,8 @@ def scenarios(dataset: Dataset, config: ConfigDict) -> list[Scenario]:
             about += " These are the released files of CIFAR-10-C."
     else:
         tests, about = _generated(dataset, config), _GENERATED
-        if stand_ins := [name for name in APPROXIMATED if name in config.shift.corruptions]:
-            about += f" Approximated: {', '.join(stand_ins)}."
+        if approximated := [name for name in APPROXIMATED if name in config.shift.corruptions]:
+            about += f" Approximated: {', '.join(approximated)}."
     return [Scenario(dataset, [unshifted(dataset), *tests], about=about)]
 
 
@@ -100,7 +101,7 @@ def _generated(dataset: Dataset, config: ConfigDict) -> list[ShiftedSet]:
 
 
 def _corrupted(made: TemporaryCache, test: Split, seed: int, name: str, severity: int) -> Split:
-    """Made in blocks when first read. A row is the same whichever others are read with it."""
+    """A corrupted test set, made in blocks on first use so that no row depends on what is read."""
     row_shape = test.x.shape[1:]
     size = min(lazy.block_rows(row_shape, np.float32), len(test))
 

@@ -1,7 +1,9 @@
-"""Tells whether a folder's study had the same model, loss and other parts that no setting holds.
+"""Fingerprints of the parts that were given from Python, which no setting describes.
 
-Each part is called by itself on fixed inputs. Its program's text would change with JAX's releases,
-and a run's results with dpshift's arithmetic. The numbers are stored, so the inputs must stay.
+They tell whether a folder's study had the same model, loss, optimiser, augmentation and shift. Each
+part is called by itself on fixed inputs: its compiled program would change with JAX's releases, and
+a run's results with dpshift's arithmetic. The numbers are stored in study folders, under "probes",
+so the inputs here must never change.
 """
 
 import collections
@@ -21,20 +23,22 @@ from dpshift.studies.shift.plan import checked_model
 from dpshift.studies.shift.run import ShiftRun
 from dpshift.training import network
 
-# By what was measured: a digest, or numbers that may differ by rounding.
-Probes = dict[str, str | list[float]]
+# For each thing that was measured: a digest, or numbers that may differ by rounding.
+Fingerprint = dict[str, str | list[float]]
 _ROWS, _VIEWS, _LABELS, _FIRST_STEPS = 16, 64, 256, 3
 _GRADIENT = "gradient norms"
-# Of gradients and parameters: an epsilon, a weight decay and a clip each show at one of them.
+# Sizes of gradients and parameters. Adam's epsilon, weight decay and clipping each show at one.
 _SCALES = np.array([[1e-7, 1], [1e-2, 1e3], [1, 1], [1e3, 1]], np.float32)
 
 
-def of(own: CustomParts, planned: PlannedStudy) -> dict[str, Probes]:
-    """By part. One that fails on the fixed inputs has none, and cannot be compared."""
+def of(custom: CustomParts, planned: PlannedStudy) -> dict[str, Fingerprint]:
+    """The fingerprint of each part. It is empty for one that fails on the fixed inputs."""
     runs = [run.source for run in planned.runs if isinstance(run.source, ShiftRun)]
-    found: dict[str, Probes] = {"features": {"weights": planned.weights}} if planned.weights else {}
+    found: dict[str, Fingerprint] = (
+        {"features": {"weights": planned.weights}} if planned.weights else {}
+    )
     ways = {"model": _model, "loss": _loss, "optimizer": _optimizer, "augment": _augment}
-    for part in own.given():
+    for part in custom.given():
         try:
             with jax.default_matmul_precision("highest"):
                 found[part] = _shift(planned.scenarios) if part == "shift" else ways[part](runs)
@@ -44,7 +48,7 @@ def of(own: CustomParts, planned: PlannedStudy) -> dict[str, Probes]:
 
 
 def difference(one: dict[str, Any], other: dict[str, Any]) -> str:
-    """The first part in which two records are not known to agree, if any."""
+    """The first part in which two studies' records are not known to agree, if any."""
     names = [record.get("own_parts") or {} for record in (one, other)]
     was, now = (record.get("probes", {}) for record in (one, other))
     for part in names[0] | names[1]:
@@ -68,7 +72,7 @@ def _agree(name: str, was: str | list[float], now: str | list[float]) -> bool:
 
 
 def _normal(seed: int, *shape: int) -> np.ndarray:
-    """NumPy promises never to change this generator."""
+    """Normal draws from the one generator that NumPy promises never to change."""
     return np.random.RandomState(seed).standard_normal(shape).astype(np.float32)
 
 
@@ -79,7 +83,7 @@ def _normal_like(seed: int, tree: Any) -> Any:
 
 
 def _summary(tree: Any) -> list[float]:
-    """The length of all its numbers as one vector, and three projections."""
+    """The norm of all a pytree's numbers as one vector, and three random projections of it."""
     leaves = [x for x in jax.tree.leaves(tree) if jnp.issubdtype(x.dtype, jnp.number)]
     flat = np.concatenate([np.asarray(leaf, float).ravel() for leaf in leaves])
     flat = np.nan_to_num(flat, nan=0.5, posinf=2, neginf=-2)
@@ -95,7 +99,8 @@ def _inputs(run: ShiftRun, count: int) -> jax.Array:
     return jnp.asarray(x[np.linspace(0, len(x) - 1, count).astype(int)])
 
 
-def _model(runs: Sequence[ShiftRun]) -> Probes:
+def _model(runs: Sequence[ShiftRun]) -> Fingerprint:
+    """Its initial parameters, and its outputs and gradient norms on a few training rows."""
     x = _inputs(runs[0], _ROWS)
     structure, variables = network.split(_key(), runs[0].model, x[:1])
     start = variables["params"]
@@ -126,9 +131,9 @@ def _norm(x: jax.Array) -> jax.Array:
     return jnp.linalg.norm(x.astype(jnp.float32).ravel())
 
 
-def _loss(runs: Sequence[ShiftRun]) -> Probes:
-    """At every class, or across the targets."""
-    dataset, loss = runs[0].scenario.dataset, runs[0].own.loss
+def _loss(runs: Sequence[ShiftRun]) -> Fingerprint:
+    """Its values and gradients at every class, or across the range of a regression's targets."""
+    dataset, loss = runs[0].scenario.dataset, runs[0].custom.loss
     assert loss
     labels = np.unique(np.concatenate([s.dataset.train.y for s in {run.scenario for run in runs}]))
     places = np.linspace(0, len(labels) - 1, max(_LABELS, 2 * len(dataset.class_names)))
@@ -144,23 +149,23 @@ def _loss(runs: Sequence[ShiftRun]) -> Probes:
     }
 
 
-def _augment(runs: Sequence[ShiftRun]) -> Probes:
-    augment, x = runs[0].own.augment, network.as_inputs(_inputs(runs[0], _VIEWS))
+def _augment(runs: Sequence[ShiftRun]) -> Fingerprint:
+    augment, x = runs[0].custom.augment, network.as_inputs(_inputs(runs[0], _VIEWS))
     assert augment
     return {"views": _summary(jax.jit(jax.vmap(augment))(jax.random.split(_key(), _VIEWS), x))}
 
 
-def _optimizer(runs: Sequence[ShiftRun]) -> Probes:
-    """A few steps on the model's shapes, and a schedule's whole length on a miniature of them."""
+def _optimizer(runs: Sequence[ShiftRun]) -> Fingerprint:
+    """Its first updates on the model's shapes, and all of a run's on a tiny copy of them."""
     first, lengths = runs[0], collections.defaultdict(set)
-    assert first.own.optimizer
+    assert first.custom.optimizer
     for run in runs:
         lengths[run.point.learning_rate].add(run.plan.steps)
-    shapes = checked_model(first.config, first.own, first.scenario.dataset)[1]
+    shapes = checked_model(first.config, first.custom, first.scenario.dataset)[1]
     small = jax.tree.map(lambda p: np.empty([min(n, 2) for n in p.shape], p.dtype), shapes)
-    found: Probes = {}
+    found: Fingerprint = {}
     for rate, steps in lengths.items():
-        optimizer = first.own.optimizer(rate)
+        optimizer = first.custom.optimizer(rate)
         for size, like, counts in (("whole", shapes, {_FIRST_STEPS}), ("small", small, steps)):
             for scale, updates in enumerate(_updates(optimizer, like, max(counts))):
                 name = f"rate {rate:g}, {size}, scale {scale}"
@@ -187,9 +192,9 @@ def _updates(optimizer: Any, like: Any, steps: int) -> list[np.ndarray]:
     return [np.asarray(follow(scales, *fixed)) for scales in _SCALES]
 
 
-def _shift(scenarios: Sequence[Scenario]) -> Probes:
-    """All the rows that it makes."""
-    found: Probes = {}
+def _shift(scenarios: Sequence[Scenario]) -> Fingerprint:
+    """A digest of all the rows that it makes."""
+    found: Fingerprint = {}
     for scenario in scenarios:
         loaded: Callable[[Any], str] = functools.cache(lambda load: _rows_digest(load()))
         tests = [

@@ -1,4 +1,4 @@
-"""The points of one method's grid: each noise level, with every combination of its settings."""
+"""A method's grid: each of its noise levels, with every combination of its hyperparameters."""
 
 import dataclasses
 import functools
@@ -20,18 +20,27 @@ _plan_for_epsilon = functools.lru_cache(maxsize=1024)(Plan.for_epsilon)
 
 
 class Trial(NamedTuple):
+    """A run's place in a private search."""
+
     number: int
     search: Search
 
 
 class GridPoint(NamedTuple):
-    """`twin` is the plan that the method is named after. Noise alone has no such guarantee.
+    """One method at one noise level, with one value of each hyperparameter.
 
-    Under private tuning it is a `trial` of a search.
+    Attributes:
+      method: its key in `METHODS`.
+      nominal_plan: the plan that the config describes. The noise-only control has DP-SGD's here,
+        but does not clip and has no guarantee; `plan` is what really runs.
+      learning_rate: of the optimiser.
+      weight_decay: 0 for none.
+      target_epsilon: the budget from which the noise was calibrated, or None if a sigma was given.
+      trial: its place in a search, under private tuning.
     """
 
     method: str
-    twin: Plan
+    nominal_plan: Plan
     learning_rate: float
     weight_decay: float
     target_epsilon: float | None
@@ -39,34 +48,46 @@ class GridPoint(NamedTuple):
 
     @property
     def plan(self) -> Plan:
-        """The one that runs, and is accounted."""
+        """The plan that runs and is accounted."""
         if METHODS[self.method].is_clipped:
-            return self.twin
-        return dataclasses.replace(self.twin, noise_multiplier=0.0, clip_norm=math.inf)
+            return self.nominal_plan
+        return dataclasses.replace(self.nominal_plan, noise_multiplier=0.0, clip_norm=math.inf)
 
     @property
     def unclipped_noise(self) -> float:
-        """The deviation of the noise that goes on a mean gradient outside the plan."""
-        return (self.twin.noise_stddev - self.plan.noise_stddev) / self.twin.batch_size
+        """The standard deviation that the noise-only control adds to a mean gradient."""
+        return (
+            self.nominal_plan.noise_stddev - self.plan.noise_stddev
+        ) / self.nominal_plan.batch_size
 
     @property
     def level(self) -> tuple[float | None, float | None]:
-        """Settings compete within a method and a level: a target epsilon, or else a sigma."""
-        return self.target_epsilon, None if self.target_epsilon else self.twin.noise_multiplier
+        """Its noise level: a target epsilon and None, or None and a sigma."""
+        return (
+            self.target_epsilon,
+            None if self.target_epsilon else self.nominal_plan.noise_multiplier,
+        )
 
     @property
     def settings(self) -> dict[str, float]:
-        values = (self.learning_rate, self.twin.batch_size, self.twin.clip_norm, self.weight_decay)
+        """Its hyperparameters, under their names in the results table."""
+        values = (
+            self.learning_rate,
+            self.nominal_plan.batch_size,
+            self.nominal_plan.clip_norm,
+            self.weight_decay,
+        )
         return dict(zip(SETTINGS, map(float, values), strict=True))
 
 
 def size(config: ConfigDict, method: str) -> int:
-    """At least the number of its points, without making them."""
+    """An upper bound on the number of a method's points, found without calibrating any noise."""
     lengths = (max(len(_given(config, method, name)[1]), 1) for name in SETTINGS)
     return len(_levels(config, method)) * math.prod(lengths)
 
 
 def epochs(config: ConfigDict, method: str) -> float:
+    """The epochs that a method trains for: `erm.epochs` if that applies, or else `train.epochs`."""
     own = checks.number("erm.epochs", config.erm.epochs, at_least=0) * is_like_erm(method)
     return own or config.train.epochs
 
@@ -78,7 +99,15 @@ def points(
     group_sizes: tuple[float, ...],
     persons: Protected | None = None,
 ) -> list[GridPoint]:
-    """`group_sizes` is empty unless the method is balanced. Batches are of `persons`, if given."""
+    """Lists a method's grid, and calibrates the noise for each target epsilon.
+
+    Args:
+      config: the study's config.
+      method: a key of `METHODS`.
+      rows: the size of the training set.
+      group_sizes: the size of each group if the method is balanced, and otherwise empty.
+      persons: if given, batches are drawn and counted in persons.
+    """
     n = persons.units.count if persons else rows
     # No unit joins a batch twice, so the smallest group limits a balanced one.
     most = min(int(len(group_sizes) * min(group_sizes)), n) if group_sizes else n
@@ -116,7 +145,7 @@ def points(
 
 
 def slow_erm(points: Sequence[GridPoint]) -> list[GridPoint]:
-    """ERM at a much lower learning rate, unless the grid has one.
+    """One more point for ERM, at a much lower learning rate, unless the grid already has one.
 
     A fast run's first checkpoints swing about, and any smoother method would seem to beat them.
     """
@@ -128,7 +157,10 @@ def slow_erm(points: Sequence[GridPoint]) -> list[GridPoint]:
 
 
 def source(config: ConfigDict, method: str, name: str) -> str:
-    """The section from which a method takes a setting. The two levels go together."""
+    """The section of the config from which a method takes the setting `name`.
+
+    Noise multipliers and epsilons are inherited together, or not at all.
+    """
     names = LEVELS if name in LEVELS else [name]
     is_given = any(config[method].get(n, ()) != () for n in names)
     parent = METHODS[method].parents.get(name)
@@ -136,14 +168,14 @@ def source(config: ConfigDict, method: str, name: str) -> str:
 
 
 def _given(config: ConfigDict, method: str, name: str) -> tuple[str, tuple[Any, ...]]:
-    """A setting's values, and the section that they come from."""
+    """The section that a setting comes from, and its values."""
     method = source(config, method, name)
     values = config[method].get(name, ())
     return method, values if isinstance(values, tuple) else (values,)
 
 
 def _levels(config: ConfigDict, method: str) -> list[tuple[float, float | None]]:
-    """Pairs of a sigma and a target epsilon, of which one counts."""
+    """A method's noise levels, each as (sigma, None) or (0, target epsilon)."""
     if LEVELS[0] not in config[method]:
         return [(0.0, None)]
     method = source(config, method, LEVELS[0])

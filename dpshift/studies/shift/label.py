@@ -18,6 +18,7 @@ _ABOUT = (
 
 
 def scenarios(dataset: Dataset, config: ConfigDict) -> list[Scenario]:
+    """One scenario, tested on `shift.draws` random subsets of the test set at each severity."""
     if dataset.is_regression:
         raise DpshiftError(f"{dataset} has no classes to put out of balance; use another study")
     draws = checks.integer("shift.draws", config.shift.draws, at_least=1, at_most=1000)

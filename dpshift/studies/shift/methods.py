@@ -1,4 +1,4 @@
-"""The training methods, and what their sections of a config hold."""
+"""The training methods that a shift study compares, and the groups that some of them balance."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -17,27 +17,34 @@ class Numbers(tuple[float, ...]):
     """Marks a default as a list of floats that may be empty."""
 
 
+# The two ways to give a method's noise levels.
 LEVELS = ("noise_multipliers", "epsilons")
 # In a config, each takes one value or a list to choose from.
 SETTINGS = ["learning_rate", "batch_size", "clip_norm", "weight_decay"]
 
 
 class TrainingMethod(NamedTuple):
-    """One way to train.
+    """One way to train a network, and its section of the config.
 
     Attributes:
-      role: "baseline", "private", "control" (a part of DP-SGD, or a rival) or "reference" (a
+      title: its name in reports.
+      role: "baseline", "private", "control" (a part of DP-SGD, or a rival to it) or "reference" (a
         remedy that is not private).
-      parents: by setting, the method whose value it takes unless its own section gives one.
-      own: the defaults of its other settings.
+      parents: for each hyperparameter, the method whose value it inherits unless its own section
+        gives one.
+      defaults: its further settings, with their default values.
+      is_clipped: whether it runs DP-SGD's clipping and noise. Only then can its epsilon be finite.
       is_balanced: whether every group fills an equal share of a batch.
-      options: further arguments of `train`, from its section and the dataset.
+      options: from its section of the config and the dataset, further keyword arguments of `train`,
+        such as `loss` or `augment`. Epsilon does not cover what this reads of the rows.
+      note: a sentence that the report prints wherever the method ran.
+      not_covered: a sentence on what it reads outside its epsilon, for the report.
     """
 
     title: str
     role: str
     parents: dict[str, str]
-    own: dict[str, Any] = {}  # noqa: RUF012
+    defaults: dict[str, Any] = {}  # noqa: RUF012
     is_clipped: bool = False
     is_balanced: bool = False
     options: Callable[[ConfigDict, Dataset], dict[str, Any]] = lambda *_: {}
@@ -46,12 +53,13 @@ class TrainingMethod(NamedTuple):
 
     @property
     def is_by_person(self) -> bool:
-        """Whether it draws persons where a study protects them, as DP-SGD and its parts do."""
+        """Whether it samples persons where a study protects them, as DP-SGD and its controls do."""
         return self.is_clipped or "clip_norm" in self.parents
 
     @property
     def section(self) -> dict[str, Any]:
-        return dict.fromkeys(self.parents, Numbers()) | self.own
+        """Its default section of the config, in which an inherited hyperparameter is empty."""
+        return dict.fromkeys(self.parents, Numbers()) | self.defaults
 
 
 def _group_dro(section: ConfigDict, dataset: Dataset) -> dict[str, Any]:
@@ -71,18 +79,20 @@ def _augmented(section: ConfigDict, dataset: Dataset) -> dict[str, Any]:
     }
 
 
+# Usual values of `parents`.
 _LIKE_ERM = dict.fromkeys(("learning_rate", "batch_size"), "erm")
-_CLIPPED_LIKE_SL = dict.fromkeys(("learning_rate", "batch_size", "clip_norm"), "sl")
-_LIKE_SL = _CLIPPED_LIKE_SL | dict.fromkeys(LEVELS, "sl")
+_CLIPPED_LIKE_DP_SGD = dict.fromkeys(("learning_rate", "batch_size", "clip_norm"), "sl")
+_LIKE_DP_SGD = _CLIPPED_LIKE_DP_SGD | dict.fromkeys(LEVELS, "sl")
+# A title is part of the names of an unfinished study's files, so changing one repeats those runs.
 METHODS = {
     "erm": TrainingMethod("ERM", "baseline", {}),
     "sl": TrainingMethod("SL", "private", {}, is_clipped=True),
-    "clip_only": TrainingMethod("Clipping only", "control", _CLIPPED_LIKE_SL, is_clipped=True),
-    # Its gradients are ERM's, for which SL's learning rate would be far too large.
+    "clip_only": TrainingMethod("Clipping only", "control", _CLIPPED_LIKE_DP_SGD, is_clipped=True),
+    # Its gradients are ERM's, for which DP-SGD's learning rate would be far too large.
     "noise_only": TrainingMethod(
         "Noise only",
         "control",
-        _LIKE_SL | {"learning_rate": "erm"},
+        _LIKE_DP_SGD | {"learning_rate": "erm"},
         note="Noise only adds DP-SGD's noise to unclipped gradients, which gives no privacy.",
     ),
     "weight_decay": TrainingMethod(
@@ -91,7 +101,7 @@ METHODS = {
     "dp_is_sgd": TrainingMethod(
         "DP-IS-SGD",
         "private",
-        _LIKE_SL,
+        _LIKE_DP_SGD,
         is_clipped=True,
         is_balanced=True,
         not_covered="DP-IS-SGD is accounted at its smallest group's sampling rate. It reads the "
@@ -100,7 +110,7 @@ METHODS = {
     "augmented": TrainingMethod(
         "Augmented SL",
         "private",
-        _LIKE_SL,
+        _LIKE_DP_SGD,
         {"multiplicity": 4, "averaging": 0.99, "mirror": True},
         is_clipped=True,
         options=_augmented,
@@ -120,12 +130,13 @@ TITLES = {name: method.title for name, method in METHODS.items()} | {MARGIN: "Ad
 
 
 def is_like_erm(method: str) -> bool:
-    """Whether it is ERM or takes ERM's batch size, and so `erm.epochs` too."""
+    """Whether a method is ERM or inherits ERM's batch size, and so runs for `erm.epochs` too."""
     parents = METHODS[method].parents if method in METHODS else {}
     return "erm" in (method, parents.get("batch_size"))
 
 
 def name_at(method: str, target_epsilon: float | None, sigma: float | None) -> str:
+    """A method's title at one noise level, such as "DP-IS-SGD, sigma 1.5"."""
     if target_epsilon and method != MARGIN:
         aim = "as for" if method == "noise_only" else "target"
         return f"{TITLES[method]}, {aim} epsilon {target_epsilon:g}"
@@ -134,7 +145,10 @@ def name_at(method: str, target_epsilon: float | None, sigma: float | None) -> s
 
 
 def balance_groups(dataset: Dataset, split: Split) -> np.ndarray:
-    """Numbered from 0 with no gap. Of several ways of grouping, the first counts."""
+    """The group in which each row is balanced, or its class if there are no groups.
+
+    They are numbered from 0 with no gap. Of several ways of grouping, the first counts.
+    """
     if split.groups is None and dataset.is_regression:
         raise DpshiftError(f"{dataset} has no groups or classes to balance; set data.groups")
     numbers = split.y if split.groups is None else split.groups.reshape(len(split), -1)[:, 0]
@@ -144,7 +158,10 @@ def balance_groups(dataset: Dataset, split: Split) -> np.ndarray:
 
 
 def balance_group_sizes(dataset: Dataset, persons: Units | None = None) -> tuple[float, ...]:
-    """In rows, or in `persons`, each of whom counts in a group by the share of their rows."""
+    """The size of each such group in the training set.
+
+    With `persons` it counts persons, each of whom is in a group by the share of their rows there.
+    """
     numbers = balance_groups(dataset, dataset.train)
     if persons is None:
         return tuple(np.bincount(numbers).tolist())
@@ -152,7 +169,7 @@ def balance_group_sizes(dataset: Dataset, persons: Units | None = None) -> tuple
 
 
 def with_equal_groups(rng: np.random.Generator, dataset: Dataset, split: Split) -> Split:
-    """About as many rows, with small groups repeated and large ones thinned."""
+    """Resamples a split to about the same size, repeating small groups and thinning others."""
     numbers = balance_groups(dataset, split)
     members = [rng.permutation(np.flatnonzero(numbers == cell)) for cell in np.unique(numbers)]
     kept = [np.resize(rows, len(split) // len(members)) for rows in members]

@@ -1,4 +1,4 @@
-"""One run of a shift study: what it trains, and the rows that it measures."""
+"""One run of a shift study: its optimiser, what it trains, and the rows that it measures."""
 
 import dataclasses
 import functools
@@ -32,34 +32,42 @@ Builder = Callable[[float], optax.GradientTransformation]
 
 @dataclasses.dataclass(frozen=True)
 class OptimizerFactory:
-    """With a `fixed_rate`, only runs of that learning rate share a stack."""
+    """Builds a run's optimiser from the hyperparameters in which the runs of a stack may differ.
+
+    Attributes:
+      momentum: of the default optimiser, SGD.
+      nesterov: whether that momentum is Nesterov's.
+      custom: the user's function from a learning rate to an optimiser, in place of SGD.
+      fixed_rate: set if `custom` needs a plain number, so that only runs of this rate are stacked.
+    """
 
     momentum: float
     nesterov: bool
-    own: Builder | None = dataclasses.field(hash=False)
+    custom: Builder | None = dataclasses.field(hash=False)
     fixed_rate: float | None = None
 
     def __call__(
         self, learning_rate: Any, weight_decay: Any = None, noise: Any = None
     ) -> optax.GradientTransformation:
-        """`noise` is a key and a deviation, for the control without clipping."""
+        """`noise` is a key and a standard deviation, for the noise-only control."""
         sgd = functools.partial(optax.sgd, momentum=self.momentum, nesterov=self.nesterov)
-        optimizer = (self.own or sgd)(self.fixed_rate or learning_rate)
+        optimizer = (self.custom or sgd)(self.fixed_rate or learning_rate)
         if weight_decay is not None:
             optimizer = optax.chain(optax.add_decayed_weights(weight_decay), optimizer)
         return optimizer if noise is None else _after_noise(noise[0], noise[1], optimizer)
 
 
-def optimizer_factory(config: ConfigDict, own: Builder | None, rate: float) -> OptimizerFactory:
-    if own and not callable(own):
+def optimizer_factory(config: ConfigDict, custom: Builder | None, rate: float) -> OptimizerFactory:
+    """The factory for the runs whose learning rate is `rate`."""
+    if custom and not callable(custom):
         raise DpshiftError("optimizer must be a function of the learning rate, such as optax.adam")
-    fixed_rate = rate if own and not _takes_a_traced_rate(own) else None
-    return OptimizerFactory(config.train.momentum, config.train.nesterov, own, fixed_rate)
+    fixed_rate = rate if custom and not _takes_a_traced_rate(custom) else None
+    return OptimizerFactory(config.train.momentum, config.train.nesterov, custom, fixed_rate)
 
 
-def _takes_a_traced_rate(own: Builder) -> bool:
+def _takes_a_traced_rate(custom: Builder) -> bool:
     def one_update(rate: Any, params: jax.Array) -> Any:
-        optimizer = own(rate)
+        optimizer = custom(rate)
         return optimizer.update(params, optimizer.init(params), params)
 
     try:
@@ -72,7 +80,7 @@ def _takes_a_traced_rate(own: Builder) -> bool:
 def _after_noise(
     key: jax.Array, stddev: float, optimizer: optax.GradientTransformation
 ) -> optax.GradientTransformation:
-    """It gives no privacy, so no plan allows it."""
+    """Adds noise to the unclipped gradient. That gives no privacy, so it is no part of any plan."""
 
     def update(
         grads: optax.Updates, key: jax.Array, params: optax.Params | None = None
@@ -83,23 +91,18 @@ def _after_noise(
     return optax.chain(optax.GradientTransformation(lambda _: key, update), optimizer)
 
 
-@functools.lru_cache(maxsize=256)
-def _privacy_columns(plan: Plan) -> Row:
-    return plan.guarantee().as_record() | {
-        "tv_add_remove": plan.total_variation(),
-        "tv_replace_one": plan.total_variation(relation="replace-one"),
-    }
-
-
 @dataclasses.dataclass(frozen=True)
 class ShiftRun:
-    """With `is_slow` it is an ERM run that only adds checkpoints, and competes with no other.
+    """One network to train and score: a grid point of one method, on one scenario, with one seed.
 
-    A trial of a private search is scored by `verdict_metric`.
+    Attributes:
+      is_slow: whether it is the extra ERM run at a low learning rate, which only adds checkpoints
+        and is never selected.
+      verdict_metric: the score of a trial in a private search.
     """
 
     config: ConfigDict
-    own: CustomParts
+    custom: CustomParts
     scenario: Scenario
     model: Model
     optimizer: OptimizerFactory
@@ -110,22 +113,25 @@ class ShiftRun:
 
     @property
     def plan(self) -> Plan:
+        """The plan that it trains by and is accounted by."""
         return self.point.plan
 
     @property
     def name(self) -> str:
+        """Its method and noise level, in words."""
         return "Slow ERM" if self.is_slow else name_at(self.point.method, *self.point.level)
 
     @property
     def label(self) -> str:
+        """Its scenario, name and seed, in words."""
         return f"{self.scenario.name}, {self.name}, seed {self.seed}"
 
     @functools.cached_property
     def options(self) -> dict[str, Any]:
-        """The method's arguments of `train`. The user's own augmentation comes first."""
+        """The method's further arguments of `train`. The user's augmentation replaces its own."""
         name = self.point.method
         options = METHODS[name].options(self.config[name], self.scenario.dataset)
-        options["augment"] = self.own.augment or options.get("augment")
+        options["augment"] = self.custom.augment or options.get("augment")
         if "multiplicity" in options and not options["augment"]:
             raise DpshiftError(
                 f"{name} moves and mirrors images, and these inputs are none; pass your own "
@@ -135,7 +141,7 @@ class ShiftRun:
 
     @property
     def checkpoint_steps(self) -> list[int]:
-        """ERM's alone: before training, then evenly spaced in the logarithm of the step."""
+        """The steps at which ERM is also scored: 0, then evenly spaced on a log scale."""
         if self.point.method != "erm" or not self.config.train.checkpoints:
             return []
         steps = np.geomspace(1, self.plan.steps, self.config.train.checkpoints)
@@ -143,23 +149,30 @@ class ShiftRun:
 
     @property
     def patience(self) -> int | None:
-        """Early stopping would read the validation rows outside a private search's budget."""
+        """None for a private trial, whose budget does not cover early stopping."""
         return None if self.point.trial else self.config.train.patience or None
 
     @property
     def models_scored(self) -> int:
+        """How many models go through the test sets: its own, checkpoints and a retrained one."""
         return 1 + len(self.checkpoint_steps) + ("last_layer" in self.config.corrections)
 
     @property
     def training_work(self) -> float:
+        """The expected number of examples whose gradient it computes."""
         rows = self.plan.batch_size * (len(self.scenario.dataset.train) / self.plan.num_examples)
         return self.plan.steps * rows * self.options.get("multiplicity", 1)
 
     @property
     def work(self) -> float:
+        """The cost of training and scoring, in the same units."""
         return self.training_work + scoring.scoring_work(self.scenario, self.models_scored)
 
     def measure(self, trained: Trained, on_share: Callable[[float], None]) -> list[Row]:
+        """Scores the trained model, its corrections and its checkpoints, and returns the rows.
+
+        `on_share` is called with the share of the whole run's work that is done.
+        """
         training, dataset = self.training_work / self.work, self.scenario.dataset
         variant = "slow" if self.is_slow else "checkpoint"
         models = [
@@ -186,7 +199,7 @@ class ShiftRun:
             "method": self.point.method,
             "seed": self.seed,
             "scenario": self.scenario.name,
-            "noise_multiplier": self.point.twin.noise_multiplier,
+            "noise_multiplier": self.point.nominal_plan.noise_multiplier,
             "target_epsilon": self.point.target_epsilon,
         }
         if trial := self.point.trial:
@@ -207,14 +220,20 @@ class ShiftRun:
         return {"split": "validation", "metric": metrics.NOISY_SCORE, "value": value}
 
     def _key(self, *purpose: str) -> jax.Array:
-        """Runs of one seed start alike, but share neither batches nor noise."""
+        """A key of this run's own, so that no two runs share batches or noise."""
         settings = filter(None, (*self.point.settings.values(), self.point.target_epsilon))
-        run = (self.seed, self.scenario.name, self.point.method, self.point.twin.noise_multiplier)
+        run = (
+            self.seed,
+            self.scenario.name,
+            self.point.method,
+            self.point.nominal_plan.noise_multiplier,
+        )
         trial = [f"trial {self.point.trial.number}"] if self.point.trial else []
         return key_for(*run, *settings, *trial, *purpose)
 
     @functools.cached_property
     def stacked(self) -> StackedRun:
+        """What sets it apart within a stack. Runs of one seed start from the same parameters."""
         settings: dict[str, Any] = {"learning_rate": self.point.learning_rate}
         if self.point.weight_decay:
             settings["weight_decay"] = self.point.weight_decay
@@ -225,12 +244,13 @@ class ShiftRun:
 
     @property
     def kind(self) -> tuple[Any, ...]:
-        """Runs of one kind have the same `job`, and can share a stack."""
+        """Runs for which this is equal have the same `job`, and can share a stack."""
         has_own_validation = self.plan.group_sizes and self.patience
         seed = self.seed if has_own_validation else None
         return self.scenario, self.point.method, self.optimizer, seed, self.stacked.kind
 
     def job(self, devices: Sequence[jax.Device] | None = None) -> Problem:
+        """The model, data and options that it shares with the other runs of its stack."""
         dataset, groups, patience = self.scenario.dataset, None, self.patience
         validation = dataset.validation if patience else None
         if self.plan.group_sizes:
@@ -250,5 +270,13 @@ class ShiftRun:
             patience=patience,
             precision=self.config.train.precision,
             devices=devices,
-            **{"loss": self.own.loss or usual_loss} | self.options,
+            **{"loss": self.custom.loss or usual_loss} | self.options,
         )
+
+
+@functools.lru_cache(maxsize=256)
+def _privacy_columns(plan: Plan) -> Row:
+    return plan.guarantee().as_record() | {
+        "tv_add_remove": plan.total_variation(),
+        "tv_replace_one": plan.total_variation(relation="replace-one"),
+    }

@@ -1,4 +1,4 @@
-"""Scores one run's models on everything that its scenario asks for."""
+"""Scores one run's models on the training, validation and test sets of its scenario."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -18,9 +18,13 @@ _FORWARD_COST = 0.25  # of scoring an example, where training on it costs 1
 
 
 class ScoredModel(NamedTuple):
-    """A run's own model, or a `variant` of it: a correction, or the checkpoint after `step`.
+    """A model to score: the run's own, or a variant of it.
 
-    `adjust` changes the outputs of a whole set, whose labels it never sees.
+    Attributes:
+      outputs: computes the model's outputs for some inputs.
+      variant: "" for the run's own model; else a correction's name, "checkpoint" or "slow".
+      adjust: changes the outputs of a whole set, whose labels it never sees.
+      step: the training step, if it is a checkpoint.
     """
 
     outputs: Outputs
@@ -35,6 +39,7 @@ def scored_rows(scenario: Scenario) -> int:
 
 
 def scoring_work(scenario: Scenario, models: int = 1) -> float:
+    """The cost of scoring that many `models`, where training on one example costs 1."""
     return _FORWARD_COST * models * scored_rows(scenario)
 
 
@@ -45,6 +50,11 @@ def score(
     config: ConfigDict,
     on_share: Callable[[float], None],
 ) -> list[Row]:
+    """Returns the rows of measurements of all `models`, of which the first is the run's own.
+
+    Checkpoints are not scored on the training rows or by single groups. `on_share` is called with
+    the share of the test sets that is done.
+    """
     dataset = scenario.dataset
     rows: list[Row] = []
     names = metrics.chosen_metrics(config.metrics, dataset, config.verdict_metric)
@@ -91,7 +101,7 @@ def score(
 
 
 def _all_outputs(models: Sequence[ScoredModel], x: Inputs) -> dict[Outputs, np.ndarray]:
-    """Rows that are made as they are read are made once for all models."""
+    """Every model's outputs, in one pass, so that lazy rows such as corruptions are made once."""
     parts: dict[Outputs, list[np.ndarray]] = {model.outputs: [] for model in models}
     for block in lazy.blocks(x) if isinstance(x, LazyRows) else [x]:
         for outputs, found in parts.items():

@@ -1,4 +1,4 @@
-"""Subpopulation shift: the groups are mixed otherwise in training than in the test."""
+"""Subpopulation shift: the groups have other shares in training than in the test set."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -32,6 +32,7 @@ _NATURAL = "Models are trained on the rows as they are, and scored on each group
 
 
 def scenarios(dataset: Dataset, config: ConfigDict) -> list[Scenario]:
+    """One scenario for each severity of a spurious attribute, or one for the data as it is."""
     kinds = {"stripes": _stripes, "resampled": _resampled, "natural": _natural}
     kind = checks.one_of("shift.kind", config.shift.kind, ["auto", *kinds])
     if kind == "auto":
@@ -66,7 +67,7 @@ def _by_severity(
     groups: Sequence[str],
     about: str,
 ) -> list[Scenario]:
-    """One training set for each severity, and one test set for them all."""
+    """Makes a training set for each severity with `skew`. All share the one `test` set."""
 
     def scenario(severity: int) -> Scenario:
         share = MINORITY_SHARES[severity]
@@ -130,7 +131,7 @@ def _cells(split: Split) -> np.ndarray:
 
 
 def _in_cells(dataset: Dataset) -> Dataset:
-    """With groups 2 * label + attribute, where the attribute mostly agrees with the label."""
+    """Renumbers the groups as 2 * label + attribute; the attribute mostly agrees with the label."""
     train, names = dataset.train, dataset.group_names
     is_flat = train.groups is not None and train.groups.ndim == 1
     if len(dataset.class_names) != 2 or len(names) not in (2, 4) or not is_flat:

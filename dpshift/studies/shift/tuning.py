@@ -1,4 +1,8 @@
-"""Private tuning: a private method's grid, as searches whose epsilon covers the choice too."""
+"""Private tuning: a private method's grid as one search, whose epsilon covers the choice too.
+
+The trials, the budget of their scores and the rule for the winner are those of `privacy.search`.
+Its loop is not used, since a study's trials are stacked, shared among workers and stored as rows.
+"""
 
 import collections
 import dataclasses
@@ -25,12 +29,12 @@ TUNINGS = ("free", "private")
 
 
 def trials(points: Sequence[GridPoint], seed: int) -> list[GridPoint]:
-    """`points`, with one search's trials in place of each private method's at each level."""
+    """Replaces each private method's grid, at each noise level, by the trials of a search."""
     contests = collections.defaultdict(list)
     for point in points:
         contests[point.method, point.level].append(point)
     searches = {
-        (method, level): _search(level[0], tuple(point.twin for point in rivals))
+        (method, level): _search(level[0], tuple(point.nominal_plan for point in rivals))
         for (method, level), rivals in contests.items()
         if METHODS[method].role == "private"
     }
@@ -39,7 +43,9 @@ def trials(points: Sequence[GridPoint], seed: int) -> list[GridPoint]:
         if search := searches.get((method, level)):
             drawn = search.trials(rng_for(seed, method, *level, "trials"))
             found += [
-                rivals[place]._replace(twin=search.plans[place], trial=Trial(number, search))
+                rivals[place]._replace(
+                    nominal_plan=search.plans[place], trial=Trial(number, search)
+                )
                 for number, place in enumerate(drawn)
             ]
         elif method == "noise_only" and (search := searches.get(("sl", level))):
@@ -55,15 +61,18 @@ def _search(target_epsilon: float | None, plans: tuple[Plan, ...]) -> Search:
 
 
 def _as_noisy_as(search: Search, control: GridPoint) -> GridPoint:
-    """A target for a whole search takes more noise than the same for one run."""
+    """Gives the noise-only control the search's noise, which is more than one run's would be."""
     for plan in search.plans:
-        if plan.batch_size == control.twin.batch_size:
-            twin = dataclasses.replace(control.twin, noise_multiplier=plan.noise_multiplier)
-            return control._replace(twin=twin)
+        if plan.batch_size == control.nominal_plan.batch_size:
+            nominal_plan = dataclasses.replace(
+                control.nominal_plan, noise_multiplier=plan.noise_multiplier
+            )
+            return control._replace(nominal_plan=nominal_plan)
     return control
 
 
 def check_noisy_score(config: ConfigDict, scenario: Scenario, score: str) -> None:
+    """Refuses a score or a dataset for which `measure_noisy_score` would have no guarantee."""
     dataset = scenario.dataset
     assert dataset.validation
     if metrics.base_of(score) == "calibration_error":
@@ -84,9 +93,10 @@ def measure_noisy_score(
     outputs: np.ndarray,
     mu: float,
 ) -> float:
-    """Of a model's `outputs` on the validation rows. It is mu-GDP, and higher is better.
+    """The private form of `score`, from a model's `outputs` on the validation rows.
 
-    A group or class that noise hides is left out; with none left the score is NaN.
+    It is `mu`-GDP for each protected unit, and higher is better. A group or class that the noise
+    hides is left out; with none left the score is NaN.
     """
     held, name = scenario.dataset.validation, metrics.base_of(score)
     assert held
@@ -117,7 +127,7 @@ def measure_noisy_score(
 
 
 def _merits(name: str, outputs: np.ndarray, y: np.ndarray) -> np.ndarray:
-    """An error has no bound, so regression is scored by one that falls with it."""
+    """A value from 0 to 1 for each row. An error has no bound, so regression uses 1 / (1 + e²)."""
     if name == "accuracy":
         return outputs.argmax(axis=1) == y
     return 1 / (1 + np.square(outputs[:, 0] - y))
