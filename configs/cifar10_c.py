@@ -1,9 +1,10 @@
-"""The appendix's covariate shift: the CIFAR-10 CNN on the released CIFAR-10-C.
+"""Covariate shift: the CIFAR-10 CNN on the released CIFAR-10-C.
 
 dpshift covariate --config configs/cifar10_c.py --data_dir DIR --out runs/cifar10_c
 
+The grid is that of "Limits of Algorithmic Stability for Distributional Generalization".
 1,944 runs of up to 100 epochs, which needs a GPU. Add `--dataset cifar10` to generate the
-corruptions instead. The appendix lists sigma 0.001 twice; the second is read as 0.01.
+corruptions instead. The paper lists sigma 0.001 twice; the second is read as 0.01.
 """
 
 from ml_collections import ConfigDict

@@ -1,7 +1,8 @@
-"""The appendix's COOS-7: ResNet-18, trained once for its four test sets.
+"""COOS-7: ResNet-18, trained once for its four test sets.
 
 dpshift covariate --config configs/coos7.py --data_dir DIR --out runs/coos7
 
+The grid is that of "Limits of Algorithmic Stability for Distributional Generalization".
 300 runs of up to 100 epochs, which needs a GPU.
 """
 

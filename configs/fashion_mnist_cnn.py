@@ -1,8 +1,9 @@
-"""The Fashion-MNIST CNN at the appendix's three noise levels, on a schedule for a CPU.
+"""The Fashion-MNIST CNN at three noise levels, on a schedule for a CPU.
 
 dpshift covariate --config configs/fashion_mnist_cnn.py --data_dir DIR --out runs/fashion_covariate
 
-About 55 minutes on one CPU core. Settings are fixed beforehand: SL's are Tramer and Boneh's.
+About 55 minutes on one CPU core. Settings are fixed beforehand: DP-SGD's are Tramer and Boneh's.
+The sigmas are from "Limits of Algorithmic Stability for Distributional Generalization".
 """
 
 from ml_collections import ConfigDict

@@ -1,7 +1,8 @@
-"""The appendix's label shift: the CIFAR-10 CNN on test sets with imbalanced classes.
+"""Label shift: the CIFAR-10 CNN on test sets with imbalanced classes.
 
 dpshift label --config configs/imbalanced_cifar.py --data_dir DIR --out runs/imbalanced_cifar
 
+The grid is that of "Limits of Algorithmic Stability for Distributional Generalization".
 1,944 runs of up to 100 epochs, which needs a GPU.
 """
 

@@ -1,7 +1,8 @@
-"""The appendix's MIMIC-III: logistic regression on tf-idf, with AUC by group.
+"""MIMIC-III: logistic regression on tf-idf, with AUC by group.
 
 dpshift subpopulation --config configs/mimic3.py --data_dir DIR --out runs/mimic3
 
+The grid is that of "Limits of Algorithmic Stability for Distributional Generalization".
 300 runs of up to 100 epochs, which a CPU can do.
 """
 

@@ -1,7 +1,8 @@
-"""The appendix's PovertyMap: ResNet-18 regression on five folds of countries.
+"""PovertyMap: ResNet-18 regression on five folds of countries.
 
 dpshift subpopulation --config configs/povertymap.py --data_dir DIR --out runs/povertymap
 
+The grid is that of "Limits of Algorithmic Stability for Distributional Generalization".
 1,500 runs of up to 100 epochs, which needs a GPU, and 32 GB for the cache.
 """
 

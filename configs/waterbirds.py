@@ -1,7 +1,8 @@
-"""The appendix's Waterbirds: logistic regression at five severities, and with no shift.
+"""Waterbirds: logistic regression at five severities, and with no shift.
 
 dpshift subpopulation --config configs/waterbirds.py --data_dir DIR --out runs/waterbirds
 
+The grid is that of "Limits of Algorithmic Stability for Distributional Generalization".
 1,800 runs on 460 images each. For frozen features in place of pixels, add
 `--config.features.model=timm/resnet18.a1_in1k`.
 """
