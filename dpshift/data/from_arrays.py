@@ -32,7 +32,7 @@ def load(path: Path, options: DataOptions) -> Dataset:
     def values(*names: str) -> np.ndarray:
         found = [_find(archive, role, part, names) for role, part in parts.items()]
         used.update(found)
-        pieces = [_column(archive, *pair) for pair in zip(found, sizes, strict=True)]
+        pieces = [archive.column(*pair) for pair in zip(found, sizes, strict=True)]
         with files.decoding(path):  # the splits' types may have nothing in common
             return np.concatenate(pieces)
 
@@ -121,33 +121,12 @@ def _find(archive: NpzFile, role: int, part: dict[str, str], names: tuple[str, .
 
 
 def _checked_sizes(archive: NpzFile, inputs: list[str]) -> list[int]:
-    headers = [archive.header(name) for name in inputs]
+    """Returns the number of rows in each split's inputs, which must have rows of one kind."""
+    headers = [archive.input_header(name) for name in inputs]
     for name, (shape, _, dtype) in zip(inputs, headers, strict=True):
-        if len(shape) < 2 or 0 in shape or dtype.kind not in "fiub":
-            raise DpshiftError(
-                f"{archive.path}: {name} is {dtype} of shape {shape}; save numbers shaped (rows, "
-                "...)"
-            )
         if (shape[1:], dtype == np.uint8) != (headers[0].shape[1:], headers[0].dtype == np.uint8):
             raise DpshiftError(
                 f"{archive.path}: the rows of {name} and {inputs[0]} differ in shape or type; save "
                 "them alike"
             )
-        if dtype == np.uint8 and len(shape) == 4 and shape[1] in (1, 3) and shape[3] > 4:
-            raise DpshiftError(
-                f"{archive.path}: {name} has shape {shape}, with channels first; save "
-                f"{name}.transpose(0, 2, 3, 1)"
-            )
     return [header.shape[0] for header in headers]
-
-
-def _column(archive: NpzFile, name: str, size: int) -> np.ndarray:
-    values = archive.read(name)
-    if values.shape not in ((size,), (size, 1)):
-        raise DpshiftError(
-            f"{archive.path}: {name} has shape {values.shape}; save one value for each of the "
-            f"{size:,} rows, with .argmax(1) if it is one-hot"
-        )
-    if values.dtype.kind == "V":
-        raise DpshiftError(f"{archive.path}: {name} holds records; save one of their fields")
-    return values.ravel()

@@ -19,7 +19,7 @@ from dpshift.data.benchmarks.mnist import read_idx
 from dpshift.data.readers import images
 from dpshift.data.readers.arrays import NpzFile, open_npy
 from dpshift.data.readers.delimited import Dialect, read_table
-from dpshift.data.readers.records import StreamedCsv
+from dpshift.data.readers.records import ExportedCsv
 from dpshift.data.readers.tables import JoinedTables
 
 ROWS = 20
@@ -95,7 +95,7 @@ def test_delimited_text_is_read_back(put, notes, delimiter, end, encoding, pack)
     path = put("t.csv", pack(as_csv([("id", "note"), *rows], delimiter, end).encode(encoding)))
     table = read_table(path, ["id", "note"], Dialect(quoting="standard"))
     assert list(zip(table.columns["id"], table.columns["note"], strict=True)) == rows
-    assert list(StreamedCsv(path, "id", "note")) == rows
+    assert list(ExportedCsv(path, "id", "note")) == rows
 
 
 @given(data=st.data(), form=st.sampled_from(["plain", "utf-16", "gzip"]))
@@ -108,7 +108,7 @@ def test_damaged_delimited_text(put, damaged, read_or_refused, data, form):
     with read_or_refused():
         assert np.isfinite(load_dataset(path, label="label").train.x).all()
     with read_or_refused():
-        assert all(len(row) == 2 for row in StreamedCsv(path, "label", "note"))
+        assert all(len(row) == 2 for row in ExportedCsv(path, "label", "note"))
 
 
 @given(st.lists(st.tuples(st.none() | CELL, st.none() | st.floats()), min_size=1, max_size=6))

@@ -1,5 +1,4 @@
 import collections
-import contextlib
 import csv
 import gzip
 import io
@@ -11,6 +10,7 @@ from hypothesis import strategies as st
 
 from dpshift.checks import DpshiftError
 from dpshift.data.readers.delimited import Dialect, read_table
+from dpshift.data.readers.records import ExportedCsv
 
 SHARED = Path(__file__).resolve().parents[3] / "shared/data"
 CLEAN = "note,label\ncafé,a\nplain,b\n"
@@ -95,15 +95,28 @@ def written(note):
 ROW = st.text('x,"\n', max_size=4).map(written) | st.text('x"', max_size=3).map("{},a\n".format)
 
 
-@settings(max_examples=400)
-@given(st.lists(ROW, min_size=2, max_size=4), st.integers(0, 3))
-def test_removing_a_row_leaves_the_others_as_they_were(read, rows, position):
-    position %= len(rows)
-    with contextlib.suppress(DpshiftError):
-        fewer = read("".join(["note,label\n", *rows[:position], *rows[position + 1 :]]))
-        every = read("".join(["note,label\n", *rows]))
+def test_removing_a_row_leaves_the_others_as_they_were(read):
+    """Either file may be refused, so the test also counts the pairs that it has compared."""
+    compared = []
+
+    @settings(max_examples=400)
+    @given(st.lists(ROW, min_size=2, max_size=4), st.integers(0, 3))
+    def compare(rows, position):
+        position %= len(rows)
+        try:
+            fewer = read("".join(["note,label\n", *rows[:position], *rows[position + 1 :]]))
+            every = read("".join(["note,label\n", *rows]))
+        except DpshiftError:
+            return
         assert len(every) == len(rows)
         assert every[:position] + every[position + 1 :] == fewer
+        compared.append(rows)
+
+    compare()
+    spanning = sum(any(row.count("\n") > 1 for row in rows) for rows in compared)
+    stray = sum(any(row.count('"') % 2 for row in rows) for rows in compared)
+    assert len(compared) >= 200
+    assert min(spanning, stray) >= 20
 
 
 @pytest.mark.parametrize(
@@ -153,3 +166,13 @@ def test_real_files_keep_every_row(name, width, counts):
     columns = (*map(str, range(width - 1)), "label")
     table = read_table(SHARED / name, ["label"], Dialect(columns=columns))
     assert collections.Counter(table.columns["label"]) == counts
+
+
+def test_an_export_keeps_a_cell_s_spaces_unless_its_header_is_padded(tmp_path):
+    (path := tmp_path / "t.csv").write_text("id,note\n1, a\n")
+    assert list(ExportedCsv(path, "note")) == [(" a",)]
+    path.write_text('id, note\n1, "a,b"\n2\n')
+    rows = iter(ExportedCsv(path, "note", "id", fix="restore it"))
+    assert next(rows) == ("a,b", "1")
+    with pytest.raises(DpshiftError, match=r"line 3 has 1 cells for 2 columns; restore it$"):
+        next(rows)

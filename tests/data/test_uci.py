@@ -43,7 +43,11 @@ def test_no_test_sentence_is_repeated_or_trained_on(tmp_path):
 
 @pytest.mark.parametrize(
     ("text", "message"),
-    [(None, "has no adult.data"), ("<html>\n", "damaged"), ("x, " * 14 + ">50K\n", "damaged")],
+    [
+        (None, "has no adult.data"),
+        ("<html>\n", "adult.data: line 1 has 1 cells for 15 columns"),
+        ("x, " * 14 + ">50K\n", "adult.data is damaged"),
+    ],
 )
 def test_a_missing_or_wrong_file_is_named(text, message, tmp_path):
     if text:

@@ -15,7 +15,7 @@ from dpshift.data.dataset import Dataset
 from dpshift.data.options import DataOptions
 from dpshift.data.readers import files
 from dpshift.data.readers.cells import fold, identity
-from dpshift.data.readers.records import StreamedCsv
+from dpshift.data.readers.records import ExportedCsv
 from dpshift.data.readers.tables import JoinedTables, TypedTable
 
 OPTIONS = {
@@ -76,13 +76,13 @@ def cohort(folder: Path) -> TypedTable:
 
 
 def _stays(folder: Path) -> list[Stay]:
-    people = StreamedCsv(find(folder, "PATIENTS"), "subject_id", "gender", "dob")
-    patients = {identity(person): (sex, people.time(born)) for person, sex, born in people}
+    people = ExportedCsv(find(folder, "PATIENTS"), "subject_id", "gender", "dob")
+    patients = {identity(person): (sex, _time(people, born)) for person, sex, born in people}
     outcome = ("hospital_expire_flag", "deathtime")
-    visits = StreamedCsv(find(folder, "ADMISSIONS"), "hadm_id", *outcome, "ethnicity", "insurance")
+    visits = ExportedCsv(find(folder, "ADMISSIONS"), "hadm_id", *outcome, "ethnicity", "insurance")
     admissions, deaths = {}, {}
     for admission, died, death, ethnicity, insurance in visits:
-        deaths[identity(admission)] = visits.time(death) if death.strip() else datetime.max
+        deaths[identity(admission)] = _time(visits, death) if death.strip() else datetime.max
         if identity(died) not in ("0", "1"):
             raise visits.error(f"has {died!r} as hospital_expire_flag, not 0 or 1")
         admissions[identity(admission)] = {
@@ -94,7 +94,7 @@ def _stays(folder: Path) -> list[Stay]:
         }
 
     stays = []
-    table = StreamedCsv(
+    table = ExportedCsv(
         find(folder, "ICUSTAYS"), "subject_id", "hadm_id", "intime", "outtime", "dbsource"
     )
     for person, admission, intime, outtime, system in table:
@@ -106,10 +106,10 @@ def _stays(folder: Path) -> list[Stay]:
             )
         if not (intime.strip() and outtime.strip()):
             continue
-        (sex, born), start = patients[person], table.time(intime)
+        (sex, born), start = patients[person], _time(table, intime)
         age = start.year - born.year - ((start.month, start.day) < (born.month, born.day))
         # A bed is often signed out hours after a death, which the notes would then give away.
-        end = min(table.time(outtime), deaths[admission])
+        end = min(_time(table, outtime), deaths[admission])
         if age >= _ADULT_YEARS and end - start > _WINDOW:
             cells = {"subject_id": person, "sex": sex, "dbsource": system}
             stays.append(Stay(admission, start, cells | admissions[admission]))
@@ -124,7 +124,7 @@ def _notes(path: Path, stays: list[Stay]) -> list[list[str]]:
     by_admission = collections.defaultdict(list)
     for stay, notes in zip(stays, kept, strict=True):
         by_admission[stay.admission].append((stay.start, notes))
-    table = StreamedCsv(
+    table = ExportedCsv(
         path, "hadm_id", "chartdate", "charttime", "category", "description", "iserror", "text"
     )
     for admission, date, time, category, description, is_error, text in table:
@@ -132,9 +132,16 @@ def _notes(path: Path, stays: list[Stay]) -> list[list[str]]:
         if not windows or identity(is_error) == "1" or "discharge" in fold(category + description):
             continue
         # A note with only a date counts if that whole day ends within the window.
-        earliest = table.time(time if time.strip() else date)
+        earliest = _time(table, time if time.strip() else date)
         latest = earliest if time.strip() else earliest + _DAY
         for start, notes in windows:
             if start <= latest <= start + _WINDOW:
                 notes.append(_REDACTED.sub(" ", text))
     return [sorted(notes) for notes in kept]
+
+
+def _time(table: ExportedCsv, cell: str) -> datetime:
+    try:
+        return datetime.fromisoformat(cell.strip()).replace(tzinfo=None)
+    except ValueError as error:
+        raise table.error(f"has {cell[:30]!r}, not a time like 2101-10-20 19:08:00") from error

@@ -1,10 +1,9 @@
 """Adult, Diabetes-130 and the sentiment sentences, as settings of the route for any table."""
 
 import bisect
-import io
 import re
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +15,7 @@ from dpshift.data.assembly import held_out
 from dpshift.data.dataset import Dataset, Split
 from dpshift.data.options import DataOptions
 from dpshift.data.readers import files
-from dpshift.data.readers.text import decoded_lines
+from dpshift.data.readers.delimited import read_table
 
 ADULT_COLUMNS = (
     *("age", "workclass", "fnlwgt", "education", "education-num", "marital-status", "occupation"),
@@ -120,7 +119,7 @@ def adult_features(folder: Path | None) -> Dataset:
     """The official split."""
 
     def read(path: Path) -> pd.DataFrame:
-        table = _read_csv(path, names=ADULT_COLUMNS, skipinitialspace=True, comment="|")
+        table = _read("adult", path)
         table["label"] = _labels(path, table.pop("income").str.rstrip("."), ">50K", "<=50K")
         return _with_numbers(path, table, _ADULT_BOUNDS)
 
@@ -132,14 +131,15 @@ def adult_features(folder: Path | None) -> Dataset:
 def diabetes_features(folder: Path | None, rng: np.random.Generator) -> Dataset:
     """Readmission within 30 days. A quarter of the patients, with all their stays, are the test."""
     (path,) = find("diabetes130", folder)
-    table, diagnoses = _read_csv(path), ["diag_1", "diag_2", "diag_3"]
-    spent = ["encounter_id", "patient_nbr", "readmitted"]
-    if missing := [name for name in (*spent, *diagnoses, *_DIABETES_BOUNDS) if name not in table]:
-        raise files.damaged(path, f"no column {missing[0]}")
+    diagnoses, not_inputs = (
+        ["diag_1", "diag_2", "diag_3"],
+        ["encounter_id", "patient_nbr", "readmitted"],
+    )
+    table = _read("diabetes130", path, *not_inputs, *diagnoses, *_DIABETES_BOUNDS)
     table["label"] = _labels(path, table.readmitted, "<30", ">30", "NO")
     table[diagnoses] = table[diagnoses].map(_chapter)
     is_test = held_out(rng, table.patient_nbr.to_numpy(str), _TEST_SHARE)
-    table = _with_numbers(path, table.drop(columns=spent), _DIABETES_BOUNDS)
+    table = _with_numbers(path, table.drop(columns=not_inputs), _DIABETES_BOUNDS)
     # Twenty drugs that are mostly "No" would otherwise fill most of every row's length.
     table = table.mask(table.isin(["No", "None"]))
     splits = _encoded(table[~is_test], table[is_test], _DIABETES_BOUNDS, _DIABETES_LEAST_SHARE)
@@ -150,11 +150,10 @@ def sentiment_features(folder: Path | None, rng: np.random.Generator) -> Dataset
     """Hashed words. A quarter of the distinct sentences are the test, each of them once."""
     sentences, labels = [], []
     for path in find("sentiment", folder):
-        # Sentences hold stray quotes and U+0085, so neither a CSV reader nor splitlines will do.
-        lines = map(str.lower, decoded_lines(files.read_bytes(path)))
-        cells = [line.rstrip().rpartition("\t") for line in lines if line.strip()]
-        labels += list(_labels(path, pd.Series([cell[2] for cell in cells]), "1", "0"))
-        sentences += [" ".join(sorted(set(re.findall(r"[\w']+", cell[0])))) for cell in cells]
+        table = _read("sentiment", path)
+        labels += list(_labels(path, table.label, "1", "0"))
+        words = (set(re.findall(r"[\w']+", sentence.lower())) for sentence in table.sentence)
+        sentences += [" ".join(sorted(found)) for found in words]
     x = np.zeros((len(sentences), _WORD_BUCKETS), np.float32)
     for row, sentence in zip(x, sentences, strict=True):
         row[[zlib.crc32(word.encode()) % _WORD_BUCKETS for word in sentence.split()]] = 1
@@ -163,22 +162,15 @@ def sentiment_features(folder: Path | None, rng: np.random.Generator) -> Dataset
     return Dataset("sentiment", rows.take(~is_test), test, ("negative", "positive"))
 
 
-def _read_csv(path: Path, **options: object) -> pd.DataFrame:
-    raw = files.read_bytes(path)
-    return _parsed(
-        path, lambda: pd.read_csv(io.BytesIO(raw), dtype=str, na_filter=False, **options)
-    )
+def _read(name: str, path: Path, *wanted: str) -> pd.DataFrame:
+    """Reads one of a dataset's files as text without padding, in the layout of its preset."""
+    columns = read_table(path, wanted, DataOptions(**OPTIONS[name]).dialect).columns
+    return pd.DataFrame({key: list(map(str.strip, cells)) for key, cells in columns.items()})
 
 
 def _with_numbers(path: Path, table: pd.DataFrame, bounds: Bounds) -> pd.DataFrame:
-    return _parsed(path, lambda: table.astype(dict.fromkeys(bounds, float)))
-
-
-def _parsed(path: Path, parse: Callable[[], pd.DataFrame]) -> pd.DataFrame:
-    try:
-        return parse()
-    except ValueError as error:
-        raise files.damaged(path, str(error).strip().partition("\n")[0]) from error
+    with files.decoding(path):
+        return table.astype(dict.fromkeys(bounds, float))
 
 
 def _labels(path: Path, cells: pd.Series, positive: str, *negative: str) -> pd.Series:

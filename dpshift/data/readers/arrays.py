@@ -82,6 +82,32 @@ class NpzFile:
         with self._opened(name) as (_, header):
             return header
 
+    def input_header(self, name: str) -> ArrayHeader:
+        """Returns an array's header, after checking that a model could take its rows."""
+        shape, _, dtype = header = self.header(name)
+        if len(shape) < 2 or 0 in shape or dtype.kind not in "fiub":
+            raise DpshiftError(
+                f"{self.path}: {name} is {dtype} of shape {shape}; save numbers shaped (rows, ...)"
+            )
+        if dtype == np.uint8 and len(shape) == 4 and shape[1] in (1, 3) and shape[3] > 4:
+            raise DpshiftError(
+                f"{self.path}: {name} has shape {shape}, with channels first; save "
+                f"{name}.transpose(0, 2, 3, 1)"
+            )
+        return header
+
+    def column(self, name: str, count: int) -> np.ndarray:
+        """Reads an array with one value, such as a label or an id, for each of `count` rows."""
+        values = self.read(name)
+        if values.shape not in ((count,), (count, 1)):
+            raise DpshiftError(
+                f"{self.path}: {name} has shape {values.shape}; save one value for each of the "
+                f"{count:,} rows, with .argmax(1) if it is one-hot"
+            )
+        if values.dtype.kind == "V":
+            raise DpshiftError(f"{self.path}: {name} holds records; save one of their fields")
+        return values.ravel()
+
     def read(self, name: str) -> np.ndarray:
         with self._opened(name) as (file, (shape, is_fortran, dtype)):
             size = math.prod(shape) * dtype.itemsize
@@ -143,11 +169,7 @@ def open_npz(path: Path) -> NpzFile:
 def read_inputs(path: Path, wanted: np.dtype | None = None) -> Inputs:
     """Pixels or float32, unless whole numbers are `wanted`, as by a model of tokens."""
     archive = open_npz(path)
-    shape, _, dtype = archive.header(INPUTS)
-    if len(shape) < 2 or 0 in shape or dtype.kind not in "fiub":
-        raise DpshiftError(f"{path}: x is {dtype} {shape}; save numbers shaped (rows, ...)")
-    if dtype == np.uint8 and len(shape) == 4 and shape[1] in (1, 3) and shape[3] > 4:
-        raise DpshiftError(f"{path}: x has its channels first; save x.transpose(0, 2, 3, 1)")
+    shape, _, dtype = archive.input_header(INPUTS)
 
     def converted(block: np.ndarray) -> np.ndarray:
         if wanted is not None and wanted.kind == "i" and dtype.kind == "i":

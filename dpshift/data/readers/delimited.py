@@ -17,7 +17,6 @@ from dpshift.data.readers.cells import DATE_ORDERS, DECIMALS, fold
 from dpshift.data.readers.records import Row, RowReader
 from dpshift.data.readers.text import check_encoding, read_lines
 
-_DELIMITERS = "\t,;|"
 _MOST_TITLE_LINES, _MOST_HEADER_LINES = 100, 20
 
 
@@ -141,7 +140,7 @@ def read_table(
 
 def _check_size(path: Path, lines: Sequence[str], dialect: Dialect) -> None:
     """By counting delimiters, before any line is split."""
-    for delimiter in dialect.delimiter or _DELIMITERS:
+    for delimiter in dialect.delimiter or records.DELIMITERS:
         widths = [line.count(delimiter) + 1 for line in lines[:_MOST_TITLE_LINES]]
         limits.COLUMNS.check(path, max(widths))
         limits.CELLS.check(path, min(widths[-10:]) * len(lines), "has about")
@@ -197,7 +196,7 @@ def _possible_headers(lines: Sequence[str], dialect: Dialect) -> Iterator[_Heade
     for start, line in enumerate(lines[:_MOST_TITLE_LINES]):
         _, length = next(records.between_quotes(lines[start : start + _MOST_HEADER_LINES]))
         joined = "\n".join(lines[start : start + length])
-        for delimiter in dialect.delimiter or _DELIMITERS:
+        for delimiter in dialect.delimiter or records.DELIMITERS:
             whole = dialect.quoting != "none" and records.is_well_quoted(joined, delimiter)
             names = records.split(joined if whole else line, delimiter)
             yield _Header(

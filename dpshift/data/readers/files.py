@@ -2,6 +2,7 @@
 
 import contextlib
 import gzip
+import io
 import itertools
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
@@ -10,6 +11,7 @@ from pathlib import Path
 from dpshift import limits
 from dpshift.checks import DpshiftError
 
+GZIP_ERRORS = (gzip.BadGzipFile, EOFError, zlib.error)
 _BLOCK_BYTES = 2**20
 # Past this much, a packed file's whole size is projected from how well it has packed so far.
 _SAMPLE_BYTES = 64 * 2**20
@@ -53,6 +55,14 @@ def decoding(path: Path) -> Iterator[None]:
         raise damaged(path, str(error).strip().partition("\n")[0][:120]) from error
 
 
+def unpacked(raw: io.BufferedReader) -> io.BufferedReader | gzip.GzipFile:
+    """Returns `raw`, or its content if it is gzipped.
+
+    The first bytes decide, since a browser may unpack a download and keep its name.
+    """
+    return gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
+
+
 def read_bytes(path: Path) -> bytes:
     return b"".join(read_blocks(path))
 
@@ -65,14 +75,13 @@ def read_blocks(path: Path) -> Iterator[bytes]:
     stored, size = path.stat().st_size, 0  # a pipe has no size
     limits.FILE_BYTES.check(path, stored)
     with path.open("rb") as raw:
-        is_packed = raw.peek(2).startswith(b"\x1f\x8b")
-        file = gzip.GzipFile(fileobj=raw) if is_packed else raw
+        file = unpacked(raw)
         try:
             while block := file.read(_BLOCK_BYTES):
                 size += len(block)
                 limits.FILE_BYTES.check(path, size, "holds at least")
-                if is_packed and stored and size > _SAMPLE_BYTES:
+                if file is not raw and stored and size > _SAMPLE_BYTES:
                     limits.FILE_BYTES.check(path, size * stored // raw.tell(), "unpacks to about")
                 yield block
-        except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        except GZIP_ERRORS as error:
             raise damaged(path, error) from error

@@ -3,14 +3,10 @@
 import csv
 import dataclasses
 import functools
-import gzip
 import io
 import itertools
-import operator
 import re
-import zlib
 from collections.abc import Iterable, Iterator, Sequence
-from datetime import datetime
 from pathlib import Path
 from typing import IO
 
@@ -21,8 +17,10 @@ from dpshift.data.readers import files
 from dpshift.data.readers.cells import fold
 from dpshift.data.readers.text import decoded_lines, wide_encoding
 
+DELIMITERS = "\t,;|"
 QUOTINGS = ("auto", "standard", "none")
 Row = tuple[int, list[str]]  # the number of its first line, from 1, and its cells; none if blank
+_BLOCK = 2**16
 
 csv.field_size_limit(2**31 - 1)  # a clinical note can outgrow the default
 
@@ -145,44 +143,53 @@ class RowReader:
         return f"line {number} has {len(cells)} cells for {self.width} columns; {fix}"
 
 
-_DELIMITERS = ",;\t|"
-_BLOCK = 2**16
+class ExportedCsv:
+    """Streams a CSV file that a program wrote, such as a database's table or a study's results.
 
+    Iterating gives a tuple for each row that is not blank. The header must be the first line,
+    quotes must follow RFC 4180, and each row must be as long as the header.
 
-class StreamedCsv:
-    """Iterating gives each row's cells in the wanted columns, whose names are folded."""
+    Never read a release's rows this way. One stray quote can join the lines after it to its own
+    row, so one person's row could remove others'. `RowReader` rules that out, but has to see the
+    whole file first.
 
-    def __init__(self, path: Path, *wanted: str) -> None:
-        self.path, self._wanted, self.line = path, wanted, 0
+    Args:
+      path: the file, which may be gzipped.
+      *wanted: the columns to give, in this order, by their names in lower case.
+      fix: the advice with which an error ends.
+
+    Attributes:
+      line: the number of the last line that was read.
+    """
+
+    def __init__(self, path: Path, *wanted: str, fix: str = "get the original file again") -> None:
+        self.path, self._wanted, self._fix, self.line = path, wanted, fix, 0
         self._unended = 0  # characters that have been read since a row last ended
 
     def error(self, problem: str) -> DpshiftError:
-        return DpshiftError(f"{self.path}: line {self.line} {problem}; get the original file again")
-
-    def time(self, cell: str) -> datetime:
-        try:
-            return datetime.fromisoformat(cell.strip()).replace(tzinfo=None)
-        except ValueError as error:
-            raise self.error(f"has {cell[:30]!r}, not a time like 2101-10-20 19:08:00") from error
+        """Returns an error about the row that was read last."""
+        return DpshiftError(f"{self.path}: line {self.line} {problem}; {self._fix}")
 
     def __iter__(self) -> Iterator[tuple[str, ...]]:
-        status = ProgressLog(f"reading {self.path}", self.path.stat().st_size)
+        progress = ProgressLog(f"reading {self.path}", self.path.stat().st_size)
         with self.path.open("rb") as raw:
             try:
-                unpacked = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
+                content = files.unpacked(raw)
                 # Latin-1 keeps each byte as it is, and only finds the lines.
-                wide = wide_encoding(unpacked.peek(4))
-                with io.TextIOWrapper(unpacked, wide or "latin-1", newline="") as text:
+                wide = wide_encoding(content.peek(4))
+                with io.TextIOWrapper(content, wide or "latin-1", newline="") as text:
                     lines = itertools.chain.from_iterable(self._blocks(text, bool(wide)))
                     for count, cells in enumerate(self._rows(lines)):
                         if count % 4096 == 0:
-                            status.show(raw.tell())
+                            progress.show(raw.tell())
                         yield cells
-            except (EOFError, zlib.error, gzip.BadGzipFile, csv.Error, UnicodeError) as error:
-                raise files.damaged(self.path, f"after line {self.line}: {error}") from error
+            except (*files.GZIP_ERRORS, csv.Error, UnicodeError) as error:
+                raise DpshiftError(
+                    f"{self.path} is damaged after line {self.line} ({error}); {self._fix}"
+                ) from error
 
     def _blocks(self, text: IO[str], is_decoded: bool) -> Iterator[Iterable[str]]:
-        """Whole lines, up to one without end or a quoted cell without end."""
+        """Yields blocks of whole lines. Refuses a line or a quoted cell that does not end."""
         most = limits.LINE_BYTES.most
         while block := text.read(_BLOCK):
             rest = text.readline(most + 1)
@@ -196,19 +203,20 @@ class StreamedCsv:
 
     def _rows(self, lines: Iterator[str]) -> Iterator[tuple[str, ...]]:
         first = next(lines, "")
-        delimiter = max(_DELIMITERS, key=first.count)
+        delimiter = max(DELIMITERS, key=first.count)
         limits.COLUMNS.check(self.path, first.count(delimiter) + 1)
         header = [fold(name) for name in split(first.rstrip("\r\n"), delimiter)]
         if missing := [name for name in self._wanted if name not in header]:
             raise DpshiftError(
-                f"{self.path}: its first line names no column {missing[0]!r}; get the original "
-                "file again"
+                f"{self.path}: its first line names no column {missing[0]!r}; {self._fix}"
             )
-        chosen = operator.itemgetter(*map(header.index, self._wanted))
-        rows = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=True)
+        positions = [header.index(name) for name in self._wanted]
+        # A space that starts a cell is part of it, unless the header is padded too.
+        is_padded = f"{delimiter} " in first
+        rows = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=is_padded)
         for cells in rows:
             self.line, self._unended = rows.line_num + 1, 0
             if any(map(str.strip, cells)):
                 if len(cells) != len(header):
                     raise self.error(f"has {len(cells)} cells for {len(header)} columns")
-                yield chosen(cells)
+                yield tuple(map(cells.__getitem__, positions))
