@@ -1,39 +1,31 @@
 """`dpshift datasets`: what there is, what is present, and how to get the rest."""
 
-from collections.abc import Sequence
 from pathlib import Path
-
-from absl import flags
 
 from dpshift import checks
 from dpshift.checks import DpshiftError
-from dpshift.cli import arguments, report
+from dpshift.cli import report
+from dpshift.cli.arguments import Arguments, Command, Flag
 
 _USAGE = "datasets [--data_dir DIR] [--download NAME,...]"
-_OWN = (
+_NOTES = (
     "An installed dataset needs no --data_dir.\n"
     "--dataset also takes tfds:NAME, a CSV, Parquet or .npz file, or a folder of images.\n"
     "Each dataset has its own terms of use; third_party/README.md in the repository lists them."
 )
+_FLAGS = (
+    Flag("data_dir", "where datasets are kept (default $DPSHIFT_DATA, or ~/dpshift_data)"),
+    Flag("download", "datasets to fetch, by name or as tfds:NAME", "list"),
+)
 
 
-def run(command: str, argv: Sequence[str]) -> None:
-    values = flags.FlagValues()
-    about = "where datasets are kept (default $DPSHIFT_DATA, or ~/dpshift_data)"
-    flags.DEFINE_string("data_dir", None, about, flag_values=values)
-    about = "datasets to fetch, by name or as tfds:NAME"
-    flags.DEFINE_multi_string("download", None, about, flag_values=values)
-    if arguments.wants_help(argv):
-        print(arguments.help_text(_USAGE, values))
-        return
-    arguments.parse(command, values, argv)
-
+def _run(args: Arguments) -> None:
     from dpshift import data
 
     def folder(name: str = "") -> Path:
-        return Path(values.data_dir).expanduser() if values.data_dir else data.usual_folder(name)
+        return Path(args.data_dir).expanduser() if args.data_dir else data.usual_folder(name)
 
-    wanted = arguments.listed(values, "download")
+    wanted = args.download
     for name in wanted:
         if not name.startswith(data.PREFIX):
             checks.one_of("dataset", name, data.DATASETS)
@@ -58,7 +50,7 @@ def _list(folder: Path) -> None:
     print(f"In {folder}:", *report.aligned(rows), sep="\n")
     if ways:
         print("\nTo get one, with the same --data_dir:", *report.aligned(ways), sep="\n")
-    print(f"\n{_OWN}")
+    print(f"\n{_NOTES}")
 
 
 def _download(name: str, folder: Path) -> None:
@@ -80,3 +72,6 @@ def _download(name: str, folder: Path) -> None:
         raise DpshiftError(f"{name} must be fetched by hand: {source.by_hand}")
     download.fetch(source.downloads, folder)
     print(f"{name} is in {folder}")
+
+
+COMMAND = Command(_USAGE, _FLAGS, _run)

@@ -1,13 +1,11 @@
 """`dpshift demo`: all four studies on the digits, in one report."""
 
 import sys
-from collections.abc import Sequence
 from pathlib import Path
 
-from absl import flags
-
 from dpshift.checks import DpshiftError
-from dpshift.cli import arguments, compile_cache, progress, report
+from dpshift.cli import compile_cache, progress, report
+from dpshift.cli.arguments import Arguments, Command, Flag
 
 _EVERY_METHOD = {"methods": "erm,sl,adaptive_margin", "adaptive_margin.epsilons": "4"}
 _SETTINGS = {
@@ -17,24 +15,24 @@ _SETTINGS = {
     "subpopulation": _EVERY_METHOD | {"shift.severities": "3,5"},
     "margin": {},
 }
+_FLAGS = (
+    Flag(
+        "out",
+        "the folder for results and the report (default dpshift-demo)",
+        default="dpshift-demo",
+    ),
+)
 
 
-def run(command: str, argv: Sequence[str]) -> None:
-    values = flags.FlagValues()
-    about = "the folder for results and the report (default dpshift-demo)"
-    flags.DEFINE_string("out", "dpshift-demo", about, flag_values=values)
-    if arguments.wants_help(argv):
-        print(arguments.help_text("demo [--out DIR]", values))
-        return
-    arguments.parse(command, values, argv)
-    arguments.require(values, "out")
+def _run(args: Arguments) -> None:
+    args.require("out")
 
     from dpshift.report import page
     from dpshift.studies import journal, plan
     from dpshift.studies.run import execute
 
     compile_cache.enable()
-    folder = Path(values.out).expanduser()
+    folder = Path(args.out).expanduser()
     if journal.holds_a_study(folder):
         raise DpshiftError(f"{folder} holds another study's results; choose another folder")
     for path in (folder, *(folder / name for name in _SETTINGS)):
@@ -48,3 +46,6 @@ def run(command: str, argv: Sequence[str]) -> None:
         with progress.showing(name) as on_progress:
             execute(study, on_progress)
     report.publish([folder])
+
+
+COMMAND = Command("demo [--out DIR]", _FLAGS, _run)

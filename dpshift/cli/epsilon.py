@@ -2,44 +2,36 @@
 
 import math
 import textwrap
-from collections.abc import Sequence
-
-from absl import flags
 
 from dpshift.checks import DpshiftError
-from dpshift.cli import arguments
+from dpshift.cli.arguments import Arguments, Command, Flag
 from dpshift.privacy import guarantee
 
 _USAGE = "epsilon (--noise_multiplier S | --epsilon E) --sampling_rate Q --steps T [--delta D]"
+_FLAGS = (
+    Flag("noise_multiplier", "sigma: the noise's standard deviation over the clip norm", "number"),
+    Flag("epsilon", "a target, to find the noise multiplier that meets it", "number"),
+    Flag("sampling_rate", "the expected batch size over the number of rows", "number"),
+    Flag("delta", "well below 1 / rows (default 1e-5)", "number", 1e-5),
+    Flag("steps", "the number of updates", "integer"),
+)
 
 
-def run(command: str, argv: Sequence[str]) -> None:
-    values = flags.FlagValues()
-    for name, default, about in (
-        ("noise_multiplier", None, "sigma: the noise's standard deviation over the clip norm"),
-        ("epsilon", None, "a target, to find the noise multiplier that meets it"),
-        ("sampling_rate", None, "the expected batch size over the number of rows"),
-        ("delta", 1e-5, "well below 1 / rows (default 1e-5)"),
-    ):
-        flags.DEFINE_float(name, default, about, flag_values=values)
-    flags.DEFINE_integer("steps", None, "the number of updates", flag_values=values)
-    if arguments.wants_help(argv):
-        print(arguments.help_text(_USAGE, values))
-        return
-    arguments.parse(command, values, argv)
-    arguments.require(values, "sampling_rate", "steps")
-    if (values.noise_multiplier is None) == (values.epsilon is None):
+def _run(args: Arguments) -> None:
+    args.require("sampling_rate", "steps")
+    if (args.noise_multiplier is None) == (args.epsilon is None):
         raise DpshiftError("give either --noise_multiplier or a target --epsilon")
 
-    sigma, rate, steps = values.noise_multiplier, values.sampling_rate, values.steps
+    sigma, rate, steps = args.noise_multiplier, args.sampling_rate, args.steps
     if sigma is None:
-        sigma = _printable_noise(values.epsilon, rate, steps, values.delta)
-        print(f"Noise multiplier {sigma:g} meets the target epsilon of {values.epsilon:g}.\n")
-    for paragraph in _explain(sigma, rate, steps, values.delta):
+        sigma = _printable_noise(args.epsilon, rate, steps, args.delta)
+        print(f"Noise multiplier {sigma:g} meets the target epsilon of {args.epsilon:g}.\n")
+    for paragraph in _explain(sigma, rate, steps, args.delta):
         print(textwrap.fill(paragraph, 100, subsequent_indent="    "))
 
 
 def _printable_noise(target: float, rate: float, steps: int, delta: float) -> float:
+    """The noise multiplier for a target, rounded up so that the printed value still meets it."""
     from dpshift.privacy.accounting import calibrate_noise
 
     sigma = calibrate_noise(epsilon=target, delta=delta, sampling_rate=rate, steps=steps)
@@ -82,3 +74,6 @@ def _explain(sigma: float, rate: float, steps: int, delta: float) -> list[str]:
         f"  {bound(replaced)} replace-one, from the same: the most by which training accuracy can "
         "exceed unshifted test accuracy, in expectation.",
     ]
+
+
+COMMAND = Command(_USAGE, _FLAGS, _run)

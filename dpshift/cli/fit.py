@@ -4,38 +4,38 @@ import warnings
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from absl import flags
-
 from dpshift import checks
 from dpshift.checks import DpshiftError
-from dpshift.cli import arguments, fitting, table_flags
-from dpshift.cli.fitting import LIST, TEXT
+from dpshift.cli import fitting, table_flags
+from dpshift.cli.arguments import Arguments, Command, Flag
 from dpshift.storage import files
 
 if TYPE_CHECKING:
     from dpshift.release.table_model import TableModel
 
 _USAGE = "fit TRAIN.csv --label COLUMN --classes A,B --epsilon E --out MODEL [flags]"
-_FLAGS: fitting.Flags = (
-    ("threshold", TEXT, "auto", "auto (the default), accuracy, balanced, or a probability"),
-    ("class_weight", LIST, None, "balanced, or weights as in yes=5,no=1"),
-    ("selection", TEXT, "auto", "what picks the margin: auto, accuracy, balanced_accuracy, brier"),
-    ("method", TEXT, "default", "default, or paper for the published algorithm"),
-    ("seed", flags.DEFINE_integer, None, "for repeatable trials; the model then has no guarantee"),
+_FLAGS = fitting.flags(
+    Flag("threshold", "auto (the default), accuracy, balanced, or a probability", default="auto"),
+    Flag("class_weight", "balanced, or weights as in yes=5,no=1", "list"),
+    Flag(
+        "selection",
+        "what picks the margin: auto, accuracy, balanced_accuracy, brier",
+        default="auto",
+    ),
+    Flag("method", "default, or paper for the published algorithm", default="default"),
+    Flag("seed", "for repeatable trials; the model then has no guarantee", "integer"),
 )
 
 
-def run(command: str, argv: Sequence[str]) -> None:
-    if not (request := fitting.parse(command, argv, _USAGE, _FLAGS)):
-        return
-    values, _, _, out = request
-    if values.seed is not None:
-        checks.integer("--seed", values.seed, at_least=0)
+def _run(args: Arguments) -> None:
+    request = fitting.checked_request(args, _USAGE)
+    if args.seed is not None:
+        checks.integer("--seed", args.seed, at_least=0)
 
     from dpshift.release.table_model import is_model
 
     fitting.check_paths(request, example="model.json")
-    with files.locked(out):
+    with files.locked(request.out):
         fitting.check_unused(request, is_model)
         _fit(request)
 
@@ -47,36 +47,36 @@ def _fit(request: fitting.Request) -> None:
     from dpshift.release.tables import labelled
     from dpshift.release.tables.labelled import HeldOutTable
 
-    values, train, test, out = request
-    roles, dialect = fitting.roles(values), table_flags.dialect(values)
-    options = _classifier_options(values, roles.target.outcomes)
+    args, train, test, out = request
+    roles, dialect = fitting.roles(args), table_flags.dialect(args)
+    options = _classifier_options(args, roles.target.outcomes)
     data = labelled.TrainingTable.read(train, roles, dialect)
-    accepted = arguments.listed(values, "accept")
+    accepted = args.accept
     held_out = None if test is None else HeldOutTable.read(test, data, dialect, accepted)
-    if values.seed is not None:
+    if args.seed is not None:
         warnings.warn("--seed voids the guarantee; fit without it to release", stacklevel=1)
-    for caution in cautions(values.epsilon, values.delta, data.units):
+    for caution in cautions(args.epsilon, args.delta, data.units):
         warnings.warn(caution, stacklevel=1)
 
     model = table_model.fit_table(
-        data, epsilon=values.epsilon, delta=values.delta, seed=values.seed, options=options
+        data, epsilon=args.epsilon, delta=args.delta, seed=args.seed, options=options
     )
     save(out, model)
     _print_summary(
         model,
         str(data.units),
-        cut_was_asked_for=values.threshold != "auto" or bool(values.class_weight),
+        cut_was_asked_for=args.threshold != "auto" or bool(args.class_weight),
     )
     if held_out:
         fitting.print_test(held_out.labels, *model.predict(held_out.columns))
     print(f"\nModel: {out.resolve()}")
 
 
-def _classifier_options(values: flags.FlagValues, outcomes: Sequence[str]) -> dict[str, Any]:
+def _classifier_options(args: Arguments, outcomes: Sequence[str]) -> dict[str, Any]:
     from dpshift.margin.fit import METHODS
     from dpshift.margin.goal import SELECTIONS
 
-    threshold = checks.parse_number(values.threshold)
+    threshold = checks.parse_number(args.threshold)
     if isinstance(threshold, str):
         checks.one_of("--threshold", threshold, ("auto", "accuracy", "balanced"))
     elif len(outcomes) > 2:
@@ -84,10 +84,10 @@ def _classifier_options(values: flags.FlagValues, outcomes: Sequence[str]) -> di
     else:
         checks.number("--threshold", threshold, above=0, below=1)
     return {
-        "method": checks.one_of("--method", values.method, METHODS),
-        "selection": checks.one_of("--selection", values.selection, SELECTIONS),
+        "method": checks.one_of("--method", args.method, METHODS),
+        "selection": checks.one_of("--selection", args.selection, SELECTIONS),
         "threshold": None if threshold == "accuracy" else threshold,
-        "class_weight": _class_weight(arguments.listed(values, "class_weight"), outcomes),
+        "class_weight": _class_weight(args.class_weight, outcomes),
     }
 
 
@@ -130,3 +130,6 @@ def _print_summary(model: "TableModel", units: str, *, cut_was_asked_for: bool) 
         if not cut_was_asked_for:
             print("A class is rare and most of it would be missed otherwise. This favours")
             print("balanced accuracy over accuracy; --threshold accuracy undoes it.")
+
+
+COMMAND = Command(_USAGE, _FLAGS, _run, positional=1)

@@ -3,13 +3,12 @@
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
-
-from absl import flags
+from typing import TYPE_CHECKING, NamedTuple
 
 from dpshift import checks
 from dpshift.checks import DpshiftError
-from dpshift.cli import arguments, table_flags
+from dpshift.cli import table_flags
+from dpshift.cli.arguments import Arguments, Flag
 
 if TYPE_CHECKING:
     import numpy as np
@@ -17,66 +16,61 @@ if TYPE_CHECKING:
     from dpshift.release.tables.labelled import ColumnRoles
     from dpshift.release.tables.profile import Profile
 
-# Each flag's name, kind, default and help.
-Flags = tuple[tuple[str, Any, Any, str], ...]
-TEXT, LIST, NUMBER = flags.DEFINE_string, flags.DEFINE_multi_string, flags.DEFINE_float
-_FLAGS: Flags = (
-    ("label", TEXT, None, "the column to predict"),
-    (
+_SHARED_FLAGS = (
+    Flag("label", "the column to predict"),
+    Flag(
         "classes",
-        LIST,
-        None,
         "every label that can occur, as in no,yes; of two, the second is positive",
+        "list",
     ),
-    ("epsilon", NUMBER, None, "the privacy budget: smaller is more private, and 1 is usual"),
-    ("out", TEXT, None, "the model file to write"),
-    ("overwrite", flags.DEFINE_bool, False, "replace the model in --out, spending a new budget"),
-    ("delta", NUMBER, 1e-5, "well below 1 / rows, or 1 / persons (default 1e-5)"),
-    ("unit", TEXT, None, "the column of person ids, to protect all of a person's rows together"),
-    ("positive", TEXT, None, "the class to detect, against all the others"),
-    ("test", TEXT, None, "a held-out file to report accuracy, balanced accuracy and AUC on"),
-    ("accept", LIST, None, "columns that may have another form in --test than in training"),
-    ("drop", LIST, None, "columns to leave out, such as ids"),
-    ("text", LIST, None, "columns to read only as words"),
-    ("categorical", LIST, None, "columns whose every cell is one category, numbers too"),
-    ("bounds", LIST, None, "publicly known ranges, as in age=0:100,year=1990:2030"),
+    Flag("epsilon", "the privacy budget: smaller is more private, and 1 is usual", "number"),
+    Flag("out", "the model file to write"),
+    Flag("overwrite", "replace the model in --out, spending a new budget", "switch"),
+    Flag("delta", "well below 1 / rows, or 1 / persons (default 1e-5)", "number", 1e-5),
+    Flag("unit", "the column of person ids, to protect all of a person's rows together"),
+    Flag("positive", "the class to detect, against all the others"),
+    Flag("test", "a held-out file to report accuracy, balanced accuracy and AUC on"),
+    Flag("accept", "columns that may have another form in --test than in training", "list"),
+    Flag("drop", "columns to leave out, such as ids", "list"),
+    Flag("text", "columns to read only as words", "list"),
+    Flag("categorical", "columns whose every cell is one category, numbers too", "list"),
+    Flag("bounds", "publicly known ranges, as in age=0:100,year=1990:2030", "list"),
 )
 
 
 class Request(NamedTuple):
-    values: flags.FlagValues
+    """A checked command line of `fit` or `train`, with the three paths that it names."""
+
+    args: Arguments
     train: Path
     test: Path | None
     out: Path
 
 
-def parse(
-    command: str, argv: Sequence[str], usage: str, own: Flags, *, needs_label: bool = True
-) -> Request | None:
-    """None if help was asked for, which is then printed."""
-    values = flags.FlagValues()
-    for name, define, default, about in (*_FLAGS, *own):
-        define(name, default, about, flag_values=values)
-    table_flags.define(values)
-    if arguments.wants_help(argv):
-        print(arguments.help_text(usage, values))
-        return None
-    paths = arguments.parse(command, values, argv, positional=1)
-    if not paths:
+def flags(*own: Flag) -> tuple[Flag, ...]:
+    """The flags that both commands take, with one command's `own` among them."""
+    return (*_SHARED_FLAGS, *own, *table_flags.FLAGS)
+
+
+def checked_request(args: Arguments, usage: str, *, needs_label: bool = True) -> Request:
+    """Checks the shared flags, without touching a file."""
+    if not args.positional:
         raise DpshiftError(f"name the training file: dpshift {usage.splitlines()[0]}")
-    arguments.require(values, *["label"] * needs_label, "classes", "epsilon", "out")
-    checks.number("--epsilon", values.epsilon, above=0, at_most=1e4)
-    checks.number("--delta", values.delta, above=0, below=1)
-    if values.accept and values.test is None:
+    args.require(*["label"] * needs_label, "classes", "epsilon", "out")
+    checks.number("--epsilon", args.epsilon, above=0, at_most=1e4)
+    checks.number("--delta", args.delta, above=0, below=1)
+    if args.accept and args.test is None:
         raise DpshiftError("--accept is for the columns of --test; leave it out")
-    for name in values:
-        if values[name].value == "":
-            raise DpshiftError(f"--{name} is blank; give it a value, or leave it out")
-    test = None if values.test is None else Path(values.test).expanduser()
-    return Request(values, Path(paths[0]).expanduser(), test, Path(values.out).expanduser())
+    args.refuse_blanks()
+    test = None if args.test is None else Path(args.test).expanduser()
+    return Request(args, Path(args.positional[0]).expanduser(), test, Path(args.out).expanduser())
 
 
 def check_paths(request: Request, *, example: str) -> None:
+    """Refuses an `--out` that is an input or cannot be written, and a `--test` that is no test.
+
+    `example` is the file name that the error suggests.
+    """
     _, train, test, out = request
 
     def same(first: Path, second: Path | None) -> bool:
@@ -97,7 +91,10 @@ def check_paths(request: Request, *, example: str) -> None:
 
 
 def check_unused(request: Request, is_model: Callable[[Path], bool], note: str = "") -> None:
-    """`is_model` knows the command's own kind of file, which alone may be replaced."""
+    """Refuses to replace a file, unless it is a model and `--overwrite` was given.
+
+    `is_model` recognises the command's own kind of model file. `note` is added to the advice.
+    """
     out = request.out
     if not (out.exists() and out.stat().st_size):
         return
@@ -106,23 +103,24 @@ def check_unused(request: Request, is_model: Callable[[Path], bool], note: str =
             f"--out {out} exists and is not a model of this command; remove it or choose another "
             "name"
         )
-    if not request.values.overwrite:
+    if not request.args.overwrite:
         raise DpshiftError(
             f"--out {out} holds a finished model, and training again would spend a new budget; "
             f"use that model{note}, choose another --out, or pass --overwrite"
         )
 
 
-def roles(values: flags.FlagValues) -> "ColumnRoles":
+def roles(args: Arguments) -> "ColumnRoles":
+    """What the flags say about each column of the table."""
     from dpshift.release.tables.labelled import ColumnRoles, LabelSpec
 
     return ColumnRoles(
-        LabelSpec(values.label, arguments.listed(values, "classes"), values.positive),
-        unit=values.unit,
-        text=arguments.listed(values, "text"),
-        categorical=arguments.listed(values, "categorical"),
-        drop=arguments.listed(values, "drop"),
-        bounds=[_bounds(item) for item in arguments.listed(values, "bounds")],
+        LabelSpec(args.label, args.classes, args.positive),
+        unit=args.unit,
+        text=args.text,
+        categorical=args.categorical,
+        drop=args.drop,
+        bounds=[_bounds(item) for item in args.bounds],
     )
 
 
@@ -136,10 +134,12 @@ def _bounds(item: str) -> tuple[str, float, float]:
 
 
 def task(outcomes: Sequence[str]) -> str:
+    """The classes in words, for a summary."""
     return f"{outcomes[1]} against {outcomes[0]}" if len(outcomes) == 2 else ", ".join(outcomes)
 
 
 def print_if_vague(profile: "Profile | None") -> None:
+    """Warns where the noisy column profile is too rough for `predict` to notice changed columns."""
     from dpshift.release.tables.profile import is_vague
 
     if is_vague(profile):
@@ -148,6 +148,7 @@ def print_if_vague(profile: "Profile | None") -> None:
 
 
 def print_test(labels: "np.ndarray", predicted: "np.ndarray", probabilities: "np.ndarray") -> None:
+    """Prints the model's scores on the `--test` rows, beside those of the majority class."""
     from dpshift.release import prediction
 
     rows = {

@@ -12,35 +12,48 @@ from absl import app, flags, logging
 
 from dpshift import checks
 from dpshift.checks import DpshiftError
-from dpshift.cli import progress
+from dpshift.cli import arguments, progress
 from dpshift.version import __version__
 
-# A command's module is imported only when it runs, so that help and errors come at once.
+_STUDIES = {
+    "covariate": "compare private and ordinary training on corrupted images or other domains",
+    "label": "compare them on test sets with imbalanced classes",
+    "subpopulation": "compare them on groups, and when an attribute stops predicting the label",
+    "margin": "run the adaptive-margin classifier's experiments",
+}
+# Each command's line in `dpshift --help`. A study runs through `cli.study`; any other command is
+# the `COMMAND` of the module of its name.
 COMMANDS = {
-    "fit": ("fit", "train a private classifier on a CSV or TSV file"),
-    "train": ("train", "train a DP-SGD model to release, on a table, arrays or images"),
-    "predict": ("predict", "classify the rows of a file with a model from `fit` or `train`"),
-    "demo": ("demo", "run all four studies on the built-in digits"),
-    "covariate": (
-        "study",
-        "compare private and ordinary training on corrupted images or other domains",
-    ),
-    "label": ("study", "compare them on test sets with imbalanced classes"),
-    "subpopulation": (
-        "study",
-        "compare them on groups, and when an attribute stops predicting the label",
-    ),
-    "margin": ("study", "run the adaptive-margin classifier's experiments"),
-    "datasets": ("datasets", "list the datasets, and download those that are openly hosted"),
-    "report": ("report", "rebuild or merge reports from stored results"),
-    "epsilon": ("epsilon", "say what privacy a DP-SGD run has, or what noise a target needs"),
-    "audit": ("audit", "attack dpshift's own mechanisms, and set the result beside their epsilon"),
+    "fit": "train a private classifier on a CSV or TSV file",
+    "train": "train a DP-SGD model to release, on a table, arrays or images",
+    "predict": "classify the rows of a file with a model from `fit` or `train`",
+    "demo": "run all four studies on the built-in digits",
+    **_STUDIES,
+    "datasets": "list the datasets, and download those that are openly hosted",
+    "report": "rebuild or merge reports from stored results",
+    "epsilon": "say what privacy a DP-SGD run has, or what noise a target needs",
+    "audit": "attack dpshift's own mechanisms, and set the result beside their epsilon",
 }
 
 
 def _usage() -> str:
-    lines = [f"  {name:15}{about}" for name, (_, about) in COMMANDS.items()]
+    lines = [f"  {name:15}{summary}" for name, summary in COMMANDS.items()]
     return "\n".join(["usage: dpshift COMMAND [flags]", "", *lines, "", "Each takes --help."])
+
+
+def _load(name: str) -> arguments.Command:
+    """Imports only the command that runs, so that help and errors come at once."""
+    if name in _STUDIES:
+        return importlib.import_module("dpshift.cli.study").command(name)
+    return importlib.import_module(f"dpshift.cli.{name}").COMMAND
+
+
+def _dispatch(name: str, argv: Sequence[str]) -> int:
+    command = _load(checks.one_of("command", name, COMMANDS))
+    if arguments.wants_help(argv):
+        print(arguments.help_text(command))
+        return 0
+    return command.run(arguments.parse(name, command, argv)) or 0
 
 
 def _show_warning(message: Warning | str, *details: Any, **more: Any) -> None:
@@ -52,19 +65,22 @@ def _fail(message: object, status: int) -> int:
     return status
 
 
-def run(arguments: Sequence[str]) -> int:
-    """Runs a command line and returns its exit status."""
+def run(argv: Sequence[str]) -> int:
+    """Runs a command line, without the program's name, and returns its exit status.
+
+    The status is 2 for bad input, 1 for a file that cannot be read or written or for a refuted
+    audit, 130 after an interruption, and 141 where the reader of standard output has gone.
+    """
     logging.set_verbosity(logging.WARNING)
     progress.show_news()
-    command, *rest = arguments or ["--help"]
+    command, *rest = argv or ["--help"]
     if command in ("--help", "-h", "help", "--version"):
         print(f"dpshift {__version__}" if command == "--version" else _usage())
         return 0
     try:
-        module, _ = COMMANDS[checks.one_of("command", command, COMMANDS)]
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
-            importlib.import_module(f"dpshift.cli.{module}").run(command, rest)
+            return _dispatch(command, rest)
     except DpshiftError as error:
         return _fail(error, 2)
     except BrokenPipeError:  # `| head` has seen enough; Python would fail again at its last flush
@@ -75,13 +91,12 @@ def run(arguments: Sequence[str]) -> int:
         fix = "; free some space, and run the same command again" if is_full else ""
         return _fail(f"{error.filename or 'a file'}: {error.strerror or error}{fix}", 1)
     except KeyboardInterrupt:
-        if command not in COMMANDS or COMMANDS[command][0] not in ("study", "demo"):
+        if command not in (*_STUDIES, "demo"):
             return _fail("interrupted", 130)
         return _fail(
             "interrupted; `dpshift report` shows the finished runs, and the same command goes on",
             130,
         )
-    return 0
 
 
 def run_script(*command: str) -> NoReturn:
@@ -97,4 +112,5 @@ def run_script(*command: str) -> NoReturn:
 
 
 def main() -> NoReturn:
+    """The entry point of the `dpshift` command."""
     run_script()

@@ -9,10 +9,9 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from absl import flags
-
 from dpshift.checks import DpshiftError
-from dpshift.cli import arguments, table_flags
+from dpshift.cli import table_flags
+from dpshift.cli.arguments import Arguments, Command, Flag
 from dpshift.storage.files import as_text_cell
 
 if TYPE_CHECKING:
@@ -30,34 +29,26 @@ _USAGE = """predict MODEL NEW.csv [flags]
 
 Writes CSV to standard output: for each row, `prediction` and the probability of each class.
 A model that `dpshift train` made from arrays or images takes an .npz file, an image or a folder."""
+_FLAGS = (
+    Flag("keep", "columns to copy to the output, such as an id", "list"),
+    Flag("accept", "columns that may have another form than in training", "list"),
+    *table_flags.FLAGS,
+)
 
 
-def run(command: str, argv: Sequence[str]) -> None:
-    values = flags.FlagValues()
-    flags.DEFINE_multi_string(
-        "keep", None, "columns to copy to the output, such as an id", flag_values=values
-    )
-    flags.DEFINE_multi_string(
-        "accept", None, "columns that may have another form than in training", flag_values=values
-    )
-    table_flags.define(values)
-    if arguments.wants_help(argv):
-        print(arguments.help_text(_USAGE, values))
-        return
-    paths = [
-        Path(path).expanduser() for path in arguments.parse(command, values, argv, positional=2)
-    ]
+def _run(args: Arguments) -> None:
+    paths = [Path(path).expanduser() for path in args.positional]
     if len(paths) < 2:
         raise DpshiftError("name the model and the table: dpshift predict MODEL NEW.csv")
 
     if _is_zip(paths[0]):
-        _predict_released(paths[0], paths[1], values)
+        _predict_released(paths[0], paths[1], args)
         return
 
     from dpshift.release import table_model
 
     model = table_model.load(paths[0])
-    columns, copied = _read_table(paths[1], values, model.dialect, model.featurizer, model.profile)
+    columns, copied = _read_table(paths[1], args, model.dialect, model.featurizer, model.profile)
     _write(model.target.outcomes, *model.predict(columns), copied)
 
 
@@ -69,16 +60,16 @@ def _is_zip(path: Path) -> bool:
         return file.read(2) == b"PK"
 
 
-def _predict_released(path: Path, new: Path, values: flags.FlagValues) -> None:
+def _predict_released(path: Path, new: Path, args: Arguments) -> None:
     from dpshift.data.readers.images import holds_images, list_images, read_pixels
     from dpshift.release import sources
     from dpshift.release.network_model import classified, load_model
 
-    model, kept = load_model(path), arguments.listed(values, "keep")
-    of_tables = [*table_flags.given(values), *["accept"] * bool(values.accept)]
+    model, kept = load_model(path), args.keep
+    of_tables = [*table_flags.given(args), *["accept"] * bool(args.accept)]
     files: _Columns = []
     if table := model.intake.table:
-        columns, copied = _read_table(new, values, *table)
+        columns, copied = _read_table(new, args, *table)
         x = table.rows(columns)
     elif of_tables:
         raise DpshiftError(f"--{of_tables[0]} applies only to a model of a table; leave it out")
@@ -97,7 +88,7 @@ def _predict_released(path: Path, new: Path, values: flags.FlagValues) -> None:
 
 def _read_table(
     path: Path,
-    values: flags.FlagValues,
+    args: Arguments,
     training: "Dialect",
     featurizer: "TableEncoder",
     profile: "Profile | None",
@@ -106,10 +97,10 @@ def _read_table(
     from dpshift.data.readers.cells import fold
     from dpshift.release.tables.spec import checked_columns, read_like, warn_of_skipped_lines
 
-    given, kept = table_flags.dialect(values), arguments.listed(values, "keep")
+    given, kept = table_flags.dialect(args), args.keep
     table = read_like(path, [*featurizer.names, *kept], given, training)
     warn_of_skipped_lines(table)
-    columns = checked_columns(table, featurizer, profile, arguments.listed(values, "accept"))
+    columns = checked_columns(table, featurizer, profile, args.accept)
     copied = [(name, table.columns[fold(name)]) for name in kept]
     # The model's own columns were compared with its profile; these are just copied.
     if garbled := [name for name, cells in copied if any(map(_GARBLED.search, cells))]:
@@ -151,3 +142,6 @@ def _write(
 def _cell(name: str) -> str:
     """A signed number, or a sign alone, is no formula."""
     return name if re.fullmatch(r"[+-][\d.]*", name) else as_text_cell(name)
+
+
+COMMAND = Command(_USAGE, _FLAGS, _run, positional=2)

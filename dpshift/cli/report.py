@@ -4,33 +4,24 @@ import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 
-from absl import flags
-
 from dpshift.checks import DpshiftError
-from dpshift.cli import arguments
+from dpshift.cli.arguments import Arguments, Command, Flag
 
 _USAGE = """report DIR [DIR ...] [flags]
 
 Rebuilds report.html and exports/ from the study in each DIR, or those in its subfolders.
 Folders of one study, with other seeds, methods or grid points, are pooled."""
-_FLAGS = {
-    "out": "where to write (default DIR; several folders need it)",
-    "verdict_metric": "judge by another stored score, such as worst_group_accuracy or auc",
-    "selection": "validation, or oracle to choose settings on each test set",
-}
+_FLAGS = (
+    Flag("out", "where to write (default DIR; several folders need it)"),
+    Flag("verdict_metric", "judge by another stored score, such as worst_group_accuracy or auc"),
+    Flag("selection", "validation, or oracle to choose settings on each test set"),
+)
 
 
-def run(command: str, argv: Sequence[str]) -> None:
-    values = flags.FlagValues()
-    for name, about in _FLAGS.items():
-        flags.DEFINE_string(name, None, about, flag_values=values)
-    if arguments.wants_help(argv):
-        print(arguments.help_text(_USAGE, values))
-        return
-    folders = arguments.parse(command, values, argv, positional=len(argv))
-    if not folders:
+def _run(args: Arguments) -> None:
+    if not args.positional:
         raise DpshiftError("name the folder of results: dpshift report DIR")
-    publish(folders, **{name: values[name].value or None for name in _FLAGS})
+    publish(args.positional, **{flag.name: args[flag.name] or None for flag in _FLAGS})
 
 
 def publish(folders: Sequence[str | Path], **options: str | None) -> None:
@@ -53,5 +44,9 @@ def publish(folders: Sequence[str | Path], **options: str | None) -> None:
 
 
 def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    """The lines of a table for a terminal, indented and with its columns lined up."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return [("  " + "  ".join(map(str.ljust, row, widths))).rstrip() for row in rows]
+
+
+COMMAND = Command(_USAGE, _FLAGS, _run, positional=None)

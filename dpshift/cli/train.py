@@ -3,16 +3,14 @@
 import dataclasses
 import sys
 import textwrap
-from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from absl import flags
-
 from dpshift import checks, limits
 from dpshift.checks import DpshiftError
-from dpshift.cli import arguments, compile_cache, fitting, progress, table_flags
-from dpshift.cli.fitting import LIST, NUMBER, TEXT, Request
+from dpshift.cli import compile_cache, fitting, progress, table_flags
+from dpshift.cli.arguments import Arguments, Command, Flag
+from dpshift.cli.fitting import Request
 from dpshift.storage import files
 
 if TYPE_CHECKING:
@@ -26,33 +24,31 @@ _USAGE = """train DATA --classes A,B --epsilon E --out MODEL [flags]
 DATA is a CSV or TSV table with --label; an .npz file with x, y and perhaps unit; or a folder of
 CLASS/IMAGE, or with --unit of CLASS/PERSON/IMAGE. Several learning rates, clip norms or batch sizes
 start a search, which --epsilon covers. After an interruption, the same command goes on."""
-_FLAGS: fitting.Flags = (
-    (
-        "model",
-        TEXT,
-        None,
-        "logistic, grey_cnn, cifar_cnn, resnet18, wrn16_4 (default: by the inputs)",
+_FLAGS = fitting.flags(
+    Flag("model", "logistic, grey_cnn, cifar_cnn, resnet18, wrn16_4 (default: by the inputs)"),
+    Flag("epochs", "how often a unit is drawn, on average (default 20)", "number"),
+    Flag("learning_rate", "one or more (default: the highest that the noise allows)", "list"),
+    Flag("clip_norm", "one or more (default 1, or for a table by its number of columns)", "list"),
+    Flag("batch_size", "one or more (default: a 25th of the units, from 256 to 4,096)", "list"),
+    Flag(
+        "score",
+        "what a search maximises: auc (default for two classes) or accuracy",
+        default="auto",
     ),
-    ("epochs", NUMBER, None, "how often a unit is drawn, on average (default 20)"),
-    ("learning_rate", LIST, None, "one or more (default: the highest that the noise allows)"),
-    ("clip_norm", LIST, None, "one or more (default 1, or for a table by its number of columns)"),
-    ("batch_size", LIST, None, "one or more (default: a 25th of the units, from 256 to 4,096)"),
-    ("score", TEXT, "auto", "what a search maximises: auc (default for two classes) or accuracy"),
-    ("threshold", NUMBER, None, "the probability from which the positive class is predicted"),
-    ("buckets", flags.DEFINE_integer, None, "hashed features of a table (default 2,048)"),
-    ("image_size", TEXT, None, "what images are scaled and cut to: 64, or 64x48 (default 32)"),
-    ("colour", TEXT, None, "rgb (the default) or grey: what images are converted to"),
+    Flag("threshold", "the probability from which the positive class is predicted", "number"),
+    Flag("buckets", "hashed features of a table (default 2,048)", "integer"),
+    Flag("image_size", "what images are scaled and cut to: 64, or 64x48 (default 32)"),
+    Flag("colour", "rgb (the default) or grey: what images are converted to"),
 )
 _TUNABLE = ("learning_rate", "clip_norm", "batch_size")
 _TABLE_FLAGS = ("drop", "text", "categorical", "bounds", "buckets", "accept")
 _IMAGE_FLAGS = ("image_size", "colour")
 
 
-def run(command: str, argv: Sequence[str]) -> None:
-    if not (request := fitting.parse(command, argv, _USAGE, _FLAGS, needs_label=False)):
-        return
-    values, train, _, out = request
-    settings = _settings(values)
+def _run(args: Arguments) -> None:
+    request = fitting.checked_request(args, _USAGE, needs_label=False)
+    train, out = request.train, request.out
+    settings = _settings(args)
     if not train.exists():
         raise DpshiftError(f"there is no file or folder {train}; check its name")
     fitting.check_paths(request, example="model.npz")
@@ -67,9 +63,9 @@ def run(command: str, argv: Sequence[str]) -> None:
     with files.locked(out):
         left = f" (and remove {checkpoint}, which is private)" if checkpoint.exists() else ""
         fitting.check_unused(request, is_model, left)
-        target = _target(values)
+        target = _target(args)
         source = _source(request, target)
-        released = _trained(values, source, target, settings, checkpoint)
+        released = _trained(args, source, target, settings, checkpoint)
         released.save(out)
         journal.remove(checkpoint)
 
@@ -84,16 +80,16 @@ def run(command: str, argv: Sequence[str]) -> None:
     print(f"\nModel: {out.resolve()}")
 
 
-def _settings(values: flags.FlagValues) -> dict[str, Any]:
+def _settings(args: Arguments) -> dict[str, Any]:
     """The arguments of `release_model` that were typed."""
     settings: dict[str, Any] = {
         name: [checks.number(f"--{name}", checks.parse_number(item), above=0) for item in items]
         for name in _TUNABLE
-        if (items := arguments.listed(values, name))
+        if (items := args[name])
     }
-    if values.epochs is not None:
-        settings["epochs"] = checks.number("--epochs", values.epochs, above=0)
-    if values["score"].present and not _is_search(settings):
+    if args.epochs is not None:
+        settings["epochs"] = checks.number("--epochs", args.epochs, above=0)
+    if "score" in args.given and not _is_search(settings):
         raise DpshiftError(
             "--score chooses among the trials of a search; give several values of "
             "--learning_rate, --clip_norm or --batch_size, or leave it out"
@@ -105,12 +101,12 @@ def _is_search(settings: dict[str, Any]) -> bool:
     return any(len(settings.get(name, ())) > 1 for name in _TUNABLE)
 
 
-def _target(values: flags.FlagValues) -> "LabelSpec":
+def _target(args: Arguments) -> "LabelSpec":
     from dpshift.release.tables.labelled import LabelSpec
 
-    target = LabelSpec("the label", arguments.listed(values, "classes"), values.positive)
-    if values.threshold is not None:
-        checks.number("--threshold", values.threshold, above=0, below=1)
+    target = LabelSpec("the label", args.classes, args.positive)
+    if args.threshold is not None:
+        checks.number("--threshold", args.threshold, above=0, below=1)
         if len(target.outcomes) > 2:
             raise DpshiftError("--threshold needs two classes, or --positive")
     return target
@@ -120,49 +116,49 @@ def _source(request: Request, target: "LabelSpec") -> "Source":
     from dpshift.data.readers import arrays
     from dpshift.release import sources
 
-    values, train, test, _ = request
+    args, train, test, _ = request
 
     def refuse(kind: str, *names: str) -> None:
         for name in names:
-            if values[name].present:
+            if name in args.given:
                 raise DpshiftError(f"--{name} does not apply to {kind}; leave it out")
 
-    if values.unit is not None and not values.unit.strip():
+    if args.unit is not None and not args.unit.strip():
         raise DpshiftError("--unit is blank; name the person ids, or leave it out")
-    of_tables = (*_TABLE_FLAGS, *table_flags.given(values))
+    of_tables = (*_TABLE_FLAGS, *table_flags.given(args))
     if train.is_dir():
         refuse("a folder of images", "label", *of_tables)
         if test and not test.is_dir():
             raise DpshiftError(f"--test {test} is no folder; lay the test images out like {train}")
-        return sources.of_images(train, test, target, values.unit, _layout(values))
+        return sources.of_images(train, test, target, args.unit, _layout(args))
     if arrays.is_npz(train):
         refuse("an .npz file", *of_tables, *_IMAGE_FLAGS)
-        label = values.label or arrays.LABELS
-        return sources.of_arrays(train, test, target, label, values.unit)
+        label = args.label or arrays.LABELS
+        return sources.of_arrays(train, test, target, label, args.unit)
     refuse("a table", *_IMAGE_FLAGS)
-    arguments.require(values, "label")
-    buckets = sources.BUCKETS if values.buckets is None else values.buckets
+    args.require("label")
+    buckets = sources.BUCKETS if args.buckets is None else args.buckets
     checks.integer("--buckets", buckets, at_least=1, at_most=2**18)
-    roles, dialect = fitting.roles(values), table_flags.dialect(values)
-    accepted = arguments.listed(values, "accept")
+    roles, dialect = fitting.roles(args), table_flags.dialect(args)
+    accepted = args.accept
     return sources.of_table(train, test, roles, dialect, buckets, accepted)
 
 
-def _layout(values: flags.FlagValues) -> "Layout":
+def _layout(args: Arguments) -> "Layout":
     from dpshift.data.readers.images import Layout
 
-    width, _, height = (values.image_size or "32").partition("x")
+    width, _, height = (args.image_size or "32").partition("x")
     sides = [
         checks.integer("--image_size", checks.parse_number(side), at_least=1)
         for side in (width, height or width)
     ]
     limits.IMAGE_SIDE.check("--image_size", max(sides), "is")
-    colour = checks.one_of("--colour", values.colour or "rgb", ("rgb", "grey"))
+    colour = checks.one_of("--colour", args.colour or "rgb", ("rgb", "grey"))
     return Layout(sides[0], sides[1], colour == "grey")
 
 
 def _trained(
-    values: flags.FlagValues,
+    args: Arguments,
     source: "Source",
     target: "LabelSpec",
     settings: dict[str, Any],
@@ -171,26 +167,22 @@ def _trained(
     from dpshift.models import MODELS
     from dpshift.release import account, journal, release_model, tuning
 
-    build = MODELS[checks.one_of("--model", values.model or source.model, MODELS)]
+    build = MODELS[checks.one_of("--model", args.model or source.model, MODELS)]
     # The progress of a search tells how many trials it took, so it must not reach a log.
     is_silent = not sys.stderr.isatty() and _is_search(settings)
     if journal.is_at(checkpoint):
         print(f"Found an unfinished run in {checkpoint}.", file=sys.stderr)
     settings = {"clip_norm": source.clip_norm, **settings}
-    fee = (
-        account.ProfileBudget.of(source.table, values.epsilon, values.delta)
-        if source.table
-        else None
-    )
+    fee = account.ProfileBudget.of(source.table, args.epsilon, args.delta) if source.table else None
     with progress.showing("training") as show:
         released = release_model(
             build(len(target.outcomes)),
             (source.rows.x, source.rows.y),
-            epsilon=values.epsilon - (fee.epsilon if fee else 0),
-            delta=values.delta - (fee.delta if fee else 0),
+            epsilon=args.epsilon - (fee.epsilon if fee else 0),
+            delta=args.delta - (fee.delta if fee else 0),
             units=source.rows.units.index,
             unit=source.unit,
-            score=checks.one_of("--score", values.score, tuning.SCORES),
+            score=checks.one_of("--score", args.score, tuning.SCORES),
             checkpoint=checkpoint,
             on_progress=None if is_silent else lambda share: show("DP-SGD", share),
             **settings,
@@ -199,5 +191,8 @@ def _trained(
     if fee and source.table:
         intake = account.profiled(intake, source.table, fee)
     return dataclasses.replace(
-        released, intake=intake, classes=target.outcomes, threshold=values.threshold, fee=fee
+        released, intake=intake, classes=target.outcomes, threshold=args.threshold, fee=fee
     )
+
+
+COMMAND = Command(_USAGE, _FLAGS, _run, positional=1)

@@ -44,9 +44,7 @@ def test_one_gaussian_step_s_bound_is_between_half_its_claim_and_the_claim(capsy
 
 def test_a_refuted_claim_is_named_and_sets_the_exit_status(plant, capsys):
     plant("unbounded_person")
-    with pytest.raises(SystemExit) as stop:
-        main.run(["audit", "featurizer", "--trials", "20"])
-    assert stop.value.code == 1
+    assert main.run(["audit", "featurizer", "--trials", "20"]) == 1
     assert "featurizer: the attack 'likelihood ratio' refutes" in capsys.readouterr().out
 
 

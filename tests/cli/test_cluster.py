@@ -5,10 +5,9 @@ import signal
 
 import jax
 import pytest
-from absl import flags
 from jax._src.lru_cache import LRUCache
 
-from dpshift.cli import cluster, compile_cache
+from dpshift.cli import arguments, cluster, compile_cache, study
 
 STEP = dict.fromkeys(("SLURM_JOB_ID", "SLURM_PROCID", "SLURM_LOCALID"), "0")
 STEP |= {"SLURM_STEP_NODELIST": "127.0.0.1", "SLURM_NTASKS": "4", "SLURM_PTY_PORT": "1"}
@@ -23,12 +22,10 @@ def joined(monkeypatch):
     for name in ("CUDA_VISIBLE_DEVICES", "JAX_LOCAL_DEVICE_IDS"):
         monkeypatch.delenv(name, raising=False)
 
-    def join(*arguments, **variables):
+    def join(*flags, **variables):
         for name, value in variables.items():
             monkeypatch.setenv(name, value)
-        cluster.define(values := flags.FlagValues())
-        values(["dpshift", *arguments])
-        cluster.join(values)
+        cluster.join(arguments.parse("label", study.command("label"), flags))
         return calls.pop() if calls else None
 
     return join
@@ -36,8 +33,8 @@ def joined(monkeypatch):
 
 def test_sigterm_ends_a_worker(processes):
     code = (
-        "import os, signal, sys, time; from absl import flags; from dpshift.cli import cluster;"
-        "cluster.define(values := flags.FlagValues()); values(sys.argv); cluster.join(values);"
+        "import os, signal, sys, time; from dpshift.cli import arguments as a, cluster;"
+        "cluster.join(a.parse('', a.Command('', cluster.FLAGS, print), sys.argv[1:]));"
         "os.kill(os.getpid(), signal.SIGTERM); time.sleep(5)"
     )
     job = ["-c", code, f"--coordinator={processes.free_address()}", "--processes=2"]

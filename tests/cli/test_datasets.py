@@ -14,7 +14,6 @@ import pytest
 from dpshift import DpshiftError
 from dpshift.cli import main
 from dpshift.data import DATASETS
-from dpshift.data.benchmarks import addresses
 from dpshift.data.benchmarks.download import Download, fetch
 
 
@@ -128,8 +127,9 @@ def test_a_host_that_goes_down_is_named_and_the_same_command_finishes_later(
     assert {path.name for path in (tmp_path / "data/mnist").iterdir()} == set(names)
 
 
-@pytest.mark.parametrize("download", [addresses.ADULT, addresses.DIABETES130, addresses.SENTIMENT])
-def test_the_uci_checksums_are_those_of_the_real_files(shared_data, download):
+@pytest.mark.parametrize("dataset", ["adult", "diabetes130", "sentiment"])
+def test_the_uci_checksums_are_those_of_the_real_files(shared_data, dataset):
+    (download,) = DATASETS[dataset].downloads
     for name, checksum in download.checksums.items():
         (path,) = (shared_data / download.subfolder).glob(f"{name}*")
         assert (
@@ -140,7 +140,7 @@ def test_the_uci_checksums_are_those_of_the_real_files(shared_data, download):
         )
 
 
-@pytest.mark.parametrize("name", ["CIFAR10", "CIFAR10_C", "MNIST", "FASHION_MNIST"])
+@pytest.mark.parametrize("name", ["cifar10", "cifar10_c", "mnist", "fashion_mnist"])
 def test_the_other_checksums_are_those_that_tfds_records(name):
     from importlib.resources import files
 
@@ -149,6 +149,7 @@ def test_the_other_checksums_are_those_that_tfds_records(name):
         for p in (files("tensorflow_datasets") / "url_checksums").iterdir()
         if re.match("cifar|.*mnist", p.name)
     )
-    for download in getattr(addresses, name):
+    assert DATASETS[name].downloads
+    for download in DATASETS[name].downloads:
         (checksum,) = download.checksums.values()
         assert re.search(rf"{re.escape(download.url)}\s\d+\s{checksum}", recorded)
