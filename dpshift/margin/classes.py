@@ -1,12 +1,14 @@
 """Which labels there are, where the user has not said: a noisy count of each, over a threshold."""
 
 import math
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from scipy import special
 
+from dpshift.checks import DpshiftError
 from dpshift.margin.budget import Part
 from dpshift.privacy import noise
 from dpshift.privacy.ledger import Charge
@@ -15,6 +17,23 @@ from dpshift.privacy.units import Units
 _WANTED_THRESHOLD = 0.01  # as a share of the units
 _LEAST_SHARE, _LARGEST_SHARE = 0.005, 0.25  # of mu squared
 _LARGEST_DELTA = 1e-6
+
+
+def class_numbers(y: np.ndarray, classes: Sequence[Any]) -> np.ndarray:
+    """Returns the position of each of the (rows,) labels `y` in the public list `classes`.
+
+    Raises:
+      DpshiftError: if a label is not listed. The message names its row and never the label, which
+        is private.
+    """
+    known = {label: number for number, label in enumerate(classes)}
+    numbers = np.array([known.get(label, -1) for label in y.tolist()])
+    if numbers[row := numbers.argmin()] < 0:
+        raise DpshiftError(
+            f"the label of row {row} is not among classes={list(classes)}; correct or remove the "
+            "row, or add the class"
+        )
+    return numbers
 
 
 class NoisyClassCount(NamedTuple):

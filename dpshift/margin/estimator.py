@@ -18,7 +18,7 @@ from sklearn.utils.validation import check_is_fitted, check_X_y, validate_data
 from dpshift import checks
 from dpshift.checks import DpshiftError
 from dpshift.data.persons import person_numbers
-from dpshift.margin.classes import NoisyClassCount
+from dpshift.margin.classes import NoisyClassCount, class_numbers
 from dpshift.margin.fit import cautions, fit_linear
 from dpshift.margin.model import best_class, class_probabilities
 from dpshift.margin.rows import Matrix, as_matrix
@@ -109,7 +109,7 @@ class AdaptiveMarginClassifier(ClassifierMixin, BaseEstimator):
         model = fit_linear(
             key,
             rows,
-            _class_numbers(y, classes),
+            class_numbers(y, classes.tolist()),
             classes=len(classes),
             mu=mu,
             units=units,
@@ -242,18 +242,6 @@ def _counted_classes(
     # The width of an array of text would show the longest label that was left out.
     classes = np.array(seen[passes].tolist(), y.dtype.kind if y.dtype.kind in "US" else y.dtype)
     return classes, passes[codes]
-
-
-def _class_numbers(y: np.ndarray, classes: np.ndarray) -> np.ndarray:
-    codes, seen = pd.factorize(y, use_na_sentinel=False)
-    known = {label: number for number, label in enumerate(classes.tolist())}
-    numbers = np.array([known.get(label, -1) for label in seen.tolist()])[codes]
-    if numbers.min() < 0:
-        raise DpshiftError(
-            f"the label of row {numbers.argmin()} is not in classes={classes.tolist()}; add it "
-            "there, or drop such rows"
-        )
-    return numbers
 
 
 def _units(groups: Any, rows: int) -> Units:
