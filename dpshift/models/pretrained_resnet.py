@@ -1,4 +1,7 @@
-"""A pretrained ResNet from Hugging Face or a folder. Safetensors files hold no code."""
+"""A pretrained ResNet: its weights from Hugging Face or a folder, and its forward pass.
+
+The weights go by timm's and torchvision's names, in a safetensors file, which holds no code.
+"""
 
 import functools
 import hashlib
@@ -16,8 +19,75 @@ from dpshift.checks import DpshiftError
 from dpshift.data.readers import files
 from dpshift.models.resnet import padding_for, stem_pool
 
+_ARCHITECTURES = ("resnet18", "resnet34", "resnet50", "resnet101", "resnet152")
+_FIX = "name a timm ResNet, such as timm/resnet18.a1_in1k, or a folder with a copy of one"
+
 # Each convolution's kernel (HWIO) and bias, by its name.
 Layers = dict[str, tuple[Any, Any]]
+
+
+class ResNetWeights(NamedTuple):
+    """A pretrained ResNet, ready for `pooled_features`.
+
+    Attributes:
+      layers: the convolutions, with BatchNorm folded in.
+      mean, stddev: of each RGB channel in the model's training images, with pixels in [0, 1].
+      digest: a hash of all of these, which tells one model's cached features from another's.
+    """
+
+    layers: Layers
+    mean: list[float]
+    stddev: list[float]
+    digest: str
+
+
+def load_weights(model: str) -> ResNetWeights:
+    """Loads a model by its name on Hugging Face, or from a folder that holds its two files."""
+    path = _model_file(model, "config.json")
+    limits.CONFIG_BYTES.check_file(path)
+    try:
+        config = json.loads(path.read_bytes())
+        if config.get("architecture") not in _ARCHITECTURES:
+            raise DpshiftError(f"{model} is not a plain ResNet; {_FIX}")
+        mean, stddev = (config["pretrained_cfg"][name] for name in ("mean", "std"))
+    except (json.JSONDecodeError, UnicodeError, KeyError, TypeError, AttributeError) as error:
+        raise files.damaged(path, repr(error)) from error
+    path, safetensors = _model_file(model, "model.safetensors"), _import_extra("safetensors")
+    limits.FILE_BYTES.check_file(path)
+    raw = path.read_bytes()
+    try:
+        layers = fold_batch_norms(_import_extra("safetensors.numpy").load(raw))
+        layers["conv1"]  # a file without it holds no ResNet
+    except (safetensors.SafetensorError, KeyError) as error:
+        raise files.damaged(path, repr(error)) from error
+    digest = hashlib.sha256(raw + repr((mean, stddev)).encode()).hexdigest()
+    return ResNetWeights(layers, mean, stddev, digest[:16])
+
+
+def _model_file(model: str, name: str) -> Path:
+    """Returns the path of one of the model's files, and downloads it if needed."""
+    if (folder := Path(model).expanduser()).exists():
+        if not (folder / name).is_file():
+            raise DpshiftError(f"there is no {folder / name}; {_FIX}")
+        return folder / name
+    hub = _import_extra("huggingface_hub")
+    try:
+        return Path(hub.hf_hub_download(model, name))
+    except Exception as error:  # the client raises its HTTP library's errors too
+        raise DpshiftError(
+            f"cannot get {name} of {model} from Hugging Face ({type(error).__name__}); check the "
+            f"connection, and {_FIX}"
+        ) from error
+
+
+def _import_extra(module: str) -> Any:
+    """Imports a module that only the `features` extra installs."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise DpshiftError(
+            f"pretrained features need {module}; run `pip install 'dpshift[features]'`"
+        ) from error
 
 
 def fold_batch_norms(weights: Mapping[str, np.ndarray]) -> Layers:
@@ -37,7 +107,7 @@ def fold_batch_norms(weights: Mapping[str, np.ndarray]) -> Layers:
 
 
 def pooled_features(layers: Layers, x: jax.Array) -> jax.Array:
-    """The mean of the last block's output over a batch of normalised RGB images."""
+    """Returns the last block's output, averaged over positions, for normalised RGB images."""
 
     def conv(name: str, x: jax.Array, stride: int = 1) -> jax.Array:
         kernel, bias = layers[name]
@@ -59,62 +129,3 @@ def pooled_features(layers: Layers, x: jax.Array) -> jax.Array:
             x = conv(f"{block}.downsample.0", x, stride)
         x = jax.nn.relu(x + y)
     return x.mean(axis=(1, 2))
-
-
-_ARCHITECTURES = ("resnet18", "resnet34", "resnet50", "resnet101", "resnet152")
-_FIX = "name a timm ResNet, such as timm/resnet18.a1_in1k, or a folder with a copy of one"
-
-
-class ResNetWeights(NamedTuple):
-    """`mean` and `stddev` are of the RGB pixels, from 0 to 1, that the model was trained on."""
-
-    layers: Layers
-    mean: list[float]
-    stddev: list[float]
-    digest: str
-
-
-def load_weights(model: str) -> ResNetWeights:
-    path = _file(model, "config.json")
-    limits.CONFIG_BYTES.check_file(path)
-    try:
-        config = json.loads(path.read_bytes())
-        if config.get("architecture") not in _ARCHITECTURES:
-            raise DpshiftError(f"{model} is not a plain ResNet; {_FIX}")
-        mean, stddev = (config["pretrained_cfg"][name] for name in ("mean", "std"))
-    except (json.JSONDecodeError, UnicodeError, KeyError, TypeError, AttributeError) as error:
-        raise files.damaged(path, repr(error)) from error
-    path, safetensors = _file(model, "model.safetensors"), _extra("safetensors")
-    limits.FILE_BYTES.check_file(path)
-    raw = path.read_bytes()
-    try:
-        layers = fold_batch_norms(_extra("safetensors.numpy").load(raw))
-        layers["conv1"]
-    except (safetensors.SafetensorError, KeyError) as error:
-        raise files.damaged(path, repr(error)) from error
-    digest = hashlib.sha256(raw + repr((mean, stddev)).encode()).hexdigest()
-    return ResNetWeights(layers, mean, stddev, digest[:16])
-
-
-def _extra(module: str) -> Any:
-    try:
-        return importlib.import_module(module)
-    except ImportError as error:
-        raise DpshiftError(
-            f"pretrained features need {module}; run `pip install 'dpshift[features]'`"
-        ) from error
-
-
-def _file(model: str, name: str) -> Path:
-    if (folder := Path(model).expanduser()).exists():
-        if not (folder / name).is_file():
-            raise DpshiftError(f"there is no {folder / name}; {_FIX}")
-        return folder / name
-    hub = _extra("huggingface_hub")
-    try:
-        return Path(hub.hf_hub_download(model, name))
-    except Exception as error:  # the client raises its HTTP library's errors too
-        raise DpshiftError(
-            f"cannot get {name} of {model} from Hugging Face ({type(error).__name__}); check the "
-            f"connection, and {_FIX}"
-        ) from error

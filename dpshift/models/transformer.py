@@ -8,7 +8,27 @@ from dpshift.checks import DpshiftError
 
 
 class Transformer(nn.Module):
-    """Learned embeddings, pre-norm encoder blocks and a mean over positions. Nothing is masked."""
+    """A transformer encoder that classifies sequences of token numbers.
+
+    It has learned token and position embeddings, pre-norm blocks and a mean over positions. There
+    is no attention mask, so padding counts as a token.
+
+    Args:
+      num_classes: the number of logits for each sequence.
+      vocabulary: the number of different tokens.
+      width: the size of the embeddings, a multiple of `heads`.
+      heads: the number of attention heads.
+      blocks: the number of encoder blocks.
+
+    Example:
+      >>> import jax
+      >>> import jax.numpy as jnp
+      >>> from dpshift import models
+      >>> model, x = models.Transformer(3, blocks=1), jnp.zeros((2, 16), jnp.int32)
+      >>> logits, variables = jax.eval_shape(model.init_with_output, jax.random.key(0), x)
+      >>> logits.shape
+      (2, 3)
+    """
 
     num_classes: int
     vocabulary: int = 8192
@@ -18,6 +38,7 @@ class Transformer(nn.Module):
 
     @nn.compact
     def __call__(self, tokens: jax.Array) -> jax.Array:
+        """Returns (n, num_classes) logits for (n, length) token numbers."""
         if tokens.ndim != 2 or not jnp.issubdtype(tokens.dtype, jnp.integer):
             raise DpshiftError(
                 f"the transformer needs rows of token numbers, not {tokens.dtype} inputs of shape "

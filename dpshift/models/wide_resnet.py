@@ -15,7 +15,10 @@ _Norm = functools.partial(nn.GroupNorm, num_groups=16, epsilon=1e-5, use_fast_va
 
 
 class StandardisedConv(nn.Module):
-    """Each filter is centred, and scaled so that its norm is its gain."""
+    """A convolution with weight standardisation, and a kernel of `side` x `side` pixels.
+
+    Each filter is centred, and scaled so that its norm is a learned gain.
+    """
 
     features: int
     side: int = 3
@@ -37,7 +40,22 @@ class StandardisedConv(nn.Module):
 
 
 class WideResNet(nn.Module):
-    """WRN-16-4 by default. `blocks` is for each of three stages, so the depth is 6 blocks + 4."""
+    """The wide ResNet of De et al. (2022); the defaults give WRN-16-4.
+
+    Args:
+      num_classes: the number of logits for each image.
+      blocks: the residual blocks in each of the three stages, so the depth is 6 * blocks + 4.
+      width: the factor on the stages' 16, 32 and 64 channels.
+
+    Example:
+      >>> import jax
+      >>> import jax.numpy as jnp
+      >>> from dpshift import models
+      >>> model, x = models.WideResNet(10, blocks=1, width=1), jnp.zeros((2, 32, 32, 3))
+      >>> logits, variables = jax.eval_shape(model.init_with_output, jax.random.key(0), x)
+      >>> logits.shape
+      (2, 10)
+    """
 
     num_classes: int = 10
     blocks: int = 2
@@ -45,6 +63,8 @@ class WideResNet(nn.Module):
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
+        """Returns (n, num_classes) logits for (n, height, width, channels) images in [0, 1]."""
+
         def layer(x: jax.Array, channels: int, side: int = 3, stride: int = 1) -> jax.Array:
             return StandardisedConv(channels, side, stride)(_Norm()(nn.relu(x)))
 

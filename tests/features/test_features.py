@@ -123,17 +123,17 @@ def test_the_store_takes_no_lock_changes_no_file_and_outlives_a_damaged_one(tmp_
         features.FeatureCache(tmp_path, "model-32"),
         features.FeatureCache(tmp_path, "model-32"),
     )
-    one.remembered(IMAGES[:2], means)
+    one.get_or_compute(IMAGES[:2], means)
     (first,) = tmp_path.iterdir()
     before = first.read_bytes()
     with contextlib.closing(sqlite3.connect(first)) as stuck:
         stuck.execute("BEGIN EXCLUSIVE")
-        other.remembered(IMAGES[:2], never)
-        other.remembered(IMAGES, means)
-    np.testing.assert_allclose(one.remembered(IMAGES, never), means(IMAGES), rtol=1e-6)
+        other.get_or_compute(IMAGES[:2], never)
+        other.get_or_compute(IMAGES, means)
+    np.testing.assert_allclose(one.get_or_compute(IMAGES, never), means(IMAGES), rtol=1e-6)
     assert first.read_bytes() == before
     first.write_bytes(before[:100])
-    found = features.FeatureCache(tmp_path, "model-32").remembered(IMAGES, means)
+    found = features.FeatureCache(tmp_path, "model-32").get_or_compute(IMAGES, means)
     np.testing.assert_allclose(found, means(IMAGES), rtol=1e-6)
 
 
@@ -141,7 +141,7 @@ def test_a_store_of_one_file_is_still_read(tmp_path):
     shutil.copy(Path(__file__).with_name("version_1.sqlite"), tmp_path / "model-32.sqlite")
     images = np.arange(24, dtype=np.uint8).reshape(2, 2, 2, 3)
     assert (
-        features.FeatureCache(tmp_path, "model-32").remembered(images, never) == means(images)
+        features.FeatureCache(tmp_path, "model-32").get_or_compute(images, never) == means(images)
     ).all()
 
 
