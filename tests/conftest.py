@@ -12,7 +12,7 @@ from dpshift import hardware
 from dpshift.cli import main
 from dpshift.report.figures import Plot
 from dpshift.studies import store
-from dpshift.training.loop import Stack
+from dpshift.training import loop
 
 ROOT = Path(__file__).resolve().parents[1]
 
@@ -58,14 +58,14 @@ def shared_data():
 
 @pytest.fixture
 def trainings(monkeypatch):
-    """The job and the run of every model that starts to train."""
-    started, begin = [], Stack.seat
+    """The problem and the run of every model that starts to train."""
+    started, start = [], loop.start
 
-    def recording(stack, seat, run):
-        started.append((stack._job, run))
-        begin(stack, seat, run)
+    def recording(problem, kernel, run):
+        started.append((problem, run))
+        return start(problem, kernel, run)
 
-    monkeypatch.setattr(Stack, "seat", recording)
+    monkeypatch.setattr(loop, "start", recording)
     return started
 
 

@@ -22,10 +22,10 @@ from dpshift.release.journal import Journal
 from dpshift.release.network_model import ReleasedModel, classes_of, traced
 from dpshift.release.rows import Label, PrivateRows, declared_classes
 from dpshift.release.tuning import CandidateGrid, Optimizer, momentum_sgd
+from dpshift.training import loop
 from dpshift.training.network import Model
 from dpshift.training.objective import Augment, Loss, check_labels, cross_entropy
 from dpshift.training.problem import Problem, StackedRun
-from dpshift.training.train import trained_runs
 from dpshift.training.trained import Keys, Trained
 
 EPOCHS = 20
@@ -227,8 +227,8 @@ class _Trials:
             init_key=jax.random.key(0),
             checkpoint=record.file_of(trial),
         )
-        job = Problem(self.model, (rows.x, rows.y), units=rows.units.index, **self.options)
-        (trained,) = trained_runs(job, optimizer, [run], 1, report)
+        problem = Problem.of(self.model, (rows.x, rows.y), units=rows.units.index, **self.options)
+        ((_, trained),) = loop.run(problem, optimizer, [run], on_step=report)
         if trained.keys is Keys.UNKNOWN:  # a release never took a seed
             self.generator = THREEFRY
         return trained

@@ -24,7 +24,7 @@ from dpshift.studies.base import PlannedRun, Row
 from dpshift.studies.shift.run import ShiftRun
 from dpshift.training import devices, loop
 from dpshift.training.checkpoint import Checkpoint
-from dpshift.training.kernel import in_this_context
+from dpshift.training.devices import with_jax_settings
 
 SPLITS = ("runs", "batch")
 # Both take a run's number; the first also takes the share of its work that is done.
@@ -159,7 +159,7 @@ def execute(work: Assignment, parallelism: Parallelism, on_share: OnShare, on_ro
         with lock:
             on_share(number, share)
 
-    @in_this_context
+    @with_jax_settings
     def on_device(device: jax.Device, share: list[int]) -> None:
         part = work._replace(numbers=share, is_all_left=False)
         with jax.default_device(device):
@@ -211,8 +211,8 @@ def _stacked(
 ) -> Iterator[tuple[int, list[Row]]]:
     """Trains runs of one kind as a stack; or only the first, if a stack would hold just one."""
     first: ShiftRun = work.runs[work.numbers[0]].source
-    job = first.job(devices)
-    width = stack_size or loop.width_for(job, first.optimizer, [first.stacked] * of_this_kind)
+    problem = first.problem(devices)
+    width = stack_size or loop.default_width(problem, first.stacked, of_this_kind)
     width = min(width, of_this_kind)
     numbers = work.numbers if width > 1 else work.numbers[:1]
     runs: list[ShiftRun] = [work.runs[number].source for number in numbers]
@@ -224,7 +224,15 @@ def _stacked(
             on_share(numbers[place], parts[place] * done)
 
     stacked, kept = [run.stacked for run in runs], list(map(work.checkpoint, numbers))
-    for place, trained in loop.finishing(job, first.optimizer, stacked, width, on_step, kept):
+    for place, trained in loop.run(
+        problem,
+        first.optimizer,
+        stacked,
+        stack_size=width,
+        is_padded=True,
+        on_step=on_step,
+        checkpoints=kept,
+    ):
         number = numbers[place]
         trained.warn_if_dropped()
         yield number, runs[place].measure(trained, functools.partial(on_share, number))

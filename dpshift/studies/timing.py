@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from time import monotonic
 from typing import Any
 
+import jax
 import numpy as np
 
 from dpshift import hardware
@@ -17,7 +18,8 @@ from dpshift.studies.base import PlannedRun
 from dpshift.studies.shift import grid, scoring
 from dpshift.studies.shift.methods import METHODS
 from dpshift.studies.shift.run import ShiftRun
-from dpshift.training.loop import Stack
+from dpshift.training import loop
+from dpshift.training.state import put
 from dpshift.training.trained import Trained
 
 _LARGEST_CPU_BATCH = 128  # beyond it, time grows in proportion
@@ -102,21 +104,24 @@ def _timed(work: Callable[[Callable[[float], None]], Any]) -> float:
 
 def _step_seconds(run: ShiftRun, count: int, stack_size: int | None) -> float:
     """The seconds a step takes for each of `count` such runs, when they are stacked."""
-    stack = Stack(run.job(), run.optimizer, run.stacked)
-    stack.open(min(stack_size or stack.width_for(count), count))
-    for seat in range(stack.width):
-        stack.seat(seat, run.stacked)
+    problem = run.problem()
+    width = min(stack_size or loop.default_width(problem, run.stacked, count), count)
+    kernel = loop.build_kernel(problem, run.optimizer, run.stacked, width)
+    stack, data = (
+        put(None, 0, loop.start(problem, kernel, run.stacked), width),
+        loop.place_data(problem),
+    )
 
     def taking(steps: int) -> float:
+        nonlocal stack
         start = monotonic()
-        stack.advance(np.full(stack.width, run.plan.steps), steps, lambda: None)
-        stack.tallies()  # waits for them
+        stack = jax.block_until_ready(loop.advance(kernel, stack, data, steps))
         return monotonic() - start
 
     taking(steps := 2)
     while (spent := taking(steps)) < _STEP_SECONDS / 2:
         steps *= 2
-    return spent / steps / stack.width
+    return spent / steps / width
 
 
 def _other_seconds(runs: Sequence[PlannedRun], networks: Sequence[ShiftRun]) -> float:
@@ -130,8 +135,8 @@ def _other_seconds(runs: Sequence[PlannedRun], networks: Sequence[ShiftRun]) -> 
 
 def _row_seconds(run: ShiftRun) -> tuple[float, float]:
     """The seconds to put one row through the model, and to read or make one shifted row."""
-    job = _stripped(run, run.plan.batch_size, 1).job()
-    trained = Trained(job.network, job.begin(run.stacked)[1], run.plan, ())
+    problem = _stripped(run, run.plan.batch_size, 1).problem()
+    trained = Trained(problem.network, problem.start(run.stacked)[1], run.plan, ())
     tests = run.scenario.tests
     sample = _without_features(tests[len(tests) // 2].load()).x
     size = min(len(sample), _SCORED_ROWS, 4 * lazy.block_rows(sample.shape[1:], sample.dtype))

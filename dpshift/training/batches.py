@@ -1,4 +1,7 @@
-"""Training data whose rows stay on disk until a step draws them."""
+"""The training data as a step reads it: its rows, and the group and person of each.
+
+An array is either resident on the device, or streams: its rows stay on disk until they are drawn.
+"""
 
 import math
 from typing import Any, NamedTuple
@@ -19,7 +22,7 @@ _RESIDENT_BYTES = 4 * 2**30
 
 
 def placed(x: Any) -> jax.Array | LazyRows:
-    """On the device, unless it is lazy or memory-mapped."""
+    """`x` on the device, unless it is lazy or memory-mapped and so streams."""
     if isinstance(x, jax.Array):
         return x
     x = lazy.as_rows(x) if isinstance(x, np.memmap) else x
@@ -29,7 +32,7 @@ def placed(x: Any) -> jax.Array | LazyRows:
 
 
 def placed_for_a_run(x: Any) -> jax.Array | LazyRows:
-    """An accelerator also gets the streamed rows that it has room for."""
+    """As `placed`, but an accelerator also gets the streamed rows that it has room for."""
     x = placed(x if isinstance(x, jax.Array) else lazy.as_rows(x))
     fits = math.prod(x.shape) * x.dtype.itemsize <= _RESIDENT_BYTES
     return jnp.asarray(x[:]) if fits and not hardware.is_cpu() else x
@@ -41,7 +44,12 @@ def split(data: Any) -> tuple[Any, Any]:
     return resident, jax.tree.map(lambda x: x if isinstance(x, LazyRows) else None, data)
 
 
-def batch(resident: Any, fetched: Any, rows: jax.Array) -> Any:
+def is_streamed(data: Any) -> bool:
+    """Whether any of the arrays stays on disk."""
+    return any(isinstance(x, LazyRows) for x in jax.tree.leaves(data))
+
+
+def gather(resident: Any, fetched: Any, rows: jax.Array) -> Any:
     """Those rows of the resident arrays, with the fetched ones in their places."""
 
     def either(whole: Any, part: Any) -> Any:
@@ -68,13 +76,20 @@ def sample(x: jax.Array | LazyRows) -> np.ndarray:
 
 
 class Membership(NamedTuple):
-    """Each row's group and person, numbered from 0. Any field may be None."""
+    """What the sampler needs beside the plan. Any field may be None.
+
+    Attributes:
+      groups: each row's group, numbered from 0.
+      owners: each row's person, numbered from 0.
+      members: the rows sorted by person, from `indexed`.
+    """
 
     groups: Any = None
     owners: Any = None
     members: Members | None = None
 
     def check(self, plan: Plan, rows: int) -> None:
+        """Refuses a plan that is for other numbers of rows, persons or groups."""
         if (self.owners is None) != (plan.unit is None):
             raise DpshiftError(
                 "units and the plan's unit go together; give both, with the number of persons as "
@@ -100,7 +115,7 @@ class Membership(NamedTuple):
         return self._replace(members=Members.of(self.owners, self.groups))
 
     def with_shares(self, data: Any) -> Any:
-        """`data` as a step reads it."""
+        """`data`, with each row's share of its person where there are persons."""
         if self.owners is None:
             return data
         return WeightedRows(data, _shares(self.owners))
@@ -113,13 +128,23 @@ class WeightedRows(NamedTuple):
     share: Any
 
 
+class Population(NamedTuple):
+    """What batches are drawn from: arrays with one entry for each row, and whose each row is."""
+
+    rows: Any
+    membership: Membership
+
+
 @jax.jit
 def _shares(owners: jax.Array) -> jax.Array:
     return 1 / jnp.bincount(owners, length=len(owners))[owners].astype(jnp.float32)
 
 
 def owners_of(units: Any, persons: int = 1) -> Any:
-    """Any ids as numbers from 0. Under `jit` nothing can be refused, so extra `persons` merge."""
+    """Person ids of any kind as numbers from 0.
+
+    Under `jit` nothing can be refused, so any beyond the plan's `persons` count as its last one.
+    """
     if isinstance(units, jax.core.Tracer) and units.ndim == 1:
         numbers = jnp.unique(units, size=len(units), return_inverse=True)[1]
         return jnp.minimum(numbers, persons - 1)

@@ -1,5 +1,9 @@
-"""One batch over several devices, each of which holds the whole model and the whole data."""
+"""Splitting a batch over several devices, each of which holds the whole model and data.
 
+A mesh of None means the default device alone, and then these functions change nothing.
+"""
+
+import contextlib
 import functools
 import zlib
 from collections.abc import Callable, Sequence
@@ -11,6 +15,7 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from dpshift.checks import DpshiftError
+from dpshift.data.lazy import LazyRows
 from dpshift.privacy.keys import is_key
 
 AXIS = "batch"
@@ -18,6 +23,7 @@ WHOLE, SPLIT = PartitionSpec(), PartitionSpec(AXIS)
 
 
 def mesh_of(devices: Sequence[jax.Device] | None) -> Mesh | None:
+    """Checks a user's list of devices, and gives it one axis."""
     if devices is None:
         return None
     is_list = isinstance(devices, Sequence) and all(isinstance(d, jax.Device) for d in devices)
@@ -30,6 +36,7 @@ def mesh_of(devices: Sequence[jax.Device] | None) -> Mesh | None:
 
 
 def on_each(mesh: Mesh | None, f: Callable[..., Any], inputs: Any, outputs: Any) -> Any:
+    """`f` run on every device, with each input and output either `WHOLE` or `SPLIT` over them."""
     if mesh is None:
         return f
     # With the check on, JAX would sum the devices' gradients before they are clipped.
@@ -43,6 +50,7 @@ def _as_numbers(f: Callable[[Any], Any], x: Any) -> Any:
 
 
 def is_spread(mesh: Mesh | None, x: Any) -> bool:
+    """Whether every device has a whole copy of `x` already."""
     if mesh is None:
         return True
     if isinstance(x, jax.core.Tracer):
@@ -54,7 +62,10 @@ def is_spread(mesh: Mesh | None, x: Any) -> bool:
 
 
 def spread(mesh: Mesh | None, tree: Any) -> Any:
-    """A copy on every device. Each process supplies its own, and JAX does not compare them."""
+    """A copy of each array on every device. Rows that stream from disk stay there.
+
+    Each process supplies its own copy, and JAX does not compare them.
+    """
     if mesh is None:
         return tree
 
@@ -63,7 +74,10 @@ def spread(mesh: Mesh | None, tree: Any) -> Any:
         sharding = NamedSharding(mesh, WHOLE)
         return jax.make_array_from_single_device_arrays(np.shape(x), sharding, parts)
 
-    return jax.tree.map(lambda x: x if is_spread(mesh, x) else _as_numbers(copies, x), tree)
+    def stays(x: Any) -> bool:
+        return isinstance(x, LazyRows) or is_spread(mesh, x)
+
+    return jax.tree.map(lambda x: x if stays(x) else _as_numbers(copies, x), tree)
 
 
 def gathered(mesh: Mesh | None, tree: Any) -> Any:
@@ -73,7 +87,7 @@ def gathered(mesh: Mesh | None, tree: Any) -> Any:
     return jax.tree.map(functools.partial(_as_numbers, lambda x: x.addressable_data(0)), tree)
 
 
-def dealt(mesh: Mesh, rows: jax.Array, read: Callable[[np.ndarray], np.ndarray]) -> jax.Array:
+def read_locally(mesh: Mesh, rows: jax.Array, read: Callable[[np.ndarray], Any]) -> jax.Array:
     """`read(rows)`, where each process reads only the rows that are on its own devices."""
     parts = [jax.device_put(read(np.asarray(s.data)), s.device) for s in rows.addressable_shards]
     shape = (len(rows), *parts[0].shape[1:])
@@ -81,8 +95,11 @@ def dealt(mesh: Mesh, rows: jax.Array, read: Callable[[np.ndarray], np.ndarray])
 
 
 def agreed(mesh: Mesh | None, tree: Any) -> Any:
-    """The first process's values. With keys of their own, processes would draw different batches
-    and add different noise to the same sum, and averaging their models would undo the noise."""
+    """The first process's values, on every process.
+
+    With keys of their own, processes would draw different batches and add different noise to the
+    same sum, and averaging their models would undo the noise.
+    """
     if mesh is None or not mesh.is_multi_process:
         return tree
 
@@ -94,7 +111,7 @@ def agreed(mesh: Mesh | None, tree: Any) -> Any:
 
 
 def agreed_bytes(mesh: Mesh | None, content: bytes) -> bytes:
-    """The first process's, of any length."""
+    """The first process's `content`, on every process. The others' may differ in length."""
     if mesh is None or not mesh.is_multi_process:
         return content
     size = int.from_bytes(np.asarray(agreed(mesh, np.frombuffer(len(content).to_bytes(8), "u1"))))
@@ -117,3 +134,17 @@ def check_same(mesh: Mesh | None, what: str, *parts: Any) -> None:
             f"the processes differ in {what}; give each the same arguments, the whole training "
             "set and the same kind of device"
         )
+
+
+def with_jax_settings(f: Callable[..., Any]) -> Callable[..., Any]:
+    """`f` for another thread, under this thread's precision, default device and like settings."""
+    names = ("enable_x64", "default_matmul_precision", "default_device", "threefry_partitionable")
+    settings = [(getattr(jax, name), getattr(jax, name).value) for name in names]
+
+    def call(*arguments: Any) -> Any:
+        with contextlib.ExitStack() as stack:
+            for setting, value in settings:
+                stack.enter_context(setting(value))
+            return f(*arguments)
+
+    return call

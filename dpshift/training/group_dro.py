@@ -1,4 +1,8 @@
-"""GroupDRO (Sagawa et al., 2020) on balanced batches, with the log-weights as further variables."""
+"""GroupDRO (Sagawa et al., 2020): a loss and an optimiser that favour the worst group.
+
+The groups' log-weights are further variables beside the model's, so the usual step trains both.
+Batches are balanced over the groups.
+"""
 
 import dataclasses
 from collections.abc import Callable
@@ -10,16 +14,23 @@ import optax
 WEIGHTS = "group_log_weights"
 
 
+def without_weights(variables: dict[str, Any]) -> dict[str, Any]:
+    """The model's own variables."""
+    return {name: value for name, value in variables.items() if name != WEIGHTS}
+
+
 @dataclasses.dataclass(frozen=True)
 class WeightedLoss:
-    """Of an example that ends with its group. A log-weight's gradient is minus its group's loss."""
+    """An example's loss times its group's weight. The group is the example's last entry.
+
+    The gradient of a log-weight is minus its group's loss, so descent raises the worst one's.
+    """
 
     loss: Callable[..., jax.Array]
 
     def __call__(self, variables: Any, example: Any, key: jax.Array) -> jax.Array:
-        model = {name: value for name, value in variables.items() if name != WEIGHTS}
-        loss, group, fixed = self.loss(model, example, key), example[-1], jax.lax.stop_gradient
-        log_weights = variables[WEIGHTS]
+        loss = self.loss(without_weights(variables), example, key)
+        log_weights, group, fixed = variables[WEIGHTS], example[-1], jax.lax.stop_gradient
         weight = jax.nn.softmax(fixed(log_weights))[group]
         ascent = (fixed(log_weights) - log_weights)[group] * fixed(loss)  # zero, with a gradient
         return len(log_weights) * (weight * loss + ascent)

@@ -1,4 +1,4 @@
-"""The loss of one example under a network."""
+"""What a step differentiates: the loss of one example, by the parameters that are not frozen."""
 
 import dataclasses
 import math
@@ -26,10 +26,12 @@ Augment = Callable[[jax.Array, jax.Array], jax.Array]
 
 
 def cross_entropy(logits: jax.Array, label: jax.Array) -> jax.Array:
+    """The default loss, of one example's logits and its class number."""
     return optax.softmax_cross_entropy_with_integer_labels(logits.astype(jnp.float32), label)
 
 
 def check_labels(y: np.ndarray, classes: int) -> None:
+    """Refuses labels that are not class numbers of a model with so many outputs."""
     if y.ndim != 1 or y.dtype.kind not in "iu" or not np.all((y >= 0) & (y < classes)):
         raise DpshiftError(
             f"the model has {classes} outputs, so each label must be one integer from 0 to "
@@ -38,12 +40,16 @@ def check_labels(y: np.ndarray, classes: int) -> None:
 
 
 def squared_error(output: jax.Array, target: jax.Array) -> jax.Array:
+    """The loss for regression: half the squared error of one example's single output."""
     return jnp.square(output.astype(jnp.float32).reshape(()) - target) / 2
 
 
 @dataclasses.dataclass(frozen=True)
 class ExampleLoss:
-    """Equal for equal parts, so that runs of one model share their compiled step."""
+    """The loss of one `(input, label)` under a network, with its augmentation and precision.
+
+    It is a dataclass, and no closure, so that equal parts compare equal and share a compiled step.
+    """
 
     network: Network
     loss: Loss
@@ -81,7 +87,7 @@ def _cast(tree: Any, dtype: str) -> Any:
 
 @dataclasses.dataclass(frozen=True)
 class Frozen:
-    """One flag for each leaf of the parameters."""
+    """Which parameters stay fixed, as one flag for each leaf. They get no gradient or noise."""
 
     flags: tuple[bool, ...]
 
@@ -115,6 +121,7 @@ class Frozen:
         return jax.tree.unflatten(structure, kept)
 
     def merged(self, trainable: Any, params: Any) -> Any:
+        """Undoes `trainable`: its leaves, and those of `params` that are frozen."""
         leaves, structure = jax.tree.flatten(params)
         new = iter(jax.tree.leaves(trainable))
         merged = [p if flag else next(new) for p, flag in zip(leaves, self.flags, strict=True)]
@@ -123,19 +130,27 @@ class Frozen:
 
 @dataclasses.dataclass(frozen=True)
 class Objective:
-    """What is differentiated, and how. Plans that differ in sigma or clip norm share it."""
+    """What is differentiated, and how. Plans that differ in sigma or clip norm share it.
+
+    Attributes:
+      loss_fn: `loss_fn(params, example)`, with a key as third argument if `has_key`.
+      has_aux: whether it returns `(loss, aux)`.
+      method: of clipping, as in `clipped_grad_sum`; None for ordinary SGD, which clips nothing.
+      is_for_cpu: keeps the compiled steps for the two kinds of device apart.
+    """
 
     loss_fn: Callable[..., Any]
     frozen: Frozen
     has_aux: bool
     has_key: bool
-    method: str | None  # None leaves clipping out
-    is_for_cpu: bool = dataclasses.field(default_factory=hardware.is_cpu)  # keeps programs apart
+    method: str | None
+    is_for_cpu: bool = dataclasses.field(default_factory=hardware.is_cpu)
 
     @classmethod
     def of(
         cls, plan: Plan, loss_fn: Any, frozen: Frozen, has_aux: bool, has_key: bool, method: str
     ) -> Self:
+        """Leaves clipping out where the plan's clip norm is infinite."""
         return cls(
             loss_fn, frozen, has_aux, has_key, None if math.isinf(plan.clip_norm) else method
         )

@@ -1,5 +1,7 @@
+"""A run's optimiser: made from its settings, and checked before the first step."""
+
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -39,7 +41,22 @@ class OnParams:
         return optax.GradientTransformation(lambda held: inner.init(held["params"]), update)
 
 
+def checked(optimizer: Any, settings: Mapping[str, Any]) -> OptimizerOf:
+    """A user's optimiser, or function that makes one, as a function that takes these settings."""
+    of = Constant(optimizer) if hasattr(optimizer, "update") else optimizer
+    try:
+        jax.eval_shape(lambda traced: check_optimizer(of(**traced)), dict(settings))
+    except TypeError as error:
+        raise DpshiftError(
+            f"cannot build an optimiser from the settings {sorted(settings)} "
+            f"({str(error).splitlines()[0]}); optimizer must take them by name as traced "
+            "numbers, so fix any other argument with functools.partial"
+        ) from error
+    return of
+
+
 def check_optimizer(optimizer: Any) -> None:
+    """Refuses what is not an optax optimiser."""
     if not hasattr(optimizer, "update"):
         raise DpshiftError("optimizer must be an optax optimiser, such as optax.adam(1e-3)")
 

@@ -1,4 +1,4 @@
-"""One update of DP-SGD: sample, clip, sum, add noise once, divide by the expected batch size."""
+"""The step of `dp_sgd` for a user's own training loop, with guards against its misuse."""
 
 import dataclasses
 import functools
@@ -14,13 +14,15 @@ from dpshift.checks import DpshiftError
 from dpshift.data.lazy import LazyRows
 from dpshift.privacy import clipping, keys
 from dpshift.privacy.plan import Plan
-from dpshift.training import batches, dp_sgd, kernel, optimizers
+from dpshift.training import batches, dp_sgd, optimizers
 from dpshift.training import devices as meshes
-from dpshift.training.batches import Membership, owners_of
+from dpshift.training.batches import Membership, Population, owners_of
+from dpshift.training.kernel import Kernel, build, take_step
 from dpshift.training.objective import Frozen, Objective
 from dpshift.training.state import Hyperparameters, StepInfo, TrainState
 
-# By each secret run's nonce. It is not a step's own, since two steps may be given one state.
+# How far each secret run has come, by its nonce. All `PrivateStep`s share it, since two of them may
+# be given the same state.
 _STEPS_TAKEN: dict[bytes, int] = {}
 
 
@@ -30,6 +32,9 @@ class PrivateStep:
 
     The step draws its own Poisson batch, so the sampler cannot disagree with the accountant.
     Call it as it is, or under `jit`; on a CPU the direct call is faster for large models.
+
+    Guarantee: under a `secret_key()`, all the states of one run together are differentially
+    private at `plan.guarantee()`. The `StepInfo` beside each state is not, but for `noisy_dropped`.
 
     Attributes:
       loss_fn: `loss_fn(params, example)`, the loss of one example.
@@ -43,6 +48,17 @@ class PrivateStep:
       method: as in `clipped_grad_sum`.
       devices: split each batch over these. Over several processes, the first one's key counts.
       donate: whether a step reuses the memory of the state it is given, which is then unusable.
+
+    >>> import dpshift, jax.numpy as jnp, optax
+    >>> plan = dpshift.Plan(
+    ...     num_examples=200, batch_size=200, steps=20, noise_multiplier=8.0, clip_norm=1.0
+    ... )
+    >>> step = dpshift.PrivateStep(lambda mean, x: (mean - x) ** 2, optax.sgd(0.2), plan)
+    >>> key, state, data = dpshift.secret_key(), step.init(0.0), jnp.linspace(1.5, 2.5, 200)
+    >>> for _ in range(plan.steps):
+    ...     state, info = step(key, state, data)
+    >>> round(float(state.params))
+    2
     """
 
     loss_fn: Callable[..., Any]
@@ -65,20 +81,27 @@ class PrivateStep:
         meshes.mesh_of(self.devices)
 
     def init(self, params: Any) -> TrainState:
-        """The state of a new run. Under a secret key its noise is that of no other run."""
+        """Begins a run. Under a secret key its noise is that of no other run.
+
+        Args:
+          params: any pytree that `loss_fn` takes.
+
+        Returns:
+          The state before the first step, with `params`, `opt_state` and `step`.
+        """
         frozen = Frozen.resolve(self.frozen, params)
         optimizers.check_updates(self.optimizer, frozen.trainable(params))
-        state = dp_sgd.start(frozen, self.optimizer, params)
+        state = dp_sgd.init(params, self.optimizer, frozen)
         state = jax.tree.map(jax.numpy.copy, state) if self.donate else state
         return state._replace(nonce=keys.one_for_each(keys.new_nonce(), params))
 
     def place(self, data: Any) -> Any:
-        """`data` on the step's devices. Otherwise it is copied there on every call."""
+        """Returns `data` on the step's devices. Without this it is copied there on every call."""
         mesh, data = meshes.mesh_of(self.devices), jax.tree.map(batches.placed, data)
         leaves = jax.tree.leaves(data)
         if not all(meshes.is_spread(mesh, x) for x in leaves):
             meshes.check_same(mesh, "their data", *map(batches.sample, leaves))
-        return kernel.placed(mesh, data)
+        return meshes.spread(mesh, data)
 
     def __call__(
         self, key: jax.Array, state: TrainState, data: Any, *, groups: Any = None, units: Any = None
@@ -89,97 +112,102 @@ class PrivateStep:
         that under a secret key, and under any key a step beyond the plan. Under `jit`, where
         nothing can be raised, the latter returns the state unchanged.
 
-        A plan with `group_sizes` needs `groups`, each row's number among them. One with a `unit`
-        needs `units`, the id of each row's person.
+        Args:
+          key: the run's key, the same at every step.
+          state: from `init`, or from the step before.
+          data: all training rows, as any pytree of arrays with one entry for each row.
+          groups: each row's number among the plan's `group_sizes`, if it has them.
+          units: the id of each row's person, if the plan has a `unit`.
+
+        Returns:
+          The next state, and the step's diagnostics.
         """
         keys.check_key(key)
         plan = self.plan
-        roster = Membership(groups, owners_of(units, plan.num_examples))
-        roster.check(plan, clipping.count_rows(data, "data"))
-        roster = self._indexed(roster)
-        data = roster.with_shares(data)
-        data = self.place(data) if self.devices else jax.tree.map(batches.placed, data)
-        runner = self._engine(state.params, data)
-        if mesh := runner.design.mesh:
-            meshes.check_same(mesh, "their plans or chunks", repr(plan), runner.design.layout)
-            key, state, roster = meshes.spread(mesh, meshes.agreed(mesh, (key, state, roster)))
-        taken, nonce = self._steps_taken(state), state.nonce
+        membership = Membership(groups, owners_of(units, plan.num_examples))
+        membership.check(plan, clipping.count_rows(data, "data"))
+        membership = self._indexed(membership)
+        rows = membership.with_shares(data)
+        rows = self.place(rows) if self.devices else jax.tree.map(batches.placed, rows)
+        kernel, hyper = self._kernel(state.params, rows)
+        if mesh := kernel.config.mesh:
+            meshes.check_same(mesh, "their plans or chunks", repr(plan), kernel.layout)
+            firsts = meshes.agreed(mesh, (key, state, membership))
+            key, state, membership = meshes.spread(mesh, firsts)
+
+        taken, nonce, run = self._steps_taken(state), state.nonce, None
         if taken is not None and taken >= plan.steps and not keys.is_tracing():
             raise DpshiftError(f"the plan's {plan.steps} steps are spent; more would cost privacy")
-        run = None
         if keys.is_secret(key):
             if taken is not None and not isinstance(nonce, jax.core.Tracer):
                 run = _unspent(nonce, taken)
-            key = self._key_of_run(key, keys.one_for_each(nonce, state, data, roster))
-        dials, bare = self._dials(key, runner), state._replace(nonce=None)
-        state, info = runner.step(bare, dials, data, roster, donate=self.donate)
+            key = self._key_of_run(key, keys.one_for_each(nonce, state, rows, membership))
+
+        population = Population(rows, membership)
+        state, info = take_step(kernel, key, state._replace(nonce=None), population, hyper)
         if taken is not None and not isinstance(state.step, jax.core.Tracer):
-            self._memory["counter"] = (state.step, taken + 1)
+            self._cache["counter"] = (state.step, taken + 1)
             if run:
                 _STEPS_TAKEN[run] = taken + 1
         return state._replace(nonce=nonce), info
 
+    @functools.cached_property
+    def _cache(self) -> dict[Any, Any]:
+        """What the methods below would otherwise work out again at every step."""
+        return {}
+
+    def _kernel(self, params: Any, rows: Any) -> tuple[Kernel, Hyperparameters]:
+        """The compiled step for these shapes, and the plan's numbers."""
+        leaves, structure = jax.tree.flatten((params, rows))
+        kind = (structure, *((x.shape, x.dtype, isinstance(x, LazyRows)) for x in leaves))
+        if kind not in self._cache:
+            plan, frozen = self.plan, Frozen.resolve(self.frozen, params)
+            kernel = build(
+                Objective.of(plan, self.loss_fn, frozen, self.has_aux, self.has_key, self.method),
+                optimizers.Constant(self.optimizer),
+                plan,
+                params,
+                rows,
+                chunk_size=self.chunk_size and int(self.chunk_size),
+                mesh=meshes.mesh_of(self.devices),
+                donate=self.donate,
+            )
+            with jax.ensure_compile_time_eval():
+                hyper = Hyperparameters.of(plan, frozen)
+                if not self.devices:  # sending them takes as long as a small model's step
+                    hyper = jax.tree.map(jax.numpy.asarray, hyper)
+            self._cache[kind] = (kernel, hyper)
+        return self._cache[kind]
+
     def _key_of_run(self, key: jax.Array, nonce: jax.Array) -> jax.Array:
-        last = self._memory.get("key", (None, None, None))
+        last = self._cache.get("key", (None, None, None))
         if key is last[0] and nonce is last[1]:
             return last[2]
         own = keys.with_nonce(key, nonce)
         if not isinstance(own, jax.core.Tracer):
-            self._memory["key"] = (key, nonce, own)
+            self._cache["key"] = (key, nonce, own)
         return own
 
-    def _indexed(self, roster: Membership) -> Membership:
+    def _indexed(self, membership: Membership) -> Membership:
         """Sorts the rows by person once for each set of ids."""
-        if not isinstance(roster.owners, np.ndarray) or isinstance(roster.groups, jax.core.Tracer):
-            return roster
-        last = self._memory.get("roster")
-        if last is None or not all(map(np.array_equal, roster[:2], last[:2])):
-            groups = None if roster.groups is None else np.array(roster.groups)
-            last = self._memory["roster"] = roster._replace(groups=groups).indexed()
+        groups, owners, _ = membership
+        if not isinstance(owners, np.ndarray) or isinstance(groups, jax.core.Tracer):
+            return membership
+        last = self._cache.get("membership")
+        if last is None or not all(map(np.array_equal, (groups, owners), last[:2])):
+            copied = Membership(None if groups is None else np.array(groups), owners)
+            last = self._cache["membership"] = copied.indexed()
         return last
 
-    def _dials(self, key: jax.Array, runner: kernel.Engine) -> Hyperparameters:
-        """Kept on the device, since sending them takes as long as a small model's step."""
-        frozen = runner.design.objective.frozen
-        if self.devices:
-            return Hyperparameters.of(key, self.plan, frozen)
-        if runner not in self._memory:
-            with jax.ensure_compile_time_eval():
-                dials = Hyperparameters.of(key, self.plan, frozen)._replace(key=None)  # type: ignore[arg-type]
-                self._memory[runner] = jax.tree.map(jax.numpy.asarray, dials)
-        return self._memory[runner]._replace(key=key)
-
     def _steps_taken(self, state: TrainState) -> int | None:
-        """Known without waiting for the device, if the state is the last call's."""
-        counter, taken = self._memory.get("counter", (None, 0))
+        """None under `jit`. It needs no wait for the device if the state is the last call's."""
+        counter, taken = self._cache.get("counter", (None, 0))
         if state.step is counter:
             return taken
         return None if isinstance(state.step, jax.core.Tracer) else int(state.step)
 
-    @functools.cached_property
-    def _memory(self) -> dict[Any, Any]:
-        return {}
-
-    def _engine(self, params: Any, data: Any) -> kernel.Engine:
-        leaves, structure = jax.tree.flatten((params, data))
-        kind = (structure, *((x.shape, x.dtype, isinstance(x, LazyRows)) for x in leaves))
-        if kind not in self._memory:
-            frozen = Frozen.resolve(self.frozen, params)
-            self._memory[kind] = kernel.build(
-                Objective.of(
-                    self.plan, self.loss_fn, frozen, self.has_aux, self.has_key, self.method
-                ),
-                optimizers.Constant(self.optimizer),
-                self.plan,
-                params,
-                data,
-                chunk_size=self.chunk_size and int(self.chunk_size),
-                mesh=meshes.mesh_of(self.devices),
-            )
-        return self._memory[kind]
-
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_memory"}
+        return {name: value for name, value in vars(self).items() if name != "_cache"}
 
 
 def _unspent(nonce: jax.Array, taken: int) -> bytes:

@@ -1,26 +1,26 @@
-"""What the runs of a stack share, checked once: the model, the data and how to train."""
+"""The arguments of training, checked: a `Problem` that runs share, and what each run has alone."""
 
 import dataclasses
 import functools
 import math
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax.sharding import Mesh
 
 from dpshift import checks
 from dpshift.checks import DpshiftError
 from dpshift.privacy import clipping, keys
 from dpshift.privacy.clipping import batchnorm
 from dpshift.privacy.plan import Plan
-from dpshift.training import batches, group_dro, optimizers, row_checks
-from dpshift.training import devices as meshes
-from dpshift.training import network as networks
-from dpshift.training.batches import Membership, owners_of
+from dpshift.training import batches, group_dro, network, optimizers, row_checks
+from dpshift.training.batches import Membership
+from dpshift.training.devices import mesh_of
 from dpshift.training.network import Model, Network
 from dpshift.training.objective import (
     PRECISIONS,
@@ -31,16 +31,30 @@ from dpshift.training.objective import (
     Objective,
     check_labels,
     cross_entropy,
+    squared_error,
 )
-from dpshift.training.optimizers import OnParams, OptimizerOf
+from dpshift.training.optimizers import OptimizerOf
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class StackedRun:
-    """One run of `train_stacked`. All but `settings` are as in `train`.
+    """One run of `train_stacked`: what it does not share with the others.
 
     Attributes:
+      key: draws its batches and noise. Only a `secret_key()` gives a guarantee.
+      plan: its sampling, clipping and noise.
       settings: the numbers, by name, from which its optimiser is built.
+      init_key: initialises a linen model; by default it is derived from `key`.
+      checkpoint_steps: the numbers of steps after which to keep the model in memory.
+      checkpoint: a file that the run is saved to, and goes on from.
+
+    >>> import dpshift
+    >>> plan = dpshift.Plan(
+    ...     num_examples=100, batch_size=10, steps=50, noise_multiplier=2.0, clip_norm=1.0
+    ... )
+    >>> run = dpshift.StackedRun(dpshift.secret_key(), plan, {"learning_rate": 0.1})
+    >>> run.plan.steps
+    50
     """
 
     key: jax.Array
@@ -58,17 +72,45 @@ class StackedRun:
 
     @property
     def kind(self) -> tuple[Any, ...]:
-        """Runs of one kind share a compiled program."""
+        """What a compiled step depends on. Runs of one kind can share a stack."""
         plan, settings = self.plan, jax.tree.structure(dict(self.settings))
         shapes = (plan.num_examples, plan.batch_size, len(plan.group_sizes), self.key.dtype)
         return *shapes, len(plan.sampler_rates().counts), math.isinf(plan.clip_norm), settings
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
 class Problem:
-    """The arguments are those of `train`."""
+    """The model, the data and the options of `train`. Make it with `Problem.of`.
 
-    def __init__(
-        self,
+    Attributes:
+      data: `(inputs, labels)`, on the device unless they stream, like `validation`.
+      loss: of one example under the model.
+      variables: where every run starts; None if each run initialises the model.
+      frozen: which of the model's "params" stay fixed.
+      fixed: the same for all variables, as booleans shaped like a prefix of them.
+      param_shapes: the shapes and types of the model's "params".
+      shares_rows: whether the user's validation inputs were a view of the training inputs.
+    """
+
+    model: Model
+    data: tuple[Any, jax.Array]
+    validation: tuple[Any, jax.Array] | None
+    membership: Membership
+    loss: ExampleLoss
+    variables: dict[str, Any] | None
+    frozen: Frozen
+    fixed: dict[str, Any]
+    param_shapes: Any
+    averaging: float
+    group_step_size: float
+    patience: int | None
+    method: str
+    mesh: Mesh | None
+    shares_rows: bool
+
+    @classmethod
+    def of(
+        cls,
         model: Model,
         data: tuple[Any, Any],
         *,
@@ -86,7 +128,8 @@ class Problem:
         method: str = "auto",
         precision: str = "float32",
         devices: Sequence[jax.Device] | None = None,
-    ) -> None:
+    ) -> Self:
+        """Checks the arguments, which are those of `train`, and puts the data on the device."""
         if patience is not None:
             checks.integer("patience", patience, at_least=1)
             if validation is None:
@@ -99,108 +142,121 @@ class Problem:
             )
         if checks.number("group_step_size", group_step_size, at_least=0) and groups is None:
             raise DpshiftError("GroupDRO needs groups, and their sizes in the plan; pass both")
-        self.averaging = checks.number("averaging", averaging, at_least=0, below=1)
-        self.method = checks.one_of("method", method, clipping.METHODS)
-        self.mesh, self.loss, self.patience = meshes.mesh_of(devices), loss, patience
-        self.roster = Membership(None if groups is None else np.asarray(groups), owners_of(units))
-        self.data = row_checks.as_arrays("data", data)
-        self.validation = validation and row_checks.as_arrays("validation", validation)
-        self._given_inputs = (data[0], validation and validation[0])
-        self._model, self.group_step_size = model, float(group_step_size)
-        self._blank = jnp.zeros_like(self.data[0][:1])
-        self.network, initial = networks.split(jax.random.key(0), model, self._blank)
-        self.given = None if variables is None else dict(variables)
+        averaging = checks.number("averaging", averaging, at_least=0, below=1)
+        checks.one_of("method", method, clipping.METHODS)
+        checks.one_of("precision", precision, PRECISIONS)
+        mesh, groups = mesh_of(devices), None if groups is None else np.asarray(groups)
+        membership = Membership(groups, batches.owners_of(units))
+        arrays = row_checks.as_arrays("data", data)
+        held_out = row_checks.as_arrays("validation", validation) if validation else None
+
+        structure, initial = network.split(jax.random.key(0), model, jnp.zeros_like(arrays[0][:1]))
         shapes = functools.partial(jax.tree.map, jnp.shape)
-        if variables is not None and shapes(self.given) != shapes(initial):
+        if variables is not None and shapes(dict(variables)) != shapes(initial):
             raise DpshiftError("variables must be shaped like the result of model.init")
         if loss is cross_entropy:
-            _check_labels(self.network, initial, self.data, self.validation)
-
+            _check_labels(structure, initial, arrays, held_out)
         params = initial.get("params", {})
-        self._params, self._frozen = jax.eval_shape(lambda: params), Frozen.resolve(frozen, params)
-        flags = jax.tree.unflatten(jax.tree.structure(params), self._frozen.flags)
-        self.fixed = dict.fromkeys(initial, True) | {"params": flags}
-        self.example_loss = ExampleLoss(
-            self.network,
-            loss,
-            augment,
-            multiplicity,
-            checks.one_of("precision", precision, PRECISIONS),
+        frozen_params = Frozen.resolve(frozen, params)
+        flags = jax.tree.unflatten(jax.tree.structure(params), frozen_params.flags)
+        fixed = dict.fromkeys(initial, True) | {"params": flags}
+        return cls(
+            model=model,
+            data=arrays,
+            validation=held_out,
+            membership=membership,
+            loss=ExampleLoss(structure, loss, augment, multiplicity, precision),
+            variables=None if variables is None else dict(variables),
+            frozen=frozen_params,
+            fixed=fixed | ({group_dro.WEIGHTS: False} if group_step_size else {}),
+            param_shapes=jax.eval_shape(lambda: params),
+            averaging=averaging,
+            group_step_size=float(group_step_size),
+            patience=patience,
+            method=method,
+            mesh=mesh,
+            shares_rows=bool(patience and validation and _is_view(data[0], validation[0])),
         )
-        if group_step_size:
-            self.fixed |= {group_dro.WEIGHTS: False}
+
+    @property
+    def network(self) -> Network:
+        """The model's structure, without its variables."""
+        return self.loss.network
 
     @functools.cached_property
     def rows(self) -> Any:
-        """What the loss gets one row of."""
-        groups = [jnp.asarray(self.roster.groups)] if self.group_step_size else []
-        return self.roster.with_shares((*self.data, *groups))
+        """The arrays of which the objective gets one row at a time."""
+        groups = [jnp.asarray(self.membership.groups)] if self.group_step_size else []
+        return self.membership.with_shares((*self.data, *groups))
 
     def batch_rows(self, plan: Plan) -> float:
-        """The expected number of rows in a batch, which may be of persons."""
+        """The expected number of rows in a batch, whose `batch_size` may count persons."""
         return plan.batch_size * (len(self.data[1]) / plan.num_examples)
 
-    def check(self, plan: Plan) -> None:
-        self.roster.check(plan, len(self.data[1]))
-        numbers = self.roster.groups
-        if numbers is not None and not np.isin(numbers, range(len(plan.group_sizes))).all():
-            raise DpshiftError(
-                f"groups run from {numbers.min()} to {numbers.max()}, but the plan has "
-                f"{len(plan.group_sizes)} group_sizes; number them from 0"
-            )
-
-    def check_held_out(self) -> None:
-        """Early stopping adds no noise, so it must not read a training row."""
-        if self.patience and self.validation:
-            if _is_view(*self._given_inputs):
-                raise row_checks.overlap_error()
-            row_checks.check_held_out(self.data, self.validation)
-
-    def check_loss(self, run: StackedRun) -> None:
-        """Clipping would leave out every row, where ordinary SGD shows the fault by diverging."""
-        if self.loss is not cross_entropy and math.isfinite(run.plan.clip_norm):
-            start = self.begin(run)[1]
-            start = {name: x for name, x in start.items() if name != group_dro.WEIGHTS}
-            example = batches.example(self.data)
-            batchnorm.refuse_updates(self.example_loss, start, example, jax.random.key(0))
-            row_checks.check_loss(self.example_loss, self._frozen, start, self.data)
-
-    def check_optimizer(self, of: OptimizerOf, run: StackedRun) -> None:
-        optimizers.check_updates(of(**run.settings), self.trainable(self._params))
-
-    def trainable(self, params: Any) -> Any:
-        return self._frozen.trainable(params)
-
-    def has_own_start(self, run: StackedRun) -> bool:
-        """Whether the caller, and not the run's key, decides the starting values."""
-        return run.init_key is not None or isinstance(self._model, nnx.Module)
-
-    def begin(self, run: StackedRun) -> tuple[jax.Array, dict[str, Any]]:
+    def start(self, run: StackedRun) -> tuple[jax.Array, dict[str, Any]]:
         """The key of a run's steps, and the variables that they start from.
 
         A secret key gives new ones at each call, so that no two runs share noise.
         """
         default_init_key, key = jax.random.split(keys.fresh(run.key))
         init_key = keys.ordinary(default_init_key if run.init_key is None else run.init_key)
-        start = self.given or networks.split(init_key, self._model, self._blank)[1]
+        row = batches.example(self.data[0])
+        blank = jnp.zeros((1, *row.shape), row.dtype)
+        variables = self.variables or network.split(init_key, self.model, blank)[1]
         if self.group_step_size:
-            start = start | {group_dro.WEIGHTS: jnp.zeros(len(run.plan.group_sizes))}
-        return key, start
+            variables = variables | {group_dro.WEIGHTS: jnp.zeros(len(run.plan.group_sizes))}
+        return key, variables
 
-    def objective(self, plan: Plan, start: dict[str, Any]) -> Objective:
-        frozen = Frozen.resolve(self.fixed, start)
-        loss: Callable[..., jax.Array] = self.example_loss
-        loss = group_dro.WeightedLoss(loss) if self.group_step_size else loss
-        return Objective.of(plan, loss, frozen, False, True, self.method)
+    def has_given_start(self, run: StackedRun) -> bool:
+        """Whether the caller, and not the run's key, decides how the model is initialised."""
+        return run.init_key is not None or isinstance(self.model, nnx.Module)
+
+    def objective(self, run: StackedRun) -> tuple[Objective, dict[str, Any]]:
+        """What the steps of this run differentiate, and the shapes of its variables."""
+        shapes = jax.eval_shape(lambda: self.start(run)[1])
+        loss = group_dro.WeightedLoss(self.loss) if self.group_step_size else self.loss
+        frozen = Frozen.resolve(self.fixed, shapes)
+        return Objective.of(run.plan, loss, frozen, False, True, self.method), shapes
 
     def optimizer(self, of: OptimizerOf) -> OptimizerOf:
-        step_size, of = self.group_step_size, OnParams(of)
+        """The user's optimiser of the "params", extended to all variables."""
+        step_size, of = self.group_step_size, optimizers.OnParams(of)
         return group_dro.WithWeightUpdates(of, step_size) if step_size else of
 
+    def check_run(self, run: StackedRun) -> None:
+        """Refuses a run whose plan does not fit the data."""
+        plan, groups = run.plan, self.membership.groups
+        self.membership.check(plan, len(self.data[1]))
+        if groups is not None and not np.isin(groups, range(len(plan.group_sizes))).all():
+            raise DpshiftError(
+                f"groups run from {groups.min()} to {groups.max()}, but the plan has "
+                f"{len(plan.group_sizes)} group_sizes; number them from 0"
+            )
+        for step in run.checkpoint_steps:
+            checks.integer("each of checkpoint_steps", step, at_least=0, at_most=plan.steps)
 
-def _check_labels(network: Network, variables: Any, *pairs: Any) -> None:
-    first = networks.as_inputs(pairs[0][0][:1])
-    logits = jax.eval_shape(network.apply, variables, first)
+    def check_step(self, optimizer_of: OptimizerOf, run: StackedRun) -> None:
+        """Refuses an optimiser that cannot update the model, and a loss that is never finite."""
+        trainable = self.frozen.trainable(self.param_shapes)
+        optimizers.check_updates(optimizer_of(**run.settings), trainable)
+        # Clipping would leave out every row, where ordinary SGD shows the fault by diverging.
+        is_users = self.loss.loss not in (cross_entropy, squared_error)
+        if is_users and math.isfinite(run.plan.clip_norm):
+            variables = group_dro.without_weights(self.start(run)[1])
+            example = batches.example(self.data)
+            batchnorm.refuse_updates(self.loss, variables, example, jax.random.key(0))
+            row_checks.check_loss(self.loss, self.frozen, variables, self.data)
+
+    def check_held_out(self) -> None:
+        """Early stopping adds no noise, so it must not read a training row."""
+        if self.shares_rows:
+            raise row_checks.overlap_error()
+        if self.patience and self.validation:
+            row_checks.check_held_out(self.data, self.validation)
+
+
+def _check_labels(structure: Network, variables: Any, *pairs: Any) -> None:
+    logits = jax.eval_shape(structure.apply, variables, network.as_inputs(pairs[0][0][:1]))
     if not hasattr(logits, "shape"):
         raise DpshiftError("the model has several outputs; pass a loss that takes them all")
     for _, labels in filter(None, pairs):

@@ -1,5 +1,6 @@
 """How many examples a chunk holds, and how many runs a stack. Neither changes a guarantee."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -38,6 +39,15 @@ class Footprint(NamedTuple):
 
 
 def footprint(objective: Objective, params: Any, example: Any) -> Footprint:
+    """Estimates the cost from a trace of the loss. `params` and `example` may be mere shapes."""
+    leaves, structure = jax.tree.flatten((params, example))
+    return _footprint(objective, structure, tuple((x.shape, x.dtype) for x in leaves))
+
+
+@functools.lru_cache(maxsize=32)
+def _footprint(objective: Objective, structure: Any, types: tuple[Any, ...]) -> Footprint:
+    params, example = jax.tree.unflatten(structure, [jax.ShapeDtypeStruct(*t) for t in types])
+
     def loss(trainable: Any, params: Any, *arguments: Any) -> Any:
         return objective.loss(objective.frozen.merged(trainable, params), *arguments)
 
@@ -95,9 +105,10 @@ def chunk_size(
     width: int = 1,
     devices: int = 1,
 ) -> int:
-    """The size that fits, and costs least in calls and padding over Poisson draws.
+    """The chunk size that fits the device, and costs least in calls and padding over Poisson draws.
 
-    `units` is the batch's size in rows or persons, where it is laid out in cells.
+    `batch_size` counts rows. `units` counts the persons or rows of a clipped batch, whose cells add
+    padding; it is 0 for ordinary SGD.
     """
     fits = _room(cost) / (width * cost.example)
     if units and hardware.is_cpu():  # which gains nothing from several blocks side by side
@@ -126,7 +137,7 @@ def _padded(draws: np.ndarray, rows: int, batch_size: float, units: float, size:
     return block * np.round(cells * blocks.mean() + math.sqrt(cells) * blocks.std() * luck)
 
 
-def is_hosted(cost: Footprint, batch_size: float) -> bool:
+def needs_python_loop(cost: Footprint, batch_size: float) -> bool:
     """Whether Python should launch each chunk, where otherwise many steps are one program.
 
     XLA's CPU convolutions are much slower inside a compiled loop, and a loop's chunks cannot run
@@ -137,7 +148,7 @@ def is_hosted(cost: Footprint, batch_size: float) -> bool:
 
 def stack_width(cost: Footprint, batch_size: float, runs: int, *, devices: int = 1) -> int:
     """As many runs as fit, spread evenly over the stacks that they then need."""
-    if is_hosted(cost, batch_size):
+    if needs_python_loop(cost, batch_size):
         return 1  # one such run fills a CPU, and its convolutions are slower when stacked
     likely_draw = (batch_size + 2 * math.sqrt(batch_size)) / devices
     one_run = likely_draw * cost.example + _PARAMETER_COPIES * cost.params
@@ -145,7 +156,7 @@ def stack_width(cost: Footprint, batch_size: float, runs: int, *, devices: int =
     return math.ceil(runs / math.ceil(runs / most))
 
 
-def burst_steps(cost: Footprint, batch_size: float, width: int) -> int:
+def steps_per_call(cost: Footprint, batch_size: float, width: int) -> int:
     """The steps of one call: enough to hide its launch, and few enough to interrupt."""
     step = width * (batch_size * cost.example + _PARAMETER_COPIES * cost.params)
     return int(np.clip(64 * _room(cost) // step, 1, 1024))

@@ -1,11 +1,7 @@
-"""Training one run, or many together. ERM is the plan with no clipping and no noise."""
+"""The public ways to train a Flax model: one run, or many together."""
 
-import collections
-import contextlib
-import functools
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -13,15 +9,13 @@ import optax
 
 from dpshift import checks
 from dpshift.checks import DpshiftError
-from dpshift.privacy.keys import is_secret
 from dpshift.privacy.plan import Plan
-from dpshift.storage import files
-from dpshift.training import loop, optimizers
-from dpshift.training.checkpoint import Checkpoint, of_job, of_run, of_seed, programs
+from dpshift.training import fingerprints, loop, optimizers
 from dpshift.training.network import Model
 from dpshift.training.objective import Augment, Loss, cross_entropy
+from dpshift.training.optimizers import OptimizerOf
 from dpshift.training.problem import Problem, StackedRun
-from dpshift.training.trained import Keys, Trained
+from dpshift.training.trained import Trained
 
 
 def train(
@@ -50,7 +44,11 @@ def train(
     checkpoint: str | os.PathLike[str] | None = None,
     on_step: Callable[[int], None] | None = None,
 ) -> Trained:
-    """Trains a Flax model (linen or NNX) by the plan.
+    """Trains a Flax model (linen or NNX) by DP-SGD, or by ordinary SGD if the plan has no noise.
+
+    Guarantee: under a `secret_key()`, the model and its `checkpoints` are differentially private
+    at `plan.guarantee()`, for one row or, with `units`, one person. The validation rows and the
+    losses in `history` are not covered.
 
     Args:
       key: draws the batches and the noise. Only a `secret_key()` gives a guarantee; a seeded key
@@ -77,12 +75,29 @@ def train(
       checkpoint_steps: the numbers of steps after which to keep the model, in `checkpoints`.
       checkpoint: a file that the run is saved to, and goes on from. Keep it as secret as the data.
       on_step: called with the number of steps done, for a progress display.
+
+    Returns:
+      A `Trained` model, with its `variables`, `predict`, `history` and `guarantee`.
+
+    >>> import dpshift, numpy as np, optax
+    >>> x = np.random.default_rng(0).normal(size=(400, 2)).astype("float32")
+    >>> y = (x[:, 0] > 0).astype(int)
+    >>> plan = dpshift.Plan(
+    ...     num_examples=400, batch_size=400, steps=20, noise_multiplier=8.0, clip_norm=1.0
+    ... )
+    >>> model = dpshift.models.LogisticRegression(2)
+    >>> key, sgd = dpshift.secret_key(), optax.sgd(2.0)
+    >>> trained = dpshift.train(key, model, (x, y), plan=plan, optimizer=sgd)
+    >>> bool((trained.predict(x) == y).mean() > 0.8)
+    True
+    >>> round(trained.guarantee.epsilon, 1)
+    2.3
     """
     optimizers.check_optimizer(optimizer)
     run = StackedRun(
         key, plan, init_key=init_key, checkpoint_steps=checkpoint_steps, checkpoint=checkpoint
     )
-    job = Problem(
+    problem = Problem.of(
         model,
         data,
         loss=loss,
@@ -101,7 +116,7 @@ def train(
         devices=devices,
     )
     report = (lambda _, done: on_step(done)) if on_step else None
-    (trained,) = trained_runs(job, optimizer, [run], 1, report)
+    ((_, trained),) = loop.run(problem, optimizer, [run], stack_size=1, on_step=report)
     trained.warn_if_dropped()
     return trained
 
@@ -111,7 +126,7 @@ def train_stacked(
     model: Model,
     data: tuple[Any, Any],
     *,
-    optimizer: optimizers.OptimizerOf | optax.GradientTransformation,
+    optimizer: OptimizerOf | optax.GradientTransformation,
     stack_size: int | None = None,
     on_step: loop.OnStep | None = None,
     **options: Any,
@@ -133,104 +148,33 @@ def train_stacked(
 
     Returns:
       The models, in the order of `runs`.
+
+    >>> import dpshift, numpy as np, optax
+    >>> x = np.random.default_rng(0).normal(size=(400, 2)).astype("float32")
+    >>> y = (x[:, 0] > 0).astype(int)
+    >>> plan = dpshift.Plan(
+    ...     num_examples=400, batch_size=400, steps=20, noise_multiplier=8.0, clip_norm=1.0
+    ... )
+    >>> model = dpshift.models.LogisticRegression(2)
+    >>> rates = [{"learning_rate": rate} for rate in (0.1, 1.0)]
+    >>> runs = [dpshift.StackedRun(dpshift.secret_key(), plan, rate) for rate in rates]
+    >>> models = dpshift.train_stacked(runs, model, (x, y), optimizer=optax.sgd)
+    >>> [trained.history[-1].step for trained in models]
+    [20, 20]
     """
     runs = list(runs) if isinstance(runs, Collection) and not hasattr(runs, "dtype") else []
     if not runs or not all(isinstance(run, StackedRun) for run in runs):
         raise DpshiftError("runs must be a list of one or more dpshift.StackedRun")
-    seeds = [seed for run in runs if (seed := of_seed(run.key))]
+    seeds = [seed for run in runs if (seed := fingerprints.of_seed(run.key))]
     if len(set(seeds)) < len(seeds):
         raise DpshiftError(
             "two runs have the same key, and could share their noise; give each a secret_key()"
         )
     if stack_size is not None:
         stack_size = checks.integer("stack_size", stack_size, at_least=1)
-    models = trained_runs(Problem(model, data, **options), optimizer, runs, stack_size, on_step)
+    problem = Problem.of(model, data, **options)
+    finished = dict(loop.run(problem, optimizer, runs, stack_size=stack_size, on_step=on_step))
+    models = [finished[number] for number in range(len(runs))]
     for trained in models:
         trained.warn_if_dropped()
     return models
-
-
-def trained_runs(
-    job: Problem,
-    optimizer: optimizers.OptimizerOf | optax.GradientTransformation,
-    runs: Sequence[StackedRun],
-    stack_size: int | None,
-    on_step: loop.OnStep | None,
-) -> list[Trained]:
-    """Makes every check before any run takes a step."""
-    optimizer_of = _checked_optimizer(optimizer, runs)
-    kinds, found = collections.defaultdict(list), {}
-    for number, run in enumerate(runs):
-        job.check(run.plan)
-        for step in run.checkpoint_steps:
-            checks.integer("each of checkpoint_steps", step, at_least=0, at_most=run.plan.steps)
-        kinds[run.kind].append(number)
-    for first, *_ in kinds.values():
-        job.check_optimizer(optimizer_of, runs[first])
-        job.check_loss(runs[first])
-    with contextlib.ExitStack() as locks:
-        checkpoints = _checkpoints(job, optimizer_of, runs, locks)
-        if job.patience and any(map(functools.partial(_has_guarantee, job), runs, checkpoints)):
-            job.check_held_out()
-        for numbers in kinds.values():
-
-            def report(place: int, done: int, numbers: list[int] = numbers) -> None:
-                if on_step:
-                    on_step(numbers[place], done)
-
-            alike, own = [runs[n] for n in numbers], [checkpoints[n] for n in numbers]
-            width = stack_size and min(stack_size, len(alike))
-            for place, trained in loop.finishing(job, optimizer_of, alike, width, report, own):
-                found[numbers[place]] = trained
-    return [found[number] for number in range(len(runs))]
-
-
-def _has_guarantee(job: Problem, run: StackedRun, checkpoint: Checkpoint | None) -> bool:
-    stored = checkpoint and checkpoint.load(job.mesh)
-    was_secret = not stored or Keys[stored.header["keys"]] is Keys.SECRET
-    return was_secret and is_secret(run.key) and run.plan.noise_multiplier > 0
-
-
-def _checkpoints(
-    job: Problem,
-    optimizer_of: optimizers.OptimizerOf,
-    runs: Sequence[StackedRun],
-    locks: contextlib.ExitStack,
-) -> list[Checkpoint | None]:
-    """Each is locked, and known to fit its run, before any run spends a step."""
-    named = {n: Path(r.checkpoint).expanduser() for n, r in enumerate(runs) if r.checkpoint}
-    if len({path.resolve() for path in named.values()}) < len(named):
-        raise DpshiftError("two runs have the same checkpoint; give each a file of its own")
-    is_writer = not (job.mesh and job.mesh.is_multi_process and jax.process_index())
-    shared, found = of_job(job) if named else {}, {}
-    for number, path in named.items():
-        if path.is_dir():
-            raise DpshiftError(f"checkpoint {path} is a folder; name a file, such as run.npz")
-        if is_writer:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            locks.enter_context(files.locked(path))
-        run = runs[number]
-        found[number] = Checkpoint(
-            path,
-            shared | of_run(job, optimizer_of, run),
-            of_seed(run.key),
-            programs(job, optimizer_of, run),
-            is_final=True,
-            is_writer=is_writer,
-        )
-        found[number].load(job.mesh)
-    return [found.get(number) for number in range(len(runs))]
-
-
-def _checked_optimizer(optimizer: Any, runs: Sequence[StackedRun]) -> optimizers.OptimizerOf:
-    of = optimizers.Constant(optimizer) if hasattr(optimizer, "update") else optimizer
-    for run in {run.kind: run for run in runs}.values():
-        try:
-            jax.eval_shape(lambda s: optimizers.check_optimizer(of(**s)), dict(run.settings))
-        except TypeError as error:
-            raise DpshiftError(
-                f"cannot build an optimiser from the settings {sorted(run.settings)} "
-                f"({str(error).splitlines()[0]}); optimizer must take them by name as traced "
-                "numbers, so fix any other argument with functools.partial"
-            ) from error
-    return of

@@ -36,7 +36,7 @@ def _scoring_seconds_a_row(run: Any) -> float:
     workload = WORKLOADS["cifar_cnn"]
     x, y = (part[:_TIMED_ROWS] for part in workload.data)
     trained = Trained(
-        Problem(workload.model, (x, y)).network, {"params": workload.params}, run.plan, ()
+        Problem.of(workload.model, (x, y)).network, {"params": workload.params}, run.plan, ()
     )
 
     def score(count: int) -> int:

@@ -12,12 +12,10 @@ import numpy as np
 import optax
 
 import dpshift
-from dpshift.privacy import sampling
-from dpshift.training import dp_sgd
-from dpshift.training import state as training_state
-from dpshift.training.batches import Membership
+from dpshift.privacy import keys, sampling
 from dpshift.training.network import as_inputs
 from dpshift.training.objective import Frozen
+from dpshift.training.state import Hyperparameters
 from workload import CLIP_NORM, LEARNING_RATE, MOMENTUM, SIGMA, Workload
 
 PLAIN = "JAX, not private"
@@ -71,10 +69,11 @@ class Dpshift:
     def first_rows(self) -> np.ndarray:
         """The batch that `first_gradient` draws for itself."""
         plan, frozen = self._noiseless, Frozen.resolve(self._step.frozen, self._state.params)
-        dials = training_state.Hyperparameters.of(_KEY, plan, frozen)
-        marks = dp_sgd.draw(plan.num_examples, Membership(), dials, self._state.step).marks
-        assert not isinstance(marks, sampling.Cells)
-        draw = sampling.as_draw(marks, plan.num_examples)
+        hyper = Hyperparameters.of(plan, frozen)
+        key, _, _ = keys.of_step(_KEY, hyper.stream, self._state.step)
+        draw = sampling.as_draw(
+            sampling.draw(key, plan.num_examples, hyper.rates), plan.num_examples
+        )
         return np.asarray(draw.indices[: draw.size])
 
     def first_gradient(self, rows: np.ndarray) -> Any:

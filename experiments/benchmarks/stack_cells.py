@@ -12,8 +12,9 @@ import optax
 
 import dpshift
 import meters
-from dpshift.training.loop import Stack
+from dpshift.training import loop
 from dpshift.training.problem import Problem
+from dpshift.training.state import put
 from step_cells import Effort
 from workload import MOMENTUM, ROWS, Workload
 
@@ -109,16 +110,22 @@ class Stacked:
 
     def __init__(self, workload: Workload, batch: int, runs: int, is_private: bool = True) -> None:
         grid = _grid(ROWS, batch, 10**9, is_private=is_private)
-        self._stack = Stack(Problem(workload.model, workload.on_device), _SGD, grid[0])
-        self._stack.open(width := self._stack.width_for(runs))
-        for seat, run in zip(range(width), itertools.cycle(grid)):
-            self._stack.seat(seat, dpshift.StackedRun(jax.random.key(seat), run.plan, run.settings))
-        self.width = width
+        problem = Problem.of(workload.model, workload.on_device)
+        self.width = width = loop.default_width(problem, grid[0], runs)
+        self._kernel = loop.build_kernel(problem, _SGD, grid[0], width)
+        self._data = loop.place_data(problem)
+        self._stack: Any = None
+        for slot, like in zip(range(width), itertools.cycle(grid)):
+            run = dpshift.StackedRun(jax.random.key(slot), like.plan, like.settings)
+            self._stack = put(self._stack, slot, loop.start(problem, self._kernel, run), width)
         self.steps(1)
 
     def steps(self, count: int) -> int:
-        self._stack.advance(np.full(self.width, 10**9), count, lambda: None)
-        return int(self._stack.tallies()[:, 1].sum())
+        stack = loop.advance(self._kernel, self._stack, self._data, count)
+        totals = np.array(stack.state.totals)
+        zeros = jax.device_put(np.zeros_like(totals))
+        self._stack = stack._replace(state=stack.state._replace(totals=zeros))
+        return int(totals[..., 1].sum())
 
 
 def beside_opacus(workload: Workload, batch: int, effort: Effort) -> dict[str, Any]:

@@ -22,7 +22,6 @@ from dpshift.privacy.clipping import summation
 from dpshift.privacy.plan import Plan
 from dpshift.privacy.units import Units
 from dpshift.training import batches, dp_sgd, kernel
-from dpshift.training.kernel import Engine
 
 
 def always():
@@ -49,21 +48,21 @@ def no_clipping(patch, is_on=always):
 
 def reused_key(patch, is_on=always):
     """Only the noise's: the batches stay fresh."""
-    real = dp_sgd.update
+    real = dp_sgd.draw
 
-    def update(objective, optimizer_of, state, sums, drawn, dials):
-        key = jnp.where(is_on(), dials.key, drawn.noise_key)
-        return real(objective, optimizer_of, state, sums, drawn._replace(noise_key=key), dials)
+    def draw(key, *rest):
+        drawn = real(key, *rest)
+        return drawn._replace(noise_key=jnp.where(is_on(), key, drawn.noise_key))
 
-    patch.setattr(dp_sgd, "update", update)
+    patch.setattr(dp_sgd, "draw", draw)
 
 
 def drawn_divisor(patch, is_on=always):
     real = dp_sgd.update
 
-    def update(objective, optimizer_of, state, sums, drawn, dials):
-        divisor = jnp.where(is_on(), jnp.maximum(drawn.marks.size, 1), dials.batch_size)
-        return real(objective, optimizer_of, state, sums, drawn, dials._replace(batch_size=divisor))
+    def update(state, sums, drawn, hyper, config):
+        divisor = jnp.where(is_on(), jnp.maximum(drawn.batch.size, 1), hyper.batch_size)
+        return real(state, sums, drawn, hyper._replace(batch_size=divisor), config)
 
     patch.setattr(dp_sgd, "update", update)
 
@@ -74,15 +73,15 @@ STEP_BUGS = (half_the_noise, no_clipping, reused_key, drawn_divisor)
 def padding_counted(patch):
     real = dp_sgd.chunk_rows
 
-    def chunk_rows(size, number, drawn):
-        rows, mask = real(size, number, drawn)
-        return rows, mask | mask[0]
+    def chunk_rows(number, drawn, config):
+        rows, mask = real(number, drawn, config)
+        return rows, mask | mask[..., :1]
 
     patch.setattr(dp_sgd, "chunk_rows", chunk_rows)
 
 
 def same_chunk_on_each_device(patch):
-    patch.setattr(Engine, "_chunk_number", lambda engine, round_number: 2 * round_number)
+    patch.setattr(dp_sgd, "_number_in_batch", lambda number, mesh: 2 * number)
 
 
 def overall_rate_accounted(patch):
@@ -116,8 +115,8 @@ def unrounded_noise(patch):
 
 def one_running_sum(patch):
     """Each chunk is added to the whole sum so far."""
-    real = kernel.Design
-    patch.setattr(kernel, "Design", lambda *fields: real(*fields[:-2], 0, 1))
+    real, layout = kernel.StepConfig, {"cells": 1, "plain_chunks": 0}
+    patch.setattr(kernel, "StepConfig", lambda *fields, **named: real(*fields, **named | layout))
 
 
 def half_the_release_noise(patch):

@@ -7,7 +7,7 @@ import pytest
 
 import dpshift
 from dpshift.audit.sgd import attacks, probe, targets
-from dpshift.training.kernel import Engine
+from dpshift.training import loop, private_step
 
 
 def audited(name, **options):
@@ -75,33 +75,36 @@ class BuiltError(Exception):
         ("one-pass", set()),
         ("chunked", {"chunks"}),
         ("stacked", {"chunks", "stack"}),
-        ("streamed", {"chunks", "stack", "hosted"}),
+        ("streamed", {"chunks", "stack", "python loop"}),
         ("bfloat16", {"chunks", "stack", "half"}),
         ("dp-is-sgd", {"chunks", "stack", "groups"}),
         ("persons", {"chunks", "stack", "persons"}),
     ],
 )
-def test_a_target_runs_the_engine_that_it_is_named_for(short_run, monkeypatch, name, features):
-    def stop(engine, state, dials, data, roster, *rest, **options):
-        raise BuiltError(engine.design, roster)
+def test_a_target_runs_the_kernel_that_it_is_named_for(short_run, monkeypatch, name, features):
+    def stop(kernel, key, state, data, *rest):
+        raise BuiltError(kernel, data.membership)
 
-    monkeypatch.setattr(Engine, "step", stop)
-    monkeypatch.setattr(Engine, "steps", stop)
+    monkeypatch.setattr(private_step, "take_step", stop)
+    monkeypatch.setattr(loop, "take_steps", stop)
     with pytest.raises(BuiltError) as built:
         audited(name)
-    design, roster = built.value.args
+    kernel, membership = built.value.args
+    config = kernel.config
     found = {
-        "chunks": design.chunk_size < targets.PLAN.batch_size,
-        "stack": design.is_stacked,
-        "hosted": design.is_hosted,
-        "half": design.objective.loss_fn.precision == "bfloat16",
-        "groups": roster.groups is not None,
-        "persons": roster.owners is not None,
+        "chunks": config.chunk_size < targets.PLAN.batch_size,
+        "stack": config.is_stacked,
+        "python loop": kernel.has_python_loop,
+        "half": config.objective.loss_fn.precision == "bfloat16",
+        "groups": membership.groups is not None,
+        "persons": membership.owners is not None,
     }
     assert {feature for feature, is_there in found.items() if is_there} == features
-    assert design.objective.method == "auto"
+    assert config.objective.method == "auto"
     if "groups" in features:  # the canaries must be in the group that is drawn most often
-        assert roster.groups[0] == roster.groups[-1] == np.bincount(roster.groups).argmin()
+        assert (
+            membership.groups[0] == membership.groups[-1] == np.bincount(membership.groups).argmin()
+        )
 
 
 def test_the_probe_has_a_parameter_on_each_route():

@@ -43,7 +43,7 @@ def summed(rows, ids, persons, **options):
 def test_a_person_with_very_many_rows_adds_one_clip_norm(
     monkeypatch, persons, count, chunk_size, is_hosted
 ):
-    monkeypatch.setattr(sizing, "is_hosted", lambda *_: is_hosted)
+    monkeypatch.setattr(sizing, "needs_python_loop", lambda *_: is_hosted)
     ids = np.random.default_rng(0).permutation(np.append(np.arange(1, persons), np.zeros(count)))
     rows, kept = np.tile(ROW, (len(ids), 1)), (ids > 0) | (np.arange(len(ids)) == ids.argmin())
     blanked = (rows * np.float32(ids > 0)[:, None])[kept]

@@ -34,13 +34,13 @@ def kernel(released):
 @pytest.fixture
 def runs(monkeypatch):
     """The run, the rows and the persons of each call of the trainer."""
-    seen, train = [], training.trained_runs
+    seen, train = [], training.loop.run
 
-    def recording(job, optimizer, runs, *rest):
-        seen.append((runs[0], np.asarray(job.data[0][:]), job.roster.owners))
-        return train(job, optimizer, runs, *rest)
+    def recording(problem, optimizer, runs, **options):
+        seen.append((runs[0], np.asarray(problem.data[0][:]), problem.membership.owners))
+        return train(problem, optimizer, runs, **options)
 
-    monkeypatch.setattr(training, "trained_runs", recording)
+    monkeypatch.setattr(training.loop, "run", recording)
     return seen
 
 

@@ -73,7 +73,7 @@ def test_a_slow_erm_run_is_added_unless_the_grid_has_one():
 
 
 def trained(run):
-    return next(loop.finishing(run.job(), run.optimizer, [run.stacked]))[1]
+    return next(loop.run(run.problem(), run.optimizer, [run.stacked]))[1]
 
 
 def test_noise_only_moves_the_parameters_by_sl_s_noise(quick):

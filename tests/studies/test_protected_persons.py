@@ -39,8 +39,8 @@ def epsilon(rate, steps):
 def test_persons_are_drawn_accounted_and_named(trainings, tmp_path):
     results = run_study(STUDY, tmp_path, dataset=CLINIC)
     (erm_job, erm), (job, run) = trainings
-    assert (erm_job.roster.owners, erm.plan.num_examples) == (None, 180)
-    assert job.roster.owners.tolist() == (np.arange(180) // 3).tolist()
+    assert (erm_job.membership.owners, erm.plan.num_examples) == (None, 180)
+    assert job.membership.owners.tolist() == (np.arange(180) // 3).tolist()
     sl = results.table[results.table.method == "sl"]
     assert (run.plan.num_examples, set(sl.epsilon)) == (60, {epsilon(1.0, 5)})
     assert set(sl.unit) == {"all rows of one person"}

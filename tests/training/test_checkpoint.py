@@ -15,7 +15,7 @@ import dpshift
 from dpshift import DpshiftError, Plan, StackedRun
 from dpshift.privacy.clipping import summation
 from dpshift.storage import archive, files
-from dpshift.training import checkpoint
+from dpshift.training import fingerprints
 from dpshift.training.objective import cross_entropy
 
 X = np.sin(np.arange(160, dtype=np.float32) ** 2).reshape(40, 4)
@@ -174,7 +174,7 @@ def late_drop(step):
     ],
 )
 def test_a_change_is_seen_under_other_libraries_too(tmp_path, monkeypatch, changes, named):
-    monkeypatch.setattr(checkpoint, "programs", lambda *_: {"other versions": {}})
+    monkeypatch.setattr(fingerprints, "programs", lambda *_: {"other versions": {}})
     with pytest.raises(DpshiftError, match=f"differs in .*{named}"):
         train(shutil.copy(VERSION_1.with_name("checkpoint-v2.npz"), tmp_path), **changes)
 

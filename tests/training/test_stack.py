@@ -16,7 +16,6 @@ import dpshift
 from dpshift import DpshiftError, Plan, StackedRun
 from dpshift.models import CifarCNN, GreyCNN, LogisticRegression
 from dpshift.training import dp_sgd, loop, optimizers, sizing
-from dpshift.training.loop import Stack
 from dpshift.training.problem import Problem
 
 RNG = np.random.default_rng(0)
@@ -124,11 +123,9 @@ def test_a_grid_compiles_once(monkeypatch):
 
 
 def test_a_stack_narrows_when_most_have_finished(monkeypatch):
-    monkeypatch.setattr(loop, "_BURSTS_A_COMPILATION", 0)
-    widths, open_stack = [], Stack.open
-    monkeypatch.setattr(
-        Stack, "open", lambda s, width: widths.append(width) or open_stack(s, width)
-    )
+    monkeypatch.setattr(loop, "_CALLS_PER_COMPILATION", 0)
+    widths, build = [], loop.build_kernel
+    monkeypatch.setattr(loop, "build_kernel", lambda *a: widths.append(a[-1]) or build(*a))
     runs = [
         dataclasses.replace(run, plan=dataclasses.replace(run.plan, steps=steps))
         for run, steps in zip(grid(4), (5, 30, 5, 20), strict=True)
@@ -256,12 +253,12 @@ def test_an_accelerator_s_stack_fits_its_memory_and_pads_little(batch_size, gibi
 
 
 @pytest.mark.parametrize(
-    ("model", "clip_norm", "is_hosted"),
+    ("model", "clip_norm", "has_python_loop"),
     [(GreyCNN(), 1, False), (GreyCNN(), math.inf, True), (CifarCNN(), 1, True)],
 )
-def test_a_cpu_keeps_xla_s_convolutions_out_of_compiled_loops(model, clip_norm, is_hosted):
+def test_a_cpu_keeps_xla_s_convolutions_out_of_compiled_loops(model, clip_norm, has_python_loop):
     plan = Plan(num_examples=4, batch_size=1, steps=1, noise_multiplier=0, clip_norm=clip_norm)
-    job = Problem(model, (np.zeros((4, 28, 28, 1), np.uint8), np.zeros(4, int)))
-    stack = Stack(job, optimizers.Constant(SGD(0.1)), StackedRun(jax.random.key(0), plan))
-    stack.open(1)
-    assert stack._engine.design.is_hosted == is_hosted
+    problem = Problem.of(model, (np.zeros((4, 28, 28, 1), np.uint8), np.zeros(4, int)))
+    run = StackedRun(jax.random.key(0), plan)
+    kernel = loop.build_kernel(problem, optimizers.Constant(SGD(0.1)), run, 1)
+    assert kernel.has_python_loop == has_python_loop

@@ -1,6 +1,8 @@
-"""The product's two ways into DP-SGD, each run on a block of keys at once."""
+"""The product's two ways into DP-SGD, each run on a block of keys at once.
 
-import dataclasses
+One is `PrivateStep`. The other is the stages of the driver behind `train`, studies and releases.
+"""
+
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -11,9 +13,7 @@ import numpy as np
 from dpshift.audit.sgd import probe
 from dpshift.data.lazy import LazyRows
 from dpshift.privacy.plan import Plan
-from dpshift.training import optimizers
-from dpshift.training.kernel import Engine
-from dpshift.training.loop import Stack
+from dpshift.training import loop, optimizers
 from dpshift.training.private_step import PrivateStep
 from dpshift.training.problem import Problem, StackedRun
 from dpshift.training.state import TrainState
@@ -47,14 +47,16 @@ def private_step(plan: Plan, *, block: int = _BLOCK, **options: Any) -> Program:
 
 
 def stack(plan: Plan, *, chunk_size: int, is_streamed: bool = False, **options: Any) -> Program:
-    """The job and the stack that `train` and `train_stacked` make of these options."""
+    """A stack of runs as `train_stacked` takes it through its steps, with these options.
+
+    The probe is so small that a whole batch would fit the usual chunk, hence `chunk_size`.
+    """
     optimizer_of = optimizers.Constant(probe.recorder(plan.steps))
-    engine_of = functools.cache(Engine)
 
     def runs_on(data: tuple[np.ndarray, np.ndarray], owners: np.ndarray) -> Runs:
         x, y = data
         lazy = LazyRows(x.__getitem__, np.arange(len(x)), x.shape[1:], x.dtype)
-        job = Problem(
+        problem = Problem.of(
             probe.Probe(),
             (lazy if is_streamed else x, y),
             loss=probe.weighted,
@@ -62,31 +64,18 @@ def stack(plan: Plan, *, chunk_size: int, is_streamed: bool = False, **options: 
             units=owners if plan.unit else None,
             **options,
         )
-        full = _FullStack(job, optimizer_of, StackedRun(jax.random.key(0), plan))
-        full.open_chunked(engine_of, chunk_size)
-        return full.runs
+        like = StackedRun(jax.random.key(0), plan)
+        kernel = loop.build_kernel(problem, optimizer_of, like, _BLOCK, chunk_size)
+        population = loop.place_data(problem)
+
+        def runs(key: jax.Array) -> jax.Array:
+            # Started one by one, the runs would take far longer than their steps.
+            start = jax.vmap(lambda key: loop.start(problem, kernel, StackedRun(key, plan)))
+            stack, half = start(jax.random.split(key, _BLOCK)), plan.steps // 2
+            for count in (half, plan.steps - half):  # keys must be fresh across calls too
+                stack = loop.advance(kernel, stack, population, count)
+            return stack.state.opt_state
+
+        return runs
 
     return runs_on
-
-
-class _FullStack(Stack):
-    """Fills all its seats at once: one by one would take far longer than their steps."""
-
-    def open_chunked(self, engine_of: Callable[..., Engine], chunk_size: int) -> None:
-        """The probe is so small that a whole batch would fit the chunk that a stack chooses."""
-        self.open(_BLOCK)
-        self._engine = engine_of(dataclasses.replace(self._engine.design, chunk_size=chunk_size))
-
-    def runs(self, key: jax.Array) -> jax.Array:
-        def seated(key: jax.Array) -> Any:
-            self.seat(0, StackedRun(key, self._plan))
-            return self._progress, self._dials
-
-        self._progress, self._dials = jax.vmap(seated)(jax.random.split(key, self.width))
-        steps = self._plan.steps
-        for count in (steps // 2, steps - steps // 2):  # keys must be fresh across calls too
-            self.advance(np.full(self.width, steps), count, lambda: None)
-        return self._progress.state.opt_state
-
-    def _put(self, stacked: Any, seat: int, one: Any) -> Any:
-        return one

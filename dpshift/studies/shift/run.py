@@ -244,12 +244,12 @@ class ShiftRun:
 
     @property
     def kind(self) -> tuple[Any, ...]:
-        """Runs for which this is equal have the same `job`, and can share a stack."""
+        """Runs for which this is equal have the same `problem`, and can share a stack."""
         has_own_validation = self.plan.group_sizes and self.patience
         seed = self.seed if has_own_validation else None
         return self.scenario, self.point.method, self.optimizer, seed, self.stacked.kind
 
-    def job(self, devices: Sequence[jax.Device] | None = None) -> Problem:
+    def problem(self, devices: Sequence[jax.Device] | None = None) -> Problem:
         """The model, data and options that it shares with the other runs of its stack."""
         dataset, groups, patience = self.scenario.dataset, None, self.patience
         validation = dataset.validation if patience else None
@@ -261,7 +261,7 @@ class ShiftRun:
             # Stopping watches the loss that the method lowers.
             validation = validation and methods.with_equal_groups(rng, dataset, validation)
         usual_loss = objective.squared_error if dataset.is_regression else objective.cross_entropy
-        return Problem(
+        return Problem.of(
             self.model,
             (dataset.train.x, dataset.train.y),
             groups=groups,
