@@ -1,5 +1,6 @@
 """How the tests and the docstrings' examples run: compiler effort, folders and processes."""
 
+import gc
 import os
 import socket
 import subprocess
@@ -32,6 +33,8 @@ def pytest_configure(config):
     if config.getoption("numprocesses", None):  # the workers fill the cores already
         for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"):
             os.environ.setdefault(name, "1")
+    # JAX's caches keep millions of objects alive, and every full collection walks all of them.
+    gc.set_threshold(50_000, 20, 100)
 
 
 @pytest.hookimpl(wrapper=True)
