@@ -1,4 +1,8 @@
-"""A fit's budget, divided among its uses of the data."""
+"""The budget of one fit in Gaussian DP, divided among its uses of the data.
+
+Mechanisms that are m_1-, m_2-, ... -GDP compose to the root of the sum of the m_i squared. So a
+budget is divided by shares of mu squared.
+"""
 
 import dataclasses
 import enum
@@ -17,6 +21,11 @@ _ROUNDING_ALLOWANCE = 1 + 1e-4
 
 
 class Purpose(enum.Enum):
+    """A use of the data, by the name that the ledger prints.
+
+    A member's position numbers its key, so new members go last or seeded fits would change.
+    """
+
     CLASSES = "class counts"
     FREQUENT = "frequent columns"
     COLUMNS = "column sizes"
@@ -28,45 +37,52 @@ class Purpose(enum.Enum):
     WHITENING = "leading directions"
     WHITENED_LENGTH = "row length after whitening"
     DESCENT = "gradient descent"
-    SEARCH = "the poster's margin search"
+    SEARCH = "margin search"
     CALIBRATION = "probabilities"
     SELECTION = "choice of margin"
 
 
-class Part(NamedTuple):
-    """A key and the mu that it may spend: on one release, or split up."""
+class BudgetPart(NamedTuple):
+    """A key and the mu that it may spend, either on one `release` or on one `split`."""
 
     key: jax.Array
     mu: float
 
     def release(self, total: np.ndarray, sensitivity: float = 1) -> np.ndarray:
-        """`total` with noise. One unit must move it by at most `sensitivity` in L2 norm."""
+        """Adds noise to `total`: mu-GDP if a unit moves it by at most `sensitivity` in L2 norm."""
         return sensitivity * noise.release(self.key, total / sensitivity, self.mu)
 
-    def split(self, count: int) -> list["Part"]:
-        """Equal parts with keys of their own, which compose to this one."""
+    def split(self, count: int) -> list["BudgetPart"]:
+        """Returns `count` equal parts with keys of their own, which compose to this one."""
         mu = self.mu / math.sqrt(count)
-        return [Part(jax.random.fold_in(self.key, number), mu) for number in range(count)]
+        return [BudgetPart(jax.random.fold_in(self.key, number), mu) for number in range(count)]
 
 
 @dataclasses.dataclass(frozen=True)
 class Budget:
-    """`shares` of mu squared, which add up to 1. Each use spends its part once."""
+    """A whole budget. `budget[purpose]` is that purpose's part, which must be spent only once.
+
+    Attributes:
+      key: the source of every part's key.
+      mu: what the parts compose to.
+      shares: each purpose's share of mu squared. They add up to 1.
+    """
 
     key: jax.Array
     mu: float
     shares: Mapping[Purpose, float]
 
-    def __contains__(self, use: Purpose) -> bool:
-        return use in self.shares
+    def __contains__(self, purpose: Purpose) -> bool:
+        return purpose in self.shares
 
-    def __getitem__(self, use: Purpose) -> Part:
-        key = jax.random.fold_in(self.key, list(Purpose).index(use))
-        return Part(key, self._charge(use).mu / _ROUNDING_ALLOWANCE)
+    def __getitem__(self, purpose: Purpose) -> BudgetPart:
+        key = jax.random.fold_in(self.key, list(Purpose).index(purpose))
+        return BudgetPart(key, self._charge(purpose).mu / _ROUNDING_ALLOWANCE)
 
-    def _charge(self, use: Purpose) -> Charge:
-        return Charge(use.value, self.mu * math.sqrt(self.shares[use]))
+    def _charge(self, purpose: Purpose) -> Charge:
+        return Charge(purpose.value, self.mu * math.sqrt(self.shares[purpose]))
 
     @property
     def charges(self) -> tuple[Charge, ...]:
-        return tuple(self._charge(use) for use in Purpose if use in self)
+        """The ledger's entries, one for each purpose that has a share."""
+        return tuple(self._charge(purpose) for purpose in Purpose if purpose in self)

@@ -1,6 +1,6 @@
-"""Private calibration of scores into log-odds.
+"""Private calibration of a model's scores into log-odds.
 
-Each function takes row `weights` that add up to at most 1 for each unit.
+Each scaling spends one `BudgetPart`, and takes row `weights` that add up to at most 1 a unit.
 """
 
 import math
@@ -9,29 +9,23 @@ from typing import NamedTuple
 import numpy as np
 from scipy import optimize, special
 
-from dpshift.margin.budget import Part
+from dpshift.margin.budget import BudgetPart
 from dpshift.margin.model import best_class, class_probabilities
-
-
-def interpolated_counts(places: np.ndarray, amounts: np.ndarray, size: int) -> np.ndarray:
-    """A histogram that splits each amount between the two bins beside its place."""
-    places = np.clip(places, 0, size - 1)
-    lower = np.minimum(places.astype(np.intp), size - 2)
-    above = amounts * (places - lower)
-    return np.bincount(lower, amounts - above, size) + np.bincount(lower + 1, above, size)
-
 
 # Bins are even in asinh(score / _KNEE): fine near zero, and reaching log-odds of +-12.
 _KNEE, _REACH = 0.3, 4.4
-# What is believed before the histogram is seen: noise has made the scores somewhat too large.
+# The prior on (log slope, shift). Noise in training makes the scores somewhat too large.
 _PRIOR_MEAN = np.array([-0.3, 0.0])
-_LEEWAY = 0.3  # in log-odds, between the class shares that a line implies and the counted ones
+_LEEWAY = 0.3  # how far the implied class shares may be from the counted ones, in log-odds
 
 
 class Calibration(NamedTuple):
-    """The log-odds are `slope * score + shift`.
+    """A map from scores to log-odds, `slope * score + shift`, and what it implies of the classes.
 
-    `shares` of the classes and the rarer one's `recall`, at log-odds 0, are what those imply.
+    Attributes:
+      slope, shift: the map.
+      shares: each class's share of the rows, by the calibrated probabilities.
+      recall: the share of the rarer class that is found by predicting the likelier class.
     """
 
     slope: float
@@ -41,11 +35,20 @@ class Calibration(NamedTuple):
 
 
 def platt_scaling(
-    part: Part, scores: np.ndarray, y: np.ndarray, weights: np.ndarray, prior: float, count: float
+    part: BudgetPart,
+    scores: np.ndarray,
+    y: np.ndarray,
+    weights: np.ndarray,
+    prior: float,
+    count: float,
 ) -> Calibration:
-    """Fits a line to noisy histograms of the two classes' `scores`.
+    """Calibrates two classes, by a logistic fit to a noisy histogram of each one's scores.
 
-    A score of 0 should mean about the log-odds `prior`. `count` is about the total weight.
+    Args:
+      part: the budget.
+      scores, y, weights: (rows,) each.
+      prior: about the log-odds that a score of 0 should mean.
+      count: a public guess at the total weight, which sets the number of bins.
     """
     size = int(np.clip(2 * math.sqrt(count * part.mu), 15, 65))
     places = (np.arcsinh(scores / _KNEE) / _REACH + 1) * (size - 1) / 2
@@ -76,19 +79,34 @@ def platt_scaling(
     clear = np.where(totals > 1.5 / part.mu, totals, 0) + 1e-9 * (np.arange(size) == size // 2)
     expected, rarer = clear[:, None] * p + 1e-30, int(prior < 0)
     recall = expected[p[:, rarer] > 0.5, rarer].sum() / expected[:, rarer].sum()
-    # A threshold at these shares cancels the shift's error; but thin bins are missing from them.
+    # A threshold at the implied shares cancels any error in the shift. They leave out the bins
+    # that noise hides, though, so they are kept near the counted shares.
     implied = np.diff(np.log(expected.sum(axis=0))).clip(prior - _LEEWAY, prior + _LEEWAY)
     shares = class_probabilities(implied[None])[0]
     return Calibration(math.exp(guess[0]), np.array([guess[1] + prior]), shares, recall)
 
 
 def temperature_scaling(
-    part: Part, scores: np.ndarray, y: np.ndarray, weights: np.ndarray, octaves: float
+    part: BudgetPart, scores: np.ndarray, y: np.ndarray, weights: np.ndarray, octaves: float
 ) -> float:
-    """The factor, within 2^+-octaves, at which mean confidence equals accuracy. By bisection."""
+    """Returns the factor on (rows, scores) `scores` at which mean confidence equals accuracy.
+
+    It is found by noisy bisection, between 2^-octaves and 2^octaves.
+    """
     correct, guess, step = best_class(scores) == y, 0.0, octaves / 2
     for one_step in part.split(math.ceil(math.log2(octaves)) + 4):
         confidence = class_probabilities(scores * 2**guess).max(axis=1)
         excess = one_step.release(np.array([weights @ (confidence - correct)]))[0]
         guess, step = guess - math.copysign(step, excess), step / 2
     return 2**guess
+
+
+def interpolated_counts(places: np.ndarray, amounts: np.ndarray, size: int) -> np.ndarray:
+    """Returns a histogram of `size` bins that changes smoothly with the values.
+
+    `places` are in units of bins. Each amount is split between the two bins beside its place.
+    """
+    places = np.clip(places, 0, size - 1)
+    lower = np.minimum(places.astype(np.intp), size - 2)
+    above = amounts * (places - lower)
+    return np.bincount(lower, amounts - above, size) + np.bincount(lower + 1, above, size)

@@ -1,4 +1,7 @@
-"""The classifier as a scikit-learn estimator."""
+"""The classifier as a scikit-learn estimator.
+
+Pickles name `AdaptiveMarginClassifier` by this module's path, so neither may change.
+"""
 
 import contextlib
 import math
@@ -20,7 +23,7 @@ from dpshift.checks import DpshiftError
 from dpshift.data.persons import person_numbers
 from dpshift.margin.classes import NoisyClassCount, class_numbers
 from dpshift.margin.fit import cautions, fit_linear
-from dpshift.margin.model import best_class, class_probabilities
+from dpshift.margin.model import LinearModel
 from dpshift.margin.rows import Matrix, as_matrix
 from dpshift.privacy import keys
 from dpshift.privacy.accounting import gaussian_mu
@@ -35,14 +38,19 @@ _VALIDATION: dict[str, Any] = {"accept_sparse": "csr", "ensure_all_finite": Fals
 
 
 class AdaptiveMarginClassifier(ClassifierMixin, BaseEstimator):
-    """An (epsilon, delta)-DP linear classifier with no learning rate, clip norm or bounds to set.
+    """A private linear classifier with no learning rate, clip norm or bounds to set.
+
+    One `fit` is (epsilon, delta)-DP, with all of its preprocessing and selection, and that covers
+    every fitted attribute. The unit is one row, or one person if `fit` gets `groups`. A neighbour
+    blanks one unit, and the number of units is public. Each further fit on the same rows, as in
+    cross-validation, spends the budget again.
 
     Args:
-      epsilon: the budget of one `fit`, with all its preprocessing and selection.
-      delta: well below 1 / units.
-      classes: every possible label. None pays for a noisy count of those in `y`, and leaves out
-        rows of any that are too rare to be shown.
-      method: "default", or "paper" for the poster's algorithm.
+      epsilon: the budget of one `fit`.
+      delta: the guarantee's delta, which should be well below 1 / units.
+      classes: every possible label. None spends part of the budget on a noisy count of the labels
+        in `y`, and leaves out the rows of any label that is too rare to be shown.
+      method: "default", or "paper" for the algorithm of Wang, Zhu and Wang; see `margin_search`.
       class_weight: None, "balanced" by noisy counts, or a dict from label to weight.
       selection: the score that chooses the margin: "auto", "accuracy", "balanced_accuracy" or
         "brier".
@@ -50,7 +58,8 @@ class AdaptiveMarginClassifier(ClassifierMixin, BaseEstimator):
         label, and "auto" uses it only where None would miss most of one. A number is the
         probability from which the second of `classes` is predicted.
       rescale_columns: False keeps the columns' relative sizes.
-      random_state: None takes a secret from the operating system. With a seed, epsilon is infinite.
+      random_state: None takes a secret key from the operating system. A seed makes the fit repeat,
+        and then the ledger's epsilon is infinite.
 
     Attributes:
       classes_: the labels, sorted.
@@ -59,6 +68,17 @@ class AdaptiveMarginClassifier(ClassifierMixin, BaseEstimator):
       margin_: the chosen setting, relative to the length of a row; it does not measure the data.
       ledger_: the guarantee, and the cost of every use of the data.
       searches_: with "paper", a `MarginFit` for each row of `coef_`, holding its projection.
+
+    Example:
+      >>> import numpy as np
+      >>> import dpshift
+      >>> x = np.random.default_rng(0).normal(50, 15, size=(2000, 2))
+      >>> y = np.where(x[:, 0] > 50, "yes", "no")
+      >>> model = dpshift.AdaptiveMarginClassifier(epsilon=1.0, classes=["no", "yes"]).fit(x, y)
+      >>> model.predict(x).shape
+      (2000,)
+      >>> model.ledger_.guarantee.epsilon
+      1.0
     """
 
     def __init__(
@@ -85,11 +105,32 @@ class AdaptiveMarginClassifier(ClassifierMixin, BaseEstimator):
         self.random_state = random_state
 
     def fit(self, X: Matrix, y: Any, groups: Any = None) -> Self:
-        """`groups` names each row's person, and makes the person the unit of privacy."""
+        """Fits the model, which spends the whole (epsilon, delta) budget.
+
+        Args:
+          X: (rows, features) finite numbers of any scale, dense or sparse.
+          y: (rows,) labels, either text or numbers.
+          groups: each row's person id. The guarantee then protects all of a person's rows.
+
+        Returns:
+          The estimator itself. If the fit fails, an earlier fit is left as it was.
+
+        Raises:
+          ValueError: if the data or a parameter is malformed, or fewer than two classes are found.
+
+        Example:
+          >>> import numpy as np
+          >>> import dpshift
+          >>> x = np.random.default_rng(0).normal(50, 15, size=(2000, 2))
+          >>> y = np.where(x[:, 0] > 50, "yes", "no")
+          >>> model = dpshift.AdaptiveMarginClassifier(classes=["no", "yes"], random_state=0)
+          >>> model.fit(x, y, groups=np.arange(2000) // 2).ledger_.guarantee.unit
+          'one person'
+        """
         mu = gaussian_mu(self.epsilon, self.delta)
         if self.method == "paper" and not self.rescale_columns:
             warnings.warn('not used, since "paper" rescales none: rescale_columns', stacklevel=2)
-        with _without_cells():
+        with _errors_without_cells():
             rows, y = check_X_y(X, y, estimator=self, **_VALIDATION)
         key, units = keys.key_from(self.random_state), _units(groups, len(y))
         if self.classes is None:
@@ -137,23 +178,79 @@ class AdaptiveMarginClassifier(ClassifierMixin, BaseEstimator):
         return self
 
     def decision_function(self, X: Matrix) -> np.ndarray:
-        """(rows,) for two classes, above 0 for `classes_[1]`; otherwise (rows, classes)."""
-        scores = self._scores(X)
+        """Returns the scores that decide each row's class.
+
+        Args:
+          X: (rows, features), with the columns that `fit` saw.
+
+        Returns:
+          With two classes, (rows,) scores that are positive for `classes_[1]`. With more,
+          (rows, classes) scores, of which the highest wins.
+
+        Example:
+          >>> import numpy as np
+          >>> import dpshift
+          >>> x = np.random.default_rng(0).normal(50, 15, size=(2000, 2))
+          >>> y = np.where(x[:, 0] > 50, "yes", "no")
+          >>> model = dpshift.AdaptiveMarginClassifier(classes=["no", "yes"], random_state=0)
+          >>> (model.fit(x, y).decision_function([[20, 50], [80, 50]]) > 0).tolist()
+          [False, True]
+        """
+        scores = self._linear_model().scores(self._checked_rows(X))
         return scores[:, 0] if len(self.classes_) == 2 else scores
 
     def predict(self, X: Matrix) -> np.ndarray:
-        numbers = best_class(self._scores(X))
+        """Predicts each row's label. Like all use of a fitted model, this spends no budget.
+
+        Args:
+          X: (rows, features), with the columns that `fit` saw.
+
+        Returns:
+          (rows,) labels from `classes_`.
+
+        Example:
+          >>> import numpy as np
+          >>> import dpshift
+          >>> x = np.random.default_rng(0).normal(50, 15, size=(2000, 2))
+          >>> y = np.where(x[:, 0] > 50, "yes", "no")
+          >>> model = dpshift.AdaptiveMarginClassifier(classes=["no", "yes"], random_state=0)
+          >>> model.fit(x, y).predict([[20, 50], [80, 50]]).tolist()
+          ['no', 'yes']
+        """
+        numbers = self._linear_model().predict(self._checked_rows(X))
         return self.classes_[numbers]
 
     def predict_proba(self, X: Matrix) -> np.ndarray:
-        """Calibrated to the training rows' class shares, whatever the weights and threshold."""
-        return class_probabilities(self._scores(X) + self.cut_)
+        """Returns each class's probability.
 
-    def _scores(self, X: Matrix) -> np.ndarray:
+        They are calibrated to the training rows' class shares, whatever `class_weight` and
+        `threshold` are.
+
+        Args:
+          X: (rows, features), with the columns that `fit` saw.
+
+        Returns:
+          (rows, classes) probabilities, in the order of `classes_`.
+
+        Example:
+          >>> import numpy as np
+          >>> import dpshift
+          >>> x = np.random.default_rng(0).normal(50, 15, size=(2000, 2))
+          >>> y = np.where(x[:, 0] > 50, "yes", "no")
+          >>> model = dpshift.AdaptiveMarginClassifier(classes=["no", "yes"], random_state=0)
+          >>> model.fit(x, y).predict_proba([[100, 50]]).round().tolist()
+          [[0.0, 1.0]]
+        """
+        return self._linear_model().probabilities(self._checked_rows(X))
+
+    def _linear_model(self) -> LinearModel:
+        """Rebuilt for each call, since scikit-learn's attributes are what a pickle holds."""
         check_is_fitted(self, "coef_")
-        with _without_cells():
-            X = as_matrix(validate_data(self, X, reset=False, **_VALIDATION))
-        return X @ self.coef_.T + self.intercept_
+        return LinearModel(self.coef_.T, self.intercept_ + self.cut_, self.cut_)
+
+    def _checked_rows(self, X: Matrix) -> Matrix:
+        with _errors_without_cells():
+            return as_matrix(validate_data(self, X, reset=False, **_VALIDATION))
 
     def _declared_classes(self) -> np.ndarray:
         given: Any = self.classes
@@ -165,7 +262,7 @@ class AdaptiveMarginClassifier(ClassifierMixin, BaseEstimator):
         return np.sort(declared)
 
     def _threshold(self, classes: np.ndarray) -> Any:
-        """A number is meant for the second class as declared, which sorting may have put first."""
+        """Returns `threshold` for the sorted classes. A number is for the second as declared."""
         is_ordered = self.classes is not None and not isinstance(self.classes, Set)
         is_swapped = is_ordered and np.asarray(self.classes)[1] != classes[1]
         if is_swapped and not isinstance(self.threshold, str | None):
@@ -198,14 +295,14 @@ class AdaptiveMarginClassifier(ClassifierMixin, BaseEstimator):
 
 
 def _from_version_1(state: dict[str, Any]) -> None:
-    """Its ledger gave a finite epsilon, and listed beside it what made that untrue."""
+    """Version 1 gave a finite epsilon beside what it did not cover. Makes it infinite."""
     if (ledger := state.get("ledger_")) and ledger.not_covered:
         state["ledger_"] = ledger.without_covering(*ledger.not_covered)
 
 
 @contextlib.contextmanager
-def _without_cells() -> Iterator[None]:
-    """scikit-learn's messages quote the rows, which are private."""
+def _errors_without_cells() -> Iterator[None]:
+    """Removes the private cells that scikit-learn's error messages quote."""
     try:
         yield
     except TypeError as error:
@@ -223,8 +320,8 @@ def _without_cells() -> Iterator[None]:
 def _counted_classes(
     key: jax.Array, count: NoisyClassCount, y: np.ndarray, units: Units
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The labels that pass, sorted, and which rows have one of them."""
-    with warnings.catch_warnings(action="ignore"):  # one row could decide its warning
+    """Returns the labels that pass the noisy count, sorted, and which rows have one of them."""
+    with warnings.catch_warnings(action="ignore"):  # a warning could give one row away
         check_classification_targets(y)
     seen, codes = np.unique(y, return_inverse=True)
     passes, are_some_missing = count.passing(key, codes, units)

@@ -1,4 +1,4 @@
-"""The functional form of the classifier, under the estimator, `dpshift fit` and the studies."""
+"""The classifier as a pure function, which the estimator, `dpshift fit` and the studies call."""
 
 from collections.abc import Sequence
 
@@ -18,48 +18,10 @@ from dpshift.privacy import guarantee, keys
 from dpshift.privacy.accounting import gaussian_mu
 from dpshift.privacy.units import Units
 
-# The poster gives no probabilities. They cost 1% more noise, and change no prediction.
-_SHARES = {Purpose.SEARCH: 0.98, Purpose.CALIBRATION: 0.02}
-
-
-def fit_paper(
-    key: jax.Array, x: Matrix, y: np.ndarray, *, classes: int, mu: float, units: Units, goal: Goal
-) -> LinearModel:
-    if goal.class_weight is not None or goal.threshold == "balanced":
-        raise DpshiftError("class weights and a balanced threshold need the default method")
-    if goal.selection not in ("auto", "accuracy"):
-        raise DpshiftError(f"selection by {goal.selection} needs the default method")
-    budget, counted = Budget(key, mu, _SHARES), units.counted(1)
-    shares = None if units.index is None and units.rows is None else counted
-    positives = [1] if classes == 2 else range(classes)
-    searches = tuple(
-        jax.device_get(
-            margin_search_at_mu(
-                part.key, x, y == c, mu=part.mu, row_weights=shares, count=units.count
-            )
-        )
-        for c, part in zip(positives, budget[Purpose.SEARCH].split(len(positives)), strict=True)
-    )
-    weights = np.stack([search.weights for search in searches], axis=1, dtype=np.float64)
-    # Each search's length follows the margin it chose. Distances to the separators are comparable.
-    weights /= np.maximum(np.linalg.norm(weights, axis=0), 1e-30)
-    with np.errstate(over="ignore", invalid="ignore"):
-        scores = np.clip(np.nan_to_num(x @ weights), -1e30, 1e30)
-    slope = calibration.temperature_scaling(
-        budget[Purpose.CALIBRATION], scores, y, counted, octaves=16
-    )
-    return LinearModel(
-        slope * weights,
-        np.zeros(len(positives)),
-        goal.cut(np.full(classes, 1 / classes)),
-        min(float(search.margin) for search in searches),
-        budget.charges,
-        searches,
-    )
-
-
 METHODS = ("default", "paper")
 _LEAST_STRENGTH = 20  # units times mu, below which even the length of a row is lost in noise
+# The paper gives no probabilities. Adding them costs 1% more noise, and changes no prediction.
+_PAPER_SHARES = {Purpose.SEARCH: 0.98, Purpose.CALIBRATION: 0.02}
 
 
 def fit_linear(
@@ -76,22 +38,25 @@ def fit_linear(
     threshold: float | str | None = None,
     rescale_columns: bool = True,
 ) -> LinearModel:
-    """A mu-GDP linear classifier. The same arguments give the same model.
+    """Fits a linear classifier that is mu-GDP. The same arguments give the same model.
 
     Args:
-      key: must stay secret, and serve no other fit.
+      key: draws the noise. For a guarantee it must stay secret and serve no other fit.
       x: (rows, features) finite numbers of any scale, dense or sparse.
-      y: class numbers, below `classes`.
-      classes: how many there are, whether or not `y` holds them all.
+      y: (rows,) class numbers, below `classes`.
+      classes: the public number of classes, whether or not `y` holds them all.
       mu: the whole budget.
-      units: whose each row is.
+      units: the unit of privacy that each row belongs to.
       method: one of `METHODS`.
       class_weight: None, "balanced", or a weight for each class.
       selection: the score that chooses the margin, one of `goal.SELECTIONS`.
       threshold: None for the likeliest class after class weights; "balanced" for the best balanced
         accuracy; "auto" for the latter only where the former would miss most of a rare class; or
         the probability from which class 1 is predicted.
-      rescale_columns: False where the columns' relative sizes are meant.
+      rescale_columns: False keeps the columns' relative sizes.
+
+    Returns:
+      The model, whose `charges` compose to `mu`.
     """
     keys.check_key(key)
     checks.one_of("method", method, METHODS)
@@ -105,14 +70,52 @@ def fit_linear(
     if y.min() < 0 or y.max() >= classes:
         raise DpshiftError(f"y must hold class numbers from 0 to {classes - 1}")
     if method == "paper":
-        return fit_paper(key, x, y, classes=classes, mu=mu, units=units, goal=goal)
+        return _fit_paper(key, x, y, classes=classes, mu=mu, units=units, goal=goal)
     return fit_default(
         key, x, y, classes=classes, mu=mu, units=units, goal=goal, rescale_columns=rescale_columns
     )
 
 
+def _fit_paper(
+    key: jax.Array, x: Matrix, y: np.ndarray, *, classes: int, mu: float, units: Units, goal: Goal
+) -> LinearModel:
+    """Runs the paper's search for each class against the rest, and calibrates the scores."""
+    if goal.class_weight is not None or goal.threshold == "balanced":
+        raise DpshiftError("class weights and a balanced threshold need the default method")
+    if goal.selection not in ("auto", "accuracy"):
+        raise DpshiftError(f"selection by {goal.selection} needs the default method")
+    budget, counted = Budget(key, mu, _PAPER_SHARES), units.counted(1)
+    # Plain rows need no weights, which lets the whole search compile.
+    row_weights = None if units.index is None and units.rows is None else counted
+    positives = [1] if classes == 2 else range(classes)
+    searches = tuple(
+        jax.device_get(
+            margin_search_at_mu(
+                part.key, x, y == c, mu=part.mu, row_weights=row_weights, count=units.count
+            )
+        )
+        for c, part in zip(positives, budget[Purpose.SEARCH].split(len(positives)), strict=True)
+    )
+    weights = np.stack([search.weights for search in searches], axis=1, dtype=np.float64)
+    # A search's weights grow with the margin it chose. At unit length the classes' scores compare.
+    weights /= np.maximum(np.linalg.norm(weights, axis=0), 1e-30)
+    with np.errstate(over="ignore", invalid="ignore"):
+        scores = np.clip(np.nan_to_num(x @ weights), -1e30, 1e30)
+    slope = calibration.temperature_scaling(
+        budget[Purpose.CALIBRATION], scores, y, counted, octaves=16
+    )
+    return LinearModel(
+        slope * weights,
+        np.zeros(len(positives)),
+        goal.cut(np.full(classes, 1 / classes)),
+        min(float(search.margin) for search in searches),
+        budget.charges,
+        searches,
+    )
+
+
 def cautions(epsilon: float, delta: float, units: Units) -> list[str]:
-    """What a user should hear about this budget. It reads only public numbers."""
+    """Returns the warnings that this budget deserves. It reads only public numbers."""
     found = {
         f"epsilon {epsilon:g} promises almost no privacy": epsilon >= guarantee.WEAK_EPSILON,
         f"delta {delta:g} is too large for {units}: it allows for some being published outright; "

@@ -23,10 +23,22 @@ _SIGNS_OF_BYTE = ((np.arange(256)[:, None] >> np.arange(8) & 1) * 2 - 1).astype(
 
 
 class Projection(NamedTuple):
-    """A map from `features` to `dim` dimensions; the identity where they are equal.
+    """A random projection from `features` to `dim` dimensions; the identity where they are equal.
+
+    It depends on no data. `MarginFit.projection` gives the one that a search chose.
 
     Attributes:
-      seed: two uint32 words. They are not the secret key, and are safe to publish.
+      seed: two uint32 words that fix the matrix. They are not the secret key, and are safe to
+        publish.
+      dim: the dimension after the projection.
+      features: the dimension before it.
+
+    Example:
+      >>> import numpy as np
+      >>> from dpshift.margin.projection import Projection
+      >>> projection, x = Projection(np.array([1, 2]), dim=4, features=10), np.ones((3, 10))
+      >>> np.allclose(projection.apply(x), x @ projection.matrix())
+      True
     """
 
     seed: np.ndarray
@@ -34,7 +46,14 @@ class Projection(NamedTuple):
     features: int
 
     def apply(self, x: Any) -> Any:
-        """Projects dense or SciPy sparse rows."""
+        """Projects rows.
+
+        Args:
+          x: (rows, features), dense or SciPy sparse.
+
+        Returns:
+          A (rows, dim) NumPy array. Sparse rows stay sparse if the projection is the identity.
+        """
         if np.shape(x)[-1:] != (self.features,):
             raise DpshiftError(f"x must have {self.features} features, not shape {np.shape(x)}")
         if sparse.issparse(x):
@@ -42,31 +61,32 @@ class Projection(NamedTuple):
         return np.asarray(jl_project(key_of(self.seed), x, self.dim))
 
     def matrix(self) -> np.ndarray:
-        """The whole (features, dim) matrix, which may be very large."""
+        """Returns the whole (features, dim) matrix as a NumPy array, which may be very large."""
         identity = sparse.eye_array(self.features, dtype=np.float32, format="csr")
         return self.apply(identity) if self.dim < self.features else identity.toarray()
 
 
-def key_of(seed: ArrayLike) -> jax.Array:
-    return jax.random.wrap_key_data(jnp.asarray(seed, jnp.uint32), impl="threefry2x32")
-
-
-@functools.partial(jax.jit, static_argnums=2)
-def _words(key: jax.Array, strip: jax.Array | int, features: int) -> jax.Array:
-    return jax.random.bits(jax.random.fold_in(key, strip), (features,), jnp.uint32)
-
-
-def _signs(key: jax.Array, strip: jax.Array | int, features: int) -> jax.Array:
-    """(32, features)."""
-    bits = _words(key, strip, features) >> jnp.arange(_WORD, dtype=jnp.uint32)[:, None] & 1
-    return bits.astype(jnp.float32) * 2 - 1
-
-
 def jl_project(key: jax.Array, x: ArrayLike, dim: int) -> jax.Array:
-    """Projects the last axis to `dim` entries, by a matrix of +-1/sqrt(dim) that `key` fixes.
+    """Applies a Johnson-Lindenstrauss projection to the last axis of `x`.
 
-    A squared norm changes by more than a factor 1 +- e with probability at most
-    2 exp(-dim (e^2/4 - e^3/6)). Where `dim` is no smaller than the last axis, `x` comes back as is.
+    The matrix has independent entries of +-1/sqrt(dim), and is never held whole. A squared norm
+    changes by more than a factor 1 +- e with probability at most 2 exp(-dim (e^2/4 - e^3/6)). The
+    projection gives no privacy by itself.
+
+    Args:
+      key: fixes the matrix, so that one key projects all rows alike.
+      x: (..., features) dense numbers.
+      dim: the dimension to project to. It is static under `jit`.
+
+    Returns:
+      (..., dim), or `x` itself where `dim` is at least the number of features.
+
+    Example:
+      >>> import jax
+      >>> import numpy as np
+      >>> import dpshift
+      >>> dpshift.jl_project(jax.random.key(0), np.ones((3, 100)), 8).shape
+      (3, 8)
     """
     dim, x = checks.integer("dim", dim, at_least=1), jnp.asarray(x)
     if x.ndim == 0:
@@ -107,9 +127,10 @@ def project_sparse(key: jax.Array, x: sparse.csr_array, dim: int) -> Any:
 
 @jax.jit
 def back_project(key: jax.Array, padded: jax.Array, dim: jax.Array | int) -> jax.Array:
-    """The vector v with `x @ v == jl_project(key, x, dim) @ padded[:dim]`.
+    """Maps weights from the projected space back to the input space.
 
-    `padded` has one entry for each feature, zero from `dim` on, so that `dim` may be traced.
+    Returns the vector v with `x @ v == jl_project(key, x, dim) @ padded[:dim]`. `padded` has one
+    entry for each feature, and is zero from `dim` on, so that `dim` may be traced.
     """
     features = len(padded)
     by_strip = jnp.pad(padded, (0, -features % _WORD)).reshape(-1, _WORD)
@@ -123,10 +144,26 @@ def back_project(key: jax.Array, padded: jax.Array, dim: jax.Array | int) -> jax
 
 
 def projection_dim(margin: float, num_examples: int, failure_probability: float) -> int:
-    """The dimension at which a margin keeps a third of its size, bar the stated probability.
+    """Returns the dimension that keeps a third of a margin, except with `failure_probability`.
 
     Distortion e = margin / 2 leaves (margin - e) / (1 + e) >= margin / 3. The union bound runs
     over the separator w, each row x and each w +- x, which (n + 1)(n + 2) / 2 covers from n = 3.
     """
     e, n = margin / 2, max(num_examples, 3)
     return math.ceil(math.log((n + 1) * (n + 2) / failure_probability) / (e**2 / 4 - e**3 / 6))
+
+
+def key_of(seed: ArrayLike) -> jax.Array:
+    """Returns the JAX key that a projection's two-word seed stands for."""
+    return jax.random.wrap_key_data(jnp.asarray(seed, jnp.uint32), impl="threefry2x32")
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _words(key: jax.Array, strip: jax.Array | int, features: int) -> jax.Array:
+    return jax.random.bits(jax.random.fold_in(key, strip), (features,), jnp.uint32)
+
+
+def _signs(key: jax.Array, strip: jax.Array | int, features: int) -> jax.Array:
+    """Returns one strip of the matrix, as (32, features) entries of +-1."""
+    bits = _words(key, strip, features) >> jnp.arange(_WORD, dtype=jnp.uint32)[:, None] & 1
+    return bits.astype(jnp.float32) * 2 - 1

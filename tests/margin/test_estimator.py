@@ -19,7 +19,7 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from dpshift import AdaptiveMarginClassifier, DpshiftError
 from dpshift.margin import calibration, estimator
-from dpshift.margin.budget import Part
+from dpshift.margin.budget import BudgetPart
 from dpshift.margin.classes import NoisyClassCount
 from dpshift.privacy.accounting import gaussian_mu
 from dpshift.privacy.units import Units
@@ -80,7 +80,7 @@ def test_probabilities_are_near_the_true_ones(options):
 
 def test_a_noisy_calibration_leaves_the_boundary_between_even_classes():
     scores, y = np.linspace(-1, 1, 1000), np.arange(1000) >= 500
-    parts = Part(jax.random.key(1), 0.03).split(20)
+    parts = BudgetPart(jax.random.key(1), 0.03).split(20)
     shifts = [calibration.platt_scaling(p, scores, y, np.ones(1000), 0, 1000).shift for p in parts]
     assert np.abs(shifts).max() < 0.05
 

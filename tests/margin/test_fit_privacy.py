@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from scipy import sparse
 
-from dpshift.margin import rows
+from dpshift.margin import default, rows
 from dpshift.margin.budget import Purpose
 from dpshift.margin.default import design, moments
 from dpshift.margin.fit import fit_linear
@@ -139,7 +139,7 @@ def test_so_it_does_under_every_option(monkeypatch, options, rows_each):
 def test_so_it_does_on_a_sample_and_a_sketch(monkeypatch, rows_each):
     planned = design.design_fit
     monkeypatch.setattr(
-        design, "design_fit", lambda *a, **k: planned(*a, **k)._replace(prepared=0.999)
+        default, "design_fit", lambda *a, **k: planned(*a, **k)._replace(sample_rate=0.999)
     )
     monkeypatch.setattr(moments, "_WIDEST_MOMENT", 5)
     monkeypatch.setattr(moments, "_SKETCH", 4)

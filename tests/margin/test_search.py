@@ -144,19 +144,14 @@ def test_descent_adds_fresh_noise_of_the_accounted_size_to_each_column():
 
 
 @pytest.mark.parametrize("form", [jnp.asarray, sparse.csr_array])
-def test_the_sum_bound_covers_float32_rounding(form, monkeypatch):
-    # With this step, the descent returns its first gradient. A new jit sees it.
-    monkeypatch.setattr(
-        descent, "_step", lambda key, t, w, _, pull, *rest: (w, jnp.array(pull.rounded()))
-    )
-    unjitted = descent._dense_descent.__wrapped__
-    monkeypatch.setattr(descent, "_dense_descent", jax.jit(lambda *given: unjitted(*given)))
+def test_the_sum_bound_covers_float32_rounding(form):
     n, rng = 100_000, np.random.default_rng(0)
     z = form(rows.clip_rows(rng.uniform(1, 2, (n, 3))))
+    hinge_sum = jax.jit(descent.hinge_sum) if form is jnp.asarray else descent.hinge_sum
 
     def gradient(blanked):
         weights = (np.arange(n) != blanked).astype(np.float32)
-        return np.float64(descent.hinge_descent(KEY, z, weights, np.ones(1), 1.0, 1, n))
+        return np.float64(hinge_sum(z, weights, np.ones(1), jnp.zeros((1, 3), z.dtype)).rounded())
 
     whole = gradient(-1)
     moves = [np.linalg.norm(whole - gradient(row)) for row in range(0, n, 5000)]
@@ -203,18 +198,16 @@ def test_bad_arguments_are_named(changes, message):
 
 
 def test_a_person_with_very_many_rows_moves_the_descent_s_sum_by_one(monkeypatch):
-    pulls, real = [], descent.hinge_descent
+    sums = []
 
     def first_gradient(key, z, row_weights, hinges, mu, steps, count):
-        pulls.append(np.float64(real(key, z, row_weights, hinges[-1:], mu, 1, count)))
-        return jnp.zeros((len(hinges), z.shape[1]))
+        start = jnp.zeros((len(hinges), z.shape[1]))
+        sums.append(np.float64(descent.hinge_sum(z, row_weights, hinges, start).rounded()[-1]))
+        return start
 
-    monkeypatch.setattr(
-        descent, "_step", lambda key, t, w, _, pull, *rest: (w, jnp.array(pull.rounded()))
-    )
     monkeypatch.setattr(descent, "hinge_descent", first_gradient)
     is_one_s = np.random.default_rng(0).permutation(15_095) < 11_000
     x, weights = np.full((len(is_one_s), 1), 2.0), np.where(is_one_s, 1 / 11_000, 1)
     for kept in (weights, weights * ~is_one_s):
         search.margin_search_at_mu(KEY, x, np.ones(len(x)), mu=1.0, row_weights=kept, count=4096)
-    assert np.linalg.norm(pulls[0] - pulls[1]) == pytest.approx(1, abs=2e-3)
+    assert np.linalg.norm(sums[0] - sums[1]) == pytest.approx(1, abs=2e-3)

@@ -21,7 +21,7 @@ def test_each_column_s_sum_is_the_clipped_sum_of_the_drawn_rows():
     assert draw.size % 7  # the last chunk holds padding
 
     def factors(margins, drawn):
-        return descent.logistic_factors(margins, norms[drawn], clips)
+        return descent.logistic_factors(norms, clips, margins, drawn)
 
     @jax.jit
     def reference(w, rows, clip):

@@ -1,4 +1,8 @@
-"""The default method: private scaling and whitening, a smooth loss, and calibration."""
+"""The default method: private preprocessing, descent on a smooth loss, calibration and choice.
+
+`design` sets the hyperparameters, `preprocessing` scales and whitens the rows, and `descent` trains
+the candidates. `docs/margin-privacy.md` bounds each use of the data.
+"""
 
 import math
 from collections.abc import Sequence
@@ -7,46 +11,15 @@ import jax
 import numpy as np
 
 from dpshift.margin import calibration
-from dpshift.margin.budget import Budget, Part, Purpose
+from dpshift.margin.budget import Budget, BudgetPart, Purpose
 from dpshift.margin.calibration import Calibration
-from dpshift.margin.default import descent, design, preprocessing
-from dpshift.margin.default.preprocessing import Preprocessor
+from dpshift.margin.default import descent
+from dpshift.margin.default.design import design_fit
+from dpshift.margin.default.preprocessing import Preprocessor, fit_preprocessor
 from dpshift.margin.goal import RARE, Goal, as_log_odds
 from dpshift.margin.model import LinearModel, best_class, class_probabilities
 from dpshift.margin.rows import Matrix
 from dpshift.privacy.units import Units
-
-
-def choose_candidate(
-    part: Part,
-    log_odds: Sequence[np.ndarray],
-    y: np.ndarray,
-    weights: np.ndarray,
-    goal: Goal,
-    shares: np.ndarray,
-) -> int:
-    """The number of the best candidate. `weights` add up to at most 1 for each unit."""
-    sensitivity = math.sqrt(len(log_odds))
-    totals = np.array([weights @ _losses(scores, y, goal, shares) for scores in log_odds])
-    noisy = part.release(totals, sensitivity)
-    # The first is usually best, so another must beat it by more than the noise.
-    noisy[0] -= math.sqrt(2) * sensitivity / part.mu
-    return int(noisy.argmin())
-
-
-def _losses(log_odds: np.ndarray, y: np.ndarray, goal: Goal, shares: np.ndarray) -> np.ndarray:
-    """Each row's, from 0 to 1."""
-    if goal.selection == "brier":
-        errors = class_probabilities(log_odds) - np.eye(len(shares))[y]
-        return (errors**2).sum(axis=1) / 2
-    costs = np.ones(len(shares))
-    # Accuracy cannot tell candidates apart when none of them flags the rare class.
-    wants_balance = goal.threshold == "balanced" or 1 - shares.max() < RARE
-    if goal.selection == "auto" and goal.class_weight is not None:
-        costs = goal.weights(shares)
-    elif goal.selection == "balanced_accuracy" or (goal.selection == "auto" and wants_balance):
-        costs = shares.min() / shares
-    return (best_class(log_odds + as_log_odds(costs)) != y) * costs[y]
 
 
 def fit_default(
@@ -60,54 +33,54 @@ def fit_default(
     goal: Goal,
     rescale_columns: bool,
 ) -> LinearModel:
+    """Runs the default method, on arguments that `fit_linear` describes and has checked."""
     columns, persons = 1 if classes == 2 else classes, units.index is not None
-    plan = design.design_fit(
+    design = design_fit(
         mu, units.count, x.shape[1], columns, persons=persons, rescale_columns=rescale_columns
     )
     budget_key, sample_key, held_out_key = jax.random.split(key, 3)
-    budget, counted = Budget(budget_key, mu, plan.shares), units.counted(plan.rows_counted)
+    budget, counted = Budget(budget_key, mu, design.shares), units.counted(design.rows_per_person)
     shares = _class_shares(budget[Purpose.CLASSES], y, counted, classes)
-    frame = _fit_preprocessor_on_sample(sample_key, budget, x, units, plan.prepared)
-    rows = frame(x)
+    preprocessor = _fit_preprocessor_on_sample(sample_key, budget, x, units, design.sample_rate)
+    rows = preprocessor(x)
 
-    held_out, class_weights = (
-        units.drawn(held_out_key, plan.held_out),
-        goal.training_weights(shares),
-    )
+    held_out = units.drawn(held_out_key, design.held_out_rate)
+    class_weights = goal.training_weights(shares)
     labels = descent.TrainingLabels(
         y,
         class_weights[y] * ~held_out,
         start=as_log_odds(shares * class_weights),
-        caution=min(2 * math.sqrt(1 - shares.max()), 1),
+        noise_scale=min(2 * math.sqrt(1 - shares.max()), 1),
     )
     candidates = descent.train_candidates(
-        budget[Purpose.DESCENT], rows, labels, units, plan, frame.variance
+        budget[Purpose.DESCENT], rows, labels, units, design, preprocessor.variance
     )
     candidates = candidates if Purpose.SELECTION in budget else candidates[:1]
 
-    judged = counted * held_out if plan.held_out else counted
-    count = units.count * (plan.held_out or 1) / plan.rows_counted
-    lines, log_odds = [], []
+    scored = counted * held_out if design.held_out_rate else counted
+    count = units.count * (design.held_out_rate or 1) / design.rows_per_person
+    calibrations, log_odds = [], []
     for part, candidate in zip(
         budget[Purpose.CALIBRATION].split(len(candidates)), candidates, strict=True
     ):
-        scores = rows.times(candidate.weights) + candidate.intercept
-        lines.append(_calibrate(part, scores, y, judged, shares, count))
-        log_odds.append(lines[-1].slope * scores + lines[-1].shift)
+        scores = rows.scores(candidate.weights) + candidate.intercept
+        calibrations.append(_calibrate(part, scores, y, scored, shares, count))
+        log_odds.append(calibrations[-1].slope * scores + calibrations[-1].shift)
     best = 0
     if Purpose.SELECTION in budget:
-        best = choose_candidate(budget[Purpose.SELECTION], log_odds, y, judged, goal, shares)
+        best = _choose_candidate(budget[Purpose.SELECTION], log_odds, y, scored, goal, shares)
 
-    chosen, (slope, shift, implied, recall) = candidates[best], lines[best]
-    weights, intercept = frame.pull_back(slope * chosen.weights)
+    chosen, (slope, shift, implied, recall) = candidates[best], calibrations[best]
+    weights, intercept = preprocessor.to_input_space(slope * chosen.weights)
     intercept = intercept + slope * chosen.intercept + shift
     # Noise alone should not make a class look rare.
-    rarest = shares.min() + plan.rows_counted / (budget[Purpose.CLASSES].mu * units.count)
+    rarest = shares.min() + design.rows_per_person / (budget[Purpose.CLASSES].mu * units.count)
     cut = goal.cut(implied, rarest, recall)
     return LinearModel(weights, intercept, cut, chosen.margin, budget.charges)
 
 
-def _class_shares(part: Part, y: np.ndarray, counted: np.ndarray, classes: int) -> np.ndarray:
+def _class_shares(part: BudgetPart, y: np.ndarray, counted: np.ndarray, classes: int) -> np.ndarray:
+    """Returns each class's noisy share of the rows."""
     noisy = part.release(np.bincount(y, counted, classes))
     # No class is taken to be rarer than the noise can show, and equal counts stay nearly equal.
     counts = np.maximum(noisy, max(2 / part.mu, 1e-3))
@@ -120,15 +93,15 @@ def _fit_preprocessor_on_sample(
     key: jax.Array, budget: Budget, x: Matrix, units: Units, rate: float
 ) -> Preprocessor:
     if rate == 1:
-        return preprocessing.fit_preprocessor(budget, x, units, units.count)
+        return fit_preprocessor(budget, x, units, units.count)
     drawn = np.flatnonzero(units.drawn(key, rate))
     # The sample's count is its expected size, which is public.
     sample = Units(round(rate * units.count), None if units.index is None else units.index[drawn])
-    return preprocessing.fit_preprocessor(budget, x[drawn], sample, units.count)
+    return fit_preprocessor(budget, x[drawn], sample, units.count)
 
 
 def _calibrate(
-    part: Part,
+    part: BudgetPart,
     scores: np.ndarray,
     y: np.ndarray,
     weights: np.ndarray,
@@ -140,3 +113,35 @@ def _calibrate(
         return calibration.platt_scaling(part, scores[:, 0], y, weights, prior[0], count)
     slope = calibration.temperature_scaling(part, scores + prior, y, weights, octaves=3)
     return Calibration(slope, slope * prior, shares)
+
+
+def _choose_candidate(
+    part: BudgetPart,
+    log_odds: Sequence[np.ndarray],
+    y: np.ndarray,
+    weights: np.ndarray,
+    goal: Goal,
+    shares: np.ndarray,
+) -> int:
+    """Returns the number of the best candidate. `weights` add up to at most 1 for each unit."""
+    sensitivity = math.sqrt(len(log_odds))
+    totals = np.array([weights @ _losses(scores, y, goal, shares) for scores in log_odds])
+    noisy = part.release(totals, sensitivity)
+    # The first is usually best, so another must beat it by more than the noise.
+    noisy[0] -= math.sqrt(2) * sensitivity / part.mu
+    return int(noisy.argmin())
+
+
+def _losses(log_odds: np.ndarray, y: np.ndarray, goal: Goal, shares: np.ndarray) -> np.ndarray:
+    """Returns each row's loss under the goal's selection score, from 0 to 1."""
+    if goal.selection == "brier":
+        errors = class_probabilities(log_odds) - np.eye(len(shares))[y]
+        return (errors**2).sum(axis=1) / 2
+    costs = np.ones(len(shares))
+    # Accuracy cannot tell candidates apart when none of them flags the rare class.
+    wants_balance = goal.threshold == "balanced" or 1 - shares.max() < RARE
+    if goal.selection == "auto" and goal.class_weight is not None:
+        costs = goal.weights(shares)
+    elif goal.selection == "balanced_accuracy" or (goal.selection == "auto" and wants_balance):
+        costs = shares.min() / shares
+    return (best_class(log_odds + as_log_odds(costs)) != y) * costs[y]

@@ -1,6 +1,7 @@
-"""Everything that is settled before the data is read. Only public numbers decide it.
+"""The default method's hyperparameters, which public numbers alone decide before a row is read.
 
-The guide is *strength*, units times mu: a count of everyone, in deviations of its noise.
+They follow the *strength* of a budget, the number of units times mu. That is the signal-to-noise
+ratio which a count of all units would have.
 """
 
 import math
@@ -14,7 +15,13 @@ _MANY = 50_000
 
 
 class DescentSettings(NamedTuple):
-    """`noise` is the deviation that a row's log-odds would get if nothing opposed the noise."""
+    """The settings of one descent.
+
+    Attributes:
+      noise: the standard deviation that noise would give a row's log-odds if no gradient opposed
+        it. It sets the step size.
+      clip_norm: of a unit's gradient. A small one makes the loss resemble the hinge loss.
+    """
 
     noise: float
     clip_norm: float
@@ -28,61 +35,67 @@ _WEAK, _HINGE_LIKE, _LOGISTIC = (
 
 
 class FitDesign(NamedTuple):
-    """The settings of one fit.
+    """The hyperparameters of one fit.
 
     Attributes:
-      shares: of mu squared, for each use.
-      prepared: the share of the units that scales and directions are measured on.
-      held_out: the share that is kept from the descent, to calibrate and choose on; 0 for none.
-      rows_counted: how many of a person's rows count in full towards class counts and scores.
-      paths: the descents that run side by side.
-      most_steps: of each.
+      shares: each purpose's share of mu squared. A purpose without one is skipped.
+      sample_rate: the share of the units on which the preprocessing is fitted.
+      held_out_rate: the share that is held out to calibrate and choose on; 0 for none.
+      rows_per_person: how many of a person's rows count in full towards class counts and scores.
+      descents: those that run side by side.
+      max_steps: of each descent.
     """
 
     shares: dict[Purpose, float]
-    prepared: float
-    held_out: float
-    rows_counted: float
-    paths: tuple[DescentSettings, ...]
-    most_steps: int
+    sample_rate: float
+    held_out_rate: float
+    rows_per_person: float
+    descents: tuple[DescentSettings, ...]
+    max_steps: int
 
 
 def design_fit(
     mu: float, units: int, features: int, columns: int, *, persons: bool, rescale_columns: bool
 ) -> FitDesign:
-    """`columns` is the number of scores that a row gets."""
+    """Chooses the hyperparameters for a budget and a size of data.
+
+    `columns` is the number of scores that a row gets, and `persons` whether a unit can have
+    several rows.
+    """
     strength = units * mu
     # More rows than this would only take longer.
-    prepared = min(max(20_000, 10_000 / mu) / units, 1)
+    sample_rate = min(max(20_000, 10_000 / mu) / units, 1)
     # With little noise and many weights, scores on training rows are overconfident.
-    held_out = 0.1 if mu > 0.5 and features * columns > units / 10 else 0
-    judged = strength * (held_out or 1)
-    rows_counted = min(max(judged / 1500, 1), 16) if persons else 1
+    held_out_rate = 0.1 if mu > 0.5 and features * columns > units / 10 else 0
+    scoring_strength = strength * (held_out_rate or 1)
+    rows_per_person = min(max(scoring_strength / 1500, 1), 16) if persons else 1
 
-    shares = _preparation_shares(strength * prepared, features, rescale_columns)
-    shares[Purpose.CLASSES] = _share(strength / rows_counted, 100, 0.02)
-    shares[Purpose.CALIBRATION] = _share(judged / rows_counted, 600, 0.04)
-    can_choose = judged >= 2000 and units * (held_out or 1) >= 2000
+    shares = _preprocessing_shares(strength * sample_rate, features, rescale_columns)
+    shares[Purpose.CLASSES] = _share(strength / rows_per_person, 100, 0.02)
+    shares[Purpose.CALIBRATION] = _share(scoring_strength / rows_per_person, 600, 0.04)
+    can_choose = scoring_strength >= 2000 and units * (held_out_rate or 1) >= 2000
     if can_choose:
-        shares[Purpose.SELECTION] = _share(judged / rows_counted, 3000, 0.02)
+        shares[Purpose.SELECTION] = _share(scoring_strength / rows_per_person, 3000, 0.02)
     shares[Purpose.DESCENT] = 1 - sum(shares.values())
 
     # Rows that a weak budget can hardly centre or whiten need a longer descent.
-    paths: tuple[DescentSettings, ...] = (_WEAK if strength < 150 else _HINGE_LIKE,)
+    descents: tuple[DescentSettings, ...] = (_WEAK if strength < 150 else _HINGE_LIKE,)
     if can_choose and strength > 1000 * math.sqrt(min(features, 1000) * columns):
-        paths = (_LOGISTIC,) if units > _MANY else (_HINGE_LIKE, _LOGISTIC)
-    return FitDesign(shares, prepared, held_out, rows_counted, paths, 60 if units > _MANY else 120)
+        descents = (_LOGISTIC,) if units > _MANY else (_HINGE_LIKE, _LOGISTIC)
+    return FitDesign(
+        shares, sample_rate, held_out_rate, rows_per_person, descents, 60 if units > _MANY else 120
+    )
 
 
-def _share(strength: float, deviations: float, most: float) -> float:
-    """Enough to lift a count of everyone to `deviations`, if `most` allows."""
-    return min(max((deviations / strength) ** 2, _LEAST_SHARE), most)
+def _share(strength: float, ratio: float, most: float) -> float:
+    """Returns the share, up to `most`, that makes a count of all units `ratio` times its noise."""
+    return min(max((ratio / strength) ** 2, _LEAST_SHARE), most)
 
 
-def _preparation_shares(
+def _preprocessing_shares(
     strength: float, features: int, rescale_columns: bool
 ) -> dict[Purpose, float]:
-    """A measurement that noise would drown is left out."""
+    """Returns a share for each measurement that its noise would not drown."""
     root = math.sqrt(min(features, 1000))  # a row is spread over its columns
     shares = {Purpose.LENGTH: _share(strength, 16, 0.25)}
     if features > 64:

@@ -1,4 +1,4 @@
-"""A private mean and the private leading directions of rows whose usual length is 1."""
+"""The private mean and the private whitening of rows whose usual length is 1."""
 
 import math
 from typing import NamedTuple
@@ -7,18 +7,18 @@ import jax
 import numpy as np
 from scipy import linalg
 
-from dpshift.margin.budget import Part
+from dpshift.margin.budget import BudgetPart
 from dpshift.margin.rows import row_blocks, squared_lengths, sum_rows
 from dpshift.privacy.units import Units
 
 _MEAN_CLIP = 1.25
 _COUNTER = 0.1  # a constant column, whose sum is the total weight after clipping
-_WIDEST_MOMENT = 4096
+_WIDEST_MOMENT = 4096  # with more columns than this, the second moment is sketched
 _SKETCH, _SKETCH_PASSES = 32, 3
 
 
 class Whitening(NamedTuple):
-    """Takes a share, `shrinkage`, off each of the orthonormal `directions`."""
+    """A linear map that removes the share `shrinkage` of each of the orthonormal `directions`."""
 
     directions: np.ndarray
     shrinkage: np.ndarray
@@ -27,7 +27,8 @@ class Whitening(NamedTuple):
         return rows - (rows @ self.directions * self.shrinkage) @ self.directions.T
 
 
-def private_mean(part: Part, head: np.ndarray, units: Units) -> np.ndarray:
+def private_mean(part: BudgetPart, head: np.ndarray, units: Units) -> np.ndarray:
+    """Returns the noisy mean of the rows `head`, with each unit's contribution clipped."""
     weights = units.weights(np.sqrt(squared_lengths(head) / _MEAN_CLIP**2 + _COUNTER**2))
     sums = sum_rows(head, weights[:, None]) / _MEAN_CLIP
     noisy = part.release(np.append(sums, _COUNTER * weights.sum()))
@@ -38,7 +39,10 @@ def private_mean(part: Part, head: np.ndarray, units: Units) -> np.ndarray:
 
 
 def denoised(noisy: np.ndarray, mu: float) -> np.ndarray:
-    """Keeps what stands out of noise 1/mu, and shrinks the rest together, as James and Stein do."""
+    """Reduces noise of deviation 1/mu in a vector, by James-Stein shrinkage.
+
+    Entries that stand out of the noise are kept. The others shrink towards their common mean.
+    """
     usual = np.abs(noisy - np.median(noisy)) * mu < math.sqrt(2 * math.log(len(noisy))) + 0.5
     if usual.sum() < 4:
         return noisy
@@ -48,9 +52,13 @@ def denoised(noisy: np.ndarray, mu: float) -> np.ndarray:
 
 
 def private_whitening(
-    part: Part, head: np.ndarray, units: Units, aim: float
+    part: BudgetPart, head: np.ndarray, units: Units, aim: float
 ) -> tuple[Whitening, float]:
-    """Shrinks variances to `aim`, or as far as noise lets them be seen. Also returns that level."""
+    """Finds the rows' leading directions, and a map that shrinks their variances to `aim`.
+
+    Returns the map and the variance that it shrinks to. That is above `aim` where noise hides
+    the smaller directions.
+    """
     weights = units.weights(squared_lengths(head))[:, None]
     spectrum = _whole_spectrum if head.shape[1] <= _WIDEST_MOMENT else _sketched_spectrum
     values, directions, floor = spectrum(part, head, weights, aim * units.count)
@@ -59,30 +67,31 @@ def private_whitening(
     return whitening, floor / units.count
 
 
-def _above(noisy: np.ndarray, floor: float) -> tuple[np.ndarray, np.ndarray]:
+def _eigenpairs_above(noisy: np.ndarray, floor: float) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the eigenvalues above `floor`, and their vectors, of a nearly symmetric matrix."""
     symmetric = ((noisy + noisy.T) / 2).astype(np.float32)
     return linalg.eigh(symmetric, subset_by_value=(floor, np.inf), driver="evr")
 
 
 def _whole_spectrum(
-    part: Part, head: np.ndarray, weights: np.ndarray, aim: float
+    part: BudgetPart, head: np.ndarray, weights: np.ndarray, aim: float
 ) -> tuple[np.ndarray, np.ndarray, float]:
-    """The eigenpairs of the noisy second moment that lie above a floor, and that floor."""
+    """Returns the noisy second moment's eigenpairs above a floor, and that floor."""
     width = head.shape[1]
     moment = np.zeros((width, width))
     for start in range(0, len(head), 2048):
         block = head[start : start + 2048] * np.sqrt(weights[start : start + 2048])
         moment += block.T @ block
     floor = max(aim, math.sqrt(2 * width) / part.mu)  # pure noise has eigenvalues up to there
-    return *_above(part.release(moment), floor), floor
+    return *_eigenpairs_above(part.release(moment), floor), floor
 
 
 def _sketched_spectrum(
-    part: Part, head: np.ndarray, weights: np.ndarray, aim: float
+    part: BudgetPart, head: np.ndarray, weights: np.ndarray, aim: float
 ) -> tuple[np.ndarray, np.ndarray, float]:
-    """The same by noisy subspace iteration, where the second moment is too large to hold."""
+    """`_whole_spectrum` by noisy subspace iteration, for a second moment too large to hold."""
     start_key, passes_key = jax.random.split(part.key)
-    passes = Part(passes_key, part.mu).split(_SKETCH_PASSES)
+    passes = BudgetPart(passes_key, part.mu).split(_SKETCH_PASSES)
     image = np.asarray(jax.random.normal(start_key, (head.shape[1], _SKETCH)), np.float64)
     for one_pass in passes:
         basis = np.linalg.qr(image)[0]
@@ -90,5 +99,5 @@ def _sketched_spectrum(
         image = one_pass.release(sum_rows(head, sketch * weights))
     inner = basis.T @ image
     floor = max(aim, math.sqrt(head.shape[1]) / one_pass.mu, np.abs(np.diag(inner)).min())
-    values, vectors = _above(inner, floor)
+    values, vectors = _eigenpairs_above(inner, floor)
     return values, basis @ vectors, floor

@@ -1,8 +1,12 @@
-"""An affine map that gives rows a length near 1, no mean and no dominant direction."""
+"""The default method's preprocessing: an affine map that is fitted privately.
 
-import dataclasses
+It gives rows a length near 1, no mean and no dominant direction. Only the frequent columns, the
+*head*, are centred and whitened. The other columns, the *tail*, are only scaled, so that sparse
+rows stay sparse.
+"""
+
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -14,45 +18,52 @@ from dpshift.margin.default.moments import Whitening
 from dpshift.margin.rows import Matrix, row_blocks, squared_lengths, sum_rows
 from dpshift.privacy.units import Units
 
+_LARGEST_CELL = 1e6  # in row lengths; it keeps float32 from overflowing
+_FREQUENT = 0.01  # no direction among columns rarer than this has a larger variance
+_DENSE_CELLS = 2**26  # the most that a sparse matrix's frequent columns may take
 
-@dataclasses.dataclass(frozen=True, eq=False)
+
+@dataclass(frozen=True, eq=False)
 class PreprocessedRows:
-    """Rows in two parts. Only the head is centred and whitened, so the tail stays sparse.
+    """Rows after the map, in their two parts.
 
     Attributes:
       head: (rows, frequent columns), dense float32.
-      tail: (rows, other columns), the same or float64 CSR.
+      tail: (rows, other columns), dense float32 or float64 CSR.
     """
 
     head: np.ndarray
     tail: Matrix
 
     def lengths(self) -> np.ndarray:
-        """Each row's L2 norm, measured on the very values that are summed."""
+        """Returns each row's L2 norm, measured on the very values that are summed."""
         return np.sqrt(squared_lengths(self.head) + squared_lengths(self.tail))
 
     @property
     def width(self) -> int:
+        """The number of columns in both parts."""
         return self.head.shape[1] + self.tail.shape[1]
 
-    def times(self, weights: np.ndarray) -> np.ndarray:
-        """(rows, columns) scores of (width, columns) weights."""
+    def scores(self, weights: np.ndarray) -> np.ndarray:
+        """Returns the rows times (width, columns) weights."""
         head, tail = np.split(weights.astype(np.float32), [self.head.shape[1]])
         return self.head @ head + self.tail @ tail if len(tail) else self.head @ head
 
     def weighted_sum(self, coefficients: np.ndarray) -> np.ndarray:
-        """(width, columns) sums of the rows under (rows, columns) coefficients."""
+        """Returns the (width, columns) sums of the rows under (rows, columns) coefficients."""
         return np.vstack([sum_rows(part, coefficients) for part in (self.head, self.tail)])
 
 
-_LARGEST_CELL = 1e6  # in row lengths; it keeps float32 from overflowing
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False)
 class Preprocessor:
-    """Multiplies each column by its factor, then takes `mean` off the `head` and whitens it.
+    """Multiplies each column by its factor, then centres and whitens the head.
 
-    `variance` is a guess at the largest variance that any direction then has.
+    Attributes:
+      factors: one for each column.
+      head: the numbers of the frequent columns.
+      mean: of the head, after the factors.
+      whitening: of the centred head, if the budget allowed for it.
+      variance: an estimate of the largest variance that any direction has afterwards.
     """
 
     factors: np.ndarray
@@ -63,18 +74,21 @@ class Preprocessor:
 
     @property
     def tail(self) -> np.ndarray:
+        """The numbers of the columns outside the head."""
         return np.setdiff1d(np.arange(len(self.factors)), self.head, assume_unique=True)
 
     def divided_by(self, length: float) -> Self:
-        return dataclasses.replace(self, factors=self.factors / length, mean=self.mean / length)
+        """Returns the map whose rows are `length` times shorter."""
+        return replace(self, factors=self.factors / length, mean=self.mean / length)
 
     def widened(self, head_factors: np.ndarray) -> Self:
+        """Returns the map whose head columns are larger by these factors."""
         factors = self.factors.copy()
         factors[self.head] *= head_factors
-        return dataclasses.replace(self, factors=factors, mean=self.mean * head_factors)
+        return replace(self, factors=factors, mean=self.mean * head_factors)
 
     def __call__(self, x: Matrix) -> PreprocessedRows:
-        """Each row's result depends on that row alone."""
+        """Applies the map. Each row's result depends on that row alone."""
         tail_columns, mean = self.tail, self.mean.astype(np.float32)
         head, tails = np.zeros((x.shape[0], len(self.head)), np.float32), []
         for rows in row_blocks(x):
@@ -92,8 +106,8 @@ class Preprocessor:
         tail = sparse.vstack(tails, "csr") if sparse.issparse(x) else np.vstack(tails)
         return PreprocessedRows(head, tail)
 
-    def pull_back(self, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The weights and intercept that give the input the scores that `weights` give its rows."""
+    def to_input_space(self, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the weights and intercept that score raw rows as `weights` score mapped ones."""
         head, tail = np.split(weights, [len(self.head)])
         head = self.whitening(head.T).T if self.whitening else head
         joined = np.empty(weights.shape)
@@ -113,12 +127,11 @@ def _scaled(block: Matrix, factors: np.ndarray) -> Matrix:
     return cells
 
 
-_FREQUENT = 0.01  # no direction among columns rarer than this has a larger variance
-_DENSE_CELLS = 2**26  # the most that a sparse matrix's frequent columns may take
-
-
 def fit_preprocessor(budget: Budget, x: Matrix, units: Units, all_units: int) -> Preprocessor:
-    """`x` and `units` may be a sample of the `all_units` that the frame will serve."""
+    """Fits the map, with each of the noisy measurements that `budget` has a share for.
+
+    `x` and `units` may be a sample of the `all_units` that the map will be applied to.
+    """
     most = _DENSE_CELLS // all_units if sparse.issparse(x) else x.shape[1]
     head, factors = _frequent_columns(budget, x, units, most), np.ones(x.shape[1])
     if Purpose.COLUMNS in budget:
@@ -127,36 +140,36 @@ def fit_preprocessor(budget: Budget, x: Matrix, units: Units, all_units: int) ->
     def length(use: Purpose, lengths: np.ndarray) -> float:
         return scales.typical_length(budget[use], lengths, units) or 1.0
 
-    frame = Preprocessor(factors, head, np.zeros(len(head)))
-    frame = frame.divided_by(length(Purpose.LENGTH, _lengths(x, factors)))
+    fitted = Preprocessor(factors, head, np.zeros(len(head)))
+    fitted = fitted.divided_by(length(Purpose.LENGTH, _lengths(x, factors)))
     if not len(head):
-        return replace(frame, variance=_FREQUENT)
+        return replace(fitted, variance=_FREQUENT)
     if Purpose.MEAN in budget:
-        frame = replace(
-            frame, mean=moments.private_mean(budget[Purpose.MEAN], frame(x).head, units)
+        fitted = replace(
+            fitted, mean=moments.private_mean(budget[Purpose.MEAN], fitted(x).head, units)
         )
         if Purpose.NARROW in budget:
             widening = scales.widening_factors(
-                budget[Purpose.NARROW], frame(x).head, units, frame.mean
+                budget[Purpose.NARROW], fitted(x).head, units, fitted.mean
             )
-            frame = frame.widened(widening)
-            rest = moments.private_mean(budget[Purpose.SECOND_MEAN], frame(x).head, units)
-            frame = replace(frame, mean=frame.mean + rest)
-        frame = frame.divided_by(length(Purpose.CENTRED_LENGTH, frame(x).lengths()))
+            fitted = fitted.widened(widening)
+            rest = moments.private_mean(budget[Purpose.SECOND_MEAN], fitted(x).head, units)
+            fitted = replace(fitted, mean=fitted.mean + rest)
+        fitted = fitted.divided_by(length(Purpose.CENTRED_LENGTH, fitted(x).lengths()))
     if Purpose.WHITENING in budget:
         # Whitening speeds the descent but adds noise to weak directions, so it follows the budget.
         aim = 1.5 / math.sqrt(budget.mu * all_units)
         whitening, floor = moments.private_whitening(
-            budget[Purpose.WHITENING], frame(x).head, units, aim
+            budget[Purpose.WHITENING], fitted(x).head, units, aim
         )
-        frame = replace(frame, whitening=whitening)
-        shorter = length(Purpose.WHITENED_LENGTH, frame(x).lengths())
-        frame = replace(frame.divided_by(shorter), variance=min(floor / shorter**2, 1))
-    return frame
+        fitted = replace(fitted, whitening=whitening)
+        shorter = length(Purpose.WHITENED_LENGTH, fitted(x).lengths())
+        fitted = replace(fitted.divided_by(shorter), variance=min(floor / shorter**2, 1))
+    return fitted
 
 
 def _frequent_columns(budget: Budget, x: Matrix, units: Units, most: int) -> np.ndarray:
-    """The columns that are non-zero in 1% of rows, as far as the noise lets that be seen."""
+    """Returns up to `most` columns that seem to be non-zero in at least 1% of the rows."""
     if Purpose.FREQUENT not in budget:
         return np.arange(x.shape[1])
     part = budget[Purpose.FREQUENT]
@@ -167,7 +180,7 @@ def _frequent_columns(budget: Budget, x: Matrix, units: Units, most: int) -> np.
 
 
 def _lengths(x: Matrix, factors: np.ndarray) -> np.ndarray:
-    """Of the rows times `factors`, whose scale is still unknown: infinite where they overflow."""
+    """Returns the norms of the rows times `factors`; infinite where they overflow."""
     with np.errstate(over="ignore"):
         squares = [x[rows].astype(np.float64) ** 2 @ factors**2 for rows in row_blocks(x)]
     return np.sqrt(np.concatenate(squares))

@@ -1,9 +1,9 @@
-"""Private answers to "how large are these numbers?", from noisy histograms of their logarithms."""
+"""Private estimates of the sizes of columns and rows, from noisy histograms of logarithms."""
 
 import numpy as np
 from scipy import ndimage, sparse
 
-from dpshift.margin.budget import Part
+from dpshift.margin.budget import BudgetPart
 from dpshift.margin.calibration import interpolated_counts
 from dpshift.margin.rows import Matrix, row_blocks
 from dpshift.privacy.units import Units
@@ -11,27 +11,30 @@ from dpshift.privacy.units import Units
 _OCTAVES = 64  # sizes run from 2^-64 to 2^64; those beyond count in the end bins
 _CELL_BINS = _OCTAVES  # of two octaves each
 _LENGTH_STEP = 0.5
-# Heights of a peak in deviations of noise, which alone reaches these in about one histogram of
-# a hundred, of a thousand and of a million.
+# Heights of a peak, in standard deviations of the noise. Pure noise reaches them in about one
+# histogram of a hundred, of a thousand and of a million.
 _LIKELY, _CLEAR, _CERTAIN = 3.7, 4.3, 5.6
 
 
 def _cell_weights(x: Matrix, units: Units) -> np.ndarray:
-    """What each non-zero cell of a row counts for, so that a unit's counts have norm at most 1."""
+    """Returns the weight of each row's non-zero cells, so a unit's counts have norm at most 1."""
     filled = np.concatenate([(x[rows] != 0).sum(axis=1) for rows in row_blocks(x)])
     return units.weights(np.sign(filled)) / np.sqrt(np.maximum(filled, 1))
 
 
-def column_counts(part: Part, x: Matrix, units: Units) -> np.ndarray:
-    """How often each column is non-zero. A row with m such cells counts 1/sqrt(m) in each."""
+def column_counts(part: BudgetPart, x: Matrix, units: Units) -> np.ndarray:
+    """Returns noisy counts of each column's non-zero cells. A row's m cells count 1/sqrt(m)."""
     weights, counts = _cell_weights(x, units), np.zeros(x.shape[1])
     for rows in row_blocks(x):
         counts += (x[rows] != 0).T @ weights[rows]
     return part.release(counts)
 
 
-def _size_histograms(part: Part, x: Matrix, units: Units, head: np.ndarray) -> np.ndarray:
-    """Sizes of the non-zero cells of each `head` column, then of all others, over unit noise."""
+def _size_histograms(part: BudgetPart, x: Matrix, units: Units, head: np.ndarray) -> np.ndarray:
+    """Returns noisy histograms of the sizes of non-zero cells, in deviations of their noise.
+
+    Each `head` column has one, and a last one pools all other columns.
+    """
     slots = np.full(x.shape[1], len(head))
     slots[head] = np.arange(len(head))
     weights, counts = _cell_weights(x, units), np.zeros((len(head) + 1) * _CELL_BINS)
@@ -56,8 +59,11 @@ def _octave(cell_bin: np.ndarray) -> np.ndarray:
     return 2 * cell_bin + 1 - _OCTAVES
 
 
-def column_factors(part: Part, x: Matrix, units: Units, head: np.ndarray) -> np.ndarray:
-    """Factors that bring each `head` column, and all others as one, within twice the usual size."""
+def column_factors(part: BudgetPart, x: Matrix, units: Units, head: np.ndarray) -> np.ndarray:
+    """Returns a factor for each column that brings its cells within twice the usual size.
+
+    The columns outside `head` share one factor.
+    """
     centres, heights = _peaks(_size_histograms(part, x, units, head), width=0.7)
     if not (heights > _CLEAR).any():
         return np.ones(x.shape[1])
@@ -70,8 +76,10 @@ def column_factors(part: Part, x: Matrix, units: Units, head: np.ndarray) -> np.
     return factors
 
 
-def widening_factors(part: Part, centred: np.ndarray, units: Units, mean: np.ndarray) -> np.ndarray:
-    """Factors for columns such as a year, whose spread is much smaller than their `mean`."""
+def widening_factors(
+    part: BudgetPart, centred: np.ndarray, units: Units, mean: np.ndarray
+) -> np.ndarray:
+    """Returns factors that enlarge columns, such as a year, whose spread is far below `mean`."""
     heights = _size_histograms(part, centred, units, np.arange(len(mean)))[:-1]
     sizes = np.exp2(_octave(np.arange(_CELL_BINS)))
     # A column that is nearly always 1 also looks narrow, so a hint of a wider spread is enough.
@@ -81,8 +89,8 @@ def widening_factors(part: Part, centred: np.ndarray, units: Units, mean: np.nda
     return np.where(heights.max(axis=1) > _CERTAIN, factors, 1)
 
 
-def typical_length(part: Part, lengths: np.ndarray, units: Units) -> float | None:
-    """The centre of the commonest row lengths, or None where noise hides it."""
+def typical_length(part: BudgetPart, lengths: np.ndarray, units: Units) -> float | None:
+    """Returns the commonest row length, or None where noise hides it."""
     size, counted = round(2 * _OCTAVES / _LENGTH_STEP) + 1, lengths > 0
     places = (np.log2(np.where(counted, lengths, 1)) + _OCTAVES) / _LENGTH_STEP
     counts = interpolated_counts(places, counted * units.weights(counted), size)
@@ -91,7 +99,7 @@ def typical_length(part: Part, lengths: np.ndarray, units: Units) -> float | Non
 
 
 def _peaks(histograms: np.ndarray, width: float) -> tuple[np.ndarray, np.ndarray]:
-    """The centre of each histogram's main peak, and its height in deviations of unit noise."""
+    """Returns the centre of each histogram's main peak, and its height over noise of size 1."""
     window = np.exp(-0.5 * (np.arange(-4, 5) / width) ** 2)
     heights = ndimage.correlate1d(histograms, window / np.linalg.norm(window), mode="constant")
     bins, top = np.arange(histograms.shape[1]), heights.argmax(axis=1)
