@@ -12,6 +12,8 @@ import numpy as np
 
 from dpshift import limits
 from dpshift.checks import DpshiftError
+from dpshift.data.benchmarks.base import Benchmark
+from dpshift.data.benchmarks.download import Download
 from dpshift.data.dataset import Dataset, Split
 from dpshift.data.readers import files
 
@@ -21,6 +23,11 @@ _SUBFOLDERS = ("cifar-10-batches-bin", "cifar-10-batches-py")
 _ARCHIVES = [f"cifar-10-{kind}.tar{end}" for kind in ("binary", "python") for end in (".gz", "")]
 _IMAGE_BYTES = 3 * 32 * 32
 _OFFICIAL_BATCH = 10_000
+_DOWNLOAD = Download(
+    "https://www.cs.toronto.edu/~kriz/cifar-10-binary.tar.gz",
+    "",
+    {"cifar-10-binary.tar.gz": "c4a38c50a1bc5f3a1c5537f2155ab9d68f9f25eb1ed8d9ddda3db29a59bca1dd"},
+)
 
 
 def load(folder: Path | None) -> Dataset:
@@ -121,3 +128,10 @@ def _unpickle(name: str, raw: bytes) -> tuple[np.ndarray, np.ndarray]:
     if planes.dtype != np.uint8 or planes.shape != (labels.size, _IMAGE_BYTES):
         raise files.damaged(name, f"{planes.dtype} images of shape {planes.shape}")
     return labels, planes
+
+
+BENCHMARKS = {
+    "cifar10": Benchmark(
+        "32x32 photographs", lambda folder, _: load(folder), find, downloads=(_DOWNLOAD,)
+    )
+}

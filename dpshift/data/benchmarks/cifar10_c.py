@@ -11,6 +11,8 @@ from dpshift import checks
 from dpshift.checks import DpshiftError
 from dpshift.data import from_tfds, lazy
 from dpshift.data.benchmarks import cifar10
+from dpshift.data.benchmarks.base import Benchmark
+from dpshift.data.benchmarks.download import Download
 from dpshift.data.dataset import Dataset, ShiftedSet, Split
 from dpshift.data.options import DataOptions
 from dpshift.data.readers import arrays, files
@@ -24,6 +26,11 @@ NAMES = (
 _SEVERITIES = 5
 _TFDS = "cifar10_corrupted"
 _TFDS_NAMES = {"glass_blur": "frosted_glass_blur", "elastic_transform": "elastic"}
+_DOWNLOAD = Download(
+    "https://zenodo.org/record/2535967/files/CIFAR-10-C.tar",
+    "",
+    {"CIFAR-10-C.tar": "c72763e101c723b7c507b96205f7e938912a5d587376173b825850cf3cb876a7"},
+)
 
 
 def find(folder: Path | None) -> Path:
@@ -77,3 +84,14 @@ def released_set(folder: Path, name: str, severity: int) -> Split:
 def _from_tfds(folder: Path, name: str, severity: int) -> Split:
     config = f"{_TFDS_NAMES.get(name, name)}_{severity}"
     return from_tfds.read_split(f"{_TFDS}/{config}", folder.parent, "test")
+
+
+BENCHMARKS = {
+    "cifar10_c": Benchmark(
+        "CIFAR-10 with 95 released corrupted test sets (2.9 GB)",
+        load,
+        find,
+        downloads=(_DOWNLOAD,),
+        needs="cifar10",
+    )
+}

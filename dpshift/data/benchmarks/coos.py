@@ -11,6 +11,7 @@ import numpy as np
 from dpshift import limits
 from dpshift.checks import DpshiftError
 from dpshift.data import cache, lazy
+from dpshift.data.benchmarks.base import Benchmark
 from dpshift.data.dataset import Dataset, Split, natural_sets
 from dpshift.data.options import DataOptions
 from dpshift.data.readers import files
@@ -85,3 +86,13 @@ def _stretched(x: np.ndarray) -> np.ndarray:
     x -= x.min(axis=(1, 2), keepdims=True)
     peak = x.max(axis=(1, 2), keepdims=True)
     return np.round(255 * x / np.where(peak > 0, peak, 1)).astype(np.uint8)
+
+
+BENCHMARKS = {
+    "coos7": Benchmark(
+        "two-channel images of cells",
+        load,
+        find,
+        by_hand="save the five .hdf5 files of 'Cells Out Of Sample' from zenodo.org in coos7/",
+    )
+}

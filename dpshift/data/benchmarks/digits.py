@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from dpshift.checks import DpshiftError
+from dpshift.data.benchmarks.base import Benchmark
 from dpshift.data.dataset import Dataset, Split
 
 
@@ -18,3 +19,6 @@ def load(folder: Path | None) -> Dataset:
     rows = Split(np.round(digits.images * 255 / 16).astype(np.uint8)[..., None], digits.target)
     is_test = np.arange(len(rows)) % 4 == 3
     return Dataset("digits", rows.take(~is_test), rows.take(is_test), tuple("0123456789"))
+
+
+BENCHMARKS = {"digits": Benchmark("8x8 handwritten digits", lambda folder, _: load(folder))}

@@ -11,8 +11,9 @@ import numpy as np
 
 from dpshift.checks import DpshiftError
 from dpshift.data import from_tables
+from dpshift.data.benchmarks.base import Benchmark
 from dpshift.data.dataset import Dataset
-from dpshift.data.options import DataOptions
+from dpshift.data.options import TABLE, DataOptions
 from dpshift.data.readers import files
 from dpshift.data.readers.cells import fold, identity
 from dpshift.data.readers.records import ExportedCsv
@@ -145,3 +146,15 @@ def _time(table: ExportedCsv, cell: str) -> datetime:
         return datetime.fromisoformat(cell.strip()).replace(tzinfo=None)
     except ValueError as error:
         raise table.error(f"has {cell[:30]!r}, not a time like 2101-10-20 19:08:00") from error
+
+
+BENCHMARKS = {
+    "mimic3": Benchmark(
+        "death in hospital, from clinical notes",
+        load,
+        find,
+        reads=TABLE,
+        presets=OPTIONS,
+        by_hand="get credentials at physionet.org; save MIMIC-III v1.4's tables in mimic3/",
+    )
+}

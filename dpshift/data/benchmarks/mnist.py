@@ -1,11 +1,14 @@
 """MNIST and Fashion-MNIST, from their IDX files."""
 
+import functools
 import math
 import warnings
 from pathlib import Path
 
 import numpy as np
 
+from dpshift.data.benchmarks.base import Benchmark
+from dpshift.data.benchmarks.download import Download
 from dpshift.data.dataset import Dataset, Split
 from dpshift.data.readers import files
 
@@ -63,3 +66,41 @@ def load(name: str, folder: Path | None) -> Dataset:
     if found != name:
         warnings.warn(f"{folder} holds {found}, not {name}; results will say {found}", stacklevel=2)
     return Dataset(found, train, test, _CLASSES[found])
+
+
+def _benchmark(name: str, about: str, home: str, *checksums: str) -> Benchmark:
+    """`checksums` are of the training images and labels, and then of the test's."""
+    kinds = ("images-idx3", "labels-idx1")
+    packed = [f"{split}-{kind}-ubyte.gz" for split in ("train", "t10k") for kind in kinds]
+    downloads = tuple(
+        Download(f"{home}/{file}", name, {file: checksum})
+        for file, checksum in zip(packed, checksums, strict=True)
+    )
+    return Benchmark(
+        about,
+        lambda folder, _: load(name, folder),
+        functools.partial(find, name),
+        downloads=downloads,
+    )
+
+
+BENCHMARKS = {
+    "mnist": _benchmark(
+        "mnist",
+        "28x28 handwritten digits",
+        "https://storage.googleapis.com/cvdf-datasets/mnist",
+        "440fcabf73cc546fa21475e81ea370265605f56be210a4024d2ca8f203523609",
+        "3552534a0a558bbed6aed32b30c495cca23d567ec52cac8be1a0730e8010255c",
+        "8d422c7b0a1c1c79245a5bcf07fe86e33eeafee792b84584aec276f5a2dbc4e6",
+        "f7ae60f92e00ec6debd23a6088c31dbd2371eca3ffa0defaefb259924204aec6",
+    ),
+    "fashion_mnist": _benchmark(
+        "fashion_mnist",
+        "28x28 clothes",
+        "http://fashion-mnist.s3-website.eu-central-1.amazonaws.com",
+        "3aede38d61863908ad78613f6a32ed271626dd12800ba2636569512369268a84",
+        "a04f17134ac03560a47e3764e11b92fc97de4d1bfaf8ba1a3aa29af54cc90845",
+        "346e55b948d973a97e58d2351dde16a484bd415d4595297633bb08f03db6a073",
+        "67da17c76eaffca5446c3361aaab5c3cd6d1c2608764d35dfb1850b086bf8dd5",
+    ),
+}

@@ -10,6 +10,7 @@ from PIL import Image
 from dpshift import checks
 from dpshift.checks import DpshiftError
 from dpshift.data import cache
+from dpshift.data.benchmarks.base import Benchmark
 from dpshift.data.dataset import Dataset, Split, natural_sets
 from dpshift.data.options import DataOptions
 from dpshift.data.readers import files
@@ -98,3 +99,15 @@ def _resized(band: np.ndarray, side: int) -> np.ndarray:
     if not side:
         return band
     return np.asarray(Image.fromarray(band).resize((side, side), Image.Resampling.BOX))
+
+
+BENCHMARKS = {
+    "povertymap": Benchmark(
+        "wealth from eight-band satellite images (13 GB)",
+        load,
+        find,
+        reads=("image_size", "fold"),
+        folds=tuple(FOLDS),
+        by_hand="with the wilds package, get_dataset('poverty', download=True, root_dir=DIR)",
+    )
+}

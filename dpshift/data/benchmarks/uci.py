@@ -1,6 +1,7 @@
 """Adult, Diabetes-130 and the sentiment sentences, as settings of the route for any table."""
 
 import bisect
+import functools
 import re
 import zlib
 from collections.abc import Mapping
@@ -12,8 +13,10 @@ import pandas as pd
 
 from dpshift.data import from_tables
 from dpshift.data.assembly import held_out
+from dpshift.data.benchmarks.base import Benchmark
+from dpshift.data.benchmarks.download import Download
 from dpshift.data.dataset import Dataset, Split
-from dpshift.data.options import DataOptions
+from dpshift.data.options import LAYOUT, TABLE, DataOptions
 from dpshift.data.readers import files
 from dpshift.data.readers.delimited import read_table
 
@@ -75,6 +78,37 @@ _FILES = {
         [f"{site}_labelled.txt" for site in ("amazon_cells", "imdb", "yelp")],
     ),
 }
+_UCI = "https://archive.ics.uci.edu/static/public"
+_DOWNLOADS = {
+    "adult": Download(
+        f"{_UCI}/2/adult.zip",
+        "adult",
+        {
+            "adult.data": "5b00264637dbfec36bdeaab5676b0b309ff9eb788d63554ca0a249491c86603d",
+            "adult.test": "a2a9044bc167a35b2361efbabec64e89d69ce82d9790d2980119aac5fd7e9c05",
+        },
+    ),
+    "diabetes130": Download(
+        f"{_UCI}/296/diabetes+130-us+hospitals+for+years+1999-2008.zip",
+        "diabetes130",
+        {"diabetic_data.csv": "0689e7ec031237dc63031b938805c48377748761a3b26acab621567afa24df97"},
+    ),
+    "sentiment": Download(
+        f"{_UCI}/331/sentiment+labelled+sentences.zip",
+        "sentiment_sentences",
+        {
+            f"{site}_labelled.txt": checksum
+            for site, checksum in (
+                (
+                    "amazon_cells",
+                    "47003fc0a0d4840b00e96e715b6189bad09e7443a3da41c4cbe12ffc79f86ae3",
+                ),
+                ("imdb", "aef2e49e3da25714d61175e3a6e68eeef74a20a2f914318dc3be9947ea86512d"),
+                ("yelp", "c76468b7b5c6e56a0804d728345c5f84aa2142ddb214420f61cc9cfd4c00d2ea"),
+            )
+        },
+    ),
+}
 
 
 def find(name: str, folder: Path | None) -> list[Path]:
@@ -87,6 +121,25 @@ def load(name: str, folder: Path, options: DataOptions) -> Dataset:
     tests = [paths.pop()] if name == "adult" else []
     return from_tables.load(name, paths, options, tests)
 
+
+def _benchmark(name: str, about: str) -> Benchmark:
+    return Benchmark(
+        about,
+        functools.partial(load, name),
+        functools.partial(find, name),
+        reads=(*TABLE, *LAYOUT),
+        presets=OPTIONS[name],
+        downloads=(_DOWNLOADS[name],),
+    )
+
+
+BENCHMARKS = {
+    "adult": _benchmark("adult", "census incomes, by kind of employer"),
+    "diabetes130": _benchmark("diabetes130", "readmission, by source of admission"),
+    "sentiment": _benchmark("sentiment", "sentences of reviews, by site"),
+}
+
+# The fixed features on which the margin experiments compare linear classifiers.
 
 Bounds = Mapping[str, tuple[float, float]]
 

@@ -10,6 +10,7 @@ from PIL import Image
 
 from dpshift.checks import DpshiftError
 from dpshift.data import assembly, cache, from_tables
+from dpshift.data.benchmarks.base import Benchmark
 from dpshift.data.dataset import Dataset, Split
 from dpshift.data.options import DataOptions
 from dpshift.data.readers import files, images
@@ -58,3 +59,14 @@ def _centre(side: int, image: Image.Image) -> Image.Image:
     squeezed = images.upright(image).resize((whole, whole), Image.Resampling.BILINEAR)
     margin = (whole - side) // 2
     return squeezed.crop((margin, margin, margin + side, margin + side))
+
+
+BENCHMARKS = {
+    "waterbirds": Benchmark(
+        "birds on land and on water",
+        load,
+        find,
+        reads=("image_size",),
+        by_hand="unpack https://nlp.stanford.edu/data/dro/waterbird_complete95_forest2water2.tar.gz",
+    )
+}
