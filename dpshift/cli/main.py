@@ -13,14 +13,9 @@ from absl import app, flags, logging
 from dpshift import checks
 from dpshift.checks import DpshiftError
 from dpshift.cli import arguments, progress
+from dpshift.studies.registry import STUDIES
 from dpshift.version import __version__
 
-_STUDIES = {
-    "covariate": "compare private and ordinary training on corrupted images or other domains",
-    "label": "compare them on test sets with imbalanced classes",
-    "subpopulation": "compare them on groups, and when an attribute stops predicting the label",
-    "margin": "run the adaptive-margin classifier's experiments",
-}
 # Each command's line in `dpshift --help`. A study runs through `cli.study`; any other command is
 # the `COMMAND` of the module of its name.
 COMMANDS = {
@@ -28,7 +23,7 @@ COMMANDS = {
     "train": "train a DP-SGD model to release, on a table, arrays or images",
     "predict": "classify the rows of a file with a model from `fit` or `train`",
     "demo": "run all four studies on the built-in digits",
-    **_STUDIES,
+    **{name: kind.summary for name, kind in STUDIES.items()},
     "datasets": "list the datasets, and download those that are openly hosted",
     "report": "rebuild or merge reports from stored results",
     "epsilon": "say what privacy a DP-SGD run has, or what noise a target needs",
@@ -43,7 +38,7 @@ def _usage() -> str:
 
 def _load(name: str) -> arguments.Command:
     """Imports only the command that runs, so that help and errors come at once."""
-    if name in _STUDIES:
+    if name in STUDIES:
         return importlib.import_module("dpshift.cli.study").command(name)
     return importlib.import_module(f"dpshift.cli.{name}").COMMAND
 
@@ -91,7 +86,7 @@ def run(argv: Sequence[str]) -> int:
         fix = "; free some space, and run the same command again" if is_full else ""
         return _fail(f"{error.filename or 'a file'}: {error.strerror or error}{fix}", 1)
     except KeyboardInterrupt:
-        if command not in (*_STUDIES, "demo"):
+        if command not in (*STUDIES, "demo"):
             return _fail("interrupted", 130)
         return _fail(
             "interrupted; `dpshift report` shows the finished runs, and the same command goes on",

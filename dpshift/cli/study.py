@@ -8,12 +8,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ml_collections import ConfigDict
-
 from dpshift import checks
 from dpshift.checks import DpshiftError
 from dpshift.cli import cluster, compile_cache, progress, report, table_flags
 from dpshift.cli.arguments import OVERRIDE, Arguments, Command, Flag
+from dpshift.studies.registry import STUDIES
 
 _MAIN_FLAGS = (
     Flag("out", "the folder for results.csv, config.json, report.html and exports/"),
@@ -55,7 +54,7 @@ _RUN_FLAGS = (
 
 def command(name: str) -> Command:
     """The command that runs the study of this name."""
-    verdict_flags = _VERDICT_FLAGS if name != "margin" else ()
+    verdict_flags = _VERDICT_FLAGS if STUDIES[name].section == "shift" else ()
     return Command(
         f"{name} --out DIR [flags] [{OVERRIDE}NAME=VALUE ...]",
         (*_MAIN_FLAGS, *verdict_flags, *_COLUMN_FLAGS, *table_flags.FLAGS, *_RUN_FLAGS),
@@ -118,11 +117,13 @@ def _settings(command: str, args: Arguments) -> dict[str, Any]:
     return settings
 
 
-def _read_config(path: Path) -> Mapping[str, Any] | ConfigDict:
+def _read_config(path: Path) -> Any:
     """Reads `--config`. A Python file is the user's own program and is run; JSON is only data.
 
     The JSON may be the `config.json` of an earlier study, which holds the settings under `config`.
     """
+    from ml_collections import ConfigDict
+
     path = path.expanduser()
     if not path.is_file():
         raise DpshiftError(f"there is no config file {path}")

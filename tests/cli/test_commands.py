@@ -1,4 +1,5 @@
 import re
+import runpy
 import socket
 import subprocess
 import sys
@@ -10,6 +11,7 @@ import pytest
 import dpshift
 from dpshift.cli import main, progress
 from dpshift.studies import run
+from dpshift.studies.registry import STUDIES, StudyKind
 
 ROOT = Path(__file__).parents[2]
 EPSILON = "epsilon --sampling_rate 0.01 --steps 100"
@@ -152,6 +154,19 @@ def test_every_command_has_help(command, capsys):
     assert capsys.readouterr().out.startswith(f"usage: dpshift {command}")
 
 
+def test_a_new_kind_of_study_needs_only_its_line_in_the_registry(monkeypatch, tmp_path, capsys):
+    monkeypatch.setitem(STUDIES, "mine", StudyKind("shift.label", "compare them my way"))
+    run_anew = runpy.run_path(main.__file__)["run"]  # the commands are listed on import
+    assert run_anew(["--help"]) == 0
+    assert "mine           compare them my way" in capsys.readouterr().out
+    flags = ["--config.methods=erm", "--config.seeds=0", "--config.train.epochs=1"]
+    flags += ["--config.shift.severities=5", "--config.train.checkpoints=0"]
+    assert run_anew(["mine", *flags, "--selection=validation", f"--out={tmp_path}"]) == 0
+    assert "Mine shift on digits" in capsys.readouterr().out
+    monkeypatch.delitem(STUDIES, "mine")
+    assert main.run(["report", str(tmp_path)]) == 0
+
+
 def test_a_log_gets_the_time_remaining(capsys, monkeypatch):
     monkeypatch.setattr(progress, "monotonic", iter([0, 1, 30, 60]).__next__)
     with progress.showing("label") as on_progress:
@@ -164,7 +179,11 @@ def test_a_log_gets_the_time_remaining(capsys, monkeypatch):
     ]
 
 
-def test_importing_is_light_and_every_public_name_exists():
-    code = "import sys, dpshift.cli.main; sys.exit('jax' in sys.modules or 'numpy' in sys.modules)"
+def test_help_is_light_and_every_public_name_exists():
+    code = (
+        "import sys; from dpshift.cli import main; main.run([]);"
+        "[main.run([name, '--help']) for name in ('fit', 'train', 'predict', 'report', 'demo')];"
+        "sys.exit('jax' in sys.modules or 'numpy' in sys.modules)"
+    )
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
     assert all(hasattr(dpshift, name) for name in dpshift.__all__)

@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import pandas as pd
@@ -18,6 +18,12 @@ from dpshift.studies.shift.methods import MARGIN, METHODS, SETTINGS, TITLES, nam
 
 SCORES = ("erm_train", "erm_test", "sl_train", "sl_test")
 DIFFERENCES = ("gain", "fit_lost", "delta_g", "net_delta_g")
+_CORRECTIONS_READ = {
+    "last_layer": "Last-layer retraining fits validation rows without noise, and gives them no "
+    "privacy.",
+    "label_shift": "Label-shift correction learns a calibration and the source class shares from "
+    "validation rows, and new shares from unlabelled test rows. Epsilon covers neither.",
+}
 
 
 def means(frame: pd.DataFrame, keys: Sequence[str], columns: Sequence[str]) -> pd.DataFrame:
@@ -89,6 +95,11 @@ class MethodLevel(NamedTuple):
     name: str
     target_epsilon: float = -1
     sigma: float = -1
+
+    @property
+    def parts(self) -> list[str]:
+        """The name of its training method, and that of its variant if it has one."""
+        return self.name.split("+")
 
     @property
     def trained_by(self) -> str:
@@ -273,16 +284,7 @@ def by_method(table: pd.DataFrame) -> dict[MethodLevel, pd.DataFrame]:
     return {MethodLevel(*key): runs for key, runs in groups}
 
 
-_NOT_COVERED = {
-    "dp_is_sgd": "DP-IS-SGD is accounted at its smallest group's sampling rate. It reads the "
-    "sizes of the groups, which epsilon does not cover.",
-    "last_layer": "Last-layer retraining fits validation rows without noise, and gives them no "
-    "privacy.",
-    "label_shift": "Label-shift correction learns a calibration and the source class shares from "
-    "validation rows, and new shares from unlabelled test rows. Epsilon covers neither.",
-}
-
-
-def not_covered(method: MethodLevel) -> str:
-    """What this method reads outside its epsilon, beyond what every run does."""
-    return " ".join(_NOT_COVERED[part] for part in method.name.split("+") if part in _NOT_COVERED)
+def not_covered(parts: Collection[str]) -> list[str]:
+    """What these methods and corrections read outside their epsilon, beyond what every run does."""
+    known = {name: method.not_covered for name, method in METHODS.items()} | _CORRECTIONS_READ
+    return [sentence for name, sentence in known.items() if sentence and name in parts]

@@ -242,7 +242,7 @@ def verdicts(results: Results, *, verdict_metric: str | None = None) -> pd.DataF
             "epsilon": study.runs(row.method).epsilon.max(),
             "search_epsilon": study.runs(row.method).search_epsilon.max(),
             "target_epsilon": study.runs(row.method).target_epsilon.max(),
-            "not_covered": comparison.not_covered(row.method),
+            "not_covered": " ".join(comparison.not_covered(row.method.parts)),
             "severity": row.severity,
             "shift": study.levels[row.severity],
             "metric": results.verdict_metric,

@@ -5,17 +5,18 @@ from collections.abc import Sequence
 from dpshift.report.estimates import INTERVALS, decimals
 from dpshift.report.parts import terms
 from dpshift.report.shift.comparison import (
-    _NOT_COVERED,
     ERM,
     MethodLevel,
     ShiftResults,
+    not_covered,
     unfinished_folds,
 )
 from dpshift.report.shift.verdict import LESS, MORE, OPEN, SAME, Verdict, obstacle
 from dpshift.studies import metrics
+from dpshift.studies.registry import STUDIES
 from dpshift.studies.results import Results
 from dpshift.studies.shift import corrections
-from dpshift.studies.shift.methods import MARGIN
+from dpshift.studies.shift.methods import MARGIN, METHODS
 
 _MOST_NAMED = 2
 
@@ -103,16 +104,10 @@ _ORACLE = (
     "Oracle selection: settings were chosen on each test set by its own score, which flatters "
     "larger grids. The verdicts, effective robustness and the TV table use validation rows' choice."
 )
-_BY_PART = {
-    MARGIN: "The adaptive-margin classifier scales and whitens its inputs and has its own "
-    "optimiser, so its Gain is not the effect of privacy alone.",
-    "noise_only": "Noise only adds SL's noise to unclipped gradients, which gives no privacy.",
-}
-_REMEDIES = {
-    "covariate": "--config.methods=erm,sl,augmented",
-    "label": "--config.corrections=label_shift",
-    "subpopulation": "--config.methods=erm,sl,dp_is_sgd or --config.corrections=last_layer",
-}
+_MARGIN = (
+    "The adaptive-margin classifier scales and whitens its inputs and has its own optimiser, so "
+    "its Gain is not the effect of privacy alone."
+)
 
 
 def is_tuned(results: Results) -> bool:
@@ -123,8 +118,10 @@ def under_summary(study: ShiftResults) -> tuple[str, ...]:
     results = study.results
     notes = [_GAIN.format(f"{'shifted' if study.severities else 'overall'} {study.score}")]
     notes += [INTERVALS] if study.table.seed.nunique() > 1 else []
-    used = {part for method in study.methods for part in method.name.split("+")}
-    notes += [note for part, note in (_BY_PART | _NOT_COVERED).items() if part in used]
+    used = {part for method in study.methods for part in method.parts}
+    notes += [_MARGIN] if MARGIN in used else []
+    notes += [method.note for name, method in METHODS.items() if name in used and method.note]
+    notes += not_covered(used)
     if is_tuned(results) and results.selection == "validation":
         notes.append(_TUNED[results.tuning].format(metrics.label_of(results.verdict_metric)))
     if "persons" in (data := results.record["data"]) and data["rows_per_person"] > 1:
@@ -132,10 +129,20 @@ def under_summary(study: ShiftResults) -> tuple[str, ...]:
     notes += terms(study.table, "private run")
     if study.runs(ERM).tv_replace_one.max() <= 0.999:
         notes.append("ERM's TV is below 1 only because so short a run may never draw a given row.")
-    is_known = study.corruptions or (results.study != "covariate" and study.metric != "pearson_r")
-    if is_known and not any(method.kind == "remedies" for method in study.methods):
-        notes.append(f"For a remedy to {results.study} shift, try {_REMEDIES[results.study]}.")
+    notes += _suggested_remedy(study)
     return tuple(notes)
+
+
+def _suggested_remedy(study: ShiftResults) -> list[str]:
+    """The registry's remedy for this kind of shift, if it applies and the study tried none."""
+    name = study.results.study
+    remedy = STUDIES[name].remedy if name in STUDIES else ""
+    # Augmentation helps only under corruptions, and the other remedies need classes.
+    applies = bool(study.corruptions) if name == "covariate" else study.metric != "pearson_r"
+    was_tried = any(method.kind == "remedies" for method in study.methods)
+    if remedy and applies and not was_tried:
+        return [f"For a remedy to {name} shift, try {remedy}."]
+    return []
 
 
 def warnings(results: Results) -> list[str]:
