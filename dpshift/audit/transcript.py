@@ -1,13 +1,13 @@
-"""An attacker who sees every noisy release of a fit, as the proofs allow.
+"""An attacker who sees every noisy release of a fit, as the privacy proofs allow.
 
-A fit runs on one neighbour, and again on the other while it is handed the first one's noisy values.
-That gives both neighbours' true totals at every release, and so the exact likelihood ratio.
+A fit runs on one neighbouring dataset, and its releases are recorded. It then runs on the other
+neighbour, and is handed the recorded values in place of its own. That gives both neighbours' true
+totals at every release, and so the exact likelihood ratio. `noise.releases_through` is the only
+hook that this needs: the fit itself is the code that users run.
 """
 
-import contextlib
 import itertools
-import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -20,11 +20,10 @@ from dpshift.privacy import noise
 Fit = Callable[[jax.Array, bool], np.ndarray]
 _Release = Callable[[jax.Array, np.ndarray, float], np.ndarray]
 RATIO, DIFFERENCE = _ATTACKS = ("likelihood ratio", "difference of two releases")
-_LISTENING = threading.Lock()
 
 
-class _Heard(NamedTuple):
-    """A release, and its noise in deviations if the data was the one it ran on."""
+class _Record(NamedTuple):
+    """One release: its value, its mu, and its noise in standard deviations."""
 
     noisy: np.ndarray
     mu: float
@@ -32,17 +31,23 @@ class _Heard(NamedTuple):
 
 
 class _DivergedError(Exception):
-    """The same noisy values led the neighbours to different things."""
+    """Given the same noisy values, the two neighbours' fits did different things."""
 
 
 def game(fit: Fit, attacks: Sequence[str] = _ATTACKS) -> Game:
-    """Its blocks are of one trial."""
+    """Makes a game against `fit`, each call of which is one trial.
+
+    Args:
+      fit: takes a key and whether the canary is in the data, and returns all the fitted numbers.
+      attacks: which scores to give. `RATIO` is the log-likelihood ratio if all noise is fresh, and
+        `DIFFERENCE` looks for noise that two successive releases share.
+    """
 
     def play(key: jax.Array, has_canary: bool) -> Scores:
-        heard, result = _recorded(lambda: fit(key, has_canary))
+        records, result = _recorded(lambda: fit(key, has_canary))
         try:
-            others = _replayed(lambda: fit(key, not has_canary), heard, result)
-            odds = _misfits(others) - _misfits([release.error for release in heard])
+            others = _replayed(lambda: fit(key, not has_canary), records, result)
+            odds = _misfits(others) - _misfits([release.error for release in records])
         except _DivergedError:  # only the true neighbour can explain what was seen
             odds = np.full(len(_ATTACKS), np.inf)
         scores = dict(zip(_ATTACKS, odds[:, None] * (1 if has_canary else -1), strict=True))
@@ -58,52 +63,35 @@ def _misfits(errors: list[np.ndarray]) -> np.ndarray:
     return np.array([fresh, sum(np.log(np.sum(change**2) + 1e-12) for change in changes)])
 
 
-def _recorded(fit: Callable[[], np.ndarray]) -> tuple[list[_Heard], np.ndarray]:
-    heard = []
+def _recorded(fit: Callable[[], np.ndarray]) -> tuple[list[_Record], np.ndarray]:
+    """Runs a fit with real noise, and returns its releases and its result."""
+    records = []
 
-    def record(real: _Release, key: jax.Array, total: np.ndarray, mu: float) -> np.ndarray:
-        noisy = real(key, total, mu)
-        heard.append(_Heard(noisy.copy(), mu, (noisy - total) * mu))
+    def record(draw: _Release, key: jax.Array, total: np.ndarray, mu: float) -> np.ndarray:
+        noisy = draw(key, total, mu)
+        records.append(_Record(noisy.copy(), mu, (noisy - total) * mu))
         return noisy
 
-    with _releases_through(record):
-        return heard, fit()
+    with noise.releases_through(record):
+        return records, fit()
 
 
 def _replayed(
-    fit: Callable[[], np.ndarray], heard: list[_Heard], result: np.ndarray
+    fit: Callable[[], np.ndarray], records: list[_Record], result: np.ndarray
 ) -> list[np.ndarray]:
-    """The noise that each release would have needed on this fit's data."""
-    errors, waiting = [], iter(heard)
+    """Runs a fit on recorded releases, and returns the noise that each would need on its data."""
+    errors, waiting = [], iter(records)
 
-    def repeat(real: _Release, key: jax.Array, total: np.ndarray, mu: float) -> np.ndarray:
+    def repeat(draw: _Release, key: jax.Array, total: np.ndarray, mu: float) -> np.ndarray:
         release = next(waiting, None)
         if release is None or (release.mu, release.noisy.shape) != (mu, total.shape):
             raise _DivergedError
         errors.append((release.noisy - total) * mu)
         return release.noisy.copy()
 
-    with _releases_through(repeat):
+    with noise.releases_through(repeat):
         again = fit()
     is_alike = again.shape == result.shape and np.allclose(again, result, 1e-5, 0, equal_nan=True)
-    if len(errors) < len(heard) or not is_alike:
+    if len(errors) < len(records) or not is_alike:
         raise _DivergedError
     return errors
-
-
-@contextlib.contextmanager
-def _releases_through(listener: Callable[..., np.ndarray]) -> Iterator[None]:
-    """Diverts this thread's releases alone: another thread may be fitting real data."""
-    with _LISTENING:
-        real, thread = noise.release, threading.get_ident()
-
-        def release(key: jax.Array, total: np.ndarray, mu: float) -> np.ndarray:
-            if threading.get_ident() != thread:
-                return real(key, total, mu)
-            return listener(real, key, total, mu)
-
-        noise.release = release
-        try:
-            yield
-        finally:
-            noise.release = real

@@ -39,10 +39,10 @@ def test_the_score_is_the_log_likelihood_ratio_of_what_was_released(has_canary):
     ids=["result", "shape", "mu", "count"],
 )
 def test_a_leak_beside_the_noisy_values_gives_the_neighbour_away(leaky):
-    real = noise.release
+    before = adaptive(KEY, True)
     scores = [transcript.game(leaky)(KEY, has)["likelihood ratio"][0] for has in (True, False)]
     assert scores == [np.inf, -np.inf]
-    assert noise.release is real
+    assert adaptive(KEY, True).tolist() == before.tolist()  # no listener is left behind
 
 
 def test_half_the_noise_of_a_release_is_caught(plant):
@@ -65,3 +65,13 @@ def test_another_thread_s_fit_gets_its_own_noise():
     other()
     assert transcript.game(fit)(KEY, True) == transcript.game(adaptive)(KEY, True)
     assert found == [found[0]] * 3
+
+
+def test_the_audit_replaces_no_function_of_the_product():
+    def fit(key, has_canary):
+        seen.add(noise.release)
+        return adaptive(key, has_canary)
+
+    seen = {noise.release}
+    transcript.game(fit)(KEY, True)
+    assert len(seen) == 1
