@@ -55,7 +55,7 @@ def load_dataset(name: Any, data_dir: PathName | None = None, **options: Any) ->
         load, reads = _reader(name, folder, chosen)
     else:
         from_tables.require_label(name, chosen)
-        load = functools.partial(from_tables.from_frame, name, tables.from_pandas(table), chosen)
+        load = functools.partial(from_tables.from_joined, name, tables.from_pandas(table), chosen)
         reads = _OWN_TABLE
     for option in known:
         if option not in (*ALWAYS, *reads) and getattr(chosen, option) != getattr(defaults, option):
@@ -68,10 +68,10 @@ def _reader(
     name: str, folder: Path | None, options: DataOptions
 ) -> tuple[Callable[[], Dataset], tuple[str, ...]]:
     """What loads the dataset, and the options that it heeds."""
-    if source := DATASETS.get(name):
-        if folder is None and not source.is_in(None) and source.is_in(usual_folder()):
+    if benchmark := DATASETS.get(name):
+        if folder is None and not benchmark.is_in(None) and benchmark.is_in(usual_folder()):
             folder = usual_folder()
-        return lambda: source.load(folder, options), source.reads
+        return lambda: benchmark.load(folder, options), benchmark.reads
     reads: tuple[str, ...]
     if name.startswith(PREFIX):
         root, reads = folder or usual_folder(name), (*TABLE, "image_size")

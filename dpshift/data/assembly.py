@@ -88,15 +88,15 @@ def held_out(rng: np.random.Generator, owners: np.ndarray, share: float) -> np.n
 def assemble(
     name: str,
     source: object,
-    roster: RowInfo,
+    info: RowInfo,
     options: DataOptions,
     encode: Callable[[np.ndarray], tuple[Inputs, str]],
 ) -> Dataset:
     """`encode` gets the numbers of the training rows, and gives every row's inputs and a note."""
-    y, class_names = roster.target
+    y, class_names = info.target
     try:
-        splits, shifted, division = _divided(roster, options)
-        groups, group_names, left_out = _groups(roster.groupings, options.min_group_rows)
+        splits, shifted, division = _divided(info, options)
+        groups, group_names, left_out = _groups(info.groupings, options.min_group_rows)
     except DpshiftError as error:
         raise DpshiftError(f"{source}: {str(error).removeprefix(f'{source}: ')}") from error
     if absent := sorted(set(range(len(class_names))) - set(y[splits[TRAIN]].tolist())):
@@ -110,7 +110,7 @@ def assemble(
     if not class_names:
         y = _standardised(source, y, splits[TRAIN])
         notes.append("The target is standardised by the training rows' mean and deviation.")
-    rows = Split(x, y, groups, roster.units.codes if roster.units else None)
+    rows = Split(x, y, groups, info.units.codes if info.units else None)
     return Dataset(
         name,
         rows.take(splits[TRAIN]),
@@ -149,18 +149,18 @@ def chosen(
 
 
 def _divided(
-    roster: RowInfo, options: DataOptions
+    info: RowInfo, options: DataOptions
 ) -> tuple[list[np.ndarray], dict[str, np.ndarray], str]:
     """The row numbers of each role and of each shifted set, and a note."""
-    count, rng = len(roster.target.y), np.random.default_rng(options.seed)
-    owners = roster.units.codes if roster.units else np.arange(count)
-    is_home, away, note = _domains(roster.domains, options, count)
+    count, rng = len(info.target.y), np.random.default_rng(options.seed)
+    owners = info.units.codes if info.units else np.arange(count)
+    is_home, away, note = _domains(info.domains, options, count)
     if options.exclude:
         note += f" Rows with {'; '.join(options.exclude)} are left out."
 
-    roles = np.full(count, TRAIN) if roster.roles is None else roster.roles.copy()
-    if roster.units:
-        _check_one_role_each(roster.units, roles)
+    roles = np.full(count, TRAIN) if info.roles is None else info.roles.copy()
+    if info.units:
+        _check_one_role_each(info.units, roles)
     for role, share in ((TEST, options.test_fraction), (VALIDATION, options.validation_fraction)):
         if not (roles[is_home] == role).any():
             unassigned = np.flatnonzero(roles == TRAIN)

@@ -70,7 +70,7 @@ def _opened(path: Path) -> tuple[LazyRows, dict[str, Any]]:
 
 def _write(path: Path, source: object, count: int, decode: Decode) -> None:
     notes: dict[str, Any] = {}
-    digest, done, status = hashlib.sha256(), 0, ProgressLog(f"caching {source}", count)
+    digest, done, progress = hashlib.sha256(), 0, ProgressLog(f"caching {source}", count)
     with tempfile.TemporaryDirectory(dir=path.parent, prefix="draft-") as drafts:
         draft = Path(drafts) / path.name
         with draft.open("wb", buffering=0) as file:
@@ -87,7 +87,7 @@ def _write(path: Path, source: object, count: int, decode: Decode) -> None:
                 except OSError as error:
                     raise _unwritable(path.parent, error) from error
                 done += len(block)
-                status.show(done)
+                progress.show(done)
         if done != count or not done:
             raise DpshiftError(f"{source} holds {done:,} of its {count:,} rows; get it again")
         draft.replace(path)
@@ -110,7 +110,7 @@ def _check_room(path: Path, source: object, size: int) -> None:
         )
 
 
-_MAX_BYTES = 16 * 2**30
+_MOST_TEMPORARY_BYTES = 16 * 2**30
 
 
 class TemporaryCache:
@@ -140,14 +140,14 @@ class TemporaryCache:
         return block
 
     def _open(self) -> IO[bytes]:
-        folder = subfolder("spill")
-        self._room = min(shutil.disk_usage(folder).free // 4, _MAX_BYTES)
+        folder = subfolder("temporary")
+        self._room = min(shutil.disk_usage(folder).free // 4, _MOST_TEMPORARY_BYTES)
         self._file = tempfile.TemporaryFile(buffering=0, dir=folder)  # noqa: SIM115
         weakref.finalize(self, self._file.close)
         return self._file
 
 
-_RESIDENT_BYTES = 2**30
+_RESIDENT_BYTES = 2**30  # more than this, and `temporary_rows` uses a file
 
 
 def temporary_rows(blocks: Iterator[np.ndarray], count: int) -> Inputs:
@@ -156,7 +156,7 @@ def temporary_rows(blocks: Iterator[np.ndarray], count: int) -> Inputs:
     shape, blocks = (count, *first.shape[1:]), itertools.chain([first], blocks)
     if math.prod(shape) * first.itemsize <= _RESIDENT_BYTES:
         return np.concatenate(list(blocks))
-    with tempfile.TemporaryFile(dir=subfolder("spill")) as file:
+    with tempfile.TemporaryFile(dir=subfolder("temporary")) as file:
         for block in blocks:
             file.write(np.ascontiguousarray(block).data)
         file.flush()

@@ -63,7 +63,7 @@ def load(path: Path, options: DataOptions) -> Dataset:
     domain, unit = optional(options.domain, "domain"), optional(options.unit, "unit")
     groups = options.groups or filter(None, [optional("", "groups")])
     roles = None if list(parts) == [TRAIN] else np.repeat(list(parts), sizes)
-    roster = RowInfo(
+    info = RowInfo(
         target,
         [{name: column(name) for name in entry.split("+")} for entry in groups],
         column(domain) if domain else None,
@@ -88,7 +88,7 @@ def load(path: Path, options: DataOptions) -> Dataset:
             "other test rows in an array called domain",
             stacklevel=2,
         )
-    return assembly.assemble(path.name, path, roster, options, encode)
+    return assembly.assemble(path.name, path, info, options, encode)
 
 
 def _parts(archive: NpzFile) -> dict[int, dict[str, str]]:

@@ -28,7 +28,7 @@ def load(root: Path, options: DataOptions) -> Dataset:
         )
 
     target = assembly.classes_of(column([place[-1] for place in places]), options.classes)
-    roster = RowInfo(target)
+    info = RowInfo(target)
     if len(places[0]) == 2:
         tops = [place[0] for place in places]
         roles = {top: ROLES.get(fold(top)) for top in set(tops)}
@@ -38,14 +38,14 @@ def load(root: Path, options: DataOptions) -> Dataset:
             numbers = np.array(
                 [assembly.TEST if roles[top] is None else roles[top] for top in tops]
             )
-            roster = RowInfo(target, domains=domains, roles=numbers)
+            info = RowInfo(target, domains=domains, roles=numbers)
             options = dataclasses.replace(options, train_domains=("train",))
         else:
-            roster = RowInfo(target, domains=column(tops))
+            info = RowInfo(target, domains=column(tops))
     return assembly.assemble(
         root.resolve().name,
         root,
-        roster,
+        info,
         options,
         lambda train: images.cached_images(root, paths, options.image_size),
     )

@@ -28,18 +28,20 @@ def load(
     name: str, paths: Sequence[Path], options: DataOptions, tests: Sequence[Path] = ()
 ) -> Dataset:
     require_label(paths[0], options)
-    frame = JoinedTables.read([*paths, *tests], [options.label], options.dialect)
+    joined = JoinedTables.read([*paths, *tests], [options.label], options.dialect)
     roles = None
     if tests:
         if options.split:
             raise DpshiftError("data.split and data.test_file both name test rows; leave one out")
-        roles = np.repeat([assembly.TRAIN] * len(paths) + [assembly.TEST] * len(tests), frame.sizes)
-    return from_frame(name, frame, options, roles=roles)
+        roles = np.repeat(
+            [assembly.TRAIN] * len(paths) + [assembly.TEST] * len(tests), joined.sizes
+        )
+    return from_joined(name, joined, options, roles=roles)
 
 
-def from_frame(
+def from_joined(
     name: str,
-    frame: JoinedTables,
+    joined: JoinedTables,
     options: DataOptions,
     *,
     roles: np.ndarray | None = None,
@@ -54,85 +56,85 @@ def from_frame(
         [fold(column) for column in listed]
         for listed in (options.text, options.categorical, options.drop)
     )
-    groupings = [_crossed(frame, entry) for entry in options.groups]
-    by_file = domain == FILE and FILE not in frame.names
+    groupings = [_crossed(joined, entry) for entry in options.groups]
+    by_file = domain == FILE and FILE not in joined.names
     named = [unit, split, options.images, "" if by_file else domain, *text, *categorical, *drop]
-    frame.require([label, *filter(None, named), *(c for columns in groupings for c in columns)])
+    joined.require([label, *filter(None, named), *(c for columns in groupings for c in columns)])
 
     if domain and any(domain in columns for columns in groupings):
         raise DpshiftError(
-            f"{frame.tables[0].path}: {domain!r} is the domain, whose values are scored apart "
+            f"{joined.tables[0].path}: {domain!r} is the domain, whose values are scored apart "
             "already; take it out of data.groups"
         )
     if options.exclude:
-        is_kept = _kept(frame, options.exclude)
-        frame, roles = frame.subset(is_kept), None if roles is None else roles[is_kept]
+        is_kept = _kept(joined, options.exclude)
+        joined, roles = joined.subset(is_kept), None if roles is None else roles[is_kept]
         target = target and target._replace(y=target.y[is_kept])
         inputs = None if inputs is None else lazy.take(inputs, is_kept)
 
     if options.task == "regression":
-        target = RowTargets(frame.targets(label))
-    y, class_names = target or assembly.classes_of(frame.categories(label), options.classes)
+        target = RowTargets(joined.targets(label))
+    y, class_names = target or assembly.classes_of(joined.categories(label), options.classes)
 
     def column(name: str) -> Categories:
         if name == label and class_names:  # as merged
             return Categories(np.array(class_names)[y], str, str)
-        return frame.categories(name)
+        return joined.categories(name)
 
-    roster = RowInfo(
+    info = RowInfo(
         RowTargets(y, class_names),
         [{name: column(name) for name in columns} for columns in groupings],
-        _files(frame) if by_file else frame.categories(domain) if domain else None,
-        frame.persons(unit) if unit else None,
-        assembly.roles_of(frame.categories(split)) if split else roles,
+        _files(joined) if by_file else joined.categories(domain) if domain else None,
+        joined.persons(unit) if unit else None,
+        assembly.roles_of(joined.categories(split)) if split else roles,
     )
-    spent = {label, domain, split, unit, *drop}
-    source = frame.tables[0].path
+    not_inputs = {label, domain, split, unit, *drop}
+    source = joined.tables[0].path
 
     def encode(train: np.ndarray) -> tuple[Inputs, str]:
         if inputs is not None:
             return inputs, ""
         if options.images:
-            paths = image_paths(frame, fold(options.images))
+            paths = image_paths(joined, fold(options.images))
             return images.cached_images(source, paths, options.image_size)
-        names = [name for name in frame.names if name not in spent]
+        names = [name for name in joined.names if name not in not_inputs]
         return preprocessing.encode(
-            frame, names, train, text=text, categorical=categorical, vocabulary=options.vocabulary
+            joined, names, train, text=text, categorical=categorical, vocabulary=options.vocabulary
         )
 
-    return assembly.assemble(name, source, roster, options, encode)
+    return assembly.assemble(name, source, info, options, encode)
 
 
-def _kept(frame: JoinedTables, exclusions: Sequence[str]) -> np.ndarray:
+def _kept(joined: JoinedTables, exclusions: Sequence[str]) -> np.ndarray:
     """Whether each row escapes every `column: this|that`."""
-    is_kept = np.ones(sum(frame.sizes), bool)
+    is_kept = np.ones(sum(joined.sizes), bool)
     for entry in exclusions:
         name, _, values = entry.partition(": ")
         if not values:
             raise DpshiftError(f"data.exclude takes entries like 'site: a|b', not {entry!r}")
-        frame.require([name])
-        is_kept &= assembly.chosen(frame.categories(fold(name)), [entry], "data.exclude")[0] < 0
+        joined.require([name])
+        is_kept &= assembly.chosen(joined.categories(fold(name)), [entry], "data.exclude")[0] < 0
     if not is_kept.any():
-        raise DpshiftError(f"{frame.tables[0].path}: data.exclude leaves no rows; exclude fewer")
+        raise DpshiftError(f"{joined.tables[0].path}: data.exclude leaves no rows; exclude fewer")
     return is_kept
 
 
-def _crossed(frame: JoinedTables, entry: str) -> list[str]:
+def _crossed(joined: JoinedTables, entry: str) -> list[str]:
     """The columns of `this+that`."""
-    return [fold(entry)] if fold(entry) in frame.names else [fold(c) for c in entry.split("+")]
+    return [fold(entry)] if fold(entry) in joined.names else [fold(c) for c in entry.split("+")]
 
 
-def _files(frame: JoinedTables) -> Categories:
-    stems = [Path(table.path.name.removesuffix(".gz")).stem for table in frame.tables]
+def _files(joined: JoinedTables) -> Categories:
+    stems = [Path(table.path.name.removesuffix(".gz")).stem for table in joined.tables]
     if len(set(map(fold, stems))) < len(stems):
-        stems = [f"{t.path.parent.name}/{s}" for t, s in zip(frame.tables, stems, strict=True)]
-    return Categories(np.repeat(stems, frame.sizes), str)
+        stems = [f"{t.path.parent.name}/{s}" for t, s in zip(joined.tables, stems, strict=True)]
+    return Categories(np.repeat(stems, joined.sizes), str)
 
 
-def image_paths(frame: JoinedTables, column: str) -> list[Path]:
+def image_paths(joined: JoinedTables, column: str) -> list[Path]:
     """The files that a column names, from the folder of its table."""
     paths = []
-    for table in frame.tables:
+    for table in joined.tables:
         for row, cell in enumerate(table.columns[column]):
             path = table.path.parent / PureWindowsPath(cell.strip()).as_posix()
             if not path.is_file():

@@ -44,7 +44,7 @@ def load(name: str, root: Path, options: DataOptions) -> Dataset:
         [ROLES[s] for s in splits], [prepared.info.splits[s].num_examples for s in splits]
     )
     inputs, columns = _read(prepared, splits, options.image_size)
-    frame = _as_frame(prepared, columns, label)
+    joined = _as_table(prepared, columns, label)
     target, feature = None, prepared.features[label]
     if getattr(feature, "names", None) and -1 in columns[label]:
         options = dataclasses.replace(options, exclude=(*options.exclude, f"{label}: {_HIDDEN}"))
@@ -55,7 +55,7 @@ def load(name: str, root: Path, options: DataOptions) -> Dataset:
         supervised = _supervised(prepared, 0)
         unused = [n for n in columns if supervised and n not in supervised]
         options = dataclasses.replace(options, drop=(*options.drop, *unused))
-    return from_tables.from_frame(name, frame, options, roles=roles, target=target, inputs=inputs)
+    return from_tables.from_joined(name, joined, options, roles=roles, target=target, inputs=inputs)
 
 
 def read_split(name: str, root: Path, split: str) -> Split:
@@ -148,7 +148,7 @@ def _read(
     return cache.cached_rows(prepared.folder, shards, ("tfds", name, side), count, decode)
 
 
-def _as_frame(prepared: TfdsDataset, columns: Columns, label: str) -> JoinedTables:
+def _as_table(prepared: TfdsDataset, columns: Columns, label: str) -> JoinedTables:
     cells, numbers = {}, {}
     for name, values in columns.items():
         if names := getattr(prepared.features[name], "names", None):

@@ -73,7 +73,7 @@ class DataOptions:
         )
 
 
-# The options by what they are for. Every dataset takes the first.
+# The options by what they are for. Every dataset takes those in ALWAYS.
 ALWAYS = ("seed", "validation_fraction")
 DIVISION = ("test_fraction", "classes", "train_domains", "test_domains")
 COLUMN_ROLES = ("label", "task", "groups", "min_group_rows", "domain", "unit", "split")

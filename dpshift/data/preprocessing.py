@@ -23,7 +23,7 @@ _DENSE_VALUES, _KEPT_VALUES = 2**24, 2**28
 
 
 def encode(
-    frame: JoinedTables,
+    joined: JoinedTables,
     names: Sequence[str],
     train: np.ndarray,
     *,
@@ -34,28 +34,28 @@ def encode(
     """Every row's inputs, and a note that says what became of each column."""
     declared, width = {*text, *categorical}, 0
     undeclared = [name for name in names if name not in declared]
-    text = {*text, *(name for name in undeclared if _is_prose(frame.cells(name)[train]))}
-    numbers = frame.numbers([name for name in undeclared if name not in text])
+    text = {*text, *(name for name in undeclared if _is_prose(joined.cells(name)[train]))}
+    numbers = joined.numbers([name for name in undeclared if name not in text])
     blocks: list[sparse.csr_matrix] = []
     kinds: dict[str, list[str]] = {}
     for name in names:
         if name in text:
-            kind, block = "Words, by tf-idf", _words(frame.cells(name), train, vocabulary)
-        elif name in numbers and _is_numeric(frame.cells(name)[train], numbers[name][train]):
-            kind, block = "Standardised numbers", _numbers(frame, name, numbers[name], train)
+            kind, block = "Words, by tf-idf", _words(joined.cells(name), train, vocabulary)
+        elif name in numbers and _is_numeric(joined.cells(name)[train], numbers[name][train]):
+            kind, block = "Standardised numbers", _numbers(joined, name, numbers[name], train)
         else:
-            kind, block = "Categories", _one_hot(frame.categories(name, _category).codes, train)
+            kind, block = "Categories", _one_hot(joined.categories(name, _category).codes, train)
         if name not in text:
             is_numeric = kind != "Categories"
             is_used = ~np.isnan(numbers[name]) if is_numeric else block.getnnz(axis=1) > 0
-            _point_out_changes(frame, name, is_used, train)
+            _point_out_changes(joined, name, is_used, train)
         kinds.setdefault(kind if block.shape[1] else "Too varied to use", []).append(name)
         blocks.append(block)
         width += block.shape[1]
-        limits.INPUTS.check(frame.tables[0].path, width, "makes at least")
+        limits.INPUTS.check(joined.tables[0].path, width, "makes at least")
     if not width:
         raise DpshiftError(
-            f"{frame.tables[0].path} has no column to learn from; add one, take one out of "
+            f"{joined.tables[0].path} has no column to learn from; add one, take one out of "
             "data.drop, or name a column of image files in data.images"
         )
     matrix = sparse.hstack(blocks, format="csr", dtype=np.float32)
@@ -65,12 +65,12 @@ def encode(
 
 
 def _point_out_changes(
-    frame: JoinedTables, name: str, is_used: np.ndarray, train: np.ndarray
+    joined: JoinedTables, name: str, is_used: np.ndarray, train: np.ndarray
 ) -> None:
     """Names a file whose cells are mostly not the numbers or categories of the training rows."""
     if is_used[train].mean() < _NUMERIC_SHARE:
         return
-    for table, used in zip(frame.tables, np.split(is_used, np.cumsum(frame.sizes)), strict=False):
+    for table, used in zip(joined.tables, np.split(is_used, np.cumsum(joined.sizes)), strict=False):
         if used.mean() < 0.5:
             warnings.warn(
                 f"{table.quote(int(used.argmin()), name)}, and most of that file's cells there are "
@@ -114,13 +114,13 @@ def _is_numeric(cells: np.ndarray, numbers: np.ndarray) -> bool:
 
 
 def _numbers(
-    frame: JoinedTables, name: str, numbers: np.ndarray, train: np.ndarray
+    joined: JoinedTables, name: str, numbers: np.ndarray, train: np.ndarray
 ) -> sparse.csr_matrix:
     """A standard score, and a category for each cell that is missing or a word."""
     is_number, seen = ~np.isnan(numbers), numbers[train][~np.isnan(numbers[train])]
     if len(numbers) > 50 and (np.diff(numbers) > 0).all():
         warnings.warn(
-            f"{frame.tables[0].path}: column {name!r} rises with every row, like an id, and may "
+            f"{joined.tables[0].path}: column {name!r} rises with every row, like an id, and may "
             "give away how the rows were sorted; add it to data.drop if it is one",
             stacklevel=2,
         )
@@ -130,12 +130,12 @@ def _numbers(
     block = sparse.csr_matrix(scores[:, None])
     if is_number.all():
         return block
-    others = frame.categories(name, _category)
+    others = joined.categories(name, _category)
     words = _one_hot(np.where(is_number, -1, others.codes), train)
     is_filled = np.array([bool(key) for key in others.keys])[others.codes]
     if (is_lost := is_filled & ~is_number & (words.getnnz(axis=1) == 0)).any():
         warnings.warn(
-            f"{frame.place(int(is_lost.argmax()), name)}, which is no number and counts as the "
+            f"{joined.place(int(is_lost.argmax()), name)}, which is no number and counts as the "
             f"column's mean (cells like it: {is_lost.sum():,}); correct it if it should be one",
             stacklevel=2,
         )

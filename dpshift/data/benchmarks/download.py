@@ -94,11 +94,11 @@ def _receive(url: str, path: Path) -> None:
             length = response.headers.get("Content-Length", "")
             announced = int(length) if length.isdecimal() else 0
             limits.DOWNLOAD_BYTES.check(url, announced)
-            status = ProgressLog(path.name, announced)
+            progress = ProgressLog(path.name, announced)
             while block := response.read(2**20):
                 limits.DOWNLOAD_BYTES.check(url, file.tell() + len(block), "has at least")
                 file.write(block)
-                status.show(file.tell())
+                progress.show(file.tell())
     except (OSError, http.client.HTTPException) as error:
         raise DpshiftError(
             f"cannot download {url} ({error}); its host may be down, so check the connection and "

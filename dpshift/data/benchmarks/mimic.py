@@ -54,7 +54,7 @@ def find(folder: Path, table: str = "NOTEEVENTS") -> Path:
 
 
 def load(folder: Path, options: DataOptions) -> Dataset:
-    dataset = from_tables.from_frame("mimic3", JoinedTables([cohort(folder)]), options)
+    dataset = from_tables.from_joined("mimic3", JoinedTables([cohort(folder)]), options)
     return dataclasses.replace(dataset, about=f"{_ABOUT} {dataset.about}")
 
 

@@ -40,11 +40,11 @@ def find(folder: Path) -> Path:
 
 def load(folder: Path, options: DataOptions) -> Dataset:
     path, fold = find(folder), checks.one_of("fold", options.fold.upper() or "A", FOLDS)
-    frame = JoinedTables.read(
+    joined = JoinedTables.read(
         [path], ["wealthpooled", "country", "urban"], Dialect(decimal="point")
     )
-    y, tested_in = frame.targets("wealthpooled"), frame.one_of("country", *FOLDS.values())
-    is_urban = frame.one_of("urban", ["false", "0"], ["true", "1"])
+    y, tested_in = joined.targets("wealthpooled"), joined.one_of("country", *FOLDS.values())
+    is_urban = joined.one_of("urban", ["false", "0"], ["true", "1"])
     rows = Split(_images(path, len(y), options.image_size), y, is_urban)
     train, validation, test, abroad = map(rows.take, fold_rows(tested_in, fold))
     return Dataset(

@@ -29,12 +29,12 @@ def find(folder: Path) -> Path:
 def load(folder: Path, options: DataOptions) -> Dataset:
     """The official splits. A row's group is 2 * y + place."""
     path, side = find(folder), options.image_size or _SIDE
-    frame = JoinedTables.read([path], ["img_filename", "y", "split", "place"], Dialect())
-    y, place = (frame.one_of(name, ["0"], ["1"]) for name in ("y", "place"))
-    roles = assembly.roles_of(frame.categories("split"))
+    joined = JoinedTables.read([path], ["img_filename", "y", "split", "place"], Dialect())
+    y, place = (joined.one_of(name, ["0"], ["1"]) for name in ("y", "place"))
+    roles = assembly.roles_of(joined.categories("split"))
     if len(set(roles)) < 3:
         raise DpshiftError(f"{path} lacks one of the splits 0, 1 and 2; get it again")
-    paths = from_tables.image_paths(frame, "img_filename")
+    paths = from_tables.image_paths(joined, "img_filename")
 
     def decode(notes: dict[str, Any]) -> Iterator[np.ndarray]:
         return images.decoded(paths, functools.partial(_centre, side))
