@@ -1,4 +1,9 @@
-"""A dataset by its name, its TFDS name or its path."""
+"""Datasets for studies, and the file readers that every command shares.
+
+`readers` turns files into cells and arrays. The `from_*` modules make a `Dataset` of a user's
+files, and `benchmarks` holds the datasets that have names. Both learn classes, sizes and encodings
+from the rows, so a release uses only the readers.
+"""
 
 import dataclasses
 import difflib
@@ -24,25 +29,50 @@ _NOT_TABLES = (".npy", ".npz", ".pkl", ".pt", ".h5", ".hdf5")
 
 
 def usual_folder(name: str = "") -> Path:
-    """Where datasets are looked for, and downloaded to, when no folder is named."""
+    """Returns where the dataset `name` is looked for, and downloaded to, if no folder is named."""
     if name.startswith(PREFIX):
         return Path(os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets").expanduser()
     return Path(os.environ.get("DPSHIFT_DATA") or "~/dpshift_data").expanduser()
 
 
 def default_options(name: str) -> DataOptions:
+    """Returns a benchmark's presets, or the plain defaults for any other name."""
     return DataOptions(**DATASETS[name].presets) if name in DATASETS else DataOptions()
 
 
 def load_dataset(name: Any, data_dir: PathName | None = None, **options: Any) -> Dataset:
-    """Reads a dataset. Nothing is downloaded.
+    """Reads a dataset for a study, and divides it into training, validation and test rows.
+
+    Nothing is downloaded. This is not private: classes, image sizes and a table's encoding are
+    learnt from the rows, and no epsilon covers that. To release a model from sensitive files, use
+    `dpshift fit` or `dpshift train`.
 
     Args:
-      name: one that `dpshift datasets` lists, `tfds:NAME`, or the path of a CSV, Parquet or .npz
-        file or of a folder of images. A pattern such as `*.csv` joins several tables. A pandas
-        DataFrame will do too.
-      data_dir: the folder that holds it.
-      **options: the `data.` settings of a study, such as `label="income"`.
+      name: a name that `dpshift datasets` lists, `tfds:NAME`, a pandas DataFrame, or the path of a
+        CSV, Parquet or .npz file or of a folder of images. A pattern such as `*.csv` joins several
+        tables.
+      data_dir: the folder that holds it. By default a named dataset is looked for in
+        `$DPSHIFT_DATA` or `~/dpshift_data`, and a path starts from the working folder.
+      **options: the `data.` settings of a study, such as `label="income"`. docs/own-data.md lists
+        them.
+
+    Returns:
+      A `Dataset`. Inputs from image files, .npz files and TFDS stream from a cache on disk.
+
+    Raises:
+      DpshiftError: if a file is missing or damaged, or an option does not apply to the dataset.
+
+    Example:
+      >>> import dpshift
+      >>> digits = dpshift.load_dataset("digits")
+      >>> digits.train.x.shape, len(digits.test)
+      ((1348, 8, 8, 1), 449)
+
+      >>> import pandas as pd
+      >>> visits = pd.DataFrame({"age": range(70, 20, -1), "sick": ["no", "yes"] * 25})
+      >>> data = dpshift.load_dataset(visits, label="sick")
+      >>> data.class_names, len(data.train), len(data.validation), len(data.test)
+      (('no', 'yes'), 36, 4, 10)
     """
     table, name = (name, "DataFrame") if hasattr(name, "dtypes") else (None, os.fspath(name))
     folder = Path(data_dir).expanduser() if data_dir else None
@@ -67,7 +97,7 @@ def load_dataset(name: Any, data_dir: PathName | None = None, **options: Any) ->
 def _reader(
     name: str, folder: Path | None, options: DataOptions
 ) -> tuple[Callable[[], Dataset], tuple[str, ...]]:
-    """What loads the dataset, and the options that it heeds."""
+    """Returns a function that loads the dataset, and the options that it uses."""
     if benchmark := DATASETS.get(name):
         if folder is None and not benchmark.is_in(None) and benchmark.is_in(usual_folder()):
             folder = usual_folder()
@@ -100,6 +130,7 @@ def _reader(
 
 
 def _paths(name: str, folder: Path | None, setting: str = "dataset") -> list[Path]:
+    """Returns the files that a path or pattern names. `setting` is what an error calls it."""
     path = (folder or Path()) / Path(name).expanduser()
     if name and path.exists():
         return [path]

@@ -1,4 +1,4 @@
-"""From a user's rows and columns to a `Dataset`: classes, groups, and who goes to which split."""
+"""Builds a study's `Dataset` from a user's rows: its classes, groups, splits and shifted sets."""
 
 import dataclasses
 import itertools
@@ -24,7 +24,7 @@ ROLES = {
 
 
 class RowTargets(NamedTuple):
-    """Class numbers with their names, or floats with none."""
+    """Each row's class number, with the classes' names; or floats to regress on, with none."""
 
     y: np.ndarray
     class_names: Sequence[str] = ()
@@ -35,7 +35,9 @@ class RowInfo:
     """What is known of each row besides its inputs.
 
     Attributes:
-      groupings: the columns that are crossed, by name, for each way of grouping.
+      groupings: for each way of grouping, the columns that it crosses, by name.
+      domains: the column that says which distribution a row is from.
+      units: whose row it is.
       roles: TRAIN, VALIDATION or TEST, where the source says.
     """
 
@@ -47,6 +49,7 @@ class RowInfo:
 
 
 def classes_of(labels: Categories, declared: Sequence[str]) -> RowTargets:
+    """Numbers the classes: the `declared` ones in their order, or else every label, sorted."""
     if declared:
         y, names = chosen(labels, declared, "data.classes")
         if (y < 0).any():
@@ -70,6 +73,7 @@ def classes_of(labels: Categories, declared: Sequence[str]) -> RowTargets:
 
 
 def roles_of(column: Categories) -> np.ndarray:
+    """Reads a column of split names, or of 0, 1 and 2, as TRAIN, VALIDATION and TEST."""
     # Without a 2, nothing says whether 1 marks training, validation or test rows.
     numbered = {str(role): role for role in (TRAIN, VALIDATION, TEST) if "2" in column.keys}
     known = ROLES | numbered
@@ -80,7 +84,7 @@ def roles_of(column: Categories) -> np.ndarray:
 
 
 def held_out(rng: np.random.Generator, owners: np.ndarray, share: float) -> np.ndarray:
-    """Marks all the rows of a random share of the owners."""
+    """Marks all the rows of a random `share` of the owners. `owners` has an id for each row."""
     names, index = np.unique(owners, return_inverse=True)
     return (rng.permutation(len(names)) < share * len(names))[index]
 
@@ -92,7 +96,16 @@ def assemble(
     options: DataOptions,
     encode: Callable[[np.ndarray], tuple[Inputs, str]],
 ) -> Dataset:
-    """`encode` gets the numbers of the training rows, and gives every row's inputs and a note."""
+    """Divides the rows into splits and shifted sets, and returns the `Dataset`.
+
+    Args:
+      name: the dataset's name.
+      source: the file that errors name.
+      info: each row's label, and its groups, domain, person and role if it has them.
+      options: how to divide the rows.
+      encode: from the numbers of the training rows to every row's inputs and a note for the report.
+        It is called after the division, so that it can learn from the training rows alone.
+    """
     y, class_names = info.target
     try:
         splits, shifted, division = _divided(info, options)
@@ -141,6 +154,7 @@ def _standardised(source: object, y: np.ndarray, train: np.ndarray) -> np.ndarra
 def chosen(
     column: Categories, entries: Sequence[str], setting: str
 ) -> tuple[np.ndarray, list[str]]:
+    """Calls `column.chosen(entries)`, and adds the file and the `setting` to its errors."""
     try:
         numbers, names = column.chosen(entries)
     except DpshiftError as error:
@@ -151,7 +165,7 @@ def chosen(
 def _divided(
     info: RowInfo, options: DataOptions
 ) -> tuple[list[np.ndarray], dict[str, np.ndarray], str]:
-    """The row numbers of each role and of each shifted set, and a note."""
+    """Returns the row numbers of each role and of each shifted set, and a note."""
     count, rng = len(info.target.y), np.random.default_rng(options.seed)
     owners = info.units.codes if info.units else np.arange(count)
     is_home, away, note = _domains(info.domains, options, count)
@@ -188,7 +202,7 @@ def _check_one_role_each(units: Persons, roles: np.ndarray) -> None:
 def _domains(
     domains: Categories | None, options: DataOptions, count: int
 ) -> tuple[np.ndarray, dict[str, np.ndarray], str]:
-    """Whether each row is in a training domain, likewise for each test domain, and a note."""
+    """Returns a mask of the training domains' rows, one for each test domain, and a note."""
     if domains is None:
         if options.train_domains or options.test_domains:
             raise DpshiftError("its rows have no domains to choose from; set data.domain")
@@ -223,7 +237,7 @@ def _domains(
 def _groups(
     groupings: Sequence[Mapping[str, Categories]], least: int
 ) -> tuple[np.ndarray | None, tuple[str, ...], str]:
-    """Each row's groups, their names, and a note on those with fewer than `least` rows."""
+    """Returns each row's groups, their names, and a note on those with under `least` rows."""
     columns: list[np.ndarray] = []
     names: list[str] = []
     small: list[str] = []

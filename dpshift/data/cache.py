@@ -1,4 +1,11 @@
-"""Decoded inputs on disk, from which they stream. A change to a source file makes a new entry."""
+"""Decoded inputs on disk, so that they need not fit in memory.
+
+There are three kinds, by how long they last:
+
+- `cached_rows` keeps a study's decoded files between runs.
+- `TemporaryCache` keeps blocks that are slow to make, for as long as one study runs.
+- `temporary_rows` holds a release's rows. They are private, so it leaves no copy behind.
+"""
 
 import contextlib
 import hashlib
@@ -31,7 +38,7 @@ Decode = Callable[[dict[str, Any]], Iterable[np.ndarray]]
 
 
 def subfolder(kind: str) -> Path:
-    """Open to its owner alone, since it holds copies of the data."""
+    """Makes and returns a folder of the cache. Only its owner can open it, as it holds data."""
     usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "dpshift"
     root = Path(os.environ.get("DPSHIFT_CACHE") or usual).expanduser()
     path = root / f"{kind}-v{FORMAT_VERSION}"
@@ -49,7 +56,18 @@ def _unwritable(path: Path, error: OSError) -> DpshiftError:
 def cached_rows(
     source: object, files: Iterable[Path], settings: object, count: int, decode: Decode
 ) -> tuple[LazyRows, dict[str, Any]]:
-    """The `count` rows that `decode` makes of `files` under `settings`, and its notes."""
+    """Decodes files into the cache, unless they are there already, and opens the result.
+
+    Args:
+      source: what messages call the files.
+      files: those that `decode` reads. A change to one makes a new entry.
+      settings: whatever else decides the result, with a stable `repr`.
+      count: how many rows `decode` yields.
+      decode: yields the rows in blocks.
+
+    Returns:
+      The rows, and the notes that `decode` wrote.
+    """
     key = hashlib.sha256(repr((settings, count)).encode())
     for path in files:
         found = path.stat()
@@ -69,6 +87,7 @@ def _opened(path: Path) -> tuple[LazyRows, dict[str, Any]]:
 
 
 def _write(path: Path, source: object, count: int, decode: Decode) -> None:
+    """Writes the rows and then their description, so that an interrupted entry does not open."""
     notes: dict[str, Any] = {}
     digest, done, progress = hashlib.sha256(), 0, ProgressLog(f"caching {source}", count)
     with tempfile.TemporaryDirectory(dir=path.parent, prefix="draft-") as drafts:
@@ -114,7 +133,7 @@ _MOST_TEMPORARY_BYTES = 16 * 2**30
 
 
 class TemporaryCache:
-    """A nameless file in the cache folder, so it takes no memory and leaves nothing behind.
+    """Keeps arrays in a file without a name, which takes no memory and leaves nothing behind.
 
     It fills at most a quarter of the free space. Whatever it cannot keep is made again.
     """
@@ -126,6 +145,7 @@ class TemporaryCache:
         self._room = 0
 
     def get(self, name: Hashable, make: Callable[[], np.ndarray]) -> np.ndarray:
+        """Returns the array that is kept under `name`, or else makes it and tries to keep it."""
         with self._lock:
             if self._file and name in self._places:
                 self._file.seek(self._places[name])
@@ -151,7 +171,7 @@ _RESIDENT_BYTES = 2**30  # more than this, and `temporary_rows` uses a file
 
 
 def temporary_rows(blocks: Iterator[np.ndarray], count: int) -> Inputs:
-    """The `count` rows of `blocks`: in memory, or if they are many, in a file without a name."""
+    """Joins `blocks` of `count` rows in all: in memory, or if large, in a file without a name."""
     first = next(blocks)
     shape, blocks = (count, *first.shape[1:]), itertools.chain([first], blocks)
     if math.prod(shape) * first.itemsize <= _RESIDENT_BYTES:

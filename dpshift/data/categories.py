@@ -1,4 +1,4 @@
-"""A column of labels, groups, domains or ids, whatever their spelling."""
+"""A study's column of labels, groups or domains, with each value's spellings merged."""
 
 import re
 import warnings
@@ -13,13 +13,14 @@ BLANK = "missing"
 
 
 def in_order(key: str) -> tuple[float, list[str | int]]:
-    """Numbers by value, then text with 2 before 10."""
+    """A sort key that puts numbers first, by value, and then text, with p2 before p10."""
     number = float(key) if re.fullmatch(r"-?\d{1,30}(\.\d+)?", key) else np.inf
     parts = re.split(r"(\d{1,30})", key)
     return number, [int(part) if place % 2 else part for place, part in enumerate(parts)]
 
 
 def likeness(cell: str) -> str:
+    """Returns what the spellings of one category share: `identity`, without a final dot."""
     key = identity(cell)
     return key if key in MISSING else identity(key.removesuffix("."))
 
@@ -29,15 +30,24 @@ def _tidy(cell: str) -> str:
 
 
 def listing(names: Sequence[str]) -> str:
+    """Joins the first few names for a message."""
     return ", ".join(name[:30] for name in names[:12]) + (", ..." if names[12:] else "")
 
 
 class Categories:
-    """Row i is in category `codes[i]`, which `names` gives in its first spelling.
+    """Numbers the distinct values of a column, in sorted order.
+
+    Not for a release: the categories come from the rows, and messages quote cells.
 
     Args:
-      place: points an error message at a row's cell.
-      key: what the spellings of one category share.
+      cells: each row's value as text.
+      place: from a row's number to the start of a message about its cell.
+      key: from a cell to what the spellings of its category share.
+
+    Attributes:
+      codes: each row's category.
+      keys: each category's key.
+      names: each category's first spelling.
     """
 
     def __init__(
@@ -58,17 +68,21 @@ class Categories:
 
     @property
     def counts(self) -> np.ndarray:
+        """The number of rows in each category."""
         return np.bincount(self.codes, minlength=len(self.keys))
 
     def place_of(self, code: int) -> str:
+        """Returns the start of a message about the first row of a category."""
         return self.place(int((self.codes == code).argmax()))
 
     def refuse_missing(self, what: str, fix: str = "fill it in or remove the row") -> None:
+        """Refuses a missing value. `what` is what the column holds, such as "class"."""
         for code, key in enumerate(self.keys):
             if key in MISSING:
                 raise DpshiftError(f"{self.place_of(code)}, so its {what} is unknown; {fix}")
 
     def point_out_merges(self, fix: str) -> None:
+        """Warns of the first two spellings that are read as one category."""
         for number, (spelling, code) in enumerate(
             zip(self._spellings, self._spelling_codes, strict=True)
         ):
@@ -81,9 +95,15 @@ class Categories:
                 return
 
     def chosen(self, entries: Sequence[str]) -> tuple[np.ndarray, list[str]]:
-        """Each row's entry, or -1, and the entries' names. One may read `name: this|that`.
+        """Matches the rows to the categories that a user has listed.
 
-        A value takes its own spelling, and any like it that no other value has.
+        A cell goes to the entry with its exact spelling, or else to the first that is like it.
+
+        Args:
+          entries: each is a value, or `name: this|that` to merge values under a new name.
+
+        Returns:
+          The number of each row's entry, or -1 for none, and the entries' names.
         """
         exact: dict[str, int] = {}
         names, found = [], {likeness(spelling) for spelling in self._spellings}

@@ -1,4 +1,4 @@
-"""The record that every source of data fills."""
+"""`Dataset`, `Split` and `ShiftedSet`: the rows that a study learns from and is scored on."""
 
 import dataclasses
 import functools
@@ -18,14 +18,27 @@ NO_GROUP = -1
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Split:
-    """Rows of one role.
+    """A set of labelled rows, such as the training or the test rows.
 
-    Attributes:
-      x: inputs along the first axis; photographs are uint8 NHWC. A `np.memmap` is streamed.
+    Args:
+      x: the inputs, shaped (rows, ...). Images are uint8 and NHWC. A `np.memmap` is read a few rows
+        at a time, so it need not fit in memory.
       y: class numbers from 0, or floats to regress on.
-      groups: each row's subpopulation number, or -1 for none. With a column for each way of
-        grouping, such as by sex and by age, no two columns share a number.
-      units: the id of each row's person, kept as a number. No person's rows go to two splits.
+      groups: each row's subpopulation, as a number, or -1 for none. To group in several ways, such
+        as by sex and by age, give a column for each, and use no number in two columns.
+      units: the id of each row's person, as a number or text. It is stored as a number. A study
+        then keeps each person's rows in one split, and gives epsilon for a person.
+
+    Raises:
+      DpshiftError: if the arrays are not numbers or differ in length, or if an id is missing or is
+        spelled in two ways.
+
+    Example:
+      >>> import numpy as np
+      >>> import dpshift
+      >>> rows = dpshift.Split(np.zeros((3, 2)), [0, 1, 1], units=["ann", "bo", "ann"])
+      >>> len(rows), len(set(rows.units))
+      (3, 2)
     """
 
     x: Any
@@ -65,20 +78,74 @@ class Split:
         return len(self.y)
 
     def take(self, rows: np.ndarray) -> Self:
+        """Selects rows. Inputs that stream from disk are not read.
+
+        Args:
+          rows: an array of row numbers, or a boolean mask.
+
+        Returns:
+          A `Split` of those rows, with their labels, groups and persons.
+
+        Example:
+          >>> import numpy as np
+          >>> import dpshift
+          >>> dpshift.Split(np.eye(3), [0, 1, 2]).take(np.array([2, 0])).y.tolist()
+          [2, 0]
+        """
         groups, units = (None if a is None else a[rows] for a in (self.groups, self.units))
         return type(self)(lazy.take(self.x, rows), self.y[rows], groups, units)
 
     def sample(self, rng: np.random.Generator, size: int) -> Self:
-        """At most `size` random rows in their original order; 0 means all."""
+        """Draws rows at random, without replacement, and keeps their order.
+
+        Args:
+          rng: the source of randomness.
+          size: the most rows to keep; 0 keeps all.
+
+        Returns:
+          A `Split` of those rows.
+
+        Example:
+          >>> import numpy as np
+          >>> import dpshift
+          >>> len(dpshift.Split(np.eye(3), [0, 1, 2]).sample(np.random.default_rng(0), 2))
+          2
+        """
         if not 0 < size < len(self):
             return self
         return self.take(np.sort(rng.choice(len(self), size, replace=False)))
 
     def with_inputs(self, x: Inputs) -> Self:
+        """Replaces the inputs, as a shift does.
+
+        Args:
+          x: new inputs, one for each row.
+
+        Returns:
+          A `Split` with those inputs and the same labels, groups and persons.
+
+        Example:
+          >>> import dpshift
+          >>> rows = dpshift.Split([[0.0], [1.0]], [0, 1])
+          >>> rows.with_inputs(rows.x + 0.5).x.tolist()
+          [[0.5], [1.5]]
+        """
         return dataclasses.replace(self, x=x)
 
     def in_group(self, group: int) -> np.ndarray:
-        """Whether each row belongs to it."""
+        """Marks the rows of one group.
+
+        Args:
+          group: the group's number.
+
+        Returns:
+          A boolean for each row. All are False if the rows have no groups.
+
+        Example:
+          >>> import dpshift
+          >>> dpshift.Split([[0.0], [1.0]], [0, 1], groups=[1, 0]).in_group(1).tolist()
+          [True, False]
+        """
         if self.groups is None:
             return np.zeros(len(self), bool)
         return (self.groups == group).any(axis=tuple(range(1, self.groups.ndim)))
@@ -86,15 +153,23 @@ class Split:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class ShiftedSet:
-    """A named test set.
+    """A named test set from another distribution than the training rows.
 
-    Attributes:
+    Args:
       name: the kind of shift. Sets of one severity are averaged in the report.
-      severity: 0 for no shift. Natural shifts are merely numbered from 1.
-      load: makes the rows when they are needed, the same ones each time.
-      rows: a subset of them. Consecutive sets with one `load` share one pass of the model.
-      origin: how it came about, such as "natural", "released" or "generated".
-      examples: how many rows `load` makes, if that is known and fewer than the test set's.
+      severity: how strong the shift is; 0 for none. Natural shifts are just numbered from 1.
+      load: makes the `Split` when it is needed. It must give the same rows each time.
+      rows: the numbers of the loaded rows to score; by default all. Consecutive sets with the same
+        `load` share one pass of the model.
+      origin: how the shift came about, such as "natural", "released" or "generated".
+      examples: how many rows `load` makes, if that is known and fewer than the test set has.
+
+    Example:
+      >>> import dpshift
+      >>> test = dpshift.Split([[0.0], [1.0]], [0, 1])
+      >>> drift = dpshift.ShiftedSet("drift", 1, lambda: test.with_inputs(test.x + 0.5))
+      >>> drift.load().x.tolist()
+      [[0.5], [1.5]]
     """
 
     name: str
@@ -106,6 +181,7 @@ class ShiftedSet:
 
 
 def natural_sets(splits: dict[str, Split]) -> tuple[ShiftedSet, ...]:
+    """Makes a shifted set of each named split, with severities that count from 1."""
     return tuple(
         ShiftedSet(name, number, functools.partial(splits.__getitem__, name), origin="natural")
         for number, name in enumerate(splits, start=1)
@@ -115,7 +191,10 @@ def natural_sets(splits: dict[str, Split]) -> tuple[ShiftedSet, ...]:
 def changed_sets(
     sets: Sequence[ShiftedSet], change: Callable[[Split], Split]
 ) -> tuple[ShiftedSet, ...]:
-    """Each `load` runs once, and sets that shared one still do."""
+    """Applies `change` to each set's rows when they are first loaded, and keeps the result.
+
+    Sets that shared a `load` still do.
+    """
 
     def after(load: Callable[[], Split]) -> Callable[[], Split]:
         return functools.cache(lambda: change(load()))
@@ -126,17 +205,33 @@ def changed_sets(
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Dataset:
-    """Rows to learn from and to score.
+    """The rows that a study trains, validates and tests on.
 
-    Attributes:
-      test: from the same distribution as `train`.
-      class_names: empty for regression.
-      validation: from that distribution too. A study cuts it from `train` unless it is given.
+    Args:
+      name: what results and reports call it.
+      train: the rows to learn from.
+      test: unseen rows from the same distribution as `train`.
+      class_names: a name for each class number; empty for regression.
+      validation: more rows from that distribution. By default a study cuts them from `train`.
       group_names: a name for each number in the splits' `groups`.
-      shifted: the dataset's own shifted test sets. A dict of `Split`s by name will do.
+      shifted: the dataset's own shifted test sets: `ShiftedSet`s, or a dict of `Split`s by name.
       about: what a reader of the results must know of how the rows were prepared.
       fold: which of the dataset's official divisions this is.
       source: the file that errors name.
+
+    Raises:
+      DpshiftError: if a split is empty, does not match the training rows or the class names, or
+        shares a person with the training rows.
+
+    Example:
+      >>> import numpy as np
+      >>> import dpshift
+      >>> x = np.random.default_rng(0).normal(size=(30, 2))
+      >>> train, test = (dpshift.Split(part, part[:, 0] > 0) for part in (x[:20], x[20:]))
+      >>> drifted = test.with_inputs(test.x + 0.5)
+      >>> data = dpshift.Dataset("mine", train, test, ["no", "yes"], shifted={"drift": drifted})
+      >>> [(shifted.name, shifted.severity) for shifted in data.shifted]
+      [('drift', 1)]
     """
 
     name: str
@@ -167,10 +262,27 @@ class Dataset:
 
     @property
     def is_regression(self) -> bool:
+        """Whether the labels are numbers to predict, and not classes."""
         return len(self.class_names) == 0
 
     def check(self, role: str, split: Split) -> None:
-        """Refuses rows that do not go with the training rows."""
+        """Checks that more rows, such as a shifted set's, go with the training rows.
+
+        Args:
+          role: what an error calls these rows.
+          split: the rows.
+
+        Raises:
+          DpshiftError: if there are none, if their inputs, labels or groups do not fit the dataset,
+            or if one of their persons also has training rows.
+
+        Example:
+          >>> import dpshift
+          >>> rows = dpshift.Split([[0.0], [1.0]], [0, 1])
+          >>> dpshift.Dataset("mine", rows, rows, "ab").check("new", dpshift.Split([[0, 0]], [1]))
+          Traceback (most recent call last):
+          dpshift.checks.DpshiftError: mine: new and train inputs differ in shape or type
+        """
         classes, y = len(self.class_names), split.y
         if len(split) == 0:
             raise DpshiftError(f"{self}: the {role} split has no rows; add some")
@@ -209,7 +321,19 @@ class Dataset:
         return {role: split for role, split in splits.items() if split is not None}
 
     def fingerprint(self) -> str:
-        """A hash of the rows, which tells one study's data from another's."""
+        """Hashes the inputs, labels and groups, to tell one study's data from another's.
+
+        The hash is not private: it tells apart two datasets that differ in one row.
+
+        Returns:
+          Sixteen hexadecimal digits.
+
+        Example:
+          >>> import dpshift
+          >>> digits = dpshift.load_dataset("digits")
+          >>> digits.fingerprint() == digits.halves().fingerprint()
+          False
+        """
         digest = hashlib.sha256()
         own = [(test.name, test.load()) for test in self.shifted if test.origin != "released"]
         for role, split in (*self._splits().items(), *own):
@@ -220,13 +344,43 @@ class Dataset:
         return digest.hexdigest()[:16]
 
     def changed(self, change: Callable[[Split], Split], **fields: Any) -> Self:
-        """With `change` made to every split and shifted set, and with other `fields`."""
+        """Applies one change to every split and shifted set.
+
+        Args:
+          change: from a `Split` to its replacement.
+          **fields: other fields to replace, such as `class_names`.
+
+        Returns:
+          A new `Dataset`.
+
+        Example:
+          >>> import dpshift
+          >>> digits = dpshift.load_dataset("digits")
+          >>> digits.changed(lambda rows: rows.with_inputs(rows.x[:, :4])).test.x.shape
+          (449, 4, 8, 1)
+        """
         splits: dict[str, Any] = {role: change(split) for role, split in self._splits().items()}
         shifted = changed_sets(self.shifted, change)
         return dataclasses.replace(self, shifted=shifted, **splits, **fields)
 
     def two_classes(self, negative: Sequence[int], positive: Sequence[int]) -> Self:
-        """The task of telling two sets of classes apart. Other classes' rows are dropped."""
+        """Makes the task of telling two sets of classes apart.
+
+        Args:
+          negative: the numbers of the classes that become class 0.
+          positive: the numbers of those that become class 1.
+
+        Returns:
+          A `Dataset` of two classes, without the rows of any other class.
+
+        Raises:
+          DpshiftError: if the dataset is for regression.
+
+        Example:
+          >>> import dpshift
+          >>> dpshift.load_dataset("digits").two_classes([3, 5], [8]).class_names
+          ('3, 5', '8')
+        """
         if self.is_regression:
             raise DpshiftError(f"{self} has no classes, which this study needs; use another study")
 
@@ -238,6 +392,15 @@ class Dataset:
         return self.changed(relabel, class_names=tuple(names))
 
     def halves(self) -> Self:
-        """The lower half of the classes against the upper half."""
+        """Makes the task of telling the lower half of the classes from the upper half.
+
+        Returns:
+          A `Dataset` of two classes, with all the rows.
+
+        Example:
+          >>> import dpshift
+          >>> dpshift.load_dataset("digits").halves().class_names
+          ('0, 1, 2, 3, 4', '5, 6, 7, 8, 9')
+        """
         middle = len(self.class_names) // 2
         return self.two_classes(range(middle), range(middle, len(self.class_names)))

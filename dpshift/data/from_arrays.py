@@ -1,4 +1,4 @@
-"""A dataset from an .npz file: `x` and `y`, or `x_train`, `y_train` and their like."""
+"""A study's `Dataset` from an .npz file with `x` and `y`, or `x_train`, `y_train` and the like."""
 
 import re
 import warnings
@@ -23,6 +23,7 @@ _INPUTS, _LABELS = ("x", "images", "inputs", "features", "data"), ("y", "labels"
 
 
 def load(path: Path, options: DataOptions) -> Dataset:
+    """Reads the file. Arrays named `groups`, `domain` and `unit` are used as such by default."""
     archive = NpzFile(path)
     parts = _parts(archive)
     inputs = [_find(archive, role, part, _INPUTS) for role, part in parts.items()]
@@ -92,7 +93,7 @@ def load(path: Path, options: DataOptions) -> Dataset:
 
 
 def _parts(archive: NpzFile) -> dict[int, dict[str, str]]:
-    """For each role, its arrays' names by what is left of them without the role."""
+    """Sorts the arrays by split, as in `{TEST: {"x": "X_test", "y": "y_test"}}`."""
     parts: dict[int, dict[str, str]] = {}
     for name in archive.names:
         words = re.split("[_-]", name.lower())
@@ -109,6 +110,7 @@ def _parts(archive: NpzFile) -> dict[int, dict[str, str]]:
 
 
 def _find(archive: NpzFile, role: int, part: dict[str, str], names: tuple[str, ...]) -> str:
+    """Returns the array of one split that has the first of `names` to be present."""
     for name in names:
         if name.lower() in part:
             return part[name.lower()]

@@ -1,4 +1,4 @@
-"""A dataset from folders of images: CLASS/, SPLIT/CLASS/ or DOMAIN/CLASS/."""
+"""A study's `Dataset` from folders of images: CLASS/, SPLIT/CLASS/ or DOMAIN/CLASS/."""
 
 import dataclasses
 from pathlib import Path
@@ -17,6 +17,7 @@ from dpshift.data.readers.images import LAYOUTS, images_below
 
 
 def load(root: Path, options: DataOptions) -> Dataset:
+    """Reads the images below `root`, with classes, splits and domains from their folders."""
     paths = images_below(root)
     places = [path.relative_to(root).parts[:-1] for path in paths]
     _check_levels(root, paths, places)
@@ -52,6 +53,7 @@ def load(root: Path, options: DataOptions) -> Dataset:
 
 
 def _check_levels(root: Path, paths: list[Path], places: list[tuple[str, ...]]) -> None:
+    """Refuses any other layout. `places` holds the folders between `root` and each image."""
     depths = np.array([len(place) for place in places])
     usual = int(np.bincount(depths).argmax())
     if (depths != usual).any():

@@ -1,4 +1,4 @@
-"""A dataset from tables with label, group and domain columns."""
+"""A study's `Dataset` from tables with label, group and domain columns."""
 
 from collections.abc import Sequence
 from pathlib import Path, PureWindowsPath
@@ -20,6 +20,7 @@ FILE = "file"  # the domain that is each row's file, unless a column has that na
 
 
 def require_label(source: object, options: DataOptions) -> None:
+    """Refuses options that name no label column."""
     if not options.label:
         raise DpshiftError(f"name the column of {source} to predict in --label, or data.label")
 
@@ -27,6 +28,7 @@ def require_label(source: object, options: DataOptions) -> None:
 def load(
     name: str, paths: Sequence[Path], options: DataOptions, tests: Sequence[Path] = ()
 ) -> Dataset:
+    """Reads CSV or Parquet files as one dataset. The files in `tests` hold its test rows."""
     require_label(paths[0], options)
     joined = JoinedTables.read([*paths, *tests], [options.label], options.dialect)
     roles = None
@@ -48,7 +50,16 @@ def from_joined(
     target: RowTargets | None = None,
     inputs: Inputs | None = None,
 ) -> Dataset:
-    """What the caller does not give comes from the frame's columns."""
+    """Builds a dataset from tables that have been read.
+
+    Args:
+      name: the dataset's name.
+      joined: the tables.
+      options: which column is what, and how to divide the rows.
+      roles: TRAIN, VALIDATION or TEST for each row, if the source says.
+      target: each row's label, in place of the label column.
+      inputs: each row's inputs, in place of the other columns.
+    """
     label, domain, unit, split = map(
         fold, (options.label, options.domain, options.unit, options.split)
     )
@@ -106,7 +117,7 @@ def from_joined(
 
 
 def _kept(joined: JoinedTables, exclusions: Sequence[str]) -> np.ndarray:
-    """Whether each row escapes every `column: this|that`."""
+    """Marks the rows that match no exclusion, each of which reads `column: this|that`."""
     is_kept = np.ones(sum(joined.sizes), bool)
     for entry in exclusions:
         name, _, values = entry.partition(": ")
@@ -120,11 +131,12 @@ def _kept(joined: JoinedTables, exclusions: Sequence[str]) -> np.ndarray:
 
 
 def _crossed(joined: JoinedTables, entry: str) -> list[str]:
-    """The columns of `this+that`."""
+    """Returns the columns of an entry such as `this+that`."""
     return [fold(entry)] if fold(entry) in joined.names else [fold(c) for c in entry.split("+")]
 
 
 def _files(joined: JoinedTables) -> Categories:
+    """Makes a column that holds the name of each row's file."""
     stems = [Path(table.path.name.removesuffix(".gz")).stem for table in joined.tables]
     if len(set(map(fold, stems))) < len(stems):
         stems = [f"{t.path.parent.name}/{s}" for t, s in zip(joined.tables, stems, strict=True)]
@@ -132,7 +144,7 @@ def _files(joined: JoinedTables) -> Categories:
 
 
 def image_paths(joined: JoinedTables, column: str) -> list[Path]:
-    """The files that a column names, from the folder of its table."""
+    """Returns the files that a column names, relative to the folder of its table."""
     paths = []
     for table in joined.tables:
         for row, cell in enumerate(table.columns[column]):

@@ -1,4 +1,4 @@
-"""Any prepared TFDS classification dataset: of images, tensors, text or scalar features."""
+"""A study's `Dataset` from prepared TFDS data: images, tensors, text or scalar features."""
 
 import dataclasses
 import functools
@@ -25,6 +25,7 @@ _HIDDEN = "(not labelled)"
 
 
 def load(name: str, root: Path, options: DataOptions) -> Dataset:
+    """Reads the labelled splits of a dataset in `root`. Its scalar features act as columns."""
     prepared = TfdsDataset(name, root)
     label = _label(prepared, options.label)
     # A benchmark that hides its test labels stores them as -1.
@@ -59,6 +60,7 @@ def load(name: str, root: Path, options: DataOptions) -> Dataset:
 
 
 def read_split(name: str, root: Path, split: str) -> Split:
+    """Reads the images and labels of one split, in their stored order."""
     prepared = TfdsDataset(name, root)
     inputs, columns = _read(prepared, [split], 0)
     if inputs is None:
@@ -67,7 +69,7 @@ def read_split(name: str, root: Path, split: str) -> Split:
 
 
 def _supervised(prepared: TfdsDataset, place: int) -> list[str]:
-    """The features that the dataset names as inputs (0) or as labels (1)."""
+    """Returns the features that the dataset names as inputs (0) or as labels (1)."""
     if not (keys := prepared.info.supervised_keys):
         return []
     named = keys[place] if isinstance(keys[place], tuple) else flat(keys[place]).values()
@@ -92,7 +94,7 @@ def _label(prepared: TfdsDataset, chosen: str) -> str:
 
 
 def _array_input(prepared: TfdsDataset) -> str | None:
-    """The image or tensor to learn from; None where the inputs are scalars and text."""
+    """Names the image or tensor to learn from; None if the inputs are scalars and text."""
     kinds, supervised = prepared.tfds.features, _supervised(prepared, 0)
     scalars = _scalars(prepared)
     others = [name for name in supervised or prepared.features if name not in scalars]
@@ -113,7 +115,7 @@ def _array_input(prepared: TfdsDataset) -> str | None:
 def _read(
     prepared: TfdsDataset, splits: Sequence[str], side: int
 ) -> tuple[LazyRows | None, Columns]:
-    """The image or tensor of each row, and every scalar feature."""
+    """Returns each row's image or tensor, if it has one, and every scalar feature."""
     name, scalars = _array_input(prepared), _scalars(prepared)
 
     def records(columns: Columns) -> Iterator[dict[str, Any]]:

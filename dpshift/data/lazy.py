@@ -17,12 +17,14 @@ _BLOCK_BYTES = 4 * 2**20
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class LazyRows:
-    """Indexing gives an array of those rows, and `np.asarray` one of them all.
+    """An array whose rows are read or computed only when they are indexed.
+
+    `x[rows]` gives a NumPy array of those rows, and `np.asarray(x)` one of them all.
 
     Attributes:
       read: from row numbers of the source to those rows.
-      numbers: which of the source's rows these are.
-      source_digest: tells the source's content from another's without reading it, if known.
+      numbers: which of the source's rows this array holds, in order.
+      source_digest: a hash of the source's content, if one is known without reading it.
       is_kept: whether the first use reads every row and keeps it in memory.
     """
 
@@ -61,6 +63,7 @@ class LazyRows:
         return self.read(self.numbers)
 
     def subset(self, rows: np.ndarray) -> Self:
+        """Selects rows without reading them."""
         return dataclasses.replace(self, numbers=self.numbers[rows])
 
 
@@ -68,12 +71,15 @@ Inputs = np.ndarray | LazyRows
 
 
 def take(x: Inputs, rows: np.ndarray) -> Inputs:
-    """Those rows, without reading any that are lazy."""
+    """Selects rows of an array or of `LazyRows`, which stay lazy."""
     return x.subset(rows) if isinstance(x, LazyRows) else x[rows]
 
 
 def transformed(x: Inputs, change: Callable[[np.ndarray, np.ndarray], np.ndarray]) -> Inputs:
-    """`change(some rows, their numbers)` must treat each row on its own, and keep its shape."""
+    """Applies `change(rows, their numbers)` to `x`: at once, or on each read if `x` is lazy.
+
+    `change` must treat each row on its own, and keep its shape and type.
+    """
     numbers = np.arange(len(x))
     if isinstance(x, LazyRows):
         return LazyRows(lambda rows: change(x[rows], rows), numbers, x.row_shape, x.dtype)
@@ -81,23 +87,24 @@ def transformed(x: Inputs, change: Callable[[np.ndarray, np.ndarray], np.ndarray
 
 
 def block_rows(row_shape: tuple[int, ...], dtype: Any) -> int:
+    """Returns how many such rows fill a block of a few megabytes; at least one."""
     return max(_BLOCK_BYTES // max(math.prod(row_shape) * np.dtype(dtype).itemsize, 1), 1)
 
 
 def blocks(x: Any) -> Iterator[np.ndarray]:
-    """Consecutive rows of anything that can be sliced, a few megabytes at a time."""
+    """Yields consecutive rows of anything that can be sliced, a few megabytes at a time."""
     size = block_rows(x.shape[1:], x.dtype)
     for start in range(0, len(x), size):
         yield x[start : start + size]
 
 
 def padded(rows: np.ndarray, size: int) -> np.ndarray:
-    """Fills a last batch with zeros, so that it needs no compilation of its own."""
+    """Pads a last batch with zeros to `size` rows, so that it needs no compilation of its own."""
     return np.concatenate([rows, np.zeros((size - len(rows), *rows.shape[1:]), rows.dtype)])
 
 
 def mapped(array: np.ndarray, digest: str | None = None) -> LazyRows:
-    """The rows of a memory-mapped array, which leave the process's memory once they are copied."""
+    """Wraps a memory-mapped array, so that pages leave memory once their rows are copied out."""
     mapping: Any = array
     while isinstance(mapping, np.ndarray):
         mapping = mapping.base
@@ -119,19 +126,20 @@ def mapped(array: np.ndarray, digest: str | None = None) -> LazyRows:
 
 
 def as_rows(x: Any) -> Inputs:
-    """An array, or lazy rows where `x` is lazy or memory-mapped."""
+    """Returns `LazyRows` if `x` is lazy or memory-mapped, and otherwise a NumPy array."""
     if isinstance(x, np.memmap) and x.filename and x.ndim:
         return mapped(x)
     return x if isinstance(x, LazyRows) else np.asarray(x)
 
 
 def check_finite(source: object, rows: np.ndarray) -> None:
+    """Refuses NaN and inf, in a message that starts with `source`."""
     if rows.dtype.kind == "f" and not np.isfinite(rows).all():
         raise DpshiftError(f"{source} inputs hold NaN or inf; fill or drop them")
 
 
 def update_digest(digest: "hashlib._Hash", source: str, x: Inputs) -> None:
-    """Where that reads the rows, it also checks them."""
+    """Adds `x` to a hash. Unless its source has a digest, this reads and checks every row."""
     if isinstance(x, LazyRows) and x.source_digest:
         digest.update(x.source_digest.encode() + x.numbers.astype("<i8").tobytes())
         return

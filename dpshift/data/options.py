@@ -7,7 +7,7 @@ from dpshift.data.readers.delimited import Dialect
 
 
 class Texts(tuple[str, ...]):
-    """Marks an empty default as a list of text, not of numbers."""
+    """A tuple of strings. As an empty default, it tells a config that its items are text."""
 
 
 TEXTS = Texts()
@@ -15,7 +15,7 @@ TEXTS = Texts()
 
 @dataclasses.dataclass(frozen=True)
 class DataOptions:
-    """docs/own-data.md explains each."""
+    """The options of `load_dataset`. docs/own-data.md explains each."""
 
     seed: int = 0
     validation_fraction: float = 0.1
@@ -63,6 +63,7 @@ class DataOptions:
 
     @property
     def dialect(self) -> Dialect:
+        """The options that describe the layout of a CSV file."""
         return Dialect(
             columns=self.columns or None,
             delimiter=self.delimiter or None,

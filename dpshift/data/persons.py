@@ -17,7 +17,7 @@ _ROUNDED = re.compile(r"\d[.,]\d+e\+\d+")  # what a spreadsheet leaves of a long
 
 
 def person_numbers(ids: Any, name: str, where: Callable[[int], str] | None = None) -> np.ndarray:
-    """Each row's person, numbered from 0 in the order of the ids.
+    """Numbers the persons from 0, in the order of their ids, and returns each row's number.
 
     Padding is ignored. Doubtful ids are refused, since splitting one person or merging two would
     break the guarantee. No message quotes an id.
@@ -47,7 +47,12 @@ def person_numbers(ids: Any, name: str, where: Callable[[int], str] | None = Non
 
 
 class Persons(NamedTuple):
-    """Whose each row of a study is. `place` points a message at a row's id."""
+    """The persons of a study's rows.
+
+    Attributes:
+      codes: each row's person, numbered from 0.
+      place: says where a row's id stands, for a message.
+    """
 
     codes: np.ndarray
     place: Callable[[int], str]
@@ -56,14 +61,17 @@ class Persons(NamedTuple):
     def of(
         cls, ids: np.ndarray, name: str, place: Callable[[int], str], key: Callable[[str], str]
     ) -> Self:
-        """Numbered by `key`, with p2 before p10: stored studies' splits follow that order."""
+        """Numbers the persons by `key` of their ids, with p2 before p10.
+
+        The random splits follow these numbers, so stored studies depend on that order.
+        """
         found = person_numbers(ids, name, place)
         keys = [in_order(key(ids[row])) for row in np.unique(found, return_index=True)[1]]
         return cls(np.argsort(sorted(range(len(keys)), key=keys.__getitem__))[found], place)
 
 
 def lasting_numbers(ids: Any, name: str) -> np.ndarray:
-    """A number for each id that is the same in any list, so that splits can be compared."""
+    """Gives each id a number that is the same in any list, so that splits can be compared."""
 
     def lasting(person: Any) -> int:
         if isinstance(person, numbers.Real) and abs(float(person)) < 2**53 and person % 1 == 0:
@@ -77,7 +85,7 @@ def lasting_numbers(ids: Any, name: str) -> np.ndarray:
 
 
 def _as_text(person: Any) -> str:
-    """Latin-1 keeps different bytes apart."""
+    """Returns an id as text. Bytes are read as Latin-1, which keeps different ones apart."""
     return (person.decode("latin-1") if isinstance(person, bytes) else str(person)).strip()
 
 

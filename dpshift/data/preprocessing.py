@@ -1,4 +1,8 @@
-"""A table's columns as a study's inputs, fitted on the training rows without privacy."""
+"""Turns a table's columns into a study's inputs: standard scores, one-hot codes and tf-idf.
+
+Each column's kind, scale and vocabulary are learnt from the training rows, without privacy. A
+release must not do that, and has its own encoder in `release.tables`.
+"""
 
 import functools
 import hashlib
@@ -31,7 +35,19 @@ def encode(
     categorical: Collection[str],
     vocabulary: int,
 ) -> tuple[Inputs, str]:
-    """Every row's inputs, and a note that says what became of each column."""
+    """Encodes every row, with statistics from the training rows alone.
+
+    Args:
+      joined: the table.
+      names: the columns to use.
+      train: the numbers of the training rows.
+      text: columns to read as words, whatever they look like.
+      categorical: columns to read as categories, likewise.
+      vocabulary: the most words to keep for one column.
+
+    Returns:
+      The inputs, and a note that says what became of each column.
+    """
     declared, width = {*text, *categorical}, 0
     undeclared = [name for name in names if name not in declared]
     text = {*text, *(name for name in undeclared if _is_prose(joined.cells(name)[train]))}
@@ -67,7 +83,7 @@ def encode(
 def _point_out_changes(
     joined: JoinedTables, name: str, is_used: np.ndarray, train: np.ndarray
 ) -> None:
-    """Names a file whose cells are mostly not the numbers or categories of the training rows."""
+    """Warns of a file whose cells are mostly unlike those of the training rows."""
     if is_used[train].mean() < _NUMERIC_SHARE:
         return
     for table, used in zip(joined.tables, np.split(is_used, np.cumsum(joined.sizes)), strict=False):
@@ -80,6 +96,7 @@ def _point_out_changes(
 
 
 def _as_inputs(matrix: sparse.csr_matrix) -> Inputs:
+    """Makes a small matrix dense at once, and a large one a few rows at a time."""
     count, width = matrix.shape
     if count * width <= _DENSE_VALUES:
         return matrix.toarray()
@@ -116,7 +133,7 @@ def _is_numeric(cells: np.ndarray, numbers: np.ndarray) -> bool:
 def _numbers(
     joined: JoinedTables, name: str, numbers: np.ndarray, train: np.ndarray
 ) -> sparse.csr_matrix:
-    """A standard score, and a category for each cell that is missing or a word."""
+    """Encodes a standard score, and a category for each cell that is missing or a word."""
     is_number, seen = ~np.isnan(numbers), numbers[train][~np.isnan(numbers[train])]
     if len(numbers) > 50 and (np.diff(numbers) > 0).all():
         warnings.warn(
@@ -147,7 +164,7 @@ def _category(cell: str) -> str:
 
 
 def _one_hot(codes: np.ndarray, train: np.ndarray) -> sparse.csr_matrix:
-    """A column for each common code. Rare ones, and -1, get none."""
+    """Gives each common code a column. Rare ones, and -1, get none."""
     counts = np.bincount(codes[train][codes[train] >= 0], minlength=codes.max() + 1)
     common = np.argsort(-counts, kind="stable")[:_MOST_CATEGORIES]
     common = np.sort(common[counts[common] >= _LEAST_ROWS])

@@ -31,6 +31,7 @@ _DOWNLOAD = Download(
 
 
 def load(folder: Path | None) -> Dataset:
+    """Reads the five training batches and the test batch."""
     batches = {name: _parse(name, raw) for name, raw in _read_batches(folder).items()}
     *train, test = batches.values()
     # The official batches are equal, so a short one was cut at a record's end.
@@ -43,7 +44,7 @@ def load(folder: Path | None) -> Dataset:
 
 
 def find(folder: Path | None) -> list[Path]:
-    """The six batches in order, or their one archive."""
+    """Returns the six batches' files in order, or their one archive."""
     if folder and (archive := files.first_file([folder, *(folder / name for name in _ARCHIVES)])):
         with contextlib.suppress(DpshiftError):
             return _batch_files(folder)
@@ -62,7 +63,7 @@ def _batch_files(folder: Path | None) -> list[Path]:
 
 
 def _read_batches(folder: Path | None) -> dict[str, bytes]:
-    """The six batches in order, keyed by where each was found."""
+    """Reads the six batches in order, keyed by where each was found."""
     paths = find(folder)
     return {str(p): _read_batch(p) for p in paths} if paths[1:] else _read_archive(paths[0])
 

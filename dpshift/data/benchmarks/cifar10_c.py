@@ -34,7 +34,7 @@ _DOWNLOAD = Download(
 
 
 def find(folder: Path | None) -> Path:
-    """The folder of the .npy files, or else TFDS's."""
+    """Returns the folder of the .npy files, or else TFDS's folder."""
     try:
         return files.locate(folder, ["CIFAR-10-C"], "labels.npy").parent
     except DpshiftError:
@@ -44,6 +44,7 @@ def find(folder: Path | None) -> Path:
 
 
 def load(folder: Path | None, options: DataOptions) -> Dataset:
+    """Reads CIFAR-10. Each corrupted test set is opened when it is first used."""
     found = find(folder)
     # CIFAR-10 itself lies among the corrupted files, or beside their folder.
     home = found if any(found.glob("cifar-10-[bp]*")) else found.absolute().parent
@@ -63,7 +64,7 @@ def load(folder: Path | None, options: DataOptions) -> Dataset:
 
 
 def released_set(folder: Path, name: str, severity: int) -> Split:
-    """A file holds the test set five times over, from severity 1 to 5."""
+    """Opens one corruption at one severity. Its file holds severities 1 to 5, end to end."""
     checks.integer("severity", severity, at_least=1, at_most=_SEVERITIES)
     path = folder / f"{name}.npy"
     if not path.is_file():

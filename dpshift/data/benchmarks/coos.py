@@ -26,12 +26,14 @@ _ABOUT = "Test1, a random holdout, is the unshifted set. Each image's channels a
 
 
 def find(folder: Path, part: str = "train") -> Path:
+    """Returns the HDF5 file of one part: "train", or "test1" to "test4"."""
     ends = ("training", "train") if part == "train" else (part,)
     patterns = [f"*{end}.{suffix}" for end in ends for suffix in ("hdf5", "h5")]
     return files.locate(folder, _SUBFOLDERS, f"COOS7_v1.1_{ends[0]}.hdf5", *patterns)
 
 
 def load(folder: Path, options: DataOptions) -> Dataset:
+    """Reads the five files. Test1 is the test split, and the other three tests are shifted."""
     paths = {part: find(folder, part) for part in ("train", "test1", *_SHIFTS)}
     splits = {part: _read(path) for part, path in paths.items()}
     return Dataset(
@@ -82,7 +84,7 @@ def _read(path: Path) -> Split:
 
 
 def _stretched(x: np.ndarray) -> np.ndarray:
-    """Each image by its own range, so that no row depends on another."""
+    """Scales each channel of each image from its own range, so no row depends on another."""
     x -= x.min(axis=(1, 2), keepdims=True)
     peak = x.max(axis=(1, 2), keepdims=True)
     return np.round(255 * x / np.where(peak > 0, peak, 1)).astype(np.uint8)

@@ -10,7 +10,7 @@ from dpshift.data.dataset import Dataset, Split
 
 
 def load(folder: Path | None) -> Dataset:
-    """8x8 images, of which every fourth is a test image."""
+    """Returns the 8x8 images, of which every fourth is a test image."""
     from sklearn.datasets import load_digits  # slow to import
 
     if folder is not None:

@@ -1,4 +1,4 @@
-"""Fetching a dataset's files. Nothing is kept or unpacked before its checksum matches."""
+"""Downloads a dataset's files. Nothing is kept before its checksum matches."""
 
 import hashlib
 import http.client
@@ -35,7 +35,10 @@ class Download(NamedTuple):
 
 
 def fetch(downloads: Sequence[Download], folder: Path) -> None:
-    """Keeps all or nothing, since a part would pass for the dataset. Replaces no file."""
+    """Downloads into `folder`, and replaces no file there.
+
+    It keeps all the files or none, since a part would pass for the dataset.
+    """
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder, prefix=".download-") as scratch:
         drafts = Path(scratch)
@@ -72,7 +75,7 @@ def _unpacked(download: Download, drafts: Path) -> None:
 
 
 def _untar(path: Path) -> None:
-    """Plain files alone. `extractall` has no safe filter before Python 3.11.4."""
+    """Unpacks plain files only. `extractall` has no safe filter before Python 3.11.4."""
     with tarfile.open(path) as archive:
         for member in archive:
             if not (packed := member.isfile() and archive.extractfile(member)):

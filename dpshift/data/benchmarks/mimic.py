@@ -43,23 +43,27 @@ _ABOUT = (
 
 
 class Stay(NamedTuple):
+    """One stay in intensive care. `cells` holds its row of the cohort, without the notes."""
+
     admission: str
     start: datetime
     cells: dict[str, str]
 
 
 def find(folder: Path, table: str = "NOTEEVENTS") -> Path:
+    """Returns the file of one of the database's tables."""
     names = [f"{name}.csv{end}" for name in (table, table.lower()) for end in (".gz", "")]
     return files.locate(folder, _SUBFOLDERS, *names)
 
 
 def load(folder: Path, options: DataOptions) -> Dataset:
+    """Builds the cohort, and reads it as any other table."""
     dataset = from_tables.from_joined("mimic3", JoinedTables([cohort(folder)]), options)
     return dataclasses.replace(dataset, about=f"{_ABOUT} {dataset.about}")
 
 
 def cohort(folder: Path) -> TypedTable:
-    """One row for each qualifying stay that has a note."""
+    """Returns a table with one row for each qualifying stay that has a note."""
     path = find(folder)
     stays = _stays(path.parent)
     rows = [
@@ -77,6 +81,7 @@ def cohort(folder: Path) -> TypedTable:
 
 
 def _stays(folder: Path) -> list[Stay]:
+    """Returns the adults' stays of over 48 hours."""
     people = ExportedCsv(find(folder, "PATIENTS"), "subject_id", "gender", "dob")
     patients = {identity(person): (sex, _time(people, born)) for person, sex, born in people}
     outcome = ("hospital_expire_flag", "deathtime")
@@ -120,7 +125,7 @@ def _stays(folder: Path) -> list[Stay]:
 
 
 def _notes(path: Path, stays: list[Stay]) -> list[list[str]]:
-    """Each stay's notes. Only these are kept in memory as the table streams by."""
+    """Returns each stay's notes. Only these are kept in memory as the table streams by."""
     kept: list[list[str]] = [[] for _ in stays]
     by_admission = collections.defaultdict(list)
     for stay, notes in zip(stays, kept, strict=True):

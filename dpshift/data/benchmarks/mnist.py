@@ -32,7 +32,7 @@ _FIRST_LABELS = {
 
 
 def read_idx(path: Path, ndim: int) -> np.ndarray:
-    """An IDX file of unsigned bytes with `ndim` axes."""
+    """Reads an IDX file of unsigned bytes with `ndim` axes."""
     raw, start = files.read_bytes(path), 4 + 4 * ndim
     if raw[:4] != bytes([0, 0, 8, ndim]) or len(raw) < start:
         raise files.damaged(path, f"no IDX header of {'images' if ndim == 3 else 'labels'}")
@@ -43,6 +43,7 @@ def read_idx(path: Path, ndim: int) -> np.ndarray:
 
 
 def find(name: str, folder: Path | None, stem: str = "train-images", ndim: int = 3) -> Path:
+    """Returns one of the four files of the dataset `name`; by default its training images."""
     if folder is None and name == "fashion_mnist" and _DEBIAN_FASHION_MNIST.is_dir():
         folder = _DEBIAN_FASHION_MNIST
     spellings = [f"{stem}{joint}idx{ndim}-ubyte{end}" for joint in "-." for end in (".gz", "")]
@@ -61,6 +62,7 @@ def _read_split(name: str, folder: Path | None, prefix: str) -> Split:
 
 
 def load(name: str, folder: Path | None) -> Dataset:
+    """Reads "mnist" or "fashion_mnist", and warns if the files are the other one's."""
     train, test = _read_split(name, folder, "train"), _read_split(name, folder, "t10k")
     found = _FIRST_LABELS.get(tuple(train.y[:10].tolist()), name)
     if found != name:

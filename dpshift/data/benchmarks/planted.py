@@ -1,4 +1,4 @@
-"""Sparse rows with a known margin, in any dimension."""
+"""Synthetic sparse rows with a known margin, in any dimension."""
 
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ LEAST_DIMENSION = _SIGNAL + _CLUTTER
 
 
 class Planted(NamedTuple):
-    """`separator` has norm 1, and gives every row but the outliers exactly the margin."""
+    """Rows and labels, with a unit `separator` that gives all but the outliers the margin."""
 
     x: sparse.csr_array
     y: np.ndarray
@@ -18,11 +18,11 @@ class Planted(NamedTuple):
 
 
 def planted(rng: np.random.Generator, rows: int, dim: int, margin: float, outliers: int) -> Planted:
-    """Unit rows, of which the first `outliers` have the wrong label.
+    """Draws rows of unit length, of which the first `outliers` have the wrong label.
 
     The separator lies in the first 16 features. The rest of a row's length is random signs of one
-    size: on those 16, at right angles to the separator, so that rescaling features cannot widen
-    the margin; and on one feature from each of 32 equal bands, which fills the whole dimension.
+    size: on those 16, at right angles to the separator, so that rescaling features cannot widen the
+    margin; and on one feature from each of 32 equal bands, which fills the whole dimension.
     """
     separator = np.zeros(dim)
     separator[:_SIGNAL] = 1 / np.sqrt(_SIGNAL)

@@ -35,10 +35,12 @@ _ABOUT = (
 
 
 def find(folder: Path) -> Path:
+    """Returns the table of metadata, which lies beside the folder of images."""
     return files.locate(folder, ["poverty_v1.1", "povertymap"], "dhs_metadata.csv")
 
 
 def load(folder: Path, options: DataOptions) -> Dataset:
+    """Reads one fold; by default A. Its test countries are the shifted set."""
     path, fold = find(folder), checks.one_of("fold", options.fold.upper() or "A", FOLDS)
     joined = JoinedTables.read(
         [path], ["wealthpooled", "country", "urban"], Dialect(decimal="point")
@@ -62,7 +64,12 @@ def load(folder: Path, options: DataOptions) -> Dataset:
 
 
 def fold_rows(tested_in: np.ndarray, fold: str) -> list[np.ndarray]:
-    """WILDS's train, id_val, id_test and test rows, from the fold that tests each row's country."""
+    """Returns the numbers of WILDS's train, id_val, id_test and test rows in one fold.
+
+    Args:
+      tested_in: for each row, the number of the fold that tests on its country.
+      fold: "A" to "E".
+    """
     number = list(FOLDS).index(fold)
     home = np.flatnonzero(~np.isin(tested_in, [number, (number + 1) % len(FOLDS)]))
     np.random.default_rng(_SHUFFLE_SEED + ord(fold)).shuffle(home)

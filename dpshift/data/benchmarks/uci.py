@@ -1,4 +1,9 @@
-"""Adult, Diabetes-130 and the sentiment sentences, as settings of the route for any table."""
+"""Adult, Diabetes-130 and the sentiment sentences, from the UCI repository.
+
+For a shift study each is a table like a user's, with preset options. The `*_features` functions
+give the fixed features of the margin experiments instead. Those are not private: the lists of
+categories come from the training rows.
+"""
 
 import bisect
 import functools
@@ -112,11 +117,13 @@ _DOWNLOADS = {
 
 
 def find(name: str, folder: Path | None) -> list[Path]:
+    """Returns the files of one of the three datasets."""
     subfolders, names = _FILES[name]
     return [files.locate(folder, subfolders, file, f"{file}.gz") for file in names]
 
 
 def load(name: str, folder: Path, options: DataOptions) -> Dataset:
+    """Reads a dataset for a shift study. Only Adult has an official test file."""
     paths = find(name, folder)
     tests = [paths.pop()] if name == "adult" else []
     return from_tables.load(name, paths, options, tests)
@@ -169,7 +176,7 @@ _WORD_BUCKETS = 4096
 
 
 def adult_features(folder: Path | None) -> Dataset:
-    """The official split."""
+    """Encodes Adult as numbers in [0, 1] and one-hot categories, in its official split."""
 
     def read(path: Path) -> pd.DataFrame:
         table = _read("adult", path)
@@ -182,7 +189,10 @@ def adult_features(folder: Path | None) -> Dataset:
 
 
 def diabetes_features(folder: Path | None, rng: np.random.Generator) -> Dataset:
-    """Readmission within 30 days. A quarter of the patients, with all their stays, are the test."""
+    """Encodes Diabetes-130 likewise, to predict readmission within 30 days.
+
+    A random quarter of the patients, with all their stays, are the test rows.
+    """
     (path,) = find("diabetes130", folder)
     diagnoses, not_inputs = (
         ["diag_1", "diag_2", "diag_3"],
@@ -200,7 +210,10 @@ def diabetes_features(folder: Path | None, rng: np.random.Generator) -> Dataset:
 
 
 def sentiment_features(folder: Path | None, rng: np.random.Generator) -> Dataset:
-    """Hashed words. A quarter of the distinct sentences are the test, each of them once."""
+    """Encodes each sentence as a set of hashed words.
+
+    A random quarter of the distinct sentences are the test rows, each of them once.
+    """
     sentences, labels = [], []
     for path in find("sentiment", folder):
         table = _read("sentiment", path)
@@ -233,6 +246,7 @@ def _labels(path: Path, cells: pd.Series, positive: str, *negative: str) -> pd.S
 
 
 def _chapter(code: str) -> str:
+    """Maps a diagnosis to its chapter of ICD-9."""
     number = code.partition(".")[0]
     return str(bisect.bisect(_CHAPTERS, int(number))) if number.isdecimal() else code[:1]
 
@@ -240,7 +254,7 @@ def _chapter(code: str) -> str:
 def _encoded(
     train: pd.DataFrame, test: pd.DataFrame, bounds: Bounds, least_share: float
 ) -> tuple[Split, Split]:
-    """Numbers go to [0, 1]; a category gets a column if that share of training rows has it."""
+    """Scales numbers to [0, 1], and one-hot encodes what `least_share` of training rows have."""
     counts = {name: train[name].value_counts() for name in train if name not in ("label", *bounds)}
     kept = {name: sorted(c.index[c >= least_share * len(train)]) for name, c in counts.items()}
 

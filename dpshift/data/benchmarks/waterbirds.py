@@ -23,11 +23,12 @@ _SIDE = 224
 
 
 def find(folder: Path) -> Path:
+    """Returns the table of metadata, which names each image."""
     return files.locate(folder, _SUBFOLDERS, "metadata.csv")
 
 
 def load(folder: Path, options: DataOptions) -> Dataset:
-    """The official splits. A row's group is 2 * y + place."""
+    """Reads the official splits. A row's group is 2 * y + place."""
     path, side = find(folder), options.image_size or _SIDE
     joined = JoinedTables.read([path], ["img_filename", "y", "split", "place"], Dialect())
     y, place = (joined.one_of(name, ["0"], ["1"]) for name in ("y", "place"))
@@ -54,7 +55,7 @@ def load(folder: Path, options: DataOptions) -> Dataset:
 
 
 def _centre(side: int, image: Image.Image) -> Image.Image:
-    """As group_DRO does at 224: squeezed to 256 square, then cut at the centre."""
+    """Squeezes and crops as group_DRO does: to 256 square and then 224, or in proportion."""
     whole = round(side * 256 / _SIDE)
     squeezed = images.upright(image).resize((whole, whole), Image.Resampling.BILINEAR)
     margin = (whole - side) // 2

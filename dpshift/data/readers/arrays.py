@@ -1,4 +1,4 @@
-"""NumPy files, read in blocks and without pickles."""
+"""Reads .npy and .npz files in blocks, within the limits on size, and never unpickles."""
 
 import contextlib
 import io
@@ -22,6 +22,8 @@ _LONGEST_HEADER = 10_000  # NumPy's own limit, which it applies only after readi
 
 
 class ArrayHeader(NamedTuple):
+    """What a .npy file says of its array before the data."""
+
     shape: tuple[int, ...]
     is_fortran: bool
     dtype: np.dtype
@@ -47,7 +49,7 @@ def _header(file: IO[bytes], source: object) -> ArrayHeader:
 
 
 def open_npy(path: Path) -> np.ndarray:
-    """Memory-mapped."""
+    """Maps a .npy file into memory, read-only."""
     with files.decoding(path), path.open("rb") as file:
         shape, is_fortran, dtype = _header(file, path)
         found, wanted = path.stat().st_size - file.tell(), math.prod(shape) * dtype.itemsize
@@ -57,7 +59,11 @@ def open_npy(path: Path) -> np.ndarray:
 
 
 class NpzFile:
-    """The arrays of an .npz file."""
+    """An .npz file, whose arrays are read one at a time.
+
+    Attributes:
+      names: the names of its arrays.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -79,6 +85,7 @@ class NpzFile:
             yield file, _header(file, f"{self.path}: {name}")
 
     def header(self, name: str) -> ArrayHeader:
+        """Reads an array's shape and type, without its data."""
         with self._opened(name) as (_, header):
             return header
 
@@ -109,6 +116,7 @@ class NpzFile:
         return values.ravel()
 
     def read(self, name: str) -> np.ndarray:
+        """Reads a whole array."""
         with self._opened(name) as (file, (shape, is_fortran, dtype)):
             size = math.prod(shape) * dtype.itemsize
             limits.FILE_BYTES.check(f"{self.path}: {name}", size)
@@ -117,6 +125,7 @@ class NpzFile:
             return np.frombuffer(raw, dtype).reshape(shape, order="F" if is_fortran else "C")
 
     def blocks(self, name: str) -> Iterator[np.ndarray]:
+        """Yields an array's rows, a few megabytes at a time."""
         with self._opened(name) as (file, (shape, is_fortran, dtype)):
             if is_fortran:  # its rows are spread over the whole file
                 yield from lazy.blocks(self.read(name))
@@ -132,19 +141,20 @@ class NpzFile:
 
 
 def _check_end(file: IO[bytes]) -> None:
-    """Reaching the end of a zip's member also checks its CRC."""
+    """Reads to the end of a zip's member, which also checks its CRC."""
     if file.read(1):
         raise ValueError("an array goes on past its shape")
 
 
 def as_text(values: np.ndarray) -> np.ndarray:
+    """Converts labels or ids of any type to an array of strings."""
     if values.dtype.kind == "S":  # as HDF5 gives; escapes keep different bytes apart
         values = np.char.decode(values, "utf-8", "backslashreplace")
     return values.astype(str).astype(object)
 
 
 def as_inputs(block: np.ndarray) -> np.ndarray:
-    """uint8 stays pixels, and anything else becomes float32."""
+    """Converts rows for a model: uint8 stays pixels, with a channel axis; the rest is float32."""
     if block.dtype != np.uint8:
         with np.errstate(over="ignore"):  # the cache refuses what became infinite
             return block.astype(np.float32)
@@ -155,10 +165,12 @@ INPUTS, LABELS, UNITS = "x", "y", "unit"
 
 
 def is_npz(path: Path) -> bool:
+    """Returns whether the path is named as an .npz file."""
     return path.suffix.lower() == ".npz"
 
 
 def open_npz(path: Path) -> NpzFile:
+    """Opens the .npz file that a user gave to `dpshift train` or to a model of arrays."""
     if not path.is_file():
         raise DpshiftError(f"there is no file {path}; check its name")
     if not is_npz(path) and not zipfile.is_zipfile(path):
@@ -167,7 +179,15 @@ def open_npz(path: Path) -> NpzFile:
 
 
 def read_inputs(path: Path, wanted: np.dtype | None = None) -> Inputs:
-    """Pixels or float32, unless whole numbers are `wanted`, as by a model of tokens."""
+    """Reads the array `x` for a release or a prediction.
+
+    The rows are private, so unlike a study's they are not kept in the cache.
+
+    Args:
+      path: an .npz file.
+      wanted: the type that the model takes. If it and `x` are both signed integers, as tokens are,
+        the rows get that type. Otherwise `as_inputs` converts them.
+    """
     archive = open_npz(path)
     shape, _, dtype = archive.input_header(INPUTS)
 

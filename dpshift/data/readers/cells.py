@@ -1,4 +1,7 @@
-"""What one cell says, whatever its spelling."""
+"""Reads one cell as text, a number or a date, however it is spelled.
+
+Each function looks at that cell alone. Most take it `folded`, as `fold` returns it.
+"""
 
 import datetime
 import math
@@ -20,7 +23,7 @@ _PLAIN = str.maketrans(
 
 
 def fold(text: str) -> str:
-    """Drops differences of case, padding and typography. Model files depend on the result."""
+    """Removes differences of case, padding and typography. Model files depend on the result."""
     if not text.isascii() or "\0" in text:
         text = unicodedata.normalize("NFKC", text).translate(_PLAIN)
     return " ".join(text.casefold().split())
@@ -47,7 +50,7 @@ _NUMBERS = {
 
 
 def number(folded: str, decimal: str) -> float:
-    """The value under one decimal mark, or NaN if the cell is not a finite number under it."""
+    """Reads a number with the given decimal mark. Returns NaN if the cell is no finite number."""
     pattern, to_python = _NUMBERS[decimal]
     if not (match := pattern.fullmatch(folded)):
         return math.nan
@@ -79,7 +82,10 @@ _LONGEST_QUANTITY = 48
 
 
 def quantity(folded: str) -> tuple[str, str]:
-    """A cell as `number` may read it, and its unit: `$-5` is `-$5`, and `12 kg` is `12`, `kg`."""
+    """Respells a cell for `number`, and splits off its unit.
+
+    `$-5` becomes `-$5` with no unit, and `12 kg` becomes `12` with the unit `kg`.
+    """
     if len(folded) > _LONGEST_QUANTITY:
         return folded, ""
     for pattern, plain in _RESPELLINGS:
@@ -90,7 +96,7 @@ def quantity(folded: str) -> tuple[str, str]:
 
 
 def identity(text: str) -> str:
-    """The same for all spellings of one label or id, such as `1`, `+1`, `01` and `1.0`."""
+    """Returns one key for all spellings of a label or id, such as `1`, `+1`, `01` and `1.0`."""
     folded = fold(text)
     # No floats here: they would merge long ids.
     whole = re.fullmatch(r"(?:\+|(-))?(\d++)(?:[.,]0{1,2})?", folded)
@@ -98,7 +104,7 @@ def identity(text: str) -> str:
 
 
 def distinct(column: np.ndarray) -> tuple[np.ndarray, list[str]]:
-    """Each row's code, and the cell of each code."""
+    """Numbers the distinct cells in order of appearance. Returns each row's, and the cells."""
     # pandas.factorize compares C strings, so a NUL would merge one row's cell with another's.
     codes: dict[str, int] = {}
     return np.array([codes.setdefault(cell, len(codes)) for cell in column]), list(codes)
@@ -133,7 +139,7 @@ _FIRST_OF_1900S = 50  # as Windows has it
 
 
 def with_century(folded: str) -> str | None:
-    """A cell like `8/14/13` as `8/14/2013`; None for any other."""
+    """Respells a date such as `8/14/13` as `8/14/2013`. Returns None for any other cell."""
     if not (match := _SHORT_YEAR.fullmatch(folded)):
         return None
     century = 20 if int(match["year"]) < _FIRST_OF_1900S else 19
@@ -141,7 +147,10 @@ def with_century(folded: str) -> str | None:
 
 
 def day_number(folded: str, order: str) -> float:
-    """NaN if the cell is no date in that order. The time of day is dropped."""
+    """Reads a date as the number of days that a spreadsheet stores for it.
+
+    Returns NaN if the cell is no date in that `order`. The time of day is dropped.
+    """
     match = next(filter(None, (pattern.fullmatch(folded) for pattern in _PATTERNS[order])), None)
     if not match:
         return math.nan

@@ -1,4 +1,4 @@
-"""A table's cells as text and numbers. Each distinct cell is read once, and on its own."""
+"""Finds the numbers and dates in a table's columns. Each distinct cell is read once, and alone."""
 
 import dataclasses
 import math
@@ -17,10 +17,13 @@ _YEAR, _DIGIT = re.compile(r"\d{4}"), re.compile(r"\d")
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Column:
-    """Row i holds distinct cell `codes[i]`. A cell that is no number or date has NaN.
+    """A column, stored as its distinct cells.
 
     Attributes:
-      units: by distinct cell, the word beside a number, such as `kg`.
+      codes: the number of each row's distinct cell, which indexes the other fields.
+      texts: each distinct cell, folded.
+      numbers: its value, or NaN if it is no number or date.
+      units: the word beside its number, such as `kg`, if it has one.
     """
 
     codes: np.ndarray
@@ -36,11 +39,13 @@ def parse_columns(
     *,
     as_written: Collection[str] = (),
 ) -> list[Column]:
-    """Reads the named columns.
+    """Parses some of a table's columns.
 
     Args:
+      table: the cells.
+      names: the columns to parse, in the order of the result.
       as_text: those that are not searched for numbers.
-      as_written: those in which a number with a unit, or a date without a century, stays words.
+      as_written: those in which a number with a unit, or a date without a century, stays text.
     """
     parser = _NumberParser(table)
     columns = []
@@ -62,7 +67,11 @@ def parse_columns(
 
 
 class _NumberParser:
-    """Other cells can get a guess at a decimal mark refused, but never changed."""
+    """Reads cells as numbers, and remembers which decimal marks and date orders it met.
+
+    `check_guesses` refuses the file if they disagree. So other cells can get a guess refused, but
+    never changed.
+    """
 
     def __init__(self, table: Table) -> None:
         self._table = table
@@ -74,6 +83,7 @@ class _NumberParser:
         self._settled: dict[tuple[str, str], int] = {}
 
     def value(self, text: str, row: int, column: str) -> float:
+        """Returns the cell's number or date, or NaN."""
         point = cells.number(text, "point")
         comma = cells.number(text, "comma") if "," in text or "." in text else point
         if point == comma:
@@ -94,7 +104,7 @@ class _NumberParser:
         return point if decimal == "point" else comma
 
     def respelled(self, text: str, row: int, column: str) -> tuple[float, str]:
-        """The value and unit of a cell that `value` could not read."""
+        """Returns the value and unit of a cell that `value` could not read."""
         if not (date := cells.with_century(text)):
             plain, unit = cells.quantity(text)
             return (math.nan if plain == text else self.value(plain, row, column)), unit
@@ -109,6 +119,7 @@ class _NumberParser:
         )
 
     def check_guesses(self) -> None:
+        """Refuses a guess or a flag that another cell contradicts."""
         table = self._table
         for guess, other in (cells.DECIMALS, cells.DECIMALS[::-1]):
             if guess in self._guessed and other in self._used:

@@ -1,4 +1,4 @@
-"""CSV and TSV files as people save them. No row has a say in how another is read."""
+"""Reads CSV and TSV files as people save them. No row changes how another is read."""
 
 import collections
 import dataclasses
@@ -22,11 +22,15 @@ _MOST_TITLE_LINES, _MOST_HEADER_LINES = 100, 20
 
 @dataclasses.dataclass(frozen=True)
 class Dialect:
-    """What the user says about a file's layout; None leaves it to the header and each cell.
+    """What the user says about a file's layout. None leaves it to the header and each cell.
 
     Attributes:
       columns: the names, in order, of a file that has no header.
+      delimiter: one character, or "tab".
+      quoting: "auto", "standard" or "none".
       encoding: needed for any but UTF-8, UTF-16 and Windows-1252.
+      decimal: "point" or "comma", for a cell such as `1,234`.
+      dates: "day_first" or "month_first", for a cell such as `01/02/2024`.
     """
 
     columns: tuple[str, ...] | None = None
@@ -54,9 +58,12 @@ class Dialect:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Table:
-    """Cells as written, by folded column name. `dialect` holds the delimiter that was found.
+    """The cells of one file, as text.
 
     Attributes:
+      dialect: the one that was given, with the delimiter that was found.
+      columns: each column's cells as written, by its folded name.
+      line_numbers: the line of the file on which each row starts.
       skipped: the numbers of blank lines that a reader of the file might count as rows.
     """
 
@@ -67,11 +74,11 @@ class Table:
     skipped: list[int]
 
     def place(self, row: int, column: str) -> str:
-        """Points a message at a cell, and does not quote it: it may be private."""
+        """Says where a cell is, for a message. It does not show the cell, which may be private."""
         return f"{self.path}: line {self.line_numbers[row]}, column {column!r}"
 
     def quote(self, row: int, column: str) -> str:
-        """Points at a cell and shows it, for studies alone."""
+        """Says where a cell is and shows it. This is for studies, and never for a release."""
         cell = self.columns[column][row].strip()
         shown = cell if len(cell) <= 40 else f"{cell[:40]}..."
         return f"{self.path}: line {self.line_numbers[row]} has {shown!r} in column {column!r}"
@@ -92,10 +99,18 @@ def read_table(
     usual: Dialect | None = None,
     at_least: int = 1,
 ) -> Table:
-    """Reads a table of `at_least` columns. Its header is the first line with every `wanted` name.
+    """Reads a CSV or TSV file. No message quotes a line, as any may be a private row.
 
-    A file in which no line has any of those names is taken to have the `usual` one's columns.
-    No message quotes a line, since what looks like the header may be a private row.
+    Args:
+      path: the file, which may be gzipped.
+      wanted: the columns that it must have. The header is the first line that names them all.
+      dialect: what the user says about its layout.
+      usual: the layout of a file like it, such as the training file. Its encoding is used if this
+        file is not in Unicode, and its columns if no line here has a wanted name.
+      at_least: the fewest columns that the header may have.
+
+    Raises:
+      DpshiftError: if the file is damaged, lacks a wanted column or can be read in two ways.
     """
     lines = read_lines(path, dialect.encoding, usual.encoding if usual else None)
     _check_size(path, lines, dialect)
@@ -139,7 +154,7 @@ def read_table(
 
 
 def _check_size(path: Path, lines: Sequence[str], dialect: Dialect) -> None:
-    """By counting delimiters, before any line is split."""
+    """Applies the limits on size by counting delimiters, before any line is split."""
     for delimiter in dialect.delimiter or records.DELIMITERS:
         widths = [line.count(delimiter) + 1 for line in lines[:_MOST_TITLE_LINES]]
         limits.COLUMNS.check(path, max(widths))
@@ -147,6 +162,7 @@ def _check_size(path: Path, lines: Sequence[str], dialect: Dialect) -> None:
 
 
 def _width(names: Sequence[str]) -> int:
+    """Counts the columns up to the last one that has a name."""
     return max(position for position, name in enumerate(names, start=1) if name)
 
 
@@ -155,7 +171,7 @@ def _reader(names: Sequence[str], delimiter: str, dialect: Dialect) -> RowReader
 
 
 def _check_titles(lines: Sequence[str], reader: RowReader) -> None:
-    """The lines above the header are skipped, so none may be a row, as after a careless sort."""
+    """Refuses a row above the header, as a careless sort leaves, since those lines are skipped."""
     for number, line in enumerate(lines, start=1):
         cells = reader.cells(line)
         filled = sum(bool(cell.strip()) for cell in cells)
@@ -168,7 +184,7 @@ def _check_titles(lines: Sequence[str], reader: RowReader) -> None:
 
 
 def _check_no_header(rows: Sequence[Row], names: Sequence[str]) -> None:
-    """Files that were joined keep their headers."""
+    """Refuses a header among the rows, as joining two files leaves."""
     named = set(names) - {""}
     position = _width(names) - 1
     suspects = {cell for cell in {row[position] for _, row in rows} if fold(cell) in named}
@@ -181,7 +197,7 @@ def _check_no_header(rows: Sequence[Row], names: Sequence[str]) -> None:
 
 
 def _point_out_unnamed(path: Path, rows: Sequence[Row], names: Sequence[str]) -> None:
-    """Those that come first are a saved index."""
+    """Warns of a filled column with no name, unless it comes first, as a saved index does."""
     first = next(position for position, name in enumerate(names) if name)
     for position in range(first, len(names)):
         if not names[position] and any("".join(row[position:][:1]).strip() for _, row in rows):
@@ -207,7 +223,7 @@ def _possible_headers(lines: Sequence[str], dialect: Dialect) -> Iterator[_Heade
 def _find_header(
     lines: Sequence[str], wanted: Sequence[str], dialect: Dialect, at_least: int
 ) -> _Header:
-    """The first line that names most of the wanted columns."""
+    """Returns the first line that names the most wanted columns."""
 
     def matches(header: _Header) -> int:
         is_wide_enough = sum(map(bool, header.names)) >= at_least
@@ -225,7 +241,7 @@ def _find_header(
 
 
 def _check_names(names: Sequence[str], wanted: Sequence[str], line: int | None) -> None:
-    """`line` is that of the header, if the names come from one."""
+    """Refuses missing and repeated names. `line` is the header's, if they come from one."""
     source = "--columns" if line is None else "the header"
     counts = collections.Counter(names)
     if missing := [name for name in dict.fromkeys(wanted) if name not in counts]:
@@ -246,7 +262,10 @@ def _check_names(names: Sequence[str], wanted: Sequence[str], line: int | None) 
 def _read_without_header(
     lines: Sequence[str], names: Sequence[str], dialect: Dialect
 ) -> tuple[str, list[Row]]:
-    """Uses the only delimiter that fits every row: another row can rule it out, not replace it."""
+    """Returns the only delimiter that fits every row, and the rows.
+
+    So one row can get the file refused, but cannot change the delimiter of the others.
+    """
     delimiters = dialect.delimiter or "\t,;"  # a bar is as likely to start a comment
     readers = [_reader(names, delimiter, dialect) for delimiter in delimiters]
     if len(names) == 1:

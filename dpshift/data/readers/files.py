@@ -1,4 +1,4 @@
-"""Finding and reading a dataset's files."""
+"""Finds a dataset's files, and reads their bytes within the limits on size."""
 
 import contextlib
 import gzip
@@ -18,11 +18,22 @@ _SAMPLE_BYTES = 64 * 2**20
 
 
 def first_file(candidates: Iterable[Path]) -> Path | None:
+    """Returns the first of the paths that is a file, or None."""
     return next((path for path in candidates if path.is_file()), None)
 
 
 def locate(folder: Path | None, subfolders: Sequence[str], name: str, *spellings: str) -> Path:
-    """A file in `folder` or in one of its `subfolders`. Other spellings may be patterns."""
+    """Finds a file in `folder` or in one of its `subfolders`.
+
+    Args:
+      folder: the user's data folder, if one was named.
+      subfolders: where the dataset is usually kept within it.
+      name: the file's usual name.
+      *spellings: its other names, which may be patterns.
+
+    Raises:
+      DpshiftError: if it is not there. If it is a level or two away, the message names that folder.
+    """
     fix = f"set data_dir to the folder that holds {subfolders[0]}/{name}; see `dpshift datasets`"
     if folder is None:
         raise DpshiftError(f"found no {name}; {fix}")
@@ -41,6 +52,7 @@ def locate(folder: Path | None, subfolders: Sequence[str], name: str, *spellings
 
 
 def damaged(path: Path | str, problem: object) -> DpshiftError:
+    """Returns the error for a file whose content is not as its format requires."""
     return DpshiftError(f"{path} is damaged or is another kind of file ({problem}); get it again")
 
 
@@ -64,14 +76,12 @@ def unpacked(raw: io.BufferedReader) -> io.BufferedReader | gzip.GzipFile:
 
 
 def read_bytes(path: Path) -> bytes:
+    """Reads a whole file, unpacked if it is gzipped."""
     return b"".join(read_blocks(path))
 
 
 def read_blocks(path: Path) -> Iterator[bytes]:
-    """All of a file that is to be held in memory.
-
-    Unpacks gzip by content, since browsers may unpack a download and keep its name.
-    """
+    """Yields a file's unpacked bytes, and stops early if they would be too many to hold."""
     stored, size = path.stat().st_size, 0  # a pipe has no size
     limits.FILE_BYTES.check(path, stored)
     with path.open("rb") as raw:

@@ -1,4 +1,9 @@
-"""Image files as uint8 rows of one size, cached on disk."""
+"""Finds image files, and decodes them to uint8 rows of one size.
+
+Every command decodes alike, one image at a time. A release calls `read_pixels` with a size and
+colours that the user gave, since learning them from the images would let one image change all the
+others. A study calls `cached_images`, which does learn them, and keeps a copy on disk.
+"""
 
 import contextlib
 import functools
@@ -49,6 +54,8 @@ Encoded = Path | tuple[str, bytes]
 
 
 class Layout(NamedTuple):
+    """The size in pixels, and the colours, that every image is converted to."""
+
     width: int
     height: int
     is_grey: bool
@@ -56,7 +63,7 @@ class Layout(NamedTuple):
 
 @contextlib.contextmanager
 def _our_pixel_limit() -> Iterator[None]:
-    """Pillow's own is one for the whole process, and warns of a phone's photographs."""
+    """Puts dpshift's limit in place of Pillow's, which is global and warns of phone photos."""
     with _PILLOW_SETTINGS, warnings.catch_warnings():
         warnings.simplefilter("ignore", Image.DecompressionBombWarning)
         usual, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, limits.IMAGE_PIXELS.most
@@ -68,6 +75,7 @@ def _our_pixel_limit() -> Iterator[None]:
 
 @contextlib.contextmanager
 def opened(file: Encoded) -> Iterator[Image.Image]:
+    """Opens an image, and turns any failure to decode it into an error that names the file."""
     name = file if isinstance(file, Path) else file[0]
     try:
         # Given a path, Pillow maps a grey TIFF into memory, and scrambles one that is turned.
@@ -99,7 +107,7 @@ def opened(file: Encoded) -> Iterator[Image.Image]:
 
 
 def _check_one_picture(name: object, image: Any) -> None:
-    """A camera's JPEG may hold previews, and a TIFF smaller copies; these are not pages."""
+    """Refuses several pages or frames. A JPEG's previews and a TIFF's thumbnails are fine."""
     if image.format == "MPO" or not getattr(image, "is_animated", False):
         return
     for page in range(1, image.n_frames):
@@ -122,7 +130,11 @@ def _shown_size(image: Image.Image) -> tuple[int, int]:
 
 
 def common_layout(files: Iterable[Encoded], side: int) -> Layout:
-    """Small images of one size keep it, unless a `side` is given. Others become squares."""
+    """Chooses a layout from the images themselves, so it is not private.
+
+    Small images of one size keep it, unless a `side` is given. Others become squares. The result is
+    grey only if every image is.
+    """
     sizes, is_grey = set(), True
     with _our_pixel_limit():
         for file in files:
@@ -135,7 +147,7 @@ def common_layout(files: Iterable[Encoded], side: int) -> Layout:
 
 
 def upright(image: Image.Image, is_grey: bool = False) -> Image.Image:
-    """As a viewer shows it: turned by its EXIF tag, in 8 bits, and on white."""
+    """Returns the image as a viewer shows it: turned by its EXIF tag, in 8 bits, and on white."""
     image = _in_eight_bits(image)
     if image.has_transparency_data:
         white = Image.new("RGBA", image.size, "white")
@@ -170,13 +182,15 @@ def _in_eight_bits(stored: Image.Image) -> Image.Image:
 
 
 def fitted(layout: Layout, image: Image.Image) -> Image.Image:
-    """Scaled to cover the layout, and cut at the centre."""
+    """Scales the upright image to cover the layout, and cuts it at the centre."""
     return ImageOps.fit(upright(image, layout.is_grey), layout[:2], Image.Resampling.BILINEAR)
 
 
 def decoded(
     files: Iterable[Encoded], prepare: Callable[[Image.Image], Image.Image]
 ) -> Iterator[np.ndarray]:
+    """Yields the images in blocks of NHWC pixels. `prepare` must give them all one size."""
+
     def pixels(file: Encoded) -> np.ndarray:
         with opened(file) as image:
             return np.atleast_3d(np.asarray(prepare(image)))
@@ -190,7 +204,13 @@ def decoded(
 
 
 def cached_images(source: object, paths: Sequence[Path], side: int) -> tuple[LazyRows, str]:
-    """The images, and a note on their size."""
+    """Reads a study's images through the cache. Returns them, and a note on their size.
+
+    Args:
+      source: what messages call the images.
+      paths: their files.
+      side: the side of the square to scale them to; 0 leaves it to `common_layout`.
+    """
 
     def decode(notes: dict[str, Any]) -> Iterator[np.ndarray]:
         return decoded(paths, functools.partial(fitted, common_layout(paths, side)))
@@ -200,6 +220,7 @@ def cached_images(source: object, paths: Sequence[Path], side: int) -> tuple[Laz
 
 
 def size_note(rows: LazyRows) -> str:
+    """Describes the images' size and colours in a sentence for the report."""
     height, width, channels = rows.row_shape
     kind = {1: "grey", 3: "in colour"}.get(channels, f"with {channels} channels")
     return f"Images are {width}x{height} pixels, {kind}."
@@ -215,6 +236,12 @@ _LITTER = ("__macosx", "thumbs.db", "desktop.ini", "@eadir")
 
 
 def images_below(root: Path) -> list[Path]:
+    """Lists the images below a folder, in the order of a sorted walk.
+
+    Hidden files are ignored. An empty folder or an image of an unsupported kind is refused, since a
+    class or part of one would be lost without a word.
+    """
+
     def is_wanted(name: str) -> bool:
         return not name.startswith(".") and name.lower() not in _LITTER
 
@@ -255,13 +282,15 @@ def images_below(root: Path) -> list[Path]:
 
 
 def holds_images(path: Path) -> bool:
+    """Returns whether the path is a folder, or is named as an image."""
     return path.is_dir() or path.suffix.lower() in SUFFIXES
 
 
 def list_images(path: Path) -> list[Path]:
-    """One image, or all below a folder, in order of their paths."""
+    """Lists one image, or all those below a folder, in order of their paths."""
     return sorted(images_below(path)) if path.is_dir() else [path]
 
 
 def read_pixels(paths: Sequence[Path], layout: Layout) -> Inputs:
+    """Reads images for a release or a prediction, in a given layout and with no lasting copy."""
     return temporary_rows(decoded(paths, functools.partial(fitted, layout)), len(paths))

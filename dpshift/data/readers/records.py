@@ -1,4 +1,8 @@
-"""Lines to rows of cells, such that a quote in one row never swallows another row."""
+"""Splits lines of CSV into rows of cells.
+
+`RowReader` is for files that people saved, and makes sure that a quote in one row never swallows
+another. `ExportedCsv` streams a file that a program wrote.
+"""
 
 import csv
 import dataclasses
@@ -26,13 +30,14 @@ csv.field_size_limit(2**31 - 1)  # a clinical note can outgrow the default
 
 
 def split(record: str, delimiter: str) -> list[str]:
+    """Splits one record, which may span lines, into its cells."""
     if '"' not in record:
         return record.split(delimiter)
     return next(csv.reader([record], delimiter=delimiter, skipinitialspace=True))
 
 
 def between_quotes(lines: Sequence[str]) -> Iterator[tuple[int, int]]:
-    """The start and end of each run of lines that closes the quotes it opens."""
+    """Yields the start and end of each run of lines that closes the quotes it opens."""
     start = quotes = 0
     for end, line in enumerate(lines, start=1):
         quotes += line.count('"')
@@ -42,7 +47,7 @@ def between_quotes(lines: Sequence[str]) -> Iterator[tuple[int, int]]:
 
 
 def is_well_quoted(record: str, delimiter: str) -> bool:
-    """Whether every quote is where RFC 4180 allows one, give or take padding."""
+    """Returns whether every quote is where RFC 4180 allows one, apart from padding."""
     return '"' not in record or bool(_record_pattern(delimiter).fullmatch(record))
 
 
@@ -55,7 +60,13 @@ def _record_pattern(delimiter: str) -> re.Pattern[str]:
 
 @dataclasses.dataclass(frozen=True)
 class RowReader:
-    """Reads rows of `width` cells; further cells may only be blank, up to `width_with_unnamed`."""
+    """Splits the lines of a table whose header is known.
+
+    Attributes:
+      width: the number of cells up to the last named column. Each row needs that many.
+      width_with_unnamed: the number of cells in the header. Any further cell must be blank.
+      quoting: "standard" for RFC 4180, "none" if quotes are plain text, or "auto".
+    """
 
     delimiter: str
     width: int
@@ -63,9 +74,10 @@ class RowReader:
     quoting: str
 
     def rows(self, lines: Sequence[str], first_number: int) -> list[Row]:
-        """Cells span lines only in a file that is well quoted throughout.
+        """Splits `lines` into rows. `first_number` is the first one's number in the file.
 
-        Both ways of reading agree on a row of one line, and a file that may have a longer row is
+        Cells span lines only in a file that is well quoted throughout. Any other is read line by
+        line. The two ways agree on a row of one line, and a file that may have a longer row is
         never read by line. So adding a row leaves the others as they were, or stops with an error.
         """
         spans = [] if self.quoting == "none" else list(between_quotes(lines))
@@ -97,6 +109,7 @@ class RowReader:
         return rows
 
     def cells(self, record: str) -> list[str]:
+        """Splits one record. Quotes count as text if they are stray and spoil the row's length."""
         if self.quoting != "none":
             cells = split(record, self.delimiter)
             if self.fits(cells) or is_well_quoted(record, self.delimiter):
@@ -104,11 +117,15 @@ class RowReader:
         return record.split(self.delimiter)
 
     def fits(self, cells: list[str]) -> bool:
+        """Returns whether a row has the right number of cells."""
         surplus = cells[self.width_with_unnamed :]
         return len(cells) >= self.width and not any(map(str.strip, surplus))
 
     def check_header(self, lines: Sequence[str], first_number: int) -> None:
-        """A stray quote must not carry rows into a column's name, since names are published."""
+        """Refuses a header of several lines that could also be a header and rows.
+
+        A stray quote must not carry rows into a column's name, since names are published.
+        """
         is_whole = [self.fits(self.cells(line)) for line in lines]
         if self.quoting == "auto" and is_whole[0] and any(is_whole[1:]) and self.width > 1:
             raise DpshiftError(

@@ -1,4 +1,8 @@
-"""The columns of one or more CSV or Parquet files, end to end."""
+"""Reads CSV files, Parquet files and DataFrames as one table, for a study.
+
+A CSV file is read by `delimited`, as in a release. What is added here is not private: the rows
+decide a column's categories and whether its units count, and messages quote cells.
+"""
 
 import dataclasses
 from collections.abc import Callable, Collection, Sequence
@@ -19,6 +23,7 @@ from dpshift.data.readers.totals import refuse_totals
 
 
 def _read_arrow(path: Path) -> Any:
+    """Reads a Parquet file or folder as an Arrow table, after checking its size."""
     from pyarrow import parquet  # slow to import
 
     parts = parquet.ParquetDataset(path).files if path.is_dir() else [path]
@@ -61,12 +66,17 @@ def _text_bytes(column: Any) -> int:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class TypedTable(Table):
-    """A table that knows which of its columns are numbers. It counts rows, having no lines."""
+    """A table whose source says which columns are numbers. Its messages count rows, not lines.
+
+    Attributes:
+      numbers: the values of those columns, by name.
+    """
 
     numbers: dict[str, np.ndarray]
 
     @classmethod
     def of(cls, path: Path, cells: dict[str, np.ndarray], numbers: dict[str, np.ndarray]) -> Self:
+        """Makes a table from every column's text and the numeric columns' values."""
         count = len(next(iter(cells.values())))
         return cls(path, Dialect(), cells, np.arange(1, count + 1), [], numbers)
 
@@ -82,12 +92,13 @@ class TypedTable(Table):
 
 @dataclasses.dataclass(frozen=True)
 class JoinedTables:
-    """Column names are folded."""
+    """Tables with the same columns, whose rows are numbered end to end. Names are folded."""
 
     tables: Sequence[Table]
 
     @classmethod
     def read(cls, paths: Sequence[Path], wanted: Collection[str], dialect: Dialect) -> Self:
+        """Reads CSV or Parquet files, each of which must have the `wanted` columns."""
         tables = [_read(path, wanted, dialect) for path in paths]
         for table in tables:
             if odd := set(table.columns) ^ set(tables[0].columns):
@@ -99,20 +110,24 @@ class JoinedTables:
 
     @property
     def names(self) -> list[str]:
+        """The columns' names, sorted."""
         return sorted(self.tables[0].columns)
 
     @property
     def sizes(self) -> list[int]:
+        """The number of rows in each table."""
         return [len(table.line_numbers) for table in self.tables]
 
     def require(self, names: Collection[str]) -> None:
+        """Refuses the tables if they lack one of these columns."""
         _require(self.tables[0], names)
 
     def cells(self, name: str) -> np.ndarray:
+        """Returns a column as text."""
         return np.concatenate([table.columns[name] for table in self.tables])
 
     def place(self, row: int, name: str) -> str:
-        """Shows the cell too."""
+        """Says where a cell is and shows it, for a message."""
         table, row = self._table_of(row)
         return table.quote(row, name)
 
@@ -121,6 +136,8 @@ class JoinedTables:
         return self.tables[number], row - sum(self.sizes[:number])
 
     def persons(self, name: str) -> Persons:
+        """Reads a column of person ids. No message shows one."""
+
         def place(row: int) -> str:
             table, row = self._table_of(row)
             return table.place(row, name)
@@ -128,9 +145,12 @@ class JoinedTables:
         return Persons.of(self.cells(name), name, place, likeness)
 
     def categories(self, name: str, key: Callable[[str], str] = likeness) -> Categories:
+        """Reads a column as categories. Cells with the same `key` are one category."""
         return Categories(self.cells(name), lambda row: self.place(row, name), key)
 
     def subset(self, is_kept: np.ndarray) -> Self:
+        """Keeps the rows that are marked."""
+
         def part(table: Table, kept: np.ndarray) -> Table:
             fields: dict[str, Any] = {"line_numbers": table.line_numbers[kept]}
             for field in ("columns", "numbers") if isinstance(table, TypedTable) else ("columns",):
@@ -141,7 +161,11 @@ class JoinedTables:
         return type(self)([part(table, kept) for table, kept in pairs if kept.any()])
 
     def numbers(self, names: Sequence[str]) -> dict[str, np.ndarray]:
-        """NaN where a cell is no number or date, or has a unit in a column of several units."""
+        """Reads columns as numbers, by name.
+
+        A cell gives NaN if it is no number or date, or if it has a unit in a column of several
+        units.
+        """
         parts = []
         units: dict[str, set[str]] = {name: set() for name in names}
         for table in self.tables:
@@ -166,6 +190,7 @@ class JoinedTables:
         }
 
     def targets(self, name: str) -> np.ndarray:
+        """Reads a column in which every cell must be a number."""
         y = self.numbers([name])[name]
         if np.isnan(y).any():
             where = self.place(int(np.isnan(y).argmax()), name)
@@ -173,7 +198,7 @@ class JoinedTables:
         return y
 
     def one_of(self, name: str, *spellings: Collection[str]) -> np.ndarray:
-        """For each row, the number of the spellings that its cell is among."""
+        """Reads a column of known values. Returns which of the `spellings` each row is among."""
         column = self.categories(name)
         known = {fold(text): number for number, texts in enumerate(spellings) for text in texts}
         for code, key in enumerate(column.keys):
@@ -194,7 +219,7 @@ def _require(table: Table, names: Collection[str]) -> None:
 
 
 def is_parquet(path: Path) -> bool:
-    """A file, or a folder of them as Spark and pandas write."""
+    """Returns whether this is a Parquet file, or a folder of them as Spark and pandas write."""
     if path.is_dir():
         return any(
             next(path.glob(f"{levels}*.parquet"), None) for levels in ("", "*=*/", "*=*/*=*/")
@@ -223,6 +248,7 @@ def _read_parquet(path: Path) -> TypedTable:
 
 
 def from_pandas(table: Any) -> JoinedTables:
+    """Converts a DataFrame, without its index."""
     import pyarrow as pa  # slow to import
 
     # Arrow refuses a column that mixes numbers and text.

@@ -1,4 +1,4 @@
-"""The one place where bytes become text."""
+"""Decodes a text file into lines, each without regard to the others."""
 
 import json
 from collections.abc import Iterator
@@ -12,6 +12,7 @@ from dpshift.data.readers.files import read_blocks
 
 
 def check_encoding(name: str) -> None:
+    """Refuses a name that is not one of Python's text encodings."""
     try:
         b"a".decode(name, "replace")
     except (LookupError, ValueError) as error:
@@ -19,20 +20,24 @@ def check_encoding(name: str) -> None:
 
 
 def wide_encoding(start: bytes) -> str | None:
-    """UTF-16 or UTF-32, by a file's first bytes. Its lines cannot be found before it is decoded."""
+    """Returns the name of UTF-16 or UTF-32 if a file's first bytes show it, or else None.
+
+    Such a file has to be decoded before its lines can be found.
+    """
     name = json.detect_encoding(start[:4])
     return None if name.startswith("utf-8") else name
 
 
 def is_unicode(raw: bytes) -> bool:
-    """Whether a whole file is in UTF-8, UTF-16 or UTF-32."""
+    """Returns whether a whole file is in UTF-8, UTF-16 or UTF-32."""
     return bool(wide_encoding(raw)) or raw.decode(errors="ignore").encode() == raw
 
 
 def decoded_lines(raw: bytes, encoding: str | None = None) -> list[str]:
-    """Without their ends. Each line is decoded alone, so no row changes how another is read.
+    """Splits bytes into lines of text, without their ends.
 
-    With no `encoding`, a line is UTF-8 if it can be, and else Windows-1252.
+    Each line is decoded alone, so no row changes how another is read. With no `encoding`, a line is
+    UTF-8 if it can be, and else Windows-1252.
     """
     lines: list[str] = []
     try:
@@ -59,7 +64,13 @@ _OTHER_FORMATS = {
 
 
 def read_lines(path: Path, named: str | None, usual: str | None = None) -> list[str]:
-    """In the `named` encoding. The `usual` one serves only a file that is not in Unicode."""
+    """Reads a table's file as lines, and refuses one that is empty or not text.
+
+    Args:
+      path: the file, which may be gzipped.
+      named: the encoding that the user named for this file.
+      usual: an encoding to use only if the file is not in Unicode, such as the training file's.
+    """
     if not path.exists() or path.is_dir():
         raise DpshiftError(f"there is no file {path}; give the path of a CSV or TSV file")
     raw = b"".join(_checked_blocks(path))

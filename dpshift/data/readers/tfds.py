@@ -1,4 +1,4 @@
-"""The folders and records that TensorFlow Datasets prepares, read without TensorFlow."""
+"""Reads the folders that TensorFlow Datasets prepares, without TensorFlow. For studies only."""
 
 import contextlib
 import importlib.util
@@ -38,7 +38,7 @@ def _parsed(name: str) -> re.Match[str]:
 
 
 def find(name: str, root: Path) -> Path:
-    """The folder of the named version, or of the newest."""
+    """Returns the folder of a prepared dataset: of the version in its name, or the newest."""
     match = _parsed(name)
     home = root / match["path"]
     found = [p.parent for p in home.glob(f"{match['version'] or '*'}/{_INFO}")]
@@ -73,7 +73,7 @@ def prepare(name: str, root: Path) -> None:
 
 
 def flat(nested: Any, prefix: str = "") -> dict[str, Any]:
-    """Nested features or values under names like `attributes/male`."""
+    """Flattens nested features or values to a dict, with names such as `attributes/male`."""
     from tensorflow_datasets.core.features import FeaturesDict
 
     if not (isinstance(nested, Mapping) or type(nested) is FeaturesDict):
@@ -84,7 +84,13 @@ def flat(nested: Any, prefix: str = "") -> dict[str, Any]:
 
 
 class TfdsDataset:
-    """One prepared dataset."""
+    """A prepared dataset, opened without running any code that its files name.
+
+    Attributes:
+      info: TFDS's description of it.
+      features: its features, by flat name.
+      tfds: the `tensorflow_datasets` module, which is imported only when it is needed.
+    """
 
     def __init__(self, name: str, root: Path) -> None:
         self.folder, self.tfds = find(name, root), _offline_tfds()
@@ -94,7 +100,7 @@ class TfdsDataset:
         self.features = flat(self.info.features)
 
     def _refuse_foreign_classes(self) -> None:
-        """TFDS imports whatever module the description of a feature names."""
+        """Refuses a feature from outside TFDS, which would import whatever module it names."""
 
         def check(fields: dict[str, Any]) -> dict[str, Any]:
             # The oldest descriptions name a class by `type`. A schema's `type` has no content.
@@ -116,13 +122,14 @@ class TfdsDataset:
                 json.loads(path.read_bytes(), object_hook=check)
 
     def shards(self, split: str) -> list[Path]:
+        """Returns the files of one split."""
         paths = [Path(path) for path in self.info.splits[split].filepaths]
         if missing := next((path for path in paths if not path.is_file()), None):
             raise DpshiftError(f"there is no {missing}; prepare the dataset again")
         return paths
 
     def records(self, split: str) -> Iterator[dict[str, Any]]:
-        """Flat, with images and tensors as they are stored."""
+        """Yields a split's records as flat dicts. Images and tensors are not yet decoded."""
         from tensorflow_datasets.core.example_parser import ExampleParserNp
 
         parser = ExampleParserNp(self.info.features.get_serialized_info())
@@ -161,7 +168,7 @@ def _array_records(path: Path) -> Iterator[bytes]:
 
 
 def _tfrecords(path: Path) -> Iterator[bytes]:
-    """A length and its checksum, then the record and its checksum."""
+    """Yields a TFRecord file's records. Each follows its length, and both have a checksum."""
     with path.open("rb") as file:
         while header := file.read(12):
             (length,) = struct.unpack("<Q", _verified(header))
@@ -170,7 +177,7 @@ def _tfrecords(path: Path) -> Iterator[bytes]:
 
 
 def _verified(framed: bytes) -> bytes:
-    """All but the last four bytes, which hold the CRC-32C of the rest, rotated and offset."""
+    """Checks and removes the last four bytes: the CRC-32C of the rest, rotated and offset."""
     content = framed[:-4]
     crc = google_crc32c.value(content)
     if framed[-4:] != struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32):

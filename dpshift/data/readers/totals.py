@@ -1,4 +1,4 @@
-"""The rows of totals that a spreadsheet keeps below its data."""
+"""Finds the rows of totals that a spreadsheet keeps below its data."""
 
 import collections
 import math
@@ -17,7 +17,7 @@ _CAPTION_COLUMNS = 2
 
 
 def total_rows(table: Table) -> list[int]:
-    """Rows that hold only numbers and a caption such as `Total`, or the sums of the rows above."""
+    """Returns the rows of numbers with a caption such as `Total`, and a last row of sums."""
     columns, last = list(table.columns.values()), len(table.line_numbers) - 1
     found = {last} if _is_sum(columns) else set()
     for column in columns[:_CAPTION_COLUMNS]:
@@ -33,6 +33,7 @@ def total_rows(table: Table) -> list[int]:
 
 
 def refuse_totals(table: Table) -> None:
+    """Refuses a table with a row of totals, which would be trained on as if it were data."""
     if rows := total_rows(table):
         raise DpshiftError(
             f"{table.path}: line {table.line_numbers[rows[0]]} holds totals, not data; remove it"
