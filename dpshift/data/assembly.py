@@ -48,47 +48,6 @@ class RowInfo:
     roles: np.ndarray | None = None
 
 
-def classes_of(labels: Categories, declared: Sequence[str]) -> RowTargets:
-    """Numbers the classes: the `declared` ones in their order, or else every label, sorted."""
-    if declared:
-        y, names = chosen(labels, declared, "data.classes")
-        if (y < 0).any():
-            raise DpshiftError(
-                f"{labels.place(int(y.argmin()))}, which is not among data.classes; correct or "
-                "remove the row, or add the class"
-            )
-        return RowTargets(y, names)
-    labels.refuse_missing(
-        "class", "fill it in, skip such rows with data.exclude, or list the value in data.classes"
-    )
-    labels.point_out_merges("list both in data.classes")
-    if len(labels.keys) < 2:
-        raise DpshiftError(f"{labels.place(0)}, as has every row; name a label with two classes")
-    if labels.counts.min() == 1:
-        raise DpshiftError(
-            f"{labels.place_of(int(labels.counts.argmin()))}, a class that no other row has; "
-            "correct or remove the row, list data.classes, or set data.task=regression"
-        )
-    return RowTargets(labels.codes, labels.names)
-
-
-def roles_of(column: Categories) -> np.ndarray:
-    """Reads a column of split names, or of 0, 1 and 2, as TRAIN, VALIDATION and TEST."""
-    # Without a 2, nothing says whether 1 marks training, validation or test rows.
-    numbered = {str(role): role for role in (TRAIN, VALIDATION, TEST) if "2" in column.keys}
-    known = ROLES | numbered
-    for code, key in enumerate(column.keys):
-        if key not in known:
-            raise DpshiftError(f"{column.place_of(code)}; write train, validation or test")
-    return np.array([known[key] for key in column.keys])[column.codes]
-
-
-def held_out(rng: np.random.Generator, owners: np.ndarray, share: float) -> np.ndarray:
-    """Marks all the rows of a random `share` of the owners. `owners` has an id for each row."""
-    names, index = np.unique(owners, return_inverse=True)
-    return (rng.permutation(len(names)) < share * len(names))[index]
-
-
 def assemble(
     name: str,
     source: object,
@@ -137,6 +96,58 @@ def assemble(
     )
 
 
+def classes_of(labels: Categories, declared: Sequence[str]) -> RowTargets:
+    """Numbers the classes: the `declared` ones in their order, or else every label, sorted."""
+    if declared:
+        y, names = chosen(labels, declared, "data.classes")
+        if (y < 0).any():
+            raise DpshiftError(
+                f"{labels.place(int(y.argmin()))}, which is not among data.classes; correct or "
+                "remove the row, or add the class"
+            )
+        return RowTargets(y, names)
+    labels.refuse_missing(
+        "class", "fill it in, skip such rows with data.exclude, or list the value in data.classes"
+    )
+    labels.point_out_merges("list both in data.classes")
+    if len(labels.keys) < 2:
+        raise DpshiftError(f"{labels.place(0)}, as has every row; name a label with two classes")
+    if labels.counts.min() == 1:
+        raise DpshiftError(
+            f"{labels.place_of(int(labels.counts.argmin()))}, a class that no other row has; "
+            "correct or remove the row, list data.classes, or set data.task=regression"
+        )
+    return RowTargets(labels.codes, labels.names)
+
+
+def roles_of(column: Categories) -> np.ndarray:
+    """Reads a column of split names, or of 0, 1 and 2, as TRAIN, VALIDATION and TEST."""
+    # Without a 2, nothing says whether 1 marks training, validation or test rows.
+    numbered = {str(role): role for role in (TRAIN, VALIDATION, TEST) if "2" in column.keys}
+    known = ROLES | numbered
+    for code, key in enumerate(column.keys):
+        if key not in known:
+            raise DpshiftError(f"{column.place_of(code)}; write train, validation or test")
+    return np.array([known[key] for key in column.keys])[column.codes]
+
+
+def chosen(
+    column: Categories, entries: Sequence[str], setting: str
+) -> tuple[np.ndarray, list[str]]:
+    """Calls `column.chosen(entries)`, and adds the file and the `setting` to its errors."""
+    try:
+        numbers, names = column.chosen(entries)
+    except DpshiftError as error:
+        raise DpshiftError(f"{column.place(0).partition(': ')[0]}: {setting}: {error}") from error
+    return numbers, names
+
+
+def held_out(rng: np.random.Generator, owners: np.ndarray, share: float) -> np.ndarray:
+    """Marks all the rows of a random `share` of the owners. `owners` has an id for each row."""
+    names, index = np.unique(owners, return_inverse=True)
+    return (rng.permutation(len(names)) < share * len(names))[index]
+
+
 def _standardised(source: object, y: np.ndarray, train: np.ndarray) -> np.ndarray:
     y = y.astype(np.float32) if y.dtype.itemsize == 2 and y.dtype.kind == "f" else y
     with np.errstate(over="ignore", invalid="ignore"):
@@ -149,17 +160,6 @@ def _standardised(source: object, y: np.ndarray, train: np.ndarray) -> np.ndarra
             "remove such rows, or scale the targets down"
         )
     return (y - mean) / deviation
-
-
-def chosen(
-    column: Categories, entries: Sequence[str], setting: str
-) -> tuple[np.ndarray, list[str]]:
-    """Calls `column.chosen(entries)`, and adds the file and the `setting` to its errors."""
-    try:
-        numbers, names = column.chosen(entries)
-    except DpshiftError as error:
-        raise DpshiftError(f"{column.place(0).partition(': ')[0]}: {setting}: {error}") from error
-    return numbers, names
 
 
 def _divided(

@@ -31,6 +31,8 @@ from dpshift.data.progress import ProgressLog
 from dpshift.storage.files import write_text
 
 FORMAT_VERSION = 1
+_MOST_TEMPORARY_BYTES = 16 * 2**30
+_RESIDENT_BYTES = 2**30  # more than this, and `temporary_rows` uses a file
 _FIX = "free some space, or set DPSHIFT_CACHE to another folder"
 
 # Yields the rows in blocks. It may note things in the dict, which is stored beside them.
@@ -47,10 +49,6 @@ def subfolder(kind: str) -> Path:
     except OSError as error:
         raise _unwritable(path, error) from error
     return path
-
-
-def _unwritable(path: Path, error: OSError) -> DpshiftError:
-    return DpshiftError(f"cannot write to the cache in {path} ({error.strerror}); {_FIX}")
 
 
 def cached_rows(
@@ -129,7 +127,8 @@ def _check_room(path: Path, source: object, size: int) -> None:
         )
 
 
-_MOST_TEMPORARY_BYTES = 16 * 2**30
+def _unwritable(path: Path, error: OSError) -> DpshiftError:
+    return DpshiftError(f"cannot write to the cache in {path} ({error.strerror}); {_FIX}")
 
 
 class TemporaryCache:
@@ -165,9 +164,6 @@ class TemporaryCache:
         self._file = tempfile.TemporaryFile(buffering=0, dir=folder)  # noqa: SIM115
         weakref.finalize(self, self._file.close)
         return self._file
-
-
-_RESIDENT_BYTES = 2**30  # more than this, and `temporary_rows` uses a file
 
 
 def temporary_rows(blocks: Iterator[np.ndarray], count: int) -> Inputs:

@@ -21,41 +21,15 @@ from dpshift.data.readers import files
 _LONGEST_HEADER = 10_000  # NumPy's own limit, which it applies only after reading
 
 
+INPUTS, LABELS, UNITS = "x", "y", "unit"
+
+
 class ArrayHeader(NamedTuple):
     """What a .npy file says of its array before the data."""
 
     shape: tuple[int, ...]
     is_fortran: bool
     dtype: np.dtype
-
-
-def _header(file: IO[bytes], source: object) -> ArrayHeader:
-    is_first = npy.read_magic(file) == (1, 0)
-    length = file.read(2 if is_first else 4)
-    text = io.BytesIO(length + file.read(min(int.from_bytes(length, "little"), _LONGEST_HEADER)))
-    header = ArrayHeader(
-        *(npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0)(text)
-    )
-    if min(header.shape, default=0) < 0:
-        raise ValueError(f"an array of shape {header.shape}")
-    if header.dtype.hasobject:
-        raise DpshiftError(
-            f"{source} holds Python objects, which could run code when read; save it as numbers, "
-            "or as text with .astype(str)"
-        )
-    limits.ROWS.check(source, math.prod(header.shape[:1]))
-    limits.ROW_VALUES.check(source, math.prod(header.shape[1:]), "has rows of")
-    return header
-
-
-def open_npy(path: Path) -> np.ndarray:
-    """Maps a .npy file into memory, read-only."""
-    with files.decoding(path), path.open("rb") as file:
-        shape, is_fortran, dtype = _header(file, path)
-        found, wanted = path.stat().st_size - file.tell(), math.prod(shape) * dtype.itemsize
-        if found < wanted:
-            raise files.damaged(path, f"it has {found:,} of its {wanted:,} bytes")
-        return np.memmap(path, dtype, "r", file.tell(), shape, "F" if is_fortran else "C")
 
 
 class NpzFile:
@@ -140,28 +114,14 @@ class NpzFile:
             _check_end(file)
 
 
-def _check_end(file: IO[bytes]) -> None:
-    """Reads to the end of a zip's member, which also checks its CRC."""
-    if file.read(1):
-        raise ValueError("an array goes on past its shape")
-
-
-def as_text(values: np.ndarray) -> np.ndarray:
-    """Converts labels or ids of any type to an array of strings."""
-    if values.dtype.kind == "S":  # as HDF5 gives; escapes keep different bytes apart
-        values = np.char.decode(values, "utf-8", "backslashreplace")
-    return values.astype(str).astype(object)
-
-
-def as_inputs(block: np.ndarray) -> np.ndarray:
-    """Converts rows for a model: uint8 stays pixels, with a channel axis; the rest is float32."""
-    if block.dtype != np.uint8:
-        with np.errstate(over="ignore"):  # the cache refuses what became infinite
-            return block.astype(np.float32)
-    return block[..., None] if block.ndim == 3 else block
-
-
-INPUTS, LABELS, UNITS = "x", "y", "unit"
+def open_npy(path: Path) -> np.ndarray:
+    """Maps a .npy file into memory, read-only."""
+    with files.decoding(path), path.open("rb") as file:
+        shape, is_fortran, dtype = _header(file, path)
+        found, wanted = path.stat().st_size - file.tell(), math.prod(shape) * dtype.itemsize
+        if found < wanted:
+            raise files.damaged(path, f"it has {found:,} of its {wanted:,} bytes")
+        return np.memmap(path, dtype, "r", file.tell(), shape, "F" if is_fortran else "C")
 
 
 def is_npz(path: Path) -> bool:
@@ -198,3 +158,43 @@ def read_inputs(path: Path, wanted: np.dtype | None = None) -> Inputs:
         return block
 
     return temporary_rows(map(converted, archive.blocks(INPUTS)), shape[0])
+
+
+def as_inputs(block: np.ndarray) -> np.ndarray:
+    """Converts rows for a model: uint8 stays pixels, with a channel axis; the rest is float32."""
+    if block.dtype != np.uint8:
+        with np.errstate(over="ignore"):  # the cache refuses what became infinite
+            return block.astype(np.float32)
+    return block[..., None] if block.ndim == 3 else block
+
+
+def as_text(values: np.ndarray) -> np.ndarray:
+    """Converts labels or ids of any type to an array of strings."""
+    if values.dtype.kind == "S":  # as HDF5 gives; escapes keep different bytes apart
+        values = np.char.decode(values, "utf-8", "backslashreplace")
+    return values.astype(str).astype(object)
+
+
+def _header(file: IO[bytes], source: object) -> ArrayHeader:
+    is_first = npy.read_magic(file) == (1, 0)
+    length = file.read(2 if is_first else 4)
+    text = io.BytesIO(length + file.read(min(int.from_bytes(length, "little"), _LONGEST_HEADER)))
+    header = ArrayHeader(
+        *(npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0)(text)
+    )
+    if min(header.shape, default=0) < 0:
+        raise ValueError(f"an array of shape {header.shape}")
+    if header.dtype.hasobject:
+        raise DpshiftError(
+            f"{source} holds Python objects, which could run code when read; save it as numbers, "
+            "or as text with .astype(str)"
+        )
+    limits.ROWS.check(source, math.prod(header.shape[:1]))
+    limits.ROW_VALUES.check(source, math.prod(header.shape[1:]), "has rows of")
+    return header
+
+
+def _check_end(file: IO[bytes]) -> None:
+    """Reads to the end of a zip's member, which also checks its CRC."""
+    if file.read(1):
+        raise ValueError("an array goes on past its shape")

@@ -22,48 +22,6 @@ from dpshift.data.readers.delimited import Dialect, Table, read_table
 from dpshift.data.readers.totals import refuse_totals
 
 
-def _read_arrow(path: Path) -> Any:
-    """Reads a Parquet file or folder as an Arrow table, after checking its size."""
-    from pyarrow import parquet  # slow to import
-
-    parts = parquet.ParquetDataset(path).files if path.is_dir() else [path]
-    footers = [parquet.read_metadata(part) for part in parts]
-    _check_footers(path, footers)
-    # Text is read as a dictionary, since a long cell that repeats is stored only once.
-    texts = [field.name for field in footers[0].schema.to_arrow_schema() if _is_text(field.type)]
-    if path.is_dir():
-        table = parquet.read_table(path, read_dictionary=texts)
-    else:
-        table = parquet.ParquetFile(path, read_dictionary=texts).read()
-    table.validate(full=True)  # Arrow trusts a dictionary's indices
-    limits.FILE_BYTES.check(path, sum(map(_text_bytes, table.columns)), "unpacks to")
-    return table
-
-
-def _check_footers(path: Path, footers: Sequence[Any]) -> None:
-    columns = max(footer.num_columns for footer in footers)
-    limits.COLUMNS.check(path, columns)
-    groups = [footer.row_group(i) for footer in footers for i in range(footer.num_row_groups)]
-    rows = sum(group.num_rows for group in groups)
-    limits.ROWS.check(path, rows)
-    limits.CELLS.check(path, rows * columns)
-    limits.FILE_BYTES.check(path, sum(group.total_byte_size for group in groups), "unpacks to")
-
-
-def _is_text(kind: Any) -> bool:
-    return str(kind).removeprefix("large_") in ("string", "binary")
-
-
-def _text_bytes(column: Any) -> int:
-    import pyarrow as pa
-    from pyarrow import compute
-
-    if not pa.types.is_dictionary(column.type) or not _is_text(column.type.value_type):
-        return 0
-    lengths = (compute.binary_length(c.dictionary).take(c.indices) for c in column.chunks)
-    return sum(compute.sum(part).as_py() or 0 for part in lengths)
-
-
 @dataclasses.dataclass(frozen=True, eq=False)
 class TypedTable(Table):
     """A table whose source says which columns are numbers. Its messages count rows, not lines.
@@ -210,14 +168,6 @@ class JoinedTables:
         return np.array([known[key] for key in column.keys])[column.codes]
 
 
-def _require(table: Table, names: Collection[str]) -> None:
-    if missing := [name for name in map(fold, names) if name not in table.columns]:
-        raise DpshiftError(
-            f"{table.path} has no column {missing[0]!r} (it has: {listing(list(table.columns))}); "
-            "correct the name or add the column"
-        )
-
-
 def is_parquet(path: Path) -> bool:
     """Returns whether this is a Parquet file, or a folder of them as Spark and pandas write."""
     if path.is_dir():
@@ -226,6 +176,24 @@ def is_parquet(path: Path) -> bool:
         )
     with path.open("rb") as file:
         return file.read(5) == b"PAR1\x15" or path.suffix.lower() in (".parquet", ".pq")
+
+
+def from_pandas(table: Any) -> JoinedTables:
+    """Converts a DataFrame, without its index."""
+    import pyarrow as pa  # slow to import
+
+    # Arrow refuses a column that mixes numbers and text.
+    mixed = {name: "string" for name, kind in table.dtypes.items() if kind == np.dtype(object)}
+    arrow = pa.Table.from_pandas(table.astype(mixed).rename(columns=str), preserve_index=False)
+    return JoinedTables([_from_arrow(Path("DataFrame"), arrow)])
+
+
+def _require(table: Table, names: Collection[str]) -> None:
+    if missing := [name for name in map(fold, names) if name not in table.columns]:
+        raise DpshiftError(
+            f"{table.path} has no column {missing[0]!r} (it has: {listing(list(table.columns))}); "
+            "correct the name or add the column"
+        )
 
 
 def _read(path: Path, wanted: Collection[str], dialect: Dialect) -> Table:
@@ -247,14 +215,46 @@ def _read_parquet(path: Path) -> TypedTable:
         return _from_arrow(path, _read_arrow(path))
 
 
-def from_pandas(table: Any) -> JoinedTables:
-    """Converts a DataFrame, without its index."""
-    import pyarrow as pa  # slow to import
+def _read_arrow(path: Path) -> Any:
+    """Reads a Parquet file or folder as an Arrow table, after checking its size."""
+    from pyarrow import parquet  # slow to import
 
-    # Arrow refuses a column that mixes numbers and text.
-    mixed = {name: "string" for name, kind in table.dtypes.items() if kind == np.dtype(object)}
-    arrow = pa.Table.from_pandas(table.astype(mixed).rename(columns=str), preserve_index=False)
-    return JoinedTables([_from_arrow(Path("DataFrame"), arrow)])
+    parts = parquet.ParquetDataset(path).files if path.is_dir() else [path]
+    footers = [parquet.read_metadata(part) for part in parts]
+    _check_footers(path, footers)
+    # Text is read as a dictionary, since a long cell that repeats is stored only once.
+    texts = [field.name for field in footers[0].schema.to_arrow_schema() if _is_text(field.type)]
+    if path.is_dir():
+        table = parquet.read_table(path, read_dictionary=texts)
+    else:
+        table = parquet.ParquetFile(path, read_dictionary=texts).read()
+    table.validate(full=True)  # Arrow trusts a dictionary's indices
+    limits.FILE_BYTES.check(path, sum(map(_text_bytes, table.columns)), "unpacks to")
+    return table
+
+
+def _check_footers(path: Path, footers: Sequence[Any]) -> None:
+    columns = max(footer.num_columns for footer in footers)
+    limits.COLUMNS.check(path, columns)
+    groups = [footer.row_group(i) for footer in footers for i in range(footer.num_row_groups)]
+    rows = sum(group.num_rows for group in groups)
+    limits.ROWS.check(path, rows)
+    limits.CELLS.check(path, rows * columns)
+    limits.FILE_BYTES.check(path, sum(group.total_byte_size for group in groups), "unpacks to")
+
+
+def _is_text(kind: Any) -> bool:
+    return str(kind).removeprefix("large_") in ("string", "binary")
+
+
+def _text_bytes(column: Any) -> int:
+    import pyarrow as pa
+    from pyarrow import compute
+
+    if not pa.types.is_dictionary(column.type) or not _is_text(column.type.value_type):
+        return 0
+    lengths = (compute.binary_length(c.dictionary).take(c.indices) for c in column.chunks)
+    return sum(compute.sum(part).as_py() or 0 for part in lengths)
 
 
 def _from_arrow(path: Path, table: Any) -> TypedTable:

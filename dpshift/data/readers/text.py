@@ -10,52 +10,6 @@ from dpshift import limits
 from dpshift.checks import DpshiftError
 from dpshift.data.readers.files import read_blocks
 
-
-def check_encoding(name: str) -> None:
-    """Refuses a name that is not one of Python's text encodings."""
-    try:
-        b"a".decode(name, "replace")
-    except (LookupError, ValueError) as error:
-        raise DpshiftError(f"unknown encoding {name!r}; give one such as cp1251 or gbk") from error
-
-
-def wide_encoding(start: bytes) -> str | None:
-    """Returns the name of UTF-16 or UTF-32 if a file's first bytes show it, or else None.
-
-    Such a file has to be decoded before its lines can be found.
-    """
-    name = json.detect_encoding(start[:4])
-    return None if name.startswith("utf-8") else name
-
-
-def is_unicode(raw: bytes) -> bool:
-    """Returns whether a whole file is in UTF-8, UTF-16 or UTF-32."""
-    return bool(wide_encoding(raw)) or raw.decode(errors="ignore").encode() == raw
-
-
-def decoded_lines(raw: bytes, encoding: str | None = None) -> list[str]:
-    """Splits bytes into lines of text, without their ends.
-
-    Each line is decoded alone, so no row changes how another is read. With no `encoding`, a line is
-    UTF-8 if it can be, and else Windows-1252.
-    """
-    lines: list[str] = []
-    try:
-        encoding = encoding or wide_encoding(raw)
-        if encoding and b"\r\n".decode(encoding, "replace") != "\r\n":
-            raw, encoding = raw.decode(encoding).encode(), "utf-8"
-        # Bytes split only at CR and LF; text would also split at U+0085 and U+2028.
-        for line in raw.splitlines():
-            text = line.decode(encoding) if encoding else ftfy.guess_bytes(line)[0]
-            lines.append(text.removeprefix("\ufeff"))
-    except UnicodeError as error:
-        raise DpshiftError(
-            f"it is not {encoding or 'text'} from line {len(lines) + 1} on; name its encoding with "
-            "--encoding, or save it as UTF-8"
-        ) from error
-    return lines
-
-
 _OTHER_FORMATS = {
     b"PK\x03\x04": "an Excel workbook or a zip archive",
     b"\xd0\xcf\x11\xe0": "an Excel workbook",
@@ -88,6 +42,51 @@ def read_lines(path: Path, named: str | None, usual: str | None = None) -> list[
     if not any(map(str.strip, lines)):
         raise DpshiftError(f"{path} is empty; export the table again")
     return lines
+
+
+def decoded_lines(raw: bytes, encoding: str | None = None) -> list[str]:
+    """Splits bytes into lines of text, without their ends.
+
+    Each line is decoded alone, so no row changes how another is read. With no `encoding`, a line is
+    UTF-8 if it can be, and else Windows-1252.
+    """
+    lines: list[str] = []
+    try:
+        encoding = encoding or wide_encoding(raw)
+        if encoding and b"\r\n".decode(encoding, "replace") != "\r\n":
+            raw, encoding = raw.decode(encoding).encode(), "utf-8"
+        # Bytes split only at CR and LF; text would also split at U+0085 and U+2028.
+        for line in raw.splitlines():
+            text = line.decode(encoding) if encoding else ftfy.guess_bytes(line)[0]
+            lines.append(text.removeprefix("\ufeff"))
+    except UnicodeError as error:
+        raise DpshiftError(
+            f"it is not {encoding or 'text'} from line {len(lines) + 1} on; name its encoding with "
+            "--encoding, or save it as UTF-8"
+        ) from error
+    return lines
+
+
+def check_encoding(name: str) -> None:
+    """Refuses a name that is not one of Python's text encodings."""
+    try:
+        b"a".decode(name, "replace")
+    except (LookupError, ValueError) as error:
+        raise DpshiftError(f"unknown encoding {name!r}; give one such as cp1251 or gbk") from error
+
+
+def wide_encoding(start: bytes) -> str | None:
+    """Returns the name of UTF-16 or UTF-32 if a file's first bytes show it, or else None.
+
+    Such a file has to be decoded before its lines can be found.
+    """
+    name = json.detect_encoding(start[:4])
+    return None if name.startswith("utf-8") else name
+
+
+def is_unicode(raw: bytes) -> bool:
+    """Returns whether a whole file is in UTF-8, UTF-16 or UTF-32."""
+    return bool(wide_encoding(raw)) or raw.decode(errors="ignore").encode() == raw
 
 
 def _checked_blocks(path: Path) -> Iterator[bytes]:
