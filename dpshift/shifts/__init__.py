@@ -1,4 +1,7 @@
-"""Pure functions that shift inputs, labels or subpopulations."""
+"""Pure functions that shift inputs, labels or subpopulations.
+
+Every shift has five severities, and every shift of images takes uint8 NHWC batches.
+"""
 
 from typing import Any
 
@@ -11,14 +14,17 @@ SEVERITIES = (1, 2, 3, 4, 5)
 
 
 def check_severity(severity: Any) -> int:
+    """Returns `severity` as an integer, or raises an error if it is not from 1 to 5."""
     return checks.integer("severity", severity, at_least=SEVERITIES[0], at_most=SEVERITIES[-1])
 
 
 def is_images(x: Any) -> bool:
+    """Returns whether `x` is a uint8 NHWC batch."""
     return x.ndim == 4 and x.dtype == np.uint8
 
 
 def check_images(images: Any) -> None:
+    """Raises an error unless `images` is a uint8 NHWC batch."""
     if not is_images(images):
         raise DpshiftError(
             "this shift needs uint8 images shaped (n, height, width, channels), not "

@@ -8,13 +8,19 @@ from dpshift.shifts import SEVERITIES
 
 
 class Imbalance(NamedTuple):
-    """The rows of one draw, and the total variation of its class shares from the original ones."""
+    """One imbalanced test set.
+
+    Attributes:
+      rows: the numbers of the kept rows.
+      distance: the total variation between its class shares and the original ones.
+    """
 
     rows: np.ndarray
     distance: float
 
 
 def draw_imbalance(rng: np.random.Generator, labels: np.ndarray) -> Imbalance:
+    """Keeps a uniformly random 10-100% of each class's rows."""
     classes, counts = np.unique(labels, return_counts=True)
     kept = np.ceil(rng.uniform(0.1, 1, len(classes)) * counts).astype(int)
     rows = [
@@ -28,7 +34,10 @@ def draw_imbalance(rng: np.random.Generator, labels: np.ndarray) -> Imbalance:
 def imbalances_by_severity(
     rng: np.random.Generator, labels: np.ndarray, draws: int
 ) -> dict[int, list[Imbalance]]:
-    """Ranks 5 * `draws` draws by distance. Severity 1 is the nearest fifth, 5 the farthest."""
+    """Returns `draws` imbalanced sets for each severity.
+
+    All are drawn alike and ranked by distance. Severity 1 gets the nearest fifth, 5 the farthest.
+    """
     ranked = [draw_imbalance(rng, labels) for _ in range(len(SEVERITIES) * draws)]
     ranked.sort(key=lambda draw: draw.distance)
     return {s: ranked[(s - 1) * draws : s * draws] for s in SEVERITIES}

@@ -108,7 +108,7 @@ def test_three_string_classes_with_confidence_that_matches_accuracy(method):
     assert model.ledger_.mu == pytest.approx(gaussian_mu(2, 1e-5))
 
 
-def test_the_poster_s_method_keeps_its_projection_and_takes_sparse_rows_and_persons():
+def test_the_paper_s_method_keeps_its_projection_and_takes_sparse_rows_and_persons():
     rng = np.random.default_rng(0)
     y = rng.integers(2, size=120)
     x = rng.normal(size=(120, 700)) / 100 + np.eye(700)[0] * (2 * y[:, None] - 1)

@@ -8,9 +8,10 @@ from sklearn.metrics import roc_auc_score
 
 import dpshift
 from dpshift.data.dataset import Split
+from dpshift.margin.model import LinearModel
 from dpshift.report import sections
 from dpshift.studies import config, store
-from dpshift.studies.margin import baselines, comparison, planted
+from dpshift.studies.margin import baselines, comparison, learners, planted
 from dpshift.studies.margin.baselines import BaselineSetting, TrainedGrid
 from dpshift.studies.plan import prepare
 from dpshift.studies.results import Results
@@ -57,16 +58,20 @@ def test_one_setting_serves_all_seeds_and_the_edge_s_gain_is_recorded():
     settings = [BaselineSetting("a", {}), BaselineSetting("b", {}, is_edge=True)]
 
     def grid(*right):
-        return TrainedGrid(settings, 1.0 * (np.arange(4) < np.array(right)[:, None]))
+        return TrainedGrid(
+            settings, LinearModel.of_hyperplanes(np.arange(4) < np.array(right)[:, None])
+        )
 
-    rows = comparison.tuned_on_test({0: grid(4, 3), 1: grid(0, 3)}, test, [comparison.accuracy])
+    rows = comparison.tuned_on_test({0: grid(4, 3), 1: grid(0, 3)}, test, ["accuracy"])
     assert [(row["group"], row["value"]) for row in rows] == [("b", 0.75), ("b", 0.75), ("b", 0.25)]
 
 
 def test_auc_counts_ties_as_scikit_learn_does():
     rng = np.random.default_rng(0)
     scores, y = rng.integers(0, 4, (2, 50)), rng.integers(0, 2, 50)
-    np.testing.assert_allclose(comparison.auc(scores, y), [roc_auc_score(y, s) for s in scores])
+    np.testing.assert_allclose(
+        [learners.measure("auc", s, y) for s in scores], [roc_auc_score(y, s) for s in scores]
+    )
 
 
 def test_an_average_needs_every_task():
@@ -85,7 +90,7 @@ def test_an_average_needs_every_task():
     results = Results(store.as_table(rows), record | {"runs_done": 1, "runs_planned": 2})
     assert list(summary(results).Average[:3]) == ["75.0 ± 7.1", "not run", "70.0 ± 0.0"]
     leads = sections.describe(results).tables[0].rows
-    assert leads[:2] == [("Poster", "not run"), ("DP-SGD *", "+5.00, ahead on 1 of 2")]
+    assert leads[:2] == [("Paper", "not run"), ("DP-SGD *", "+5.00, ahead on 1 of 2")]
 
 
 def test_planted_error_falls_as_the_margin_grows():

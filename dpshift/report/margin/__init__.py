@@ -1,4 +1,4 @@
-"""What a report says about each experiment of the margin study."""
+"""What a report shows of the margin study: a table and figures for each experiment."""
 
 import math
 
@@ -10,23 +10,74 @@ from dpshift.report.margin import comparison
 from dpshift.report.parts import Parts, ReportTable, epsilon_text, privacy_cells, terms
 from dpshift.studies.results import Results
 
-_PLANTED_METHODS = {"default": "Default", "paper": "Poster"}
+_ACCURACY_METHODS = {"default": "Default method", "adaptive_margin": "Paper's method"}
+_REFERENCES = {"svm": "Linear SVM", "majority": "Majority class"}
+_MARGIN_NOTE = (
+    "A margin is the chosen setting, on its method's own scale; it does not measure the data."
+)
+_PLANTED_METHODS = {"default": "Default", "paper": "Paper"}
 _SPLITS = ("test", "train")
 _RATE_NOTE = (
     "The stated rate is 1 / (n margin^2 min(epsilon, 1)) + outliers / (n margin), at most 1. Its "
     "constants and log factors are dropped, so it is no bound on these errors: compare shapes."
 )
+_OUTLIERS_NOTES = (
+    "Each margin is attained on the kept rows by a separator that was found, so it is a lower "
+    'bound on the best; "none found" does not prove that none exists. None of this is private.',
+    "Few rows in many dimensions can be separated whatever their labels, so a margin means "
+    "something only where it exceeds the shuffled labels'. Test accuracy is the separator's, on "
+    "all test rows.",
+)
 
 
-def _planted_curve(runs: pd.DataFrame, method: str, split: str) -> dict[float, Estimate]:
-    rows = runs[runs.method == method]
-    return {
-        value: margin_estimate(point, split, "error")
-        for value, point in rows.groupby(rows.group.astype(float))
-    }
+def title(results: Results) -> str:
+    """Returns the report's title."""
+    template, record = _EXPERIMENTS[_experiment(results)][0], results.record
+    return template.format(name=record["data"]["name"], model=record["model"])
+
+
+def warnings(results: Results) -> list[str]:
+    """Returns the warnings that only this study has."""
+    return comparison.warnings(results) if _experiment(results) == "comparison" else []
+
+
+def parts(results: Results) -> Parts:
+    """Returns the experiment's summary table, figures and further tables."""
+    return _EXPERIMENTS[_experiment(results)][1](results)
+
+
+def _experiment(results: Results) -> str:
+    """Returns the experiment's name. A folder without the setting holds "accuracy"."""
+    return results.record["config"].get("margin", {}).get("experiment", "accuracy")
+
+
+def _accuracy_parts(results: Results) -> Parts:
+    """Both methods' accuracy against epsilon, beside the references."""
+
+    def accuracies(runs: pd.DataFrame) -> list[str]:
+        return [margin_estimate(runs, split).text() for split in ("train", "test")]
+
+    table, rows, references = results.table, [], {}
+    curves: dict[str, dict[float, Estimate]] = {}
+    for method, name in _ACCURACY_METHODS.items():
+        for epsilon, runs in table[table.method == method].groupby("epsilon"):
+            margin = runs.value[runs.metric == "margin"].quantile(0.5, interpolation="lower")
+            rows.append((name, *privacy_cells(runs), *accuracies(runs), f"{margin:.2g}"))
+            curves.setdefault(name, {})[epsilon] = margin_estimate(runs, "test")
+    for method, name in _REFERENCES.items():
+        runs = table[table.method == method]
+        rows.append((name, epsilon_text(math.inf), "", *accuracies(runs), ""))
+        references[f"{name}, not private"] = margin_estimate(runs, "test").mean
+    header = ("Method", "Epsilon", "TV", "Train", "Test", "Median margin")
+    summary = ReportTable("Accuracy", header, rows, (_MARGIN_NOTE, *terms(table, "margin search")))
+    if not curves:
+        return Parts(summary, {}, [])
+    figure = figures.against_epsilon("Test accuracy", curves, references)
+    return Parts(summary, {"Test accuracy against epsilon": figure}, [])
 
 
 def _planted_parts(results: Results) -> Parts:
+    """Error on planted data along each sweep, beside the paper's stated rate."""
     table, rows, plots = results.table, [], {}
     for sweep, runs in table.groupby("scenario", sort=False):
         rate = {
@@ -61,29 +112,16 @@ def _planted_parts(results: Results) -> Parts:
     )
 
 
-_OUTLIERS_NOTES = (
-    "Each margin is attained on the kept rows by a separator that was found, so it is a lower "
-    'bound on the best; "none found" does not prove that none exists. None of this is private.',
-    "Few rows in many dimensions can be separated whatever their labels, so a margin means "
-    "something only where it exceeds the shuffled labels'. Test accuracy is the separator's, on "
-    "all test rows.",
-)
-
-
-def _outliers_curve(runs: pd.DataFrame, method: str, metric: str) -> dict[float, Estimate]:
-    rows = runs[(runs.method == method) & (runs.metric == metric)]
-    return {int(k): Estimate.of(v) for k, v in rows.value.groupby(rows.group.astype(int))}
-
-
-def _margin_text(margin: Estimate | None) -> str:
-    if margin is None:
-        return "n/a"
-    if margin.mean == 0:
-        return "none found"
-    return f"{margin.mean:#.2g}" + (f" ± {margin.std:.1g}" if margin.seeds > 1 else "")
+def _planted_curve(runs: pd.DataFrame, method: str, split: str) -> dict[float, Estimate]:
+    rows = runs[runs.method == method]
+    return {
+        value: margin_estimate(point, split, "error")
+        for value, point in rows.groupby(rows.group.astype(float))
+    }
 
 
 def _outliers_parts(results: Results) -> Parts:
+    """Margin against the number of outliers removed, for true and shuffled labels."""
     rows: list[tuple[str, ...]] = []
     curves, sizes = {}, []
     for pair, runs in results.table.groupby("scenario", sort=False):
@@ -113,34 +151,17 @@ def _outliers_parts(results: Results) -> Parts:
     return Parts(ReportTable(caption, header, rows, _OUTLIERS_NOTES), plots, [])
 
 
-_ACCURACY_METHODS = {"default": "Default method", "adaptive_margin": "Poster's method"}
-_REFERENCES = {"svm": "Linear SVM", "majority": "Majority class"}
-_MARGIN_NOTE = (
-    "A margin is the chosen setting, on its method's own scale; it does not measure the data."
-)
+def _outliers_curve(runs: pd.DataFrame, method: str, metric: str) -> dict[float, Estimate]:
+    rows = runs[(runs.method == method) & (runs.metric == metric)]
+    return {int(k): Estimate.of(v) for k, v in rows.value.groupby(rows.group.astype(int))}
 
 
-def _accuracy_parts(results: Results) -> Parts:
-    def accuracies(runs: pd.DataFrame) -> list[str]:
-        return [margin_estimate(runs, split).text() for split in ("train", "test")]
-
-    table, rows, references = results.table, [], {}
-    curves: dict[str, dict[float, Estimate]] = {}
-    for method, name in _ACCURACY_METHODS.items():
-        for epsilon, runs in table[table.method == method].groupby("epsilon"):
-            margin = runs.value[runs.metric == "margin"].quantile(0.5, interpolation="lower")
-            rows.append((name, *privacy_cells(runs), *accuracies(runs), f"{margin:.2g}"))
-            curves.setdefault(name, {})[epsilon] = margin_estimate(runs, "test")
-    for method, name in _REFERENCES.items():
-        runs = table[table.method == method]
-        rows.append((name, epsilon_text(math.inf), "", *accuracies(runs), ""))
-        references[f"{name}, not private"] = margin_estimate(runs, "test").mean
-    header = ("Method", "Epsilon", "TV", "Train", "Test", "Median margin")
-    summary = ReportTable("Accuracy", header, rows, (_MARGIN_NOTE, *terms(table, "margin search")))
-    if not curves:
-        return Parts(summary, {}, [])
-    figure = figures.against_epsilon("Test accuracy", curves, references)
-    return Parts(summary, {"Test accuracy against epsilon": figure}, [])
+def _margin_text(margin: Estimate | None) -> str:
+    if margin is None:
+        return "n/a"
+    if margin.mean == 0:
+        return "none found"
+    return f"{margin.mean:#.2g}" + (f" ± {margin.std:.1g}" if margin.seeds > 1 else "")
 
 
 _EXPERIMENTS = {
@@ -149,22 +170,3 @@ _EXPERIMENTS = {
     "planted": ("Adaptive margin on planted data", _planted_parts),
     "comparison": ("Private linear classifiers compared", comparison.parts),
 }
-
-
-def _experiment(results: Results) -> str:
-    """Folders that are older than the setting hold the only experiment there was."""
-    return results.record["config"].get("margin", {}).get("experiment", "accuracy")
-
-
-def title(results: Results) -> str:
-    template, record = _EXPERIMENTS[_experiment(results)][0], results.record
-    return template.format(name=record["data"]["name"], model=record["model"])
-
-
-def warnings(results: Results) -> list[str]:
-    """Those that only this study has."""
-    return comparison.warnings(results) if _experiment(results) == "comparison" else []
-
-
-def parts(results: Results) -> Parts:
-    return _EXPERIMENTS[_experiment(results)][1](results)

@@ -1,4 +1,4 @@
-"""The comparison of private linear classifiers: one table, and what stands behind it."""
+"""The report of the comparison experiment: its table of accuracies, and the details behind it."""
 
 import math
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ from dpshift.studies.results import Results
 
 _PRIVATE = {
     "default": "Default",
-    "paper": "Poster",
+    "paper": "Paper",
     "dp_sgd": "DP-SGD *",
     "known_margin": "Known margin *",
     "surrogate_loss": "Surrogate loss *",
@@ -37,13 +37,13 @@ _NOTES = (
 )
 _PEER = "diffprivlib's guarantee is a stronger one: delta is 0, and a neighbour replaces a row."
 _BOUNDS = ReportTable(
-    "Bounds on population error, as the poster states them",
+    "Bounds on population error, as Wang, Zhu and Wang state them",
     ("Source", "Separable data", "Added otherwise", "Polynomial time", "Run above as"),
     [
         ("NUZ20", "1 / (n g² e)", "no bound", "yes", "Known margin"),
         ("BMS22 3.1", "1 / (n g² e)", "R + sqrt(R (1 / (n g)² + 1 / n))", "no", "not run"),
         ("BMS22 3.2", "1 / (g sqrt(n e))", "L", "yes", "Surrogate loss"),
-        ("The poster", "1 / (n g² e)", "outliers / (n g)", "yes", "Poster"),
+        ("Wang, Zhu and Wang", "1 / (n g² e)", "outliers / (n g)", "yes", "Paper"),
     ],
     (
         "g is the margin and e is epsilon; log factors are dropped. R is the least share of rows "
@@ -58,6 +58,7 @@ def _lacks_peer(results: Results) -> bool:
 
 
 def warnings(results: Results) -> list[str]:
+    """Returns a warning if diffprivlib was listed but could not run."""
     reason = "diffprivlib was not run: margin.comparison.diffprivlib_python names no Python."
     return [reason] if _lacks_peer(results) else []
 
@@ -88,6 +89,7 @@ def _percent(estimate: Estimate) -> str:
 
 
 def parts(results: Results) -> Parts:
+    """Returns the table of accuracies, the figure of their averages, and the further tables."""
     table, tasks = results.table, results.record["config"]["margin"]["comparison"]["tasks"]
     rare = list(table.scenario[table.metric == "auc"].unique())
     rows, references = [], {}
@@ -117,6 +119,7 @@ def parts(results: Results) -> Parts:
 
 
 def _leads(results: Results, tasks: list[str]) -> ReportTable:
+    """The default method's lead over each other private method."""
     means = {
         (method, epsilon): _by_seed(runs, tasks).mean(skipna=False)
         for epsilon, method, runs in _lines(results)
@@ -140,6 +143,7 @@ def _leads(results: Results, tasks: list[str]) -> ReportTable:
 
 
 def _sizes(table: pd.DataFrame) -> ReportTable:
+    """Each task's rows and features."""
     rows = []
     for task, runs in table.groupby("scenario", sort=False):
         train, test = (runs[runs.metric == metric].iloc[0] for metric in ("features", "accuracy"))
@@ -150,6 +154,7 @@ def _sizes(table: pd.DataFrame) -> ReportTable:
 
 
 def _settings(table: pd.DataFrame) -> ReportTable:
+    """The setting that tuning on the test rows chose for each baseline."""
     rows: list[tuple[str, ...]] = [
         (
             _TASKS[row.scenario],

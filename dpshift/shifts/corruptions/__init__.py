@@ -1,7 +1,7 @@
 """The 19 corruptions of CIFAR-10-C (Hendrycks and Dietterich, 2019), for any images.
 
-Each takes a key, float NHWC images in [0, 1] and a level, which is the severity less one. The
-level is traced, so that a corruption compiles once for all five.
+A corruption is a function of a key, float NHWC images in [0, 1] and a level, which is the severity
+less one. The level is traced, so that a corruption compiles once for all five.
 """
 
 import functools
@@ -37,12 +37,38 @@ CORRUPTIONS: dict[str, Callable[[jax.Array, jax.Array, jax.Array], jax.Array]] =
     "pixelate": digital.pixelate,
     "jpeg_compression": digital.jpeg,
 }
-# The published one pastes photographs.
+# These differ from the benchmark's, whose frost is pasted from photographs.
 APPROXIMATED = ("frost",)
 
 
 def corrupt(key: jax.Array, images: ArrayLike, name: str, severity: int | jax.Array) -> jax.Array:
-    """Corrupts uint8 NHWC images at a severity from 1 to 5. Under `jit`, `name` is static."""
+    """Applies one of CIFAR-10-C's corruptions to a batch of images.
+
+    Each image gets its own random draws, and its result depends on no other image's pixels.
+
+    Args:
+      key: draws the corruption's randomness.
+      images: (n, height, width, channels) uint8 pixels. Unless there are three channels, each is
+        taken as a grey image.
+      name: gaussian_noise, shot_noise, impulse_noise, speckle_noise, gaussian_blur, defocus_blur,
+        glass_blur, motion_blur, zoom_blur, snow, frost, fog, spatter, brightness, contrast,
+        saturate, elastic_transform, pixelate or jpeg_compression. It is static under `jit`.
+      severity: from 1 to 5. It may be traced.
+
+    Returns:
+      uint8 images of the same shape.
+
+    Raises:
+      DpshiftError: if the name or severity is unknown, or the images are not a uint8 batch.
+
+    Example:
+      >>> import jax
+      >>> import numpy as np
+      >>> import dpshift
+      >>> grey = np.full((2, 8, 8, 3), 100, np.uint8)
+      >>> dpshift.corrupt(jax.random.key(0), grey, "brightness", 4)[0, 0, 0].tolist()
+      [151, 151, 151]
+    """
     checks.one_of("corruption", name, CORRUPTIONS)
     check_images(images)
     if not isinstance(severity, jax.core.Tracer):

@@ -13,6 +13,7 @@ _LAST_ZOOM = (6, 11, 15, 20, 25)  # in hundredths above 1
 
 
 def gaussian(key: jax.Array, x: jax.Array, level: jax.Array) -> jax.Array:
+    """Blurs with a Gaussian kernel."""
     return ops.gaussian_filter(x, pick(level, 0.4, 0.6, 0.7, 0.8, 1.0))
 
 
@@ -25,11 +26,13 @@ def _soft_disc(radius: float, stddev: float) -> np.ndarray:
 
 
 def defocus(key: jax.Array, x: jax.Array, level: jax.Array) -> jax.Array:
+    """Blurs with a disc, as a lens that is out of focus does."""
     discs = ((0.3, 0.4), (0.4, 0.5), (0.5, 0.6), (1, 0.2), (1.5, 0.1))
     return ops.correlate(x, pick(level, *(_soft_disc(*disc) for disc in discs)), "reflect")
 
 
 def glass(key: jax.Array, x: jax.Array, level: jax.Array) -> jax.Array:
+    """Blurs, replaces pixels by random neighbours, and blurs again, as frosted glass does."""
     stddev, passes = pick(level, (0.05, 1), (0.25, 1), (0.4, 1), (0.25, 2), (0.4, 2))
     n, height, width, _ = x.shape
     rows, columns = np.indices((height, width))
@@ -43,12 +46,14 @@ def glass(key: jax.Array, x: jax.Array, level: jax.Array) -> jax.Array:
 
 
 def motion(key: jax.Array, x: jax.Array, level: jax.Array) -> jax.Array:
+    """Smears each image in a random direction."""
     radius, stddev = pick(level, (6, 1), (6, 1.5), (6, 2), (8, 2), (9, 2.5))
     degrees = draws.uniform(key, (len(x),), -45, 45)
     return ops.smear(x, degrees, radius, stddev, longest=18)
 
 
 def zoom(key: jax.Array, x: jax.Array, level: jax.Array) -> jax.Array:
+    """Averages each image with its own zooms about the centre."""
     factors = 1 + np.arange(_LAST_ZOOM[-1] + 1) / 100
     down, across = (
         jnp.array([ops.zoom_matrix(side, factor) for factor in factors]) for side in x.shape[1:3]

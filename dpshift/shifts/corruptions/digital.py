@@ -1,4 +1,4 @@
-"""Changes of colour, shape and resolution."""
+"""Changes of colour, shape and resolution, and JPEG compression."""
 
 import functools
 import io
@@ -14,24 +14,32 @@ from dpshift.shifts.corruptions.ops import LUMA, is_rgb, luma, pick, to_bytes
 
 _FIELD_WIDTHS = (0, 0.2, 0.06, 0.04, 0.03)  # as shares of the image's shorter side
 _PIXELS_OF_32 = (30, 28, 27, 24, 20)
+_QUALITIES = (80, 65, 58, 50, 40)
+_DCT = fft.dct(np.eye(8), axis=0, norm="ortho")
+_BLOCK_DCT = np.kron(_DCT, _DCT).astype(np.float32)
+_RED_SPAN, _BLUE_SPAN = 2 * (1 - LUMA[0]), 2 * (1 - LUMA[2])
 
 
 def contrast(key: jax.Array, x: jax.Array, level: jax.Array) -> jax.Array:
+    """Moves each value towards its channel's mean."""
     mean = x.mean(axis=(1, 2), keepdims=True)
     return mean + pick(level, 0.75, 0.5, 0.4, 0.3, 0.15) * (x - mean)
 
 
 def _value(x: jax.Array) -> jax.Array:
+    """HSV's value: the largest of the colour channels."""
     return jnp.maximum(jnp.maximum(x[..., :1], x[..., 1:2]), x[..., 2:]) if is_rgb(x) else x
 
 
 def brightness(key: jax.Array, x: jax.Array, level: jax.Array) -> jax.Array:
+    """Raises the value in HSV."""
     # Raising HSV's value at fixed hue and saturation scales all channels alike.
     value, lift = _value(x), pick(level, 0.05, 0.1, 0.15, 0.2, 0.3)
     return jnp.minimum(value + lift, 1) * jnp.where(value > 0, x / value, 1)
 
 
 def saturate(key: jax.Array, x: jax.Array, level: jax.Array) -> jax.Array:
+    """Changes the saturation in HSV: down at the first two levels, and up from the third."""
     if not is_rgb(x):
         return luma(saturate(key, jnp.stack([x, x, x], axis=-1), level))[..., 0]
     factor, lift = pick(level, (0.3, 0), (0.1, 0), (1.5, 0), (2, 0.1), (2.5, 0.2))
@@ -44,6 +52,7 @@ def saturate(key: jax.Array, x: jax.Array, level: jax.Array) -> jax.Array:
 
 
 def elastic(key: jax.Array, x: jax.Array, level: jax.Array) -> jax.Array:
+    """Warps each image by a random affine map, and then by a smooth random displacement."""
     n, height, width, _ = x.shape
     side = min(height, width)
     push, pull = side * pick(level, (0, 0.08), (0.05, 0.07), (0.08, 0.06), (0.1, 0.05), (0.1, 0.03))
@@ -103,6 +112,8 @@ def _box_resize(before: int, after: int) -> np.ndarray:
 
 
 def pixelate(key: jax.Array, x: jax.Array, level: jax.Array) -> jax.Array:
+    """Shrinks each image and enlarges it again, with Pillow's box filter."""
+
     def there_and_back(length: int) -> jax.Array:
         sizes = [max(length * pixels // 32, 1) for pixels in _PIXELS_OF_32]
         return pick(
@@ -118,13 +129,8 @@ def pixelate(key: jax.Array, x: jax.Array, level: jax.Array) -> jax.Array:
     return ops.from_planes(jnp.floor(planes + 0.501), len(x)) / 255
 
 
-_QUALITIES = (80, 65, 58, 50, 40)
-_DCT = fft.dct(np.eye(8), axis=0, norm="ortho")
-_BLOCK_DCT = np.kron(_DCT, _DCT).astype(np.float32)
-_RED_SPAN, _BLUE_SPAN = 2 * (1 - LUMA[0]), 2 * (1 - LUMA[2])
-
-
 def jpeg(key: jax.Array, x: jax.Array, level: jax.Array) -> jax.Array:
+    """Encodes and decodes JPEG as Pillow does, less the entropy coding, which loses nothing."""
     luma_steps, chroma_steps = pick(level, *map(_quantisation_steps, _QUALITIES))
     x = to_bytes(x)
     if not is_rgb(x):

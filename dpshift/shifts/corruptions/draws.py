@@ -21,6 +21,7 @@ def _mixed(x: jax.Array) -> jax.Array:
 
 
 def bits(key: jax.Array, shape: Shape, use: int = 0) -> jax.Array:
+    """Returns random uint32 words."""
     state, words = jnp.uint32(use + 1), jnp.arange(math.prod(shape), dtype=jnp.uint32)
     for word in jax.random.key_data(key):
         state = _mixed(state) ^ word
@@ -31,14 +32,16 @@ def bits(key: jax.Array, shape: Shape, use: int = 0) -> jax.Array:
 
 
 def uniform(key: jax.Array, shape: Shape, low: float, high: float, use: int = 0) -> jax.Array:
-    """Never `low` or `high` itself."""
+    """Returns uniform floats strictly between `low` and `high`."""
     share = ((bits(key, shape, use) >> 9).astype(jnp.int32).astype(jnp.float32) + 0.5) / 2**23
     return low + (high - low) * share
 
 
 def normal(key: jax.Array, shape: Shape) -> jax.Array:
+    """Returns standard normal floats."""
     return math.sqrt(2) * jax.lax.erf_inv(uniform(key, shape, -1, 1))
 
 
 def integers(key: jax.Array, shape: Shape, power_of_two: int) -> jax.Array:
+    """Returns uniform integers from 0 to below `power_of_two`."""
     return (bits(key, shape) % power_of_two).astype(jnp.int32)

@@ -14,23 +14,26 @@ _PHOTONS = (500, 250, 100, 75, 50)
 
 
 def gaussian(key: jax.Array, x: jax.Array, level: jax.Array) -> jax.Array:
+    """Adds Gaussian noise."""
     stddev = pick(level, 0.04, 0.06, 0.08, 0.09, 0.10)
     return x + stddev * draws.normal(key, x.shape)
 
 
 def speckle(key: jax.Array, x: jax.Array, level: jax.Array) -> jax.Array:
+    """Adds Gaussian noise in proportion to each value."""
     stddev = pick(level, 0.06, 0.10, 0.12, 0.16, 0.20)
     return x * (1 + stddev * draws.normal(key, x.shape))
 
 
 def impulse(key: jax.Array, x: jax.Array, level: jax.Array) -> jax.Array:
+    """Sets a random share of the values to 0 or 1: salt-and-pepper noise."""
     share = pick(level, 0.01, 0.02, 0.03, 0.05, 0.07)
     u = draws.uniform(key, x.shape, 0, 1)
     return jnp.where(u < share, u < share / 2, x)
 
 
 def shot(key: jax.Array, x: jax.Array, level: jax.Array) -> jax.Array:
-    """A Poisson draw. Input and output have 256 values each, so one table look-up makes it."""
+    """Replaces each value by a Poisson count of photons, drawn by one look-up in an alias table."""
     thresholds, aliases = (pick(level, *table).ravel() for table in _shot_tables())
     bits = draws.bits(key, x.shape)
     slot, u = (bits & 255).astype(jnp.int32), (bits >> 8).astype(jnp.float32) / 2**24

@@ -1,4 +1,7 @@
-"""Spatial operations on NHWC batches, written as shifts and gathers, which a CPU runs fastest."""
+"""What the corruptions share: constants by level, colour, and spatial filters on NHWC batches.
+
+The filters are written as shifts and gathers, which a CPU runs fastest.
+"""
 
 import functools
 import math
@@ -10,13 +13,45 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+LUMA = (0.299, 0.587, 0.114)
+
+
+def pick(level: jax.Array, *by_level: Any) -> jax.Array:
+    """Returns the one of five constants that belongs to a traced `level`."""
+    return jnp.asarray(by_level, jnp.float32)[level]
+
+
+def to_bytes(x: jax.Array) -> jax.Array:
+    """Turns [0, 1] into whole numbers from 0 to 255, as floats.
+
+    It truncates, as the benchmark does, after a small nudge that absorbs round-off.
+    """
+    return jnp.floor(jnp.clip(x, 0, 1) * 255 + 1e-3)
+
+
+def is_rgb(x: jax.Array) -> bool:
+    """Returns whether the images have three channels."""
+    return x.shape[-1] == 3
+
+
+def luma(x: jax.Array) -> jax.Array:
+    """Returns the grey version of RGB images. Other images are grey already."""
+    return (x * jnp.array(LUMA, jnp.float32)).sum(axis=-1, keepdims=True) if is_rgb(x) else x
+
+
+def colour_for(x: jax.Array, rgb: Any) -> jax.Array:
+    """Returns the colour `rgb` for RGB images, and its grey for others."""
+    rgb = jnp.asarray(rgb, jnp.float32)
+    return rgb if is_rgb(x) else luma(rgb)
+
 
 def total(terms: Iterable[jax.Array]) -> jax.Array:
+    """Adds up arrays, without stacking them first."""
     return functools.reduce(operator.add, terms)
 
 
 def neighbours(x: jax.Array, reach: tuple[int, int], mode: str) -> dict[tuple[int, int], jax.Array]:
-    """The images moved by each (down, right) offset within reach. `mode` is `np.pad`'s."""
+    """Returns the images moved by each (down, right) offset in reach. `mode` is `np.pad`'s."""
     (_, height, width, _), (tall, wide) = x.shape, reach
     padded = jnp.pad(x, ((0, 0), (tall, tall), (wide, wide), (0, 0)), mode)
     # XLA would otherwise compute each value of `x` again for every offset that reads it.
@@ -28,13 +63,17 @@ def neighbours(x: jax.Array, reach: tuple[int, int], mode: str) -> dict[tuple[in
 
 
 def correlate(x: jax.Array, kernel: Any, mode: str) -> jax.Array:
+    """Filters each channel with a small 2-D kernel. `mode` is `np.pad`'s."""
     tall, wide = (side // 2 for side in kernel.shape)
     moved = neighbours(x, (tall, wide), mode)
     return total(kernel[i + tall, j + wide] * part for (i, j), part in moved.items())
 
 
 def gaussian_filter(x: jax.Array, stddev: jax.Array, widest: float = 1.0) -> jax.Array:
-    """Cut at four deviations, with edges replicated. `widest` bounds `stddev`."""
+    """Blurs with a Gaussian that is cut at four deviations, with edges replicated.
+
+    `stddev` may be traced, and must be at most `widest`.
+    """
     reach = int(4 * widest + 0.5)
     offsets = np.arange(-reach, reach + 1, dtype=np.float32)
     taps = jnp.exp(-0.5 * (offsets / stddev) ** 2) * (np.abs(offsets) <= 4 * stddev + 0.5)
@@ -43,7 +82,7 @@ def gaussian_filter(x: jax.Array, stddev: jax.Array, widest: float = 1.0) -> jax
 
 
 def take_pixels(x: jax.Array, rows: Any, columns: Any) -> jax.Array:
-    """Each image at its own places, which must lie within it."""
+    """Gathers each image's pixels at its own `rows` and `columns`, which must lie within it."""
     n, height, width, channels = x.shape
     places = (jnp.arange(n)[:, None, None] * height + rows) * width + columns
     return x.reshape(-1, channels).at[places].get(mode="promise_in_bounds")
@@ -72,7 +111,7 @@ def smear(x: jax.Array, degrees: jax.Array, radius: Any, stddev: Any, longest: i
 
 
 def zoom_matrix(side: int, factor: float) -> np.ndarray:
-    """Crops the centre, enlarges it bilinearly by `factor`, and crops the centre again."""
+    """Returns the matrix that zooms one axis about its centre, bilinearly and at the same size."""
     crop = math.ceil(side / factor)
     enlarged = round(crop * factor)
     kept = np.arange(side) + (enlarged - side) // 2
@@ -80,46 +119,22 @@ def zoom_matrix(side: int, factor: float) -> np.ndarray:
     return np.maximum(1 - np.abs(places[:, None] - np.arange(side)), 0).astype(np.float32)
 
 
-def to_planes(x: jax.Array) -> jax.Array:
-    """(height, n * channels, width), where either axis can be mixed by one matrix product."""
-    return x.transpose(1, 0, 3, 2).reshape(x.shape[1], -1, x.shape[2])
-
-
-def from_planes(planes: jax.Array, n: int) -> jax.Array:
-    return planes.reshape(len(planes), n, -1, planes.shape[-1]).transpose(1, 0, 3, 2)
-
-
-def mix_planes(planes: jax.Array, down: jax.Array, across: jax.Array) -> jax.Array:
-    mixed = jnp.tensordot(down, planes, 1, precision="highest")
-    return jnp.tensordot(mixed, across.T, 1, precision="highest")
-
-
 def mix(x: jax.Array, down: jax.Array, across: jax.Array) -> jax.Array:
     """Applies one matrix along the height and another along the width."""
     return from_planes(mix_planes(to_planes(x), down, across), len(x))
 
 
-LUMA = (0.299, 0.587, 0.114)
+def to_planes(x: jax.Array) -> jax.Array:
+    """Rearranges to (height, n * channels, width), where one product can mix either axis."""
+    return x.transpose(1, 0, 3, 2).reshape(x.shape[1], -1, x.shape[2])
 
 
-def pick(level: jax.Array, *by_level: Any) -> jax.Array:
-    return jnp.asarray(by_level, jnp.float32)[level]
+def from_planes(planes: jax.Array, n: int) -> jax.Array:
+    """Undoes `to_planes` for a batch of `n` images."""
+    return planes.reshape(len(planes), n, -1, planes.shape[-1]).transpose(1, 0, 3, 2)
 
 
-def to_bytes(x: jax.Array) -> jax.Array:
-    """Whole numbers from 0 to 255. The benchmark truncates; the nudge absorbs round-off."""
-    return jnp.floor(jnp.clip(x, 0, 1) * 255 + 1e-3)
-
-
-def is_rgb(x: jax.Array) -> bool:
-    return x.shape[-1] == 3
-
-
-def luma(x: jax.Array) -> jax.Array:
-    """Where there are not three channels, each is a grey image of its own."""
-    return (x * jnp.array(LUMA, jnp.float32)).sum(axis=-1, keepdims=True) if is_rgb(x) else x
-
-
-def colour_for(x: jax.Array, rgb: Any) -> jax.Array:
-    rgb = jnp.asarray(rgb, jnp.float32)
-    return rgb if is_rgb(x) else luma(rgb)
+def mix_planes(planes: jax.Array, down: jax.Array, across: jax.Array) -> jax.Array:
+    """`mix`, for images that `to_planes` has rearranged."""
+    mixed = jnp.tensordot(down, planes, 1, precision="highest")
+    return jnp.tensordot(mixed, across.T, 1, precision="highest")

@@ -1,4 +1,4 @@
-"""Snow, frost and fog."""
+"""Snow, frost, fog, and drops of water or mud."""
 
 import functools
 from collections.abc import Callable
@@ -14,9 +14,16 @@ from dpshift.shifts.corruptions.ops import colour_for, luma, pick, to_bytes
 _SNOW_ZOOMS = (1, 1, 1.75, 2.25, 1.25)
 _PANE = 256
 _THIN_ICE, _THICK_ICE = (0.20, 0.33, 0.42), (0.93, 0.96, 0.99)
+_WATER, _MUD = np.array([175, 238, 238]) / 255, np.array([63, 42, 20]) / 255
+_SOBEL = np.outer([1, 2, 1], [-1, 0, 1])
+_EMBOSS = np.array([[-2, -1, 0], [-1, 1, 1], [0, 1, 2]])
+_FARTHEST = 20
+# The usual 5x5 stand-in for Euclidean distance, by the squared length of a step.
+_STEP_COSTS = {1: 1.0, 2: 1.4, 5: 2.1969}
 
 
 def snow(key: jax.Array, x: jax.Array, level: jax.Array) -> jax.Array:
+    """Whitens each image, and adds streaked flakes."""
     mean, spread, threshold, radius, stddev, kept = pick(
         level,
         (0.1, 0.2, 0.6, 8, 3, 0.95),
@@ -39,6 +46,7 @@ def snow(key: jax.Array, x: jax.Array, level: jax.Array) -> jax.Array:
 
 
 def frost(key: jax.Array, x: jax.Array, level: jax.Array) -> jax.Array:
+    """Blends in a random part of a generated pane of ice."""
     kept, added = pick(level, (1, 0.2), (1, 0.3), (0.9, 0.4), (0.85, 0.4), (0.75, 0.45))
     _, height, width, _ = x.shape
     top, left = draws.integers(key, (2, len(x), 1, 1), _PANE)
@@ -72,6 +80,7 @@ def _frosted_pane() -> np.ndarray:
 
 
 def fog(key: jax.Array, x: jax.Array, level: jax.Array) -> jax.Array:
+    """Adds a random plasma fractal."""
     density, decay = pick(level, (0.2, 3), (0.5, 3), (0.75, 2.5), (1, 2), (1.5, 1.75))
     n, height, width, _ = x.shape
     plasma = _plasma(key, n, max((max(height, width) - 1).bit_length(), 1), decay)
@@ -97,15 +106,8 @@ def _plasma(key: jax.Array, n: int, rounds: int, decay: jax.Array) -> jax.Array:
     return (grid / grid.max(axis=(0, 1))).transpose(2, 0, 1)
 
 
-_WATER, _MUD = np.array([175, 238, 238]) / 255, np.array([63, 42, 20]) / 255
-_SOBEL = np.outer([1, 2, 1], [-1, 0, 1])
-_EMBOSS = np.array([[-2, -1, 0], [-1, 1, 1], [0, 1, 2]])
-_FARTHEST = 20
-# The usual 5x5 stand-in for Euclidean distance, by the squared length of a step.
-_STEP_COSTS = {1: 1.0, 2: 1.4, 5: 2.1969}
-
-
 def spatter(key: jax.Array, x: jax.Array, level: jax.Array) -> jax.Array:
+    """Adds drops of water at severities 1 to 3, and of mud at 4 and 5."""
     mean, spread, stddev, threshold, strength = pick(
         level,
         (0.62, 0.1, 0.7, 0.7, 0.5),

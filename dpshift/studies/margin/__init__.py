@@ -1,4 +1,8 @@
-"""The margin study: the adaptive-margin classifier, and the poster's experiments."""
+"""The margin study: four experiments on the adaptive-margin classifier.
+
+`margin.experiment` picks `accuracy`, `comparison`, `planted` or `outliers`. Each is a module with a
+`plan` that checks its settings and lists its runs.
+"""
 
 from collections.abc import Sequence
 
@@ -28,6 +32,7 @@ DEFAULTS = {
 def plan_margin_study(
     folds: Sequence[Dataset], config: ConfigDict, own: CustomParts
 ) -> PlannedStudy:
+    """Plans an experiment that reads the config's dataset, of which it uses the first fold."""
     featuriser = PretrainedInputs.of(config)
     planned = _ON_A_DATASET[_checked(config, own)](featuriser.dataset(folds[0]), config)
     about = " ".join(filter(None, [planned.about, folds[0].about, featuriser.about]))
@@ -35,7 +40,7 @@ def plan_margin_study(
 
 
 def plan_on_own_data(config: ConfigDict, own: CustomParts) -> PlannedStudy | None:
-    """The plan of an experiment that brings its data; None if it reads the config's dataset."""
+    """Plans an experiment that brings its own data. Returns None for the other kind."""
     experiment = _checked(config, own)
     if experiment not in _ON_OWN_DATA:
         return None
@@ -47,6 +52,7 @@ def plan_on_own_data(config: ConfigDict, own: CustomParts) -> PlannedStudy | Non
 
 
 def _checked(config: ConfigDict, own: CustomParts) -> str:
+    """Checks the settings that all experiments share, and returns the experiment's name."""
     if given := own.given():
         raise DpshiftError(f"the margin study takes no {next(iter(given))}; leave it out")
     settings = config.margin

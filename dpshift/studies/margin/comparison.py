@@ -16,7 +16,6 @@ from dpshift.margin.goal import RARE
 from dpshift.studies.base import PlannedRun, PlannedStudy, Row, key_for, rng_for
 from dpshift.studies.margin import baselines, learners, peer, tasks
 from dpshift.studies.margin.baselines import BaselineSetting, TrainedGrid
-from dpshift.studies.metrics import aucs
 
 _TUNED = {
     "dp_sgd": baselines.dp_sgd,
@@ -41,6 +40,7 @@ ABOUT = (
 
 
 def plan(config: ConfigDict) -> PlannedStudy:
+    """Plans a run for each task, method and epsilon."""
     settings, about = config.margin.comparison, ABOUT
     methods = [checks.one_of("method", method, METHODS) for method in settings.methods]
     for name in settings.tasks:
@@ -83,7 +83,7 @@ def _run(
     config: ConfigDict,
     on_share: Callable[[float], None],
 ) -> list[Row]:
-    """All seeds, since a baseline's setting is chosen by their mean."""
+    """Runs all seeds together, since a baseline's setting is chosen by their mean."""
     train, seeds = task.train, list(config.seeds)
     if method in _REFERENCES:
         seeds, grids = [None], [_REFERENCES[method](train)]
@@ -108,33 +108,20 @@ def _grid(task: Dataset, method: str, epsilon: float, seed: int, config: ConfigD
         return _TUNED[method](key, task.train, epsilon, config)
     if np.count_nonzero(x) < 0.02 * x.size:
         x = sparse.csr_array(x)
-    fitted = learners.fit(key, method, x, task.train.y, epsilon, config)
+    model, _ = learners.fit(key, method, x, task.train.y, epsilon, config)
     setting = BaselineSetting("", learners.guarantee(method, epsilon, config))
-    return TrainedGrid([setting], fitted.weights[None], fitted.intercept)
+    return TrainedGrid([setting], model)
 
 
-def accuracy(scores: np.ndarray, y: np.ndarray) -> np.ndarray:
-    """Of each row of (settings, rows) scores."""
-    return np.mean((scores > 0) == y, axis=1)
-
-
-def auc(scores: np.ndarray, y: np.ndarray) -> np.ndarray:
-    """Results store a metric under its function's name."""
-    return aucs(scores, y)
-
-
-Metric = Callable[[np.ndarray, np.ndarray], np.ndarray]
-
-
-def _metrics(train: Split) -> list[Metric]:
-    """On a rare class, accuracy hides whether anything was learnt."""
-    return [accuracy] if RARE <= train.y.mean() <= 1 - RARE else [accuracy, auc]
+def _metrics(train: Split) -> list[str]:
+    """Adds AUC for a rare class, where accuracy hides whether anything was learnt."""
+    return ["accuracy"] if RARE <= train.y.mean() <= 1 - RARE else ["accuracy", "auc"]
 
 
 def tuned_on_test(
-    grids: dict[int | None, TrainedGrid], test: Split, metrics: list[Metric]
+    grids: dict[int | None, TrainedGrid], test: Split, metrics: list[str]
 ) -> list[Row]:
-    """Each seed's result at the one setting with the best mean, chosen anew for each metric.
+    """Returns each seed's result at the setting with the best mean, chosen anew for each metric.
 
     `METRIC_edge_gain` is what that mean would lose without the grid's edges. Near zero, it shows
     that the grid was wide enough.
@@ -142,21 +129,21 @@ def tuned_on_test(
     settings, rows = next(iter(grids.values())).settings, []
     inside = np.array([not setting.is_edge for setting in settings])
     for metric in metrics:
-        values = np.array(
+        values = np.array(  # (seeds, settings)
             [
-                metric(grid.weights @ test.x.T + np.reshape(grid.intercepts, (-1, 1)), test.y)
+                [learners.measure(metric, s, test.y) for s in grid.models.scores(test.x).T]
                 for grid in grids.values()
             ]
         )
         means = values.mean(axis=0)
-        best, name = means.argmax(), metric.__name__
+        best = means.argmax()
         shared = settings[best].guarantee | {"split": "test", "count": len(test)}
         shared |= {"group": settings[best].text}
         rows += [
-            shared | {"seed": seed, "metric": name, "value": value}
+            shared | {"seed": seed, "metric": metric, "value": value}
             for seed, value in zip(grids, values[:, best], strict=True)
         ]
         if len(settings) > 1:
             gain = means[best] - means[inside].max() if inside.any() else np.nan
-            rows.append(shared | {"metric": f"{name}_edge_gain", "value": gain})
+            rows.append(shared | {"metric": f"{metric}_edge_gain", "value": gain})
     return rows

@@ -1,4 +1,7 @@
-"""diffprivlib's logistic regression. It needs an older scikit-learn, so it runs in a process."""
+"""diffprivlib's logistic regression, as a baseline.
+
+It needs an older scikit-learn than dpshift does, so it runs in another Python that the user names.
+"""
 
 import subprocess
 import tempfile
@@ -8,6 +11,7 @@ import numpy as np
 
 from dpshift.checks import DpshiftError
 from dpshift.data.dataset import Split
+from dpshift.margin.model import LinearModel
 from dpshift.studies.margin.baselines import BaselineSetting, TrainedGrid
 
 SETTING = "margin.comparison.diffprivlib_python"
@@ -34,6 +38,31 @@ np.save(sys.argv[2], [[fit(c, seed) for c in job["cs"].tolist()] for seed in job
 """
 
 
+def diffprivlib(seeds: list[int], train: Split, epsilon: float, python: str) -> list[TrainedGrid]:
+    """Fits every value of C in `python`, and returns a grid for each seed."""
+    with tempfile.TemporaryDirectory(prefix="dpshift-") as folder:
+        job, answer = Path(folder, "job.npz"), Path(folder, "weights.npy")
+        np.savez(job, x=train.x, y=train.y, epsilon=epsilon, cs=_CS, seeds=seeds)
+        _run(python, _FIT, job, answer)
+        fits = np.load(answer)
+    guarantee = {
+        "epsilon": epsilon,
+        "delta": 0.0,
+        "unit": "one row",
+        "relation": "replace-one",
+        "accountant": "objective perturbation",
+    }
+    settings = [BaselineSetting(f"C {c:g}", guarantee, c in (_CS[0], _CS[-1])) for c in _CS]
+    return [
+        TrainedGrid(settings, LinearModel.of_hyperplanes(fit[:, :-1], fit[:, -1])) for fit in fits
+    ]
+
+
+def versions(python: str) -> str:
+    """Returns the versions that `python` has, after checking that it can fit a model."""
+    return _run(python, _CHECK)
+
+
 def _run(python: str, program: str, *arguments: Path) -> str:
     # -I keeps this environment's packages out of that one.
     command = [str(Path(python).expanduser()), "-I", "-c", program, *map(str, arguments)]
@@ -50,26 +79,3 @@ def _run(python: str, program: str, *arguments: Path) -> str:
             "scikit-learn 1.7.2 and a SciPy below 1.18"
         )
     return done.stdout.strip()
-
-
-def versions(python: str) -> str:
-    """Also checks that it can fit a model."""
-    return _run(python, _CHECK)
-
-
-def diffprivlib(seeds: list[int], train: Split, epsilon: float, python: str) -> list[TrainedGrid]:
-    """A grid for each seed."""
-    with tempfile.TemporaryDirectory(prefix="dpshift-") as folder:
-        job, answer = Path(folder, "job.npz"), Path(folder, "weights.npy")
-        np.savez(job, x=train.x, y=train.y, epsilon=epsilon, cs=_CS, seeds=seeds)
-        _run(python, _FIT, job, answer)
-        fits = np.load(answer)
-    guarantee = {
-        "epsilon": epsilon,
-        "delta": 0.0,
-        "unit": "one row",
-        "relation": "replace-one",
-        "accountant": "objective perturbation",
-    }
-    settings = [BaselineSetting(f"C {c:g}", guarantee, c in (_CS[0], _CS[-1])) for c in _CS]
-    return [TrainedGrid(settings, fit[:, :-1], fit[:, -1]) for fit in fits]

@@ -16,6 +16,11 @@ from dpshift.studies.margin import learners
 
 
 class Point(NamedTuple):
+    """One size of planted problem.
+
+    Its `repr` seeds the data and the noise, so renaming the class or a field changes the results.
+    """
+
     examples: int
     epsilon: float
     margin: float
@@ -44,12 +49,13 @@ _TEST_ROWS = 20_000
 
 
 def stated_rate(point: Point) -> float:
-    """The poster's bound on training and test error, without its constants and log factors."""
+    """Returns the error bound of Wang, Zhu and Wang, without its constants and log factors."""
     n, epsilon, margin, outliers, _ = point
     return min(1, 1 / (n * margin**2 * min(epsilon, 1)) + outliers / (n * margin))
 
 
 def plan(config: ConfigDict) -> PlannedStudy:
+    """Plans a run for each value of each sweep."""
     settings, data = config.margin.planted, config.data
     if data.dir or data.train_examples:
         raise DpshiftError(
@@ -94,12 +100,13 @@ def _checked(point: Point, config: ConfigDict) -> Point:
     except DpshiftError as error:
         raise DpshiftError(
             f"{point.examples:,} planted rows in {point.dimension:,} dimensions are too many for "
-            "the poster's projections; lower either"
+            "the paper's projections; lower either"
         ) from error
     return point
 
 
 def _measure(config: ConfigDict, point: Point, seed: int) -> list[Row]:
+    """Draws one seed's data, and returns both methods' errors on it."""
     n, epsilon, margin, outliers, dim = point
     sizes = {"train": n, "test": config.data.test_examples or _TEST_ROWS}
     splits = {
@@ -109,15 +116,13 @@ def _measure(config: ConfigDict, point: Point, seed: int) -> list[Row]:
     train, rows = splits["train"], []
     for method in learners.ADAPTIVE:
         key = key_for(seed, "planted", method, point)
-        fitted = learners.fit(key, method, train.x, train.y, epsilon, config)
+        model, chosen = learners.fit(key, method, train.x, train.y, epsilon, config)
         run = learners.guarantee(method, epsilon, config) | {"method": method, "seed": seed}
-        rows += [
-            run | {"split": "train", "metric": m, "value": v} for m, v in fitted.chosen.items()
-        ]
+        rows += [run | {"split": "train", "metric": m, "value": v} for m, v in chosen.items()]
         rows += [
             run
             | {"split": role, "metric": "error", "count": sizes[role]}
-            | {"value": 1 - fitted.accuracy(split.x, split.y)}
+            | {"value": 1 - learners.measure("accuracy", model.scores(split.x), split.y)}
             for role, split in splits.items()
         ]
     return rows

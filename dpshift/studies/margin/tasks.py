@@ -1,4 +1,4 @@
-"""Two-class tasks on rows of unit length."""
+"""The two-class tasks of the margin study, as rows of unit length."""
 
 import dataclasses
 from collections.abc import Callable
@@ -18,7 +18,11 @@ from dpshift.training.network import as_inputs
 
 
 def unit_rows(x: Inputs, *, constant: bool = True) -> np.ndarray:
-    """Unit rows, with a constant column that stands in for an intercept."""
+    """Flattens each row and scales it to length 1, without reading any other row.
+
+    A uint8 image first loses its own mean. `constant` adds a column that stands in for an
+    intercept.
+    """
     flat = np.asarray(as_inputs(np.asarray(x)), np.float32).reshape(len(x), -1)
     if x.dtype == np.uint8:
         flat = flat - flat.mean(axis=1, keepdims=True)
@@ -28,19 +32,22 @@ def unit_rows(x: Inputs, *, constant: bool = True) -> np.ndarray:
 
 
 def two_classes(dataset: Dataset, classes: tuple[int, ...], setting: str) -> Dataset:
-    """Those two classes, or with none given the lower half against the upper."""
+    """Returns the task of two `classes`, or with none given the lower half against the upper.
+
+    `setting` names the config's entry in errors.
+    """
     if dataset.is_regression:
         raise DpshiftError(f"{dataset} has no classes to separate; use another study")
     if len(classes) not in (0, 2):
         raise DpshiftError(f"{setting} takes two class numbers, such as 3,8, not {classes}")
     for number in classes:
         checks.integer(setting, number, at_least=0, at_most=len(dataset.class_names) - 1)
-    return _with_both(
+    return _require_both_classes(
         dataset.two_classes(classes[:1], classes[1:]) if classes else dataset.halves()
     )
 
 
-def _with_both(task: Dataset) -> Dataset:
+def _require_both_classes(task: Dataset) -> Dataset:
     if len(np.unique(task.train.y)) < 2:
         raise DpshiftError("the training rows hold only one of the two classes; use more of them")
     return task
@@ -65,7 +72,7 @@ _TABLES = ("adult", "diabetes")
 
 
 def load_task(name: str, data: ConfigDict) -> Dataset:
-    """One of the comparison's tasks, as features. It does not depend on which others are run."""
+    """Loads one of `TASKS` as unit rows. They do not depend on which other tasks are run."""
     folder = Path(data.dir).expanduser() if data.dir else None
     task = TASKS[name](folder, rng_for(data.seed, name, "split"))
 
@@ -75,4 +82,4 @@ def load_task(name: str, data: ConfigDict) -> Dataset:
 
     train = prepared(task.train, "training rows", data.train_examples)
     test = prepared(task.test, "test rows", data.test_examples)
-    return _with_both(dataclasses.replace(task, train=train, test=test))
+    return _require_both_classes(dataclasses.replace(task, train=train, test=test))
