@@ -3,10 +3,15 @@
 from typing import NamedTuple
 
 
-class Entry(NamedTuple):
-    """`builder` names a function of no arguments in this package, which returns a `Target`.
+class CatalogueEntry(NamedTuple):
+    """One mechanism's line in the catalogue.
 
-    The counts are trials a side. The quick form leaves out an entry with no `quick_trials`.
+    Attributes:
+      builder: a function of no arguments that returns its `AuditTarget`, by its dotted name under
+        `dpshift.audit`.
+      about: its line in `dpshift audit --help`.
+      trials: the default number of trials on each neighbour.
+      quick_trials: that under `--quick`, which leaves the mechanism out if this is 0.
     """
 
     builder: str
@@ -16,27 +21,51 @@ class Entry(NamedTuple):
 
     @property
     def is_slow(self) -> bool:
-        """Each of its trials is a whole fit from Python, or a step on many rows."""
+        """Whether each trial is costly: a whole fit from Python, or a step on many rows."""
         return self.trials < 10_000
 
 
 _SGD = (100_000, 10_000)
 
 MECHANISMS = {
-    "gaussian": Entry("sgd.targets.gaussian", "one full-batch step of DP-SGD", 10**6, 100_000),
-    "one-pass": Entry("sgd.targets.one_pass", "PrivateStep with one-pass clipping", *_SGD),
-    "chunked": Entry("sgd.targets.chunked", "the same in chunks smaller than a batch", *_SGD),
-    "sharded": Entry("sgd.targets.sharded", "the same with a batch over two devices", *_SGD),
-    "stacked": Entry("sgd.targets.stacked", "the stack of runs under train_stacked", *_SGD),
-    "streamed": Entry("sgd.targets.streamed", "the same with rows read chunk by chunk", *_SGD),
-    "bfloat16": Entry("sgd.targets.bfloat16", "the same with the model in half precision", *_SGD),
-    "dp-is-sgd": Entry("sgd.targets.balanced", "the same with small groups drawn more", *_SGD),
-    "persons": Entry("sgd.targets.persons", "the same with a person as the unit", *_SGD),
-    "reused-key": Entry("sgd.targets.reused_key", "two runs given one secret key", 10_000, 1024),
-    "low-bits": Entry("sgd.targets.low_bits", "the last bits, in float32 and float64", *_SGD),
-    "many-rows": Entry("sgd.targets.many_rows", "a person with 12,000 rows among 2,048", 2000, 512),
-    "margin": Entry("margin.default", "the classifier's default method", 200, 25),
-    "margin-paper": Entry("margin.paper", "the poster's method", 2000, 50),
-    "featurizer": Entry("tables.featurizer", "the private quantiles of a table", 2000, 200),
-    "table": Entry("tables.whole_fit", "all of `dpshift fit`: quantiles and classifier", 150),
+    "gaussian": CatalogueEntry(
+        "sgd.targets.gaussian", "one full-batch step of DP-SGD", 10**6, 100_000
+    ),
+    "one-pass": CatalogueEntry("sgd.targets.one_pass", "PrivateStep with one-pass clipping", *_SGD),
+    "chunked": CatalogueEntry(
+        "sgd.targets.chunked", "the same in chunks smaller than a batch", *_SGD
+    ),
+    "sharded": CatalogueEntry(
+        "sgd.targets.sharded", "the same with a batch over two devices", *_SGD
+    ),
+    "stacked": CatalogueEntry(
+        "sgd.targets.stacked", "the stack of runs under train_stacked", *_SGD
+    ),
+    "streamed": CatalogueEntry(
+        "sgd.targets.streamed", "the same with rows read chunk by chunk", *_SGD
+    ),
+    "bfloat16": CatalogueEntry(
+        "sgd.targets.bfloat16", "the same with the model in half precision", *_SGD
+    ),
+    "dp-is-sgd": CatalogueEntry(
+        "sgd.targets.balanced", "the same with small groups drawn more", *_SGD
+    ),
+    "persons": CatalogueEntry("sgd.targets.persons", "the same with a person as the unit", *_SGD),
+    "reused-key": CatalogueEntry(
+        "sgd.targets.reused_key", "two runs given one secret key", 10_000, 1024
+    ),
+    "low-bits": CatalogueEntry(
+        "sgd.targets.low_bits", "the last bits, in float32 and float64", *_SGD
+    ),
+    "many-rows": CatalogueEntry(
+        "sgd.targets.many_rows", "a person with 12,000 rows among 2,048", 2000, 512
+    ),
+    "margin": CatalogueEntry("margin.default", "the classifier's default method", 200, 25),
+    "margin-paper": CatalogueEntry("margin.paper", "the classifier's published method", 2000, 50),
+    "featurizer": CatalogueEntry(
+        "tables.featurizer", "the private quantiles of a table", 2000, 200
+    ),
+    "table": CatalogueEntry(
+        "tables.whole_fit", "all of `dpshift fit`: quantiles and classifier", 150
+    ),
 }

@@ -1,4 +1,9 @@
-"""One mechanism's audit: choose the rules on some trials, and score them on others."""
+"""From an attack's scores to lower confidence bounds on epsilon and mu.
+
+An attack and a threshold are chosen on some trials, and scored on separate ones, so that the choice
+cannot inflate the bound. The bounds assume only that a neighbour's trials are independent and
+identically distributed.
+"""
 
 import itertools
 from collections.abc import Callable
@@ -11,89 +16,9 @@ from scipy import special
 from dpshift.audit.report import AuditBound, Finding
 from dpshift.audit.target import AuditTarget, Claim, Game, Scores
 
-_RANKS = 150  # thresholds in each tail of each side
-
-
-class Rule(NamedTuple):
-    """The event that `sign` times an attack's score exceeds `threshold`.
-
-    `points_to_canary` says on which neighbour it should be the likelier.
-    """
-
-    attack: str
-    sign: int
-    threshold: float
-    points_to_canary: bool
-
-    def counts(self, canary: Scores, blank: Scores) -> tuple[int, int]:
-        """How often it happened where it should be likelier, and how often on the other side."""
-        often, seldom = (
-            int(np.sum(self.sign * _tamed(side[self.attack]) > self.threshold))
-            for side in ((canary, blank) if self.points_to_canary else (blank, canary))
-        )
-        return often, seldom
-
-
-def best_rule(canary: Scores, blank: Scores, risk: float, delta: float | None) -> Rule:
-    """The rule with the highest bound on these trials; of equals, the first attack's."""
-    # Far in a tail, the best of many counts is mostly luck; a stricter risk discounts it. Where
-    # that leaves nothing, a faint signal may still show in the more numerous scored trials.
-    for doubt in (risk**2, risk, risk**0.5):
-        merit, rule = _best_at(canary, blank, doubt, delta)
-        if merit > 0:
-            break
-    return rule
-
-
-def _best_at(canary: Scores, blank: Scores, risk: float, delta: float | None) -> tuple[float, Rule]:
-    found = []
-    for attack, sign in itertools.product(canary, (1, -1)):
-        sides = [np.sort(sign * _tamed(side[attack])) for side in (canary, blank)]
-        thresholds, trials = _thresholds(sides), len(sides[0])
-        counts = [trials - np.searchsorted(side, thresholds, "right") for side in sides]
-        for points_to_canary, (often, seldom) in ((True, counts), (False, counts[::-1])):
-            merits = lower_bound(often, seldom, trials, risk, delta)
-            rule = Rule(attack, sign, float(thresholds[merits.argmax()]), points_to_canary)
-            found.append((merits.max(), rule))
-    return max(found, key=lambda pair: pair[0])
-
-
-def _tamed(scores: np.ndarray) -> np.ndarray:
-    """The same order, with NaN highest, on a scale where a midpoint is not lost to one outlier."""
-    return np.arcsinh(np.nan_to_num(scores.astype(np.float64), nan=np.finfo(np.float64).max))
-
-
-def _thresholds(sides: list[np.ndarray]) -> np.ndarray:
-    """Midway between scores, and closer together in the upper tail of each sorted side."""
-    values = np.unique(np.concatenate(sides))
-    ranks = np.geomspace(1, len(sides[0]), _RANKS).round().astype(int)
-    places = np.unique(np.searchsorted(values, [side[-ranks] for side in sides]))
-    return (values[places] + values[np.minimum(places + 1, len(values) - 1)]) / 2
-
-
-_TINY = 1e-300
-
-
-def least_rate(hits: Any, trials: int, risk: float) -> np.ndarray:
-    """Clopper and Pearson's bound: the true rate is lower with probability at most `risk`."""
-    rate = special.betaincinv(np.maximum(hits, 1), trials - np.asarray(hits) + 1, risk)
-    return np.where(hits, rate, 0)
-
-
-def lower_bound(often: Any, seldom: Any, trials: int, risk: float, delta: float | None) -> Any:
-    """Of epsilon at `delta`, or of mu without one. It is too high with probability at most `risk`.
-
-    The event happened `often` times on one neighbour and `seldom` times on the other, in `trials`
-    on each. The result is negative where the counts show nothing.
-    """
-    high = least_rate(often, trials, risk / 2)
-    low = 1 - least_rate(trials - np.asarray(seldom), trials, risk / 2)
-    if delta is None:
-        return special.ndtri(high) - special.ndtri(low)
-    return np.log(np.maximum(high - delta, _TINY) / low)
-
-
 _FEWEST_TUNING_TRIALS = 5
+_RANKS = 150  # thresholds tried in each tail of each neighbour's scores
+_TINY = 1e-300
 
 
 def audit(
@@ -104,7 +29,16 @@ def audit(
     risk: float,
     on_progress: Callable[[float], None],
 ) -> Finding:
-    """With probability 1 - `risk`, both of the finding's bounds are true."""
+    """Audits both claims of one mechanism.
+
+    Args:
+      key: from which every trial's key is made.
+      name: the mechanism's name in the report.
+      target: its claims and games.
+      trials: how many are scored on each neighbour. A third as many more choose the attack.
+      risk: the probability, at most, that either of the two lower bounds is too high.
+      on_progress: called with the share of the trials that are done.
+    """
     claims = (Claim(target.guarantee.epsilon, target.guarantee.delta), target.second)
     tuning, risk = max(trials // 3, _FEWEST_TUNING_TRIALS), risk / len(claims)
     tuning_key, scoring_key = jax.random.split(key)
@@ -143,7 +77,7 @@ def audit(
 def _both_sides(
     key: jax.Array, game: Game, trials: int, count: Callable[[int], None]
 ) -> list[Scores]:
-    """The scores with the canary, and those with its unit blanked."""
+    """Plays a game `trials` times with the canary, and as often with its unit blanked."""
 
     def side(key: jax.Array, has_canary: bool) -> Scores:
         blocks: list[Scores] = []
@@ -155,3 +89,80 @@ def _both_sides(
         return {name: np.concatenate([b[name] for b in blocks])[:trials] for name in blocks[0]}
 
     return list(map(side, jax.random.split(key), (True, False)))
+
+
+class Rule(NamedTuple):
+    """A test that tells the neighbours apart: whether `sign` times a score exceeds `threshold`.
+
+    `points_to_canary` is True if that should happen more often with the canary than without.
+    """
+
+    attack: str
+    sign: int
+    threshold: float
+    points_to_canary: bool
+
+    def counts(self, canary: Scores, blank: Scores) -> tuple[int, int]:
+        """How often the test fires on the neighbour that it points to, and on the other."""
+        often, seldom = (
+            int(np.sum(self.sign * _rescaled(side[self.attack]) > self.threshold))
+            for side in ((canary, blank) if self.points_to_canary else (blank, canary))
+        )
+        return often, seldom
+
+
+def best_rule(canary: Scores, blank: Scores, risk: float, delta: float | None) -> Rule:
+    """The rule with the highest lower bound on these trials. A tie goes to the first attack."""
+    # Far in a tail, the best of many counts is mostly luck; a stricter risk discounts it. Where
+    # that leaves nothing, a faint signal may still show in the more numerous scored trials.
+    for level in (risk**2, risk, risk**0.5):
+        bound, rule = _best_at(canary, blank, level, delta)
+        if bound > 0:
+            break
+    return rule
+
+
+def _best_at(canary: Scores, blank: Scores, risk: float, delta: float | None) -> tuple[float, Rule]:
+    found = []
+    for attack, sign in itertools.product(canary, (1, -1)):
+        sides = [np.sort(sign * _rescaled(side[attack])) for side in (canary, blank)]
+        thresholds, trials = _thresholds(sides), len(sides[0])
+        counts = [trials - np.searchsorted(side, thresholds, "right") for side in sides]
+        for points_to_canary, (often, seldom) in ((True, counts), (False, counts[::-1])):
+            bounds = lower_bound(often, seldom, trials, risk, delta)
+            rule = Rule(attack, sign, float(thresholds[bounds.argmax()]), points_to_canary)
+            found.append((bounds.max(), rule))
+    return max(found, key=lambda pair: pair[0])
+
+
+def _rescaled(scores: np.ndarray) -> np.ndarray:
+    """Keeps the scores' order, with NaN highest, on a scale that one outlier cannot dominate."""
+    return np.arcsinh(np.nan_to_num(scores.astype(np.float64), nan=np.finfo(np.float64).max))
+
+
+def _thresholds(sides: list[np.ndarray]) -> np.ndarray:
+    """Candidates midway between scores, densest in the upper tail of each sorted side."""
+    values = np.unique(np.concatenate(sides))
+    ranks = np.geomspace(1, len(sides[0]), _RANKS).round().astype(int)
+    places = np.unique(np.searchsorted(values, [side[-ranks] for side in sides]))
+    return (values[places] + values[np.minimum(places + 1, len(values) - 1)]) / 2
+
+
+def least_rate(hits: Any, trials: int, risk: float) -> np.ndarray:
+    """The Clopper-Pearson lower bound on a rate. It is too high with probability at most `risk`."""
+    rate = special.betaincinv(np.maximum(hits, 1), trials - np.asarray(hits) + 1, risk)
+    return np.where(hits, rate, 0)
+
+
+def lower_bound(often: Any, seldom: Any, trials: int, risk: float, delta: float | None) -> Any:
+    """A lower bound on epsilon at `delta`, or on the mu of Gaussian DP if `delta` is None.
+
+    An event happened `often` times on one neighbour and `seldom` times on the other, in `trials` on
+    each. The bound is too high with probability at most `risk`, and is negative where the counts
+    show nothing.
+    """
+    high = least_rate(often, trials, risk / 2)
+    low = 1 - least_rate(trials - np.asarray(seldom), trials, risk / 2)
+    if delta is None:
+        return special.ndtri(high) - special.ndtri(low)
+    return np.log(np.maximum(high - delta, _TINY) / low)

@@ -1,4 +1,4 @@
-"""Starts one mechanism's audit: here, or in a process that has the devices for it."""
+"""Runs one mechanism's audit, in this process or in a new one that has the devices for it."""
 
 import os
 import pickle
@@ -20,6 +20,7 @@ from dpshift.privacy import keys
 def audit_named(
     name: str, count: int, seed: int, risk: float, on_progress: Callable[[float], None]
 ) -> Finding:
+    """Audits the catalogue's mechanism of this name, with `count` trials on each neighbour."""
     if name == "sharded" and jax.local_device_count() < 2:
         return _on_virtual_devices(name, count, seed, risk, on_progress)
     key = jax.random.fold_in(keys.key_from(seed), zlib.crc32(name.encode()))
@@ -30,7 +31,7 @@ def audit_named(
 def _on_virtual_devices(
     name: str, count: int, seed: int, risk: float, on_progress: Callable[[float], None]
 ) -> Finding:
-    """JAX fixes its devices when it starts, so more of them take a new process."""
+    """Audits in a child process with two CPU devices, since JAX fixes its devices at start-up."""
     command = [sys.executable, "-P", "-c", f"from {__name__} import _serve; _serve()"]
     variables = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2"}
     variables["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
@@ -54,7 +55,7 @@ def _on_virtual_devices(
 
 
 def _serve() -> None:
-    """The other end: sends each share of progress, and then the finding."""
+    """The child process's side: audits, and sends each share of progress and then the finding."""
 
     def send(message: float | Finding) -> None:
         pickle.dump(message, sys.stdout.buffer)

@@ -16,14 +16,14 @@ _TEXT_COLUMNS = (0, 5, 9)
 
 
 class AuditBound(NamedTuple):
-    """A claim, and what the trials showed of it.
+    """One privacy claim, beside what the trials showed of it.
 
     Attributes:
       claimed: the accountant's upper bound.
-      lower: the audit's lower confidence bound.
-      ceiling: the lower bound of an attack that never errs, in as many trials.
-      delta: that of these epsilons; None where they are the mu of Gaussian DP.
-      attack: the one that did best on the separate trials.
+      lower: the audit's lower confidence bound. One above `claimed` refutes the claim.
+      ceiling: the lower bound that an attack that never errs would reach in as many trials.
+      delta: the delta of these three epsilons; None where they are the mu of Gaussian DP.
+      attack: the name of the attack that gave `lower`.
     """
 
     claimed: float
@@ -34,15 +34,20 @@ class AuditBound(NamedTuple):
 
     @property
     def measure(self) -> str:
+        """What the numbers measure, in words: "mu", or such as "epsilon at 0.01"."""
         return "mu" if self.delta is None else f"epsilon at {self.delta:g}"
 
 
 class Finding(NamedTuple):
-    """One mechanism's audit, in `trials` on each neighbour.
+    """The audit of one mechanism.
 
     Attributes:
-      epsilon: the test of the guarantee.
-      second: that of the same accountant's mu, or of its epsilon at a larger delta.
+      mechanism: its name, as `run_audit` takes it.
+      trials: how many were scored on each of the two neighbouring datasets.
+      guarantee: what the mechanism's accountant claims.
+      epsilon: the test of that guarantee.
+      second: the test of a claim that takes fewer trials to refute: the same accountant's mu, or
+        its epsilon at a larger delta.
     """
 
     mechanism: str
@@ -53,10 +58,12 @@ class Finding(NamedTuple):
 
     @property
     def is_refuted(self) -> bool:
+        """Whether either lower bound is above its claim."""
         return any(bound.lower > bound.claimed for bound in (self.epsilon, self.second))
 
     @property
     def verdict(self) -> str:
+        """One of "REFUTED", "not refuted", and "too few trials" if no attack could have refuted."""
         if self.is_refuted:
             return "REFUTED"
         could_fail = any(bound.ceiling > bound.claimed for bound in (self.epsilon, self.second))
@@ -65,7 +72,20 @@ class Finding(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class AuditReport:
-    """The findings by mechanism. All their lower bounds hold together with this `confidence`."""
+    """What `run_audit` returns. Print it for a table.
+
+    Attributes:
+      findings: each mechanism's `Finding`, by name.
+      confidence: the probability with which all their lower bounds hold together.
+      seed: the seed of the trials.
+
+    Example:
+      >>> import dpshift
+      >>> report = dpshift.run_audit("featurizer", trials=5)
+      >>> finding = report.findings["featurizer"]
+      >>> finding.epsilon.claimed, finding.second.measure, finding.verdict
+      (4.0, 'mu', 'too few trials')
+    """
 
     findings: dict[str, Finding]
     confidence: float
@@ -73,6 +93,7 @@ class AuditReport:
 
     @property
     def is_refuted(self) -> bool:
+        """Whether any mechanism's claim was refuted."""
         return any(finding.is_refuted for finding in self.findings.values())
 
     def __str__(self) -> str:

@@ -22,16 +22,33 @@ def run_audit(
     seed: int = 0,
     on_progress: Callable[[str, float], None] | None = None,
 ) -> AuditReport:
-    """Runs dpshift's mechanisms on neighbouring datasets, and bounds their epsilon from below.
+    """Attacks dpshift's own mechanisms, and bounds their epsilon from below.
 
-    It reads none of your data. Print the result for a table.
+    Each mechanism runs many times on two made-up neighbouring datasets; none of your data is read.
+    All the lower bounds of one call hold together with 99% confidence. A bound above the claimed
+    epsilon refutes the claim. An audit can never prove one, since a stronger attack may exist.
 
     Args:
-      names: the mechanisms, as `dpshift audit --help` lists them; by default all.
-      quick: takes few trials, and leaves out the slowest mechanism unless it is named.
-      trials: on each neighbour. It raises a slow mechanism's number only if that one is named.
-      seed: the same seed gives the same report, but for the two mechanisms with secret keys.
+      names: one mechanism or several, as `dpshift audit --help` lists them; by default all.
+      quick: whether to take few trials, and leave out the slowest mechanism unless it is named.
+      trials: how many to score on each neighbour; by default each mechanism has its own number.
+        A slow mechanism's number is raised only if that mechanism is named.
+      seed: the same seed gives the same report, except for the two mechanisms with secret keys.
       on_progress: called with a mechanism's name and the share of its trials that are done.
+
+    Returns:
+      An `AuditReport` with the finding for each mechanism. Print it for a table.
+
+    Raises:
+      DpshiftError: if a name is unknown, or `trials` or `seed` is out of range.
+
+    Example:
+      >>> import dpshift
+      >>> report = dpshift.run_audit("featurizer", trials=20)
+      >>> report.is_refuted
+      False
+      >>> report.findings["featurizer"].verdict
+      'not refuted'
     """
     counts = _trial_counts(names, quick, trials)
     seed = checks.integer("seed", seed, at_least=0)
@@ -46,6 +63,7 @@ def run_audit(
 
 
 def _trial_counts(names: Any, quick: bool, trials: int | None) -> dict[str, int]:
+    """The number of trials on each neighbour, by the name of each mechanism to audit."""
     if trials is not None:
         trials = checks.integer("trials", trials, at_least=1, at_most=_MOST_TRIALS)
     if names is None:

@@ -1,4 +1,9 @@
-"""What an audit needs of a mechanism: its claims, and games to play against it."""
+"""What an audit needs of a mechanism: its claims, and games to play against it.
+
+A game runs the mechanism on one of two neighbouring datasets. One holds the canary, a unit made to
+move the result as far as it can, and in the other that unit is blank. Each attack gives the run
+a score, which should differ between the two.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -9,7 +14,7 @@ import numpy as np
 from dpshift.privacy.accounting import gaussian_mu
 from dpshift.privacy.guarantee import Guarantee
 
-# The budget of a fit. Its mu is near 1, which takes the fewest trials to refute.
+# The budget of each audited fit. Its mu is near 1, which takes the fewest trials to refute.
 EPSILON, DELTA = 4.0, 1e-5
 
 # Each attack's score in each trial, by the attack's name.
@@ -40,5 +45,5 @@ class AuditTarget(NamedTuple):
 
 
 def gaussian_target(guarantee: Guarantee, *games: Game) -> AuditTarget:
-    """For a guarantee that was converted from Gaussian DP."""
+    """A target whose guarantee was converted from Gaussian DP. Its second claim is that mu."""
     return AuditTarget(guarantee, Claim(gaussian_mu(guarantee.epsilon, guarantee.delta)), games)

@@ -11,7 +11,7 @@ _MAX_BYTES = 2 * 2**30
 
 
 def _processor() -> str:
-    """Hosts that share a home folder must not load each other's machine code."""
+    """A name for this kind of CPU, so that hosts with one home folder share no machine code."""
     about = platform.machine() + platform.processor()
     with contextlib.suppress(OSError, StopIteration), Path("/proc/cpuinfo").open() as lines:
         about += next(line for line in lines if line.startswith(("flags", "Features")))
@@ -19,14 +19,17 @@ def _processor() -> str:
 
 
 def _remove_cut_entries(folder: Path) -> None:
-    """JAX writes an entry and then its time of use. One without that fails every later write."""
+    """Removes the entries whose write was interrupted.
+
+    JAX writes an entry and then its time of use, and one without that fails every later write.
+    """
     for entry in folder.glob("*-cache"):
         if not entry.with_name(entry.name.removesuffix("cache") + "atime").exists():
             entry.unlink(missing_ok=True)
 
 
 def enable() -> None:
-    """Unless the user has a cache of their own, or none can be written."""
+    """Turns JAX's compilation cache on, unless the user has set one or none can be written."""
     import jax
 
     from dpshift.data import cache

@@ -14,6 +14,7 @@ from dpshift.studies.shift.run import ShiftRun
 
 
 def show(study: PreparedStudy, stack_size: int | None) -> None:
+    """Prints a study's runs with their epsilons, and an estimate of its time on this machine."""
     config, runs = study.record["config"], study.runs
     print(f"{config['study']} on {study.record['data']['name']}: {len(runs):,} runs", flush=True)
     networks = [run.source for run in runs if isinstance(run.source, ShiftRun)]

@@ -67,7 +67,7 @@ def run(argv: Sequence[str]) -> int:
     audit, 130 after an interruption, and 141 where the reader of standard output has gone.
     """
     logging.set_verbosity(logging.WARNING)
-    progress.show_news()
+    progress.show_log()
     command, *rest = argv or ["--help"]
     if command in ("--help", "-h", "help", "--version"):
         print(f"dpshift {__version__}" if command == "--version" else _usage())

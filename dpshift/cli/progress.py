@@ -15,17 +15,17 @@ def _counts(share: float) -> str:
     return _SPENT + (", {remaining} left" if share >= 0.01 else "")
 
 
-class _News(logging.Handler):
+class _StderrHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         # On a terminal it takes the place of a bar, which is drawn again below it.
         start = "\r\x1b[K" if sys.stderr.isatty() else ""
         print(start + record.getMessage(), file=sys.stderr, flush=True)
 
 
-def show_news() -> None:
-    """Of downloads, caches and features that take long."""
+def show_log() -> None:
+    """Prints the library's log: its messages on downloads, caches and slow features."""
     logger = logging.getLogger("dpshift")
-    logger.handlers, logger.propagate = [_News()], False
+    logger.handlers, logger.propagate = [_StderrHandler()], False
     logger.setLevel(logging.INFO)
 
 

@@ -16,7 +16,10 @@ INTERVALS = (
 
 
 class Cell(str):
-    """A cell's text, with the values that a CSV file holds in its place, by column suffix."""
+    """The text of a table's cell, which also carries the numbers that a CSV export writes instead.
+
+    `values` holds them by the suffix of their column: "" for the value itself, and such as "sd".
+    """
 
     values: dict[str, float | str]
 
@@ -27,17 +30,19 @@ class Cell(str):
 
 
 def decimals(value: float, signed: bool = False) -> str:
+    """A number to three decimals, or "n/a". A tiny negative number does not become -0.000."""
     return "n/a" if pd.isna(value) else f"{round(value, 3) + 0.0:{'+' if signed else ''}.3f}"
 
 
 class Interval(NamedTuple):
-    """Its ends are NaN with fewer than two seeds."""
+    """A mean with its confidence interval, whose ends are NaN with fewer than two seeds."""
 
     mean: float
     low: float
     high: float
 
     def text(self) -> Cell:
+        """A cell such as "+0.012 [-0.003, +0.027]"."""
         mean, low, high = (decimals(value, signed=True) for value in self)
         text = mean if pd.isna(self.low) else f"{mean} [{low}, {high}]"
         return Cell(text, self.mean, low=self.low, high=self.high)
@@ -52,21 +57,27 @@ class Estimate(NamedTuple):
 
     @classmethod
     def of(cls, values: pd.Series | np.ndarray) -> "Estimate":
+        """The estimate from one value for each seed."""
         found, seeds = np.asarray(values, float), len(values)
         with np.errstate(invalid="ignore", over="ignore"):  # a diverged run's score may be inf
             mean = found.mean() if seeds else math.nan
             return cls(mean, found.std(ddof=1) if seeds > 1 else math.nan, seeds)
 
     def text(self, signed: bool = False) -> Cell:
+        """A cell such as "0.650 ± 0.071"."""
         mean = decimals(self.mean, signed)
         text = mean if pd.isna(self.std) else f"{mean} ± {self.std:.3f}"
         return Cell(text, self.mean, sd=self.std)
 
     def interval(self, comparisons: int, rows: float) -> Interval:
-        """Student's t for a difference paired by seed, with Bonferroni's correction.
+        """The 95% Student's t interval of a difference that is paired by seed.
 
-        Seeds share the test `rows`, and can agree closely on a difference that a handful of them
-        make. So it reaches at least as far as the least difference that McNemar's test could find.
+        Seeds share their test rows, and can agree closely on a difference that a handful of rows
+        make. So the interval reaches at least the least difference that McNemar's test could find.
+
+        Args:
+          comparisons: how many intervals must hold together, for Bonferroni's correction.
+          rows: the number of test rows that the score rests on.
         """
         if self.seeds < 2 or pd.isna(self.mean):
             return Interval(self.mean, math.nan, math.nan)
@@ -82,4 +93,5 @@ def _critical_values(comparisons: int, seeds: int) -> tuple[float, float]:
 
 
 def margin_estimate(runs: pd.DataFrame, split: str, metric: str = "accuracy") -> Estimate:
+    """The estimate of one metric on one split, from the rows of a margin study's results."""
     return Estimate.of(runs.loc[(runs.split == split) & (runs.metric == metric), "value"])

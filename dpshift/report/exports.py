@@ -18,6 +18,8 @@ FOLDER = "exports"
 _LATEX_LINES = 36  # to a page
 _INDEX = "files.txt"
 _OWN_FILE = re.compile(r"(\d+-[a-z]+-)?(table|figure)-\d\d+-[a-z0-9-]*\.(csv|md|tex|pdf|png)")
+# Documents include the exported files by name, so a name keeps its words when a caption's change.
+_WORDS_IN_NAMES = {"source paper": "appendix"}
 _LATEX = {char: f"\\{char}" for char in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
@@ -35,7 +37,11 @@ _LATEX = {char: f"\\{char}" for char in "&%$#_{}"} | {
 
 
 def written(folder: Path) -> list[str]:
-    """The last report's files. Refuses a user's file in the place of the folder or its index."""
+    """The names of the files that the last report wrote into `folder`, from its index.
+
+    Raises:
+      DpshiftError: if a user's own file stands in the place of the folder or of its index.
+    """
     index = folder / _INDEX
     names = index.read_text(errors="replace").split() if index.is_file() else []
     if names and all(map(_OWN_FILE.fullmatch, names)):
@@ -45,17 +51,17 @@ def written(folder: Path) -> list[str]:
 
 
 def write(folder: Path, sections: Sequence[Section]) -> None:
-    """Replaces the last report's files, so that none is left to contradict the page."""
+    """Writes the sections' files, and removes older ones, which could contradict the page."""
     files: dict[str, bytes] = {}
     for number, section in enumerate(sections, start=1):
         prefix = f"{number}-{section.results.study}-" if len(sections) > 1 else ""
         files |= {prefix + name: content for name, content in _files(section)}
-    # Listed first: another worker's report may be adding them, which it does after its index.
+    # List the folder before reading the index: another worker writes its index before its files.
     present, old = {path.name for path in folder.glob("*")}, written(folder)
     for name in present & files.keys() - set(old):
         refuse_foreign(folder / name)
     folder.mkdir(exist_ok=True)
-    # Whenever a write is cut, the index must name all that is ours.
+    # Name both the old and the new files first, so that an interrupted write leaves none unlisted.
     write_text(folder / _INDEX, "".join(f"{name}\n" for name in dict.fromkeys([*old, *files])))
     for name, content in files.items():
         write_bytes(folder / name, content)
@@ -78,12 +84,19 @@ def _files(section: Section) -> Iterator[tuple[str, bytes]]:
 
 
 def _slug(caption: str) -> str:
-    words = re.findall("[a-z0-9]+", caption.lower().replace("'s", "").partition(": epsilon")[0])
+    """The first words of a caption, as part of a file's name."""
+    text = caption.lower().replace("'s", "").partition(": epsilon")[0]
+    for shown, kept in _WORDS_IN_NAMES.items():
+        text = text.replace(shown, kept)
+    words = re.findall("[a-z0-9]+", text)
     return "-".join(words[:9])[:60]
 
 
 def as_csv(table: ReportTable, caveat: str = "") -> str:
-    """Numbers come in full, with a column for a deviation and for each end of an interval."""
+    """A table as CSV, with unrounded numbers and a column for each deviation and interval end.
+
+    A `caveat` is repeated in a last column.
+    """
     suffixes = [
         list(dict.fromkeys(key for cell in cells for key in getattr(cell, "values", ()))) or [""]
         for _, *cells in zip(table.header, *table.rows, strict=True)
@@ -114,6 +127,8 @@ def _is_number(cell: str) -> bool:
 
 
 def as_markdown(table: ReportTable) -> str:
+    """A table as Markdown, with its caption and notes. Users' names are escaped."""
+
     def escaped(text: str) -> str:
         if _is_number(text):
             return text
@@ -129,7 +144,7 @@ def as_markdown(table: ReportTable) -> str:
 
 
 def as_latex(table: ReportTable) -> str:
-    """Long text is broken, a wide table is scaled to the line, and a long one is continued."""
+    """A table as LaTeX. Long cells wrap, a wide table is scaled, and a long one is continued."""
 
     def escaped(text: str) -> str:
         return "".join(_LATEX.get(c, c) for c in " ".join(text.split()) if c.isprintable())

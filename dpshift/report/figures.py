@@ -1,4 +1,4 @@
-"""Figures, for a page and for files."""
+"""Draws a report's figures with Matplotlib. A curve maps each x to an estimate over seeds."""
 
 import base64
 import functools
@@ -38,6 +38,7 @@ class Plot:
         self._files: dict[tuple[str, str], bytes] = {}
 
     def saved(self, kind: str, caveat: str = "") -> bytes:
+        """The bytes of an "svg", "pdf" or "png" file, with `caveat` printed above the axes."""
         if (kind, caveat) not in self._files:
             file, axes = io.BytesIO(), self._figure.axes[0]
             if axes.get_title() != caveat or not self._files:
@@ -55,12 +56,13 @@ class Plot:
         return self._files[kind, caveat]
 
     def data_uri(self, caveat: str = "") -> str:
+        """The figure as an SVG that a page can embed."""
         return "data:image/svg+xml;base64," + base64.b64encode(self.saved("svg", caveat)).decode()
 
 
 @functools.cache
 def _fonts() -> list[str]:
-    """For users' names: the usual font, then installed ones that have more scripts."""
+    """The usual font, then installed ones that cover more of the scripts in users' names."""
     installed = {font.name for font in font_manager.fontManager.ttflist}
     wide = (
         "Noto Sans CJK JP",
@@ -116,6 +118,7 @@ def _finished(figure: Figure, legend_columns: int = 1) -> Plot:
 
 
 def against_severity(ylabel: str, erm: Curve, private: Mapping[str, Curve]) -> Plot:
+    """A line for ERM and for each `private` method, by its label, over the shift's severity."""
     figure, axes = _axes("Shift severity", ylabel)
     if erm:
         _draw(axes, "ERM, not private", erm, None)
@@ -131,7 +134,7 @@ def against_severity(ylabel: str, erm: Curve, private: Mapping[str, Curve]) -> P
 def by_category(
     label: str, names: Mapping[int, str], erm: Curve, private: Mapping[str, Curve]
 ) -> Plot:
-    """A row of points for each category. They have no order, so no line joins them."""
+    """A row of points for each of the categories in `names`, which no line joins."""
     figure, axes = _axes(label, "")
     curves: list[tuple[str, Curve, int | None]] = [("ERM, not private", erm, None)] if erm else []
     curves += [(name, curve, number) for number, (name, curve) in enumerate(private.items())]
@@ -157,7 +160,16 @@ def beside_checkpoints(
     erm: Points,
     others: Mapping[str, Points],
 ) -> Plot:
-    """Methods above ERM's line are more robust than ERM at their in-distribution score."""
+    """Shifted against in-distribution scores. A method above ERM's line is more robust than ERM.
+
+    Args:
+      xlabel: the in-distribution score's name.
+      ylabel: the shifted score's name.
+      checkpoints: the points of ERM during training.
+      slow: those of ERM at a low learning rate, if that ran.
+      erm: ERM's final point.
+      others: each other method's points, by label.
+    """
     figure, axes = _axes(xlabel, ylabel)
     line = np.array(sorted([*checkpoints, *erm])).reshape(-1, 2)
     axes.plot(*line.T, ".-", color="grey", linewidth=1, label="ERM's checkpoints")
@@ -185,6 +197,7 @@ def beside_checkpoints(
 
 
 def against_noise(xlabel: str, ylabel: str, curves: Mapping[str, Curve]) -> Plot:
+    """Curves over sigma or epsilon, on a logarithmic axis. The first is drawn in black."""
     figure, axes = _axes(xlabel, ylabel)
     for number, (label, curve) in enumerate(curves.items()):
         _draw(axes, label, curve, number - 1 if number else None)
@@ -209,6 +222,7 @@ def _log_ticks(axes: Axes, curves: Iterable[Mapping[float, Any]]) -> None:
 def against_epsilon(
     ylabel: str, curves: Mapping[str, Curve], references: Mapping[str, float]
 ) -> Plot:
+    """Curves over epsilon, and a level line for each of up to two non-private `references`."""
     figure, axes = _axes("Epsilon", ylabel)
     for number, (label, curve) in enumerate(curves.items()):
         _draw(axes, label, curve, number)
@@ -221,7 +235,7 @@ def against_epsilon(
 def error_beside_rate(
     xlabel: str, methods: Mapping[str, tuple[Curve, Curve]], rate: Mapping[float, float]
 ) -> Plot:
-    """`methods` holds each one's test and training error."""
+    """Each method's (test, training) error, beside the `rate` that theory predicts."""
     figure, axes = _axes(xlabel, "Error")
     for number, (label, (test, train)) in enumerate(methods.items()):
         _draw(axes, f"{label}, test", test, number)
@@ -234,7 +248,7 @@ def error_beside_rate(
 
 
 def margin_against_outliers(pairs: Mapping[str, tuple[Curve, Curve]]) -> Plot:
-    """`pairs` holds each one's margins with true labels and with shuffled ones."""
+    """The margin as outliers are removed. Each pair is (true labels, shuffled labels)."""
     figure, axes = _axes("Outliers removed", "Margin on the kept rows")
     for number, (label, (true, _)) in enumerate(pairs.items()):
         _draw(axes, label, true, number)

@@ -26,14 +26,31 @@ def write_report(
     verdict_metric: str | None = None,
     selection: str | None = None,
 ) -> Path:
-    """Builds `report.html` and `exports/` from stored results.
+    """Writes `report.html` and `exports/` from stored results. It trains nothing.
+
+    The report is not private: it shows exact scores of seeded runs, and non-private baselines.
 
     Args:
-      folder: holds a study, or studies in its subfolders.
-      more: further such folders. Those of one study, with other seeds or methods, are pooled.
-      out: where to write; by default `folder`, which several folders may not take.
-      verdict_metric: in place of the study's own setting.
-      selection: likewise.
+      folder: the folder of a study, or one that has studies in its subfolders.
+      *more: further such folders. Those of one study, with other seeds or methods, are pooled.
+      out: the folder to write to; by default `folder`. It is required with several folders.
+      verdict_metric: a stored score to judge by, such as "auc"; by default the study's own.
+      selection: "validation", or "oracle" to choose settings on each test set; by default the
+        study's own.
+
+    Returns:
+      The path of `report.html`.
+
+    Raises:
+      DpshiftError: if a folder holds no study, a score was not stored, or the report would replace
+        another study's or a file that dpshift did not write.
+
+    Example:
+      >>> import dpshift
+      >>> config = {"study": "label", "methods": "erm", "seeds": 0, "shift.severities": 5}
+      >>> _ = dpshift.run_study(config | {"train.epochs": 1, "train.checkpoints": 0}, "label")
+      >>> dpshift.write_report("label").as_posix()
+      'label/report.html'
     """
     return write_pages([folder, *more], out, verdict_metric, selection)[0]
 
@@ -44,7 +61,10 @@ def write_pages(
     verdict_metric: str | None = None,
     selection: str | None = None,
 ) -> tuple[Path, list[Section]]:
-    """The page and what it holds. Without `out`, each study in a subfolder gets its own too."""
+    """Does what `write_report` does, and returns the page's sections along with its path.
+
+    Without `out`, each study in a subfolder also gets a page of its own.
+    """
     if out is None and len(folders) > 1:
         raise DpshiftError("a report of several folders needs a folder of its own; add --out DIR")
     target = Path(folders[0] if out is None else out).expanduser()
@@ -77,13 +97,13 @@ def write_pages(
 
 
 def refuse_foreign(folder: Path) -> None:
-    """Where a report would replace a file that dpshift did not write."""
+    """Refuses a folder in which a report would replace a file that dpshift did not write."""
     files.refuse_foreign(folder / REPORT, b"<title>dpshift report</title>")
     exports.written(folder / exports.FOLDER)
 
 
 def _told_apart(studies: dict[Path, Section]) -> list[Section]:
-    """Studies of one title name their folder, and why they were not pooled."""
+    """Adds its folder to each title that is shared, and says why those were not pooled."""
     content = []
     for path, section in studies.items():
         twins = (s for s in studies.values() if s is not section and s.title == section.title)

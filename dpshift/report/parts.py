@@ -1,4 +1,4 @@
-"""What every study's section is made of: its tables, and the words beside an epsilon."""
+"""What a study's section is made of, and the wording that stands beside every epsilon."""
 
 import math
 from collections.abc import Sequence
@@ -26,6 +26,8 @@ _WEAK = f"Weak: an epsilon of {guarantee.WEAK_EPSILON} or more promises almost n
 
 
 class ReportTable(NamedTuple):
+    """A table of text. The page folds it away until it is clicked if it `is_detail`."""
+
     caption: str
     header: tuple[str, ...]
     rows: list[tuple[str, ...]]
@@ -34,7 +36,14 @@ class ReportTable(NamedTuple):
 
 
 class Parts(NamedTuple):
-    """A summary short enough for a terminal, figures by their captions, and further tables."""
+    """What each kind of study gives its section.
+
+    Attributes:
+      summary: a table that is short enough for a terminal.
+      figures: by their captions.
+      tables: the further ones.
+      findings: the verdicts, as sentences.
+    """
 
     summary: ReportTable
     figures: dict[str, Plot]
@@ -43,13 +52,22 @@ class Parts(NamedTuple):
 
 
 def epsilon_text(epsilon: float) -> str:
+    """An epsilon rounded up, and marked if it is weak or infinite."""
     if math.isinf(epsilon):
         return "inf (not private)"
     return guarantee.rounded_up(epsilon) + (" (weak)" if epsilon >= guarantee.WEAK_EPSILON else "")
 
 
 def terms(table: pd.DataFrame, subject: str, with_tv: bool = True) -> tuple[str, ...]:
-    """What every epsilon of these rows shares."""
+    """Sentences that give the delta, unit, relation and accountant of these rows' epsilons.
+
+    They also say what epsilon leaves uncovered. There are none if no row is private.
+
+    Args:
+      table: rows of a study's results.
+      subject: what one epsilon is for, such as "run".
+      with_tv: whether the table also shows total variation.
+    """
     private = table[table.epsilon < math.inf]
     if private.empty:
         return ()
@@ -69,10 +87,10 @@ def terms(table: pd.DataFrame, subject: str, with_tv: bool = True) -> tuple[str,
 
 
 def quoted_epsilon(runs: pd.DataFrame) -> float:
-    """The largest of any of them; that of the whole search where one was private."""
+    """The largest epsilon of these runs. A run in a private search counts as the whole search."""
     return runs.search_epsilon.fillna(runs.epsilon).max()
 
 
 def privacy_cells(runs: pd.DataFrame) -> tuple[str, str]:
-    """Their `quoted_epsilon`, and the largest TV of any one."""
+    """The text of these runs' `quoted_epsilon`, and of their largest total variation."""
     return epsilon_text(quoted_epsilon(runs)), guarantee.rounded_up(runs.tv_replace_one.max(), 3)

@@ -8,13 +8,12 @@ from dpshift.privacy.guarantee import ROW
 from dpshift.report import margin, shift
 from dpshift.report.figures import Plot
 from dpshift.report.parts import ReportTable, terms
-from dpshift.report.shift import wording
 from dpshift.studies import metrics
 from dpshift.studies.results import Results
 
 
 class Section(NamedTuple):
-    """`summary` is the table short enough for a terminal; `figures` are by their captions."""
+    """One study's part of a report: a title, warnings, the fields of `Parts`, and its results."""
 
     title: str
     warnings: list[str]
@@ -26,11 +25,12 @@ class Section(NamedTuple):
 
     @property
     def judged_by(self) -> str:
+        """The verdict metric, in words."""
         return metrics.label_of(self.results.verdict_metric)
 
     @property
     def caveat(self) -> str:
-        """The few words that must travel with any table or figure."""
+        """A few words for every exported table and figure, if the study is partial or oracle."""
         labels = {
             "Partial study": not self.results.is_complete,
             "Oracle selection, except in verdicts": self.results.selection == "oracle",
@@ -38,19 +38,19 @@ class Section(NamedTuple):
         return ". ".join(label for label, applies in labels.items() if applies)
 
     def terms(self, table: ReportTable) -> tuple[str, ...]:
-        """What an epsilon means, for a table that leaves the page without the summary's notes."""
+        """What epsilon covers, for an exported table. The summary has that in its own notes."""
         return () if table is self.summary else terms(self.results.table, "run")
 
 
 def describe(results: Results) -> Section:
-    if results.study == "margin":
-        title, own, parts = margin.title(results), margin.warnings(results), margin.parts(results)
-    else:
-        title, own, parts = shift.title(results), wording.warnings(results), shift.parts(results)
-    return Section(title, _warnings(results) + own, *parts, results)
+    """Builds a study's section. Every study but the margin one is reported as a shift."""
+    kind = margin if results.study == "margin" else shift
+    warnings = _warnings(results) + kind.warnings(results)
+    return Section(kind.title(results), warnings, *kind.parts(results), results)
 
 
 def _warnings(results: Results) -> list[str]:
+    """The warnings that any kind of study can get."""
     record, table, warnings = results.record, results.selected, []
     table = table[table.step.isna()]  # an untrained checkpoint's score may well be undefined
     shown = (results.metric, results.verdict_metric, f"worst_group_{results.metric}")

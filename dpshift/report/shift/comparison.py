@@ -1,4 +1,7 @@
-"""A shift study's results as a report reads them: by method and by shift."""
+"""A shift study's results, arranged to compare each method with ERM under each shift.
+
+Differences are taken within a seed, and then averaged over seeds.
+"""
 
 import collections
 import dataclasses
@@ -26,71 +29,14 @@ _CORRECTIONS_READ = {
 }
 
 
-def means(frame: pd.DataFrame, keys: Sequence[str], columns: Sequence[str]) -> pd.DataFrame:
-    """By group. A NaN is not skipped."""
-    grouped = frame.groupby(list(keys))[list(columns)]
-    if not any(frame[column].hasnans for column in columns):
-        return grouped.mean()
-    return grouped.mean().where(grouped.count().eq(grouped.size(), axis=0))
-
-
-def by_severity(runs: pd.DataFrame, metric: str) -> pd.DataFrame:
-    """Columns `train` and `test` by (severity, seed), averaged over a severity's test sets."""
-    is_scored, run = runs.metric == metric, ["scenario", "seed", *SETTINGS]
-    tests = runs.loc[is_scored & (runs.split == "test"), [*run, "severity", "value"]]
-    train = runs.loc[is_scored & (runs.split == "train"), [*run, "value"]]
-    pairs = tests.merge(train, on=run, how="left")
-    pairs = pairs.rename(columns={"value_x": "test", "value_y": "train"})
-    return means(pairs, ["severity", "seed"], ["train", "test"])
-
-
-def against_erm(erm_runs: pd.DataFrame, runs: pd.DataFrame, metric: str) -> pd.DataFrame:
-    """By (severity, seed), on the runs that both methods finished.
-
-    The `sl_` columns are those of `runs`. Without ERM, its columns and the differences are NaN.
-    """
-    erm = by_severity(erm_runs, metric).add_prefix("erm_")
-    both = erm.join(
-        by_severity(runs, metric).add_prefix("sl_"), how="inner" if len(erm) else "right"
-    )
-    both["gain"] = both.sl_test - both.erm_test
-    both["fit_lost"] = both.erm_train - both.sl_train
-    both["delta_g"] = (both.erm_train - both.erm_test) - (both.sl_train - both.sl_test)
-    unshifted = both.delta_g[both.index.isin([0], level="severity")].droplevel("severity")
-    both["net_delta_g"] = (
-        both.delta_g - unshifted.reindex(both.index.get_level_values("seed")).to_numpy()
-    )
-    return both
-
-
-def over_seeds(frame: pd.DataFrame) -> dict[int, dict[str, Estimate]]:
-    """Each severity's estimate of each column."""
-    values = frame.to_numpy(float)
-    return {
-        int(severity): dict(zip(frame, map(Estimate.of, values[rows].T), strict=True))
-        for severity, rows in sorted(frame.groupby(level="severity").indices.items())
-    }
-
-
-def curve(frame: pd.DataFrame, column: str) -> dict[float, Estimate]:
-    return {severity: row[column] for severity, row in over_seeds(frame[[column]]).items()}
-
-
-def pooled(frame: pd.DataFrame, severities: Sequence[int]) -> dict[str, Estimate]:
-    """Each column's mean over `severities`, on the seeds that have them all."""
-    by_seed = frame[frame.index.isin(severities, level="severity")].groupby(level="seed")
-    whole = [rows.mean(skipna=False) for _, rows in by_seed if len(rows) == len(severities)]
-    per_seed = pd.DataFrame(whole, columns=frame.columns, dtype=float)
-    return {column: Estimate.of(per_seed[column]) for column in frame}
-
-
-def seed_estimate(rows: pd.DataFrame) -> Estimate:
-    """Over seeds, of each seed's mean over its rows."""
-    return Estimate.of(means(rows, ["seed"], ["value"]).value)
-
-
 class MethodLevel(NamedTuple):
-    """A method at one level, perhaps with a correction. A level that it does not have is -1."""
+    """A training method at one noise level: what a report gives one row or one curve.
+
+    Attributes:
+      name: the stored `method`, such as "sl", or with a variant "sl+label_shift".
+      target_epsilon: its level in a sweep by epsilon, and otherwise -1.
+      sigma: its level in a sweep by noise multiplier, and otherwise -1.
+    """
 
     name: str
     target_epsilon: float = -1
@@ -103,15 +49,17 @@ class MethodLevel(NamedTuple):
 
     @property
     def trained_by(self) -> str:
+        """The name of its training method."""
         return self.name.partition("+")[0]
 
     @property
     def variant(self) -> str:
+        """The name of its correction; for ERM also "checkpoint" or "slow"; or ""."""
         return self.name.partition("+")[2]
 
     @property
     def kind(self) -> str:
-        """What it is shown with."""
+        """The group that it is plotted with: "main", "controls" or "remedies"."""
         if self.name in ("erm", "sl", MARGIN):
             return "main"
         is_control = self.trained_by != MARGIN and METHODS[self.trained_by].role == "control"
@@ -119,6 +67,7 @@ class MethodLevel(NamedTuple):
 
     @property
     def title(self) -> str:
+        """Its name for a reader, with its noise level and correction."""
         name = name_at(self.trained_by, max(self.target_epsilon, 0), self.sigma)
         return f"{name}, with {corrections.TITLES[self.variant]}" if self.variant else name
 
@@ -127,7 +76,7 @@ ERM, CHECKPOINTS, SLOW = MethodLevel("erm"), MethodLevel("erm+checkpoint"), Meth
 
 
 def unfinished_folds(results: Results) -> list[str]:
-    """Training sets that would be averaged with others, but have finished fewer runs than they."""
+    """In a partial study, the training sets that lag behind those they are averaged with."""
     table = results.table
     tests = table[table.split == "test"]
     if results.is_complete or not (tests.groupby("severity").scenario.nunique() > 1).any():
@@ -138,29 +87,39 @@ def unfinished_folds(results: Results) -> list[str]:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class ShiftResults:
-    """`table` holds the rows of the chosen settings."""
+    """The results of a shift study, by method and by shift.
+
+    Attributes:
+      results: all of them, for every setting that was tried.
+      table: the rows of the chosen settings.
+    """
 
     results: Results
     table: pd.DataFrame
 
     @classmethod
     def of(cls, results: Results, chosen: pd.DataFrame) -> "ShiftResults":
+        """Takes the `chosen` rows of `results`, without those of unfinished folds."""
         return cls(results, chosen[~chosen.scenario.isin(unfinished_folds(results))])
 
     @property
     def metric(self) -> str:
+        """The metric that the tables show."""
         return self.results.metric
 
     @property
     def score(self) -> str:
+        """That metric's name in words."""
         return metrics.label_of(self.metric)
 
     @property
     def worst(self) -> str:
+        """The stored name of that metric on the worst group."""
         return f"worst_group_{self.metric}"
 
     @functools.cached_property
     def has_groups(self) -> bool:
+        """Whether the test rows were scored by group."""
         return bool((self.tests.metric == self.worst).any())
 
     @functools.cached_property
@@ -168,30 +127,34 @@ class ShiftResults:
         return by_method(self.table)
 
     def runs(self, method: MethodLevel) -> pd.DataFrame:
+        """The rows of one method; none if it did not run."""
         return self._runs.get(method, self.table.iloc[:0])
 
     @functools.cached_property
     def methods(self) -> list[MethodLevel]:
+        """The methods in the order in which they are shown, without ERM's checkpoints."""
         order = ["erm", "sl", MARGIN, *TITLES]
         found = [method for method in self._runs if method not in (CHECKPOINTS, SLOW)]
         return sorted(found, key=lambda m: (m.variant, order.index(m.trained_by), *m[1:]))
 
     @property
-    def rivals(self) -> list[MethodLevel]:
-        """All that are set against ERM."""
+    def other_methods(self) -> list[MethodLevel]:
+        """The methods that are compared with ERM."""
         return [method for method in self.methods if method != ERM]
 
     @functools.cached_property
     def tests(self) -> pd.DataFrame:
+        """The rows that hold final models' test scores."""
         return self.table[(self.table.split == "test") & self.table.step.isna()]
 
     @functools.cached_property
     def is_natural(self) -> bool:
-        """Natural shifts have names, and no order of severity."""
+        """Whether the shifts are natural ones, which have names and no order of severity."""
         return bool(self.tests.origin.isin(["natural", "held out"]).all())
 
     @functools.cached_property
     def corruptions(self) -> list[str]:
+        """The names of a covariate study's corruptions."""
         is_corrupted = self.tests.origin.isin(["generated", "released"])
         return (
             list(self.tests["shift"][is_corrupted].unique())
@@ -201,6 +164,7 @@ class ShiftResults:
 
     @functools.cached_property
     def levels(self) -> dict[int, str]:
+        """The name to show for each severity; "none" for the unshifted test set."""
         names = self.tests.groupby("severity")["shift"].first()
         return {
             int(s): (name if self.is_natural else str(s)) if s else "none"
@@ -209,24 +173,30 @@ class ShiftResults:
 
     @property
     def severities(self) -> list[int]:
+        """The severities of the shifted test sets."""
         return [severity for severity in self.levels if severity]
 
     @property
     def level_header(self) -> str:
+        """The heading of a column of `levels`."""
         return "Shift" if self.is_natural else "Severity"
 
     def privacy(self, method: MethodLevel) -> tuple[str, str]:
+        """The text of a method's epsilon and of its total variation."""
         epsilon, tv = privacy_cells(self.runs(method))
         return epsilon + self.scope(method), tv
 
     def scope(self, method: MethodLevel) -> str:
+        """The words after the epsilon of a corrected model, whose correction it does not cover."""
         return " for training rows only" if method.variant and self.is_private(method) else ""
 
     def is_private(self, method: MethodLevel) -> bool:
+        """Whether all of a method's runs have a finite epsilon."""
         return math.isfinite(self.runs(method).epsilon.max())
 
     @functools.cached_property
     def labels(self) -> dict[MethodLevel, str]:
+        """Each method's title with its privacy, for a legend or a table."""
         return {method: self._label(method) for method in self.methods}
 
     def _label(self, method: MethodLevel) -> str:
@@ -241,11 +211,15 @@ class ShiftResults:
 
     @functools.cached_property
     def gaps(self) -> dict[MethodLevel, pd.DataFrame]:
+        """Each method's `against_erm`, in the tables' metric."""
         return {m: against_erm(self.runs(ERM), self.runs(m), self.metric) for m in self.methods}
 
     @functools.cached_property
     def _fewest_rows(self) -> dict[tuple[bool, bool], pd.Series]:
-        """A score's smallest part at each severity, by whether it is over groups and classes."""
+        """At each severity, the rows of the smallest test set, group or class in a score.
+
+        The key says whether the score is over groups, and whether it is over classes.
+        """
         found: dict[tuple[bool, bool], pd.Series] = {}
         tests = self.tests
         for by_group, name in enumerate(metrics.RAREST):
@@ -265,11 +239,16 @@ class ShiftResults:
         severities: Sequence[int],
         score: str = "",
     ) -> Interval:
-        """Of a difference in `score` over `severities`, by default in the tables' own metric.
+        """The 95% interval of a difference between `method` and ERM.
 
-        It holds along with those of the method's other noise levels, under that many `shifts`.
+        Args:
+          difference: its estimate over seeds.
+          method: its intervals hold together at all its noise levels.
+          shifts: under how many shifts they must hold together as well.
+          severities: those that the difference is averaged over.
+          score: the metric of the difference; by default the tables' own.
         """
-        levels = collections.Counter(rival.name for rival in self.methods)[method.name]
+        levels = collections.Counter(other.name for other in self.methods)[method.name]
         name = metrics.base_of(score := score or self.metric)
         rows = self._fewest_rows[score != name, name in ("balanced_accuracy", "auc")]
         # A squared error has units, and no step of one row.
@@ -278,6 +257,7 @@ class ShiftResults:
 
 
 def by_method(table: pd.DataFrame) -> dict[MethodLevel, pd.DataFrame]:
+    """Splits rows of results by method and noise level."""
     keyed = with_keys(table)
     sigmas = keyed.sigma.where(keyed.trained_by != "erm", -1)
     groups = table.groupby([keyed.method, keyed.target_epsilon, sigmas], sort=False)
@@ -288,3 +268,72 @@ def not_covered(parts: Collection[str]) -> list[str]:
     """What these methods and corrections read outside their epsilon, beyond what every run does."""
     known = {name: method.not_covered for name, method in METHODS.items()} | _CORRECTIONS_READ
     return [sentence for name, sentence in known.items() if sentence and name in parts]
+
+
+def means(frame: pd.DataFrame, keys: Sequence[str], columns: Sequence[str]) -> pd.DataFrame:
+    """The mean of `columns` in each group of `keys`. One NaN in a group makes its mean NaN."""
+    grouped = frame.groupby(list(keys))[list(columns)]
+    if not any(frame[column].hasnans for column in columns):
+        return grouped.mean()
+    return grouped.mean().where(grouped.count().eq(grouped.size(), axis=0))
+
+
+def by_severity(runs: pd.DataFrame, metric: str) -> pd.DataFrame:
+    """Columns `train` and `test` by (severity, seed), averaged over a severity's test sets."""
+    is_scored, run = runs.metric == metric, ["scenario", "seed", *SETTINGS]
+    tests = runs.loc[is_scored & (runs.split == "test"), [*run, "severity", "value"]]
+    train = runs.loc[is_scored & (runs.split == "train"), [*run, "value"]]
+    pairs = tests.merge(train, on=run, how="left")
+    pairs = pairs.rename(columns={"value_x": "test", "value_y": "train"})
+    return means(pairs, ["severity", "seed"], ["train", "test"])
+
+
+def against_erm(erm_runs: pd.DataFrame, runs: pd.DataFrame, metric: str) -> pd.DataFrame:
+    """A method's scores beside ERM's, by (severity, seed), on the runs that both finished.
+
+    The columns are `SCORES`, in which `sl_` marks the method of `runs`, and `DIFFERENCES`:
+      gain: its test score minus ERM's.
+      fit_lost: ERM's training score minus its own.
+      delta_g: ERM's train-test gap minus its own, which is the sum of those two.
+      net_delta_g: that, minus its value with no shift.
+    Without ERM, ERM's columns and the differences are NaN.
+    """
+    erm = by_severity(erm_runs, metric).add_prefix("erm_")
+    both = erm.join(
+        by_severity(runs, metric).add_prefix("sl_"), how="inner" if len(erm) else "right"
+    )
+    both["gain"] = both.sl_test - both.erm_test
+    both["fit_lost"] = both.erm_train - both.sl_train
+    both["delta_g"] = (both.erm_train - both.erm_test) - (both.sl_train - both.sl_test)
+    unshifted = both.delta_g[both.index.isin([0], level="severity")].droplevel("severity")
+    both["net_delta_g"] = (
+        both.delta_g - unshifted.reindex(both.index.get_level_values("seed")).to_numpy()
+    )
+    return both
+
+
+def over_seeds(frame: pd.DataFrame) -> dict[int, dict[str, Estimate]]:
+    """From a frame by (severity, seed), each severity's estimate of each column."""
+    values = frame.to_numpy(float)
+    return {
+        int(severity): dict(zip(frame, map(Estimate.of, values[rows].T), strict=True))
+        for severity, rows in sorted(frame.groupby(level="severity").indices.items())
+    }
+
+
+def curve(frame: pd.DataFrame, column: str) -> dict[float, Estimate]:
+    """From a frame by (severity, seed), one column's estimate at each severity."""
+    return {severity: row[column] for severity, row in over_seeds(frame[[column]]).items()}
+
+
+def pooled(frame: pd.DataFrame, severities: Sequence[int]) -> dict[str, Estimate]:
+    """Each column's mean over `severities`, on the seeds that have them all."""
+    by_seed = frame[frame.index.isin(severities, level="severity")].groupby(level="seed")
+    whole = [rows.mean(skipna=False) for _, rows in by_seed if len(rows) == len(severities)]
+    per_seed = pd.DataFrame(whole, columns=frame.columns, dtype=float)
+    return {column: Estimate.of(per_seed[column]) for column in frame}
+
+
+def seed_estimate(rows: pd.DataFrame) -> Estimate:
+    """The estimate over seeds of each seed's mean `value`."""
+    return Estimate.of(means(rows, ["seed"], ["value"]).value)

@@ -1,4 +1,7 @@
-"""Tables in the appendix's own form, with its published values beside them."""
+"""Tables in the source paper's form, with its published values beside the study's.
+
+The paper is "Limits of Algorithmic Stability for Distributional Generalization".
+"""
 
 import functools
 from importlib import resources
@@ -16,12 +19,12 @@ _PUBLISHED = (
     "Published: the CNN on CIFAR-10 for 100 epochs, tuned on each test set; its ± is as printed."
 )
 _OTHER_TASK = "This study has other data or another model, so compare signs and trends alone."
-_OTHER_SEVERITIES = "The appendix does not define its label-shift severities."
+_OTHER_SEVERITIES = "The source paper does not define its label-shift severities."
 
 
 @functools.cache
 def published() -> pd.DataFrame:
-    """Tables 7 to 11. The file holds them as printed."""
+    """The paper's Tables 7 to 11, with the sign of Table 10's Gain corrected."""
     with (resources.files(__package__) / "published.csv").open() as file:
         table = pd.read_csv(file)
     table.loc[table.table == _REVERSED_TABLE, "gain"] *= -1
@@ -29,6 +32,7 @@ def published() -> pd.DataFrame:
 
 
 def table(study: ShiftResults, method: MethodLevel) -> ReportTable:
+    """One method against ERM at each severity, and the paper's rows if it has that sigma."""
     theirs, rows = _counterpart(study, method), []
     for severity, row in comparison.over_seeds(study.gaps[method]).items():
         name, source = study.levels[severity], ["this study"] * (not theirs.empty)
@@ -57,7 +61,7 @@ def table(study: ShiftResults, method: MethodLevel) -> ReportTable:
     notes += ["Its Gain is printed with the wrong sign, corrected here."] * int(
         number == _REVERSED_TABLE
     )
-    caption = f"Beside the appendix's Table {number}. {study.labels[method]}"
+    caption = f"Beside the source paper's Table {number}. {study.labels[method]}"
     return ReportTable(caption, header, rows, tuple(notes), is_detail=not is_same_task)
 
 
@@ -66,6 +70,7 @@ def _cells(row: dict[str, Estimate]) -> list[str]:
 
 
 def _counterpart(study: ShiftResults, method: MethodLevel) -> pd.DataFrame:
+    """The published rows for this kind of shift and this sigma; often there are none."""
     theirs, name = published(), study.results.study
     is_comparable = method.name == "sl" and study.metric == "accuracy"
     is_comparable &= bool(study.corruptions) or name == "label"

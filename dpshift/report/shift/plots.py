@@ -1,4 +1,4 @@
-"""Which figures a shift study gets, by their captions."""
+"""Chooses a shift study's figures. Each function returns them by their captions."""
 
 from collections.abc import Callable, Sequence
 
@@ -11,13 +11,13 @@ from dpshift.report.shift import comparison, verdict
 from dpshift.report.shift.comparison import CHECKPOINTS, ERM, SLOW, MethodLevel, ShiftResults
 from dpshift.studies import metrics
 
-_FIGURE_4 = ("brightness", "spatter", "saturate")
+_FIGURE_4 = ("brightness", "spatter", "saturate")  # the corruptions in that figure of the paper
 
 
 def _kinds(study: ShiftResults) -> dict[str, list[MethodLevel]]:
-    """A few methods to a figure, under the words that end its caption."""
+    """Groups the methods that share a figure, by the words that end its caption."""
     found: dict[str, list[MethodLevel]] = {}
-    for method in study.rivals:
+    for method in study.other_methods:
         kind = "corrections" if method.variant else method.kind
         found.setdefault("" if kind == "main" else f": {kind}", []).append(method)
     return found or {"": []}
@@ -30,7 +30,7 @@ def _plot(
     curve: Callable[[pd.DataFrame], Curve],
     names: dict[int, str] | None = None,
 ) -> Plot:
-    """`curve` reads one method's rows. `names` are categories, in place of the shifts."""
+    """Plots ERM and `methods`, each as the `curve` of its rows, over shifts or over `names`."""
     erm, others = curve(study.runs(ERM)), {study.labels[m]: curve(study.runs(m)) for m in methods}
     if names or study.is_natural:
         return figures.by_category(label, names or study.levels, erm, others)
@@ -46,6 +46,7 @@ def _test_curve(metric: str, shift: str = "") -> Callable[[pd.DataFrame], Curve]
 
 
 def scores(study: ShiftResults) -> dict[str, Plot]:
+    """Test scores against the shift, or by group where there is only one test set."""
     plots, test = {}, f"Test {study.score}"
     groups = dict(enumerate(study.tests.group[study.tests.group != ""].unique()))
 
@@ -71,6 +72,7 @@ def scores(study: ShiftResults) -> dict[str, Plot]:
 
 
 def effective_robustness(study: ShiftResults) -> dict[str, Plot]:
+    """Each method's shifted and in-distribution score, beside the curve of ERM's checkpoints."""
     severities = verdict.judged_severities(study)
     # Where each severity has a training set of its own, their curves cannot be averaged.
     if study.tests.groupby("scenario").severity.nunique().max() == 1:
@@ -79,7 +81,7 @@ def effective_robustness(study: ShiftResults) -> dict[str, Plot]:
     def path(method: MethodLevel) -> list[tuple[float, float]]:
         found = verdict.points(study, study.runs(method))
         means = comparison.means(
-            found[found.severity.isin(severities)], ["step"], ["familiar", "shifted"]
+            found[found.severity.isin(severities)], ["step"], ["in_dist", "shifted"]
         )
         return list(means.dropna().itertuples(index=False, name=None))
 
@@ -102,7 +104,7 @@ def effective_robustness(study: ShiftResults) -> dict[str, Plot]:
 
 
 def paper_figures(study: ShiftResults) -> dict[str, Plot]:
-    """Its Figures 3 and 4, and Delta_G against the noise."""
+    """The source paper's Figures 3 and 4 on this study's runs, and Delta_G against the noise."""
     private = [method for method in study.methods if method.name == "sl"]
     if not private or ERM not in study.methods:
         return {}
@@ -129,17 +131,19 @@ def paper_figures(study: ShiftResults) -> dict[str, Plot]:
 
     label = f"Train minus test {study.score}"
     plots = {
-        "The generalisation gap (appendix Figure 3)": _plot(study, label, private, gap),
-        "Delta_G against shift (appendix Figure 3)": _plot(study, "Delta_G", private, delta_g),
+        "The generalisation gap (source paper's Figure 3)": _plot(study, label, private, gap),
+        "Delta_G against shift (source paper's Figure 3)": _plot(
+            study, "Delta_G", private, delta_g
+        ),
     }
     if study.corruptions:
         names = dict(enumerate(study.corruptions))
-        plots["The gap by corruption (appendix Figure 3)"] = _plot(
+        plots["The gap by corruption (source paper's Figure 3)"] = _plot(
             study, label, private, gap_by_corruption, names
         )
     for name in [name for name in _FIGURE_4 if name in study.corruptions] or study.corruptions[:3]:
         curve = _test_curve(study.metric, name)
-        plots[f"Under {name} (appendix Figure 4)"] = _plot(
+        plots[f"Under {name} (source paper's Figure 4)"] = _plot(
             study, f"Test {study.score}", private, curve
         )
     return plots | _against_noise(study, private)

@@ -1,4 +1,4 @@
-"""The tables of plain scores and settings."""
+"""A shift study's tables: the summary, the verdicts and their controls, scores and settings."""
 
 import math
 from collections.abc import Sequence
@@ -15,9 +15,21 @@ from dpshift.studies import metrics
 from dpshift.studies.shift.methods import SETTINGS
 
 _RUN, _SEARCH = "Epsilon, this run", "Epsilon, whole search"
+_EFFECTIVE = (
+    "Effective robustness is the shifted {} less that of ERM at the same in-distribution score, "
+    "read from ERM's checkpoints. Its interval also spans the doubt about ERM's curve. The "
+    "verdict is the side of 0 on which the whole interval lies."
+)
+_TV = (
+    "The bound is on the gap's expectation over training sets, so a measured gap may pass it by "
+    "the sampling error of its rows. It says nothing of a shifted gap, and a bound of 1 nothing."
+)
+_TV_BY_PERSON = "It holds for scores that weigh each person alike, and these weigh each row alike."
+_TV_ALONE = "It is that of the chosen run, had nothing else been tried."
 
 
 def summary(study: ShiftResults, notes: tuple[str, ...]) -> ReportTable:
+    """A row for each method: its privacy, its scores, and its Gain and Delta_G over all shifts."""
     severities, rows = study.severities, []
     compared = severities or [0]
     seeds = {method: study.runs(method).seed.nunique() for method in study.methods}
@@ -63,7 +75,89 @@ def _privacy(study: ShiftResults, method: MethodLevel) -> dict[str, str]:
     return {_SEARCH: epsilon, _RUN: run, "TV, this run": tv}
 
 
+def verdict_table(study: ShiftResults, verdicts: Sequence[Verdict]) -> ReportTable:
+    """A row for each verdict, with the effective robustness and the scores behind it."""
+    score = study.results.verdict_metric
+    rows = [
+        (
+            study.labels[row.method],
+            study.levels[row.severity],
+            row.verdict,
+            *(cell.text() for cell in (row.effective, row.gain, row.in_dist, row.shifted)),
+            str(row.seeds),
+        )
+        for row in verdicts
+    ]
+    header = ("Method", study.level_header, "Verdict", "Effective robustness", "Gain")
+    scores = ("In distribution", "Shifted", "Seeds")
+    notes = [_EFFECTIVE.format(metrics.label_of(score)), INTERVALS]
+    notes += ["Lower is better here."] if metrics.is_loss(score) else []
+    reasons = dict.fromkeys(row.reason for row in verdicts if row.reason)
+    notes += [f"No verdict where {reason}." for reason in reasons]
+    return ReportTable(
+        f"Verdicts, by {metrics.label_of(score)}", header + scores, rows, tuple(notes)
+    )
+
+
+def corruption_table(study: ShiftResults) -> ReportTable:
+    """Each method's effective robustness under each single corruption."""
+    rows = []
+    for name in study.corruptions:
+        baseline, cells = verdict.Baseline(study, name), []
+        for method in study.other_methods:
+            row = comparison.pooled(baseline.against(method), study.severities)
+            found = verdict.interval(study, row, method, len(study.corruptions), study.severities)
+            cells.append("out of reach" if row["above"].mean or row["below"].mean else found.text())
+        rows.append((name, *cells))
+    header = ("Corruption", *(study.labels[method] for method in study.other_methods))
+    caption = "Effective robustness under each corruption, averaged over severities"
+    note = "Brackets are 95% t intervals, paired by seed, that hold together for each method."
+    return ReportTable(caption, header, rows, (note,), is_detail=True)
+
+
+def delta_g_table(study: ShiftResults) -> ReportTable:
+    """Delta_G split into its two parts, which tell robustness from underfitting."""
+    rows = []
+    for method in study.other_methods:
+        for severity, row in comparison.over_seeds(study.gaps[method]).items():
+            cells = [
+                study.interval(row[column], method, len(study.levels), [severity]).text()
+                for column in ("delta_g", "gain", "fit_lost", "net_delta_g")
+            ]
+            net = cells.pop() if severity else ""
+            rows.append((study.labels[method], study.levels[severity], *cells[:3], net))
+    header = ("Method", study.level_header, "Delta_G", "Gain", "Fit lost", "Net of no shift")
+    note = "A model that learns nothing has nothing to lose, so even the net value can favour it."
+    caption = "Delta_G as Gain plus Fit lost, and net of its value with no shift"
+    return ReportTable(caption, header, rows, (note, INTERVALS))
+
+
+def stability_table(study: ShiftResults) -> ReportTable:
+    """Each method's train-test gap with no shift, beside the total variation that bounds it.
+
+    The bound holds for a mean over rows of a score between 0 and 1, so this is always accuracy.
+    """
+    rows, several = [], study.table.scenario.nunique() > 1
+    for method in (method for method in study.methods if not method.variant):
+        for scenario, runs in study.runs(method).groupby("scenario", sort=False):
+            train = (
+                runs[(runs.split == "train") & (runs.metric == "accuracy")].set_index("seed").value
+            )
+            in_dist = verdict.in_distribution(runs, "accuracy")
+            in_dist.index = in_dist.index.get_level_values("seed")
+            scores: tuple[pd.Series, ...] = (train, in_dist, train - in_dist)
+            cells = [Estimate.of(values).text() for values in scores]
+            bound = guarantee.rounded_up(runs.tv_replace_one.max(), 3)
+            rows.append((study.labels[method], *[scenario] * several, *cells, bound))
+    header = ("Method", *["Training set"] * several, "Train", "In distribution", "Gap", "TV bound")
+    caption = "The in-distribution gap in accuracy, beside its replace-one TV bound"
+    is_by_person = "persons" in study.results.record["data"]
+    notes = [_TV, *[_TV_BY_PERSON] * is_by_person, *[_TV_ALONE] * (study.results.tuning != "free")]
+    return ReportTable(caption, header, rows, tuple(notes))
+
+
 def group_table(study: ShiftResults) -> ReportTable:
+    """Each method's score over all rows, and over groups, at each severity."""
     names = {study.metric: "All rows"}
     names |= {
         f"{kind}_{study.metric}": words.capitalize() for kind, words in metrics.OVER_GROUPS.items()
@@ -82,6 +176,7 @@ def group_table(study: ShiftResults) -> ReportTable:
 
 
 def test_set_table(study: ShiftResults, metric: str) -> ReportTable:
+    """One metric on every test set and group, with a column for each method."""
     keys = ["scenario", "shift", "severity", "group", "origin"]
 
     def wanted(runs: pd.DataFrame) -> pd.DataFrame:
@@ -109,6 +204,7 @@ def test_set_table(study: ShiftResults, metric: str) -> ReportTable:
 
 
 def settings_table(study: ShiftResults) -> ReportTable:
+    """The settings that validation rows chose for each method, and whether epsilon covers that."""
     score, grid, rows = study.results.verdict_metric, by_method(study.results.table), []
     for method in (method for method in study.methods if not method.variant):
         tried = grid[method].drop_duplicates(["scenario", *SETTINGS]).scenario.value_counts()
@@ -126,93 +222,5 @@ def settings_table(study: ShiftResults) -> ReportTable:
 
 
 def _values(setting: pd.Series) -> str:
-    """A private search chooses anew for each seed."""
+    """The values of a setting. There may be several: a private search chooses for each seed."""
     return " or ".join(f"{v:g}" if 0 < v < math.inf else "none" for v in sorted(setting.unique()))
-
-
-_EFFECTIVE = (
-    "Effective robustness is the shifted {} less that of ERM at the same in-distribution score, "
-    "read from ERM's checkpoints. Its interval also spans the doubt about ERM's curve. The "
-    "verdict is the side of 0 on which the whole interval lies."
-)
-_TV = (
-    "The bound is on the gap's expectation over training sets, so a measured gap may pass it by "
-    "the sampling error of its rows. It says nothing of a shifted gap, and a bound of 1 nothing."
-)
-_TV_BY_PERSON = "It holds for scores that weigh each person alike, and these weigh each row alike."
-_TV_ALONE = "It is that of the chosen run, had nothing else been tried."
-
-
-def verdict_table(study: ShiftResults, verdicts: Sequence[Verdict]) -> ReportTable:
-    score = study.results.verdict_metric
-    rows = [
-        (
-            study.labels[row.method],
-            study.levels[row.severity],
-            row.verdict,
-            *(cell.text() for cell in (row.effective, row.gain, row.familiar, row.shifted)),
-            str(row.seeds),
-        )
-        for row in verdicts
-    ]
-    header = ("Method", study.level_header, "Verdict", "Effective robustness", "Gain")
-    scores = ("In distribution", "Shifted", "Seeds")
-    notes = [_EFFECTIVE.format(metrics.label_of(score)), INTERVALS]
-    notes += ["Lower is better here."] if metrics.is_loss(score) else []
-    reasons = dict.fromkeys(row.reason for row in verdicts if row.reason)
-    notes += [f"No verdict where {reason}." for reason in reasons]
-    return ReportTable(
-        f"Verdicts, by {metrics.label_of(score)}", header + scores, rows, tuple(notes)
-    )
-
-
-def corruption_table(study: ShiftResults) -> ReportTable:
-    rows = []
-    for name in study.corruptions:
-        baseline, cells = verdict.Baseline(study, name), []
-        for method in study.rivals:
-            row = comparison.pooled(baseline.against(method), study.severities)
-            found = verdict.interval(study, row, method, len(study.corruptions), study.severities)
-            cells.append("out of reach" if row["above"].mean or row["below"].mean else found.text())
-        rows.append((name, *cells))
-    header = ("Corruption", *(study.labels[method] for method in study.rivals))
-    caption = "Effective robustness under each corruption, averaged over severities"
-    note = "Brackets are 95% t intervals, paired by seed, that hold together for each method."
-    return ReportTable(caption, header, rows, (note,), is_detail=True)
-
-
-def delta_g_table(study: ShiftResults) -> ReportTable:
-    rows = []
-    for method in study.rivals:
-        for severity, row in comparison.over_seeds(study.gaps[method]).items():
-            cells = [
-                study.interval(row[column], method, len(study.levels), [severity]).text()
-                for column in ("delta_g", "gain", "fit_lost", "net_delta_g")
-            ]
-            net = cells.pop() if severity else ""
-            rows.append((study.labels[method], study.levels[severity], *cells[:3], net))
-    header = ("Method", study.level_header, "Delta_G", "Gain", "Fit lost", "Net of no shift")
-    note = "A model that learns nothing has nothing to lose, so even the net value can favour it."
-    caption = "Delta_G as Gain plus Fit lost, and net of its value with no shift"
-    return ReportTable(caption, header, rows, (note, INTERVALS))
-
-
-def stability_table(study: ShiftResults) -> ReportTable:
-    """TV bounds the mean of a score of single rows between 0 and 1, so this is always accuracy."""
-    rows, several = [], study.table.scenario.nunique() > 1
-    for method in (method for method in study.methods if not method.variant):
-        for scenario, runs in study.runs(method).groupby("scenario", sort=False):
-            train = (
-                runs[(runs.split == "train") & (runs.metric == "accuracy")].set_index("seed").value
-            )
-            familiar = verdict.in_distribution(runs, "accuracy")
-            familiar.index = familiar.index.get_level_values("seed")
-            scores: tuple[pd.Series, ...] = (train, familiar, train - familiar)
-            cells = [Estimate.of(values).text() for values in scores]
-            bound = guarantee.rounded_up(runs.tv_replace_one.max(), 3)
-            rows.append((study.labels[method], *[scenario] * several, *cells, bound))
-    header = ("Method", *["Training set"] * several, "Train", "In distribution", "Gap", "TV bound")
-    caption = "The in-distribution gap in accuracy, beside its replace-one TV bound"
-    is_by_person = "persons" in study.results.record["data"]
-    notes = [_TV, *[_TV_BY_PERSON] * is_by_person, *[_TV_ALONE] * (study.results.tuning != "free")]
-    return ReportTable(caption, header, rows, tuple(notes))

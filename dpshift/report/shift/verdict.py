@@ -1,4 +1,8 @@
-"""The verdict on each method under each shift, and the rule that gives it."""
+"""Judges whether each method is more robust than ERM under each shift.
+
+The measure is effective robustness: a method's shifted score, minus that of ERM at the same
+in-distribution score, which is read from ERM's checkpoints. docs/robustness.md has the whole rule.
+"""
 
 import math
 from typing import NamedTuple
@@ -18,7 +22,163 @@ from dpshift.studies.shift.methods import SETTINGS
 REACH = 0.02
 _RUN = ["scenario", "seed", *SETTINGS]
 _MODEL = [*_RUN, "step"]
-_COLUMNS = ["familiar", "shifted", "effective", "least", "most", "above", "below"]
+_COLUMNS = ["in_dist", "shifted", "effective", "least", "most", "above", "below"]
+MORE, LESS, SAME, OPEN = "more robust", "less robust", "no detectable difference", "no verdict"
+_ENDS = ("", "_low", "_high")
+
+
+class Verdict(NamedTuple):
+    """The verdict on one method at one severity. Scores are in the study's verdict metric.
+
+    Attributes:
+      method: what is compared with ERM.
+      severity: of the shift.
+      verdict: `MORE`, `LESS`, `SAME`, or `OPEN` where there is none.
+      reason: why there is none; otherwise empty.
+      in_dist: the method's in-distribution score.
+      shifted: its score under the shift.
+      effective: its effective robustness.
+      gain: its shifted score minus ERM's.
+      seeds: how many both it and ERM finished.
+    """
+
+    method: MethodLevel
+    severity: int
+    verdict: str
+    reason: str
+    in_dist: Estimate
+    shifted: Estimate
+    effective: Interval
+    gain: Interval
+    seeds: int
+
+
+def verdicts(results: Results, *, verdict_metric: str | None = None) -> pd.DataFrame:
+    """Says whether each method of a shift study is more robust than ordinary training (ERM).
+
+    A method is judged by its effective robustness: its shifted score, minus that of ERM at the same
+    in-distribution score. Verdicts always rest on the settings that validation rows chose, whatever
+    the study's `selection`. They read exact scores, so no epsilon covers them.
+
+    Args:
+      results: what `run_study` or `load_results` returned for a shift study.
+      verdict_metric: a stored score to judge by, such as "auc"; by default the study's own.
+
+    Returns:
+      A DataFrame with a row for each method, noise level and shift, and these columns:
+
+      - `method`, `noise_multiplier` and `target_epsilon`: what is compared with ERM.
+      - `epsilon` of one run, `search_epsilon` of its private search, and `not_covered`, which
+        says what else the method reads.
+      - `severity`, `shift` and `metric`: where and how it is scored.
+      - `verdict`: "more robust", "less robust", "no detectable difference", or "no verdict" with a
+        `reason`.
+      - `effective` robustness and the plain `gain` over ERM. Each has its 95% interval in columns
+        that end in `_low` and `_high`; one method's intervals hold together.
+      - `seeds`: how many both it and ERM finished.
+
+    Raises:
+      DpshiftError: if it is a margin study, or lacks ERM, its checkpoints, another method or a
+        shifted test set.
+
+    Example:
+      >>> import dpshift
+      >>> config = {"study": "label", "methods": "erm,weight_decay", "shift.severities": 5}
+      >>> config |= {"seeds": 0, "train.epochs": 1, "weight_decay.weight_decay": 0.01}
+      >>> found = dpshift.verdicts(dpshift.run_study(config))
+      >>> found[["method", "severity", "verdict", "reason"]].values.tolist()
+      [['weight_decay', 5, 'no verdict', 'it takes two seeds or more']]
+    """
+    if not isinstance(results, Results):
+        raise DpshiftError("verdicts takes what run_study or load_results returns; pass that whole")
+    results = results.judged(verdict_metric)
+    if results.study == "margin":
+        raise DpshiftError("the margin study has no shift to judge; give a shift study's results")
+    study = ShiftResults.of(results, results.validated)
+    if reason := why_no_verdict(study):
+        raise DpshiftError(f"this study has no verdict: {reason}")
+    return pd.DataFrame(
+        {
+            "method": row.method.name,
+            "noise_multiplier": study.runs(row.method).noise_multiplier.max(),
+            "epsilon": study.runs(row.method).epsilon.max(),
+            "search_epsilon": study.runs(row.method).search_epsilon.max(),
+            "target_epsilon": study.runs(row.method).target_epsilon.max(),
+            "not_covered": " ".join(comparison.not_covered(row.method.parts)),
+            "severity": row.severity,
+            "shift": study.levels[row.severity],
+            "metric": results.verdict_metric,
+            "verdict": row.verdict,
+            "reason": row.reason,
+            **{f"effective{end}": v for end, v in zip(_ENDS, row.effective, strict=True)},
+            **{f"gain{end}": v for end, v in zip(_ENDS, row.gain, strict=True)},
+            "seeds": row.seeds,
+        }
+        for row in judge(study)
+    )
+
+
+def why_no_verdict(study: ShiftResults) -> str:
+    """The reason why the whole study can have no verdict, or "" if it can."""
+    if ERM not in study.methods or not study.other_methods:
+        return "it takes ERM and another method"
+    if study.runs(CHECKPOINTS).empty:
+        return "no ERM checkpoints were scored; run the study with train.checkpoints above 0"
+    if not judged_severities(study):
+        return "no test set is shifted"
+    return ""
+
+
+def judged_severities(study: ShiftResults) -> list[int]:
+    """The severities that get a verdict.
+
+    Where natural test sets are judged by group, the groups of the unshifted one are a shift too.
+    """
+    is_over_groups = study.results.verdict_metric not in metrics.METRICS
+    return list(study.levels) if study.is_natural and is_over_groups else study.severities
+
+
+def judge(study: ShiftResults) -> list[Verdict]:
+    """The verdict on each method at each of the `judged_severities`."""
+    if why_no_verdict(study):
+        return []
+    score, severities = study.results.verdict_metric, judged_severities(study)
+    baseline, found = Baseline(study), []
+    for method in study.other_methods:
+        gains = comparison.curve(
+            comparison.against_erm(study.runs(ERM), study.runs(method), score), "gain"
+        )
+        for severity, row in comparison.over_seeds(baseline.against(method)).items():
+            if severity in severities:
+                effective = interval(study, row, method, len(severities), [severity])
+                gain = study.interval(gains[severity], method, len(severities), [severity], score)
+                verdict, reason = _outcome(effective, metrics.is_loss(score), row, gain)
+                if row["above"].mean + row["below"].mean > 0 and verdict == OPEN:
+                    effective = Interval(math.nan, math.nan, math.nan)
+                scores = (row["in_dist"], row["shifted"], effective, gain, row["effective"].seeds)
+                found.append(Verdict(method, severity, verdict, reason, *scores))
+    return found
+
+
+def _outcome(
+    effective: Interval, is_loss: bool, row: dict[str, Estimate], gain: Interval
+) -> tuple[str, str]:
+    """The verdict, and the reason if there is none."""
+    if math.isnan(row["in_dist"].mean) and not math.isnan(gain.mean):
+        return OPEN, "it has no in-distribution score in this metric"
+    if math.isnan(effective.mean) or math.isnan(gain.mean):
+        return OPEN, "a score is undefined, or a run diverged"
+    if math.isnan(effective.low):
+        return OPEN, "it takes two seeds or more"
+    verdict = MORE if effective.low > 0 else LESS if effective.high < 0 else SAME
+    verdict = {MORE: LESS, LESS: MORE}.get(verdict, verdict) if is_loss else verdict
+    # Far above ERM's best score its curve is an underestimate, so only "less robust" is safe there.
+    # Far below its worst the curve is an overestimate, so only "more robust" is.
+    if row["above"].mean > 0 and verdict != LESS:
+        return OPEN, "a seed beats every ERM checkpoint in distribution, so only Gain can be read"
+    if row["below"].mean > 0 and verdict != MORE:
+        return OPEN, "a seed scores below every ERM checkpoint in distribution"
+    return verdict, ""
 
 
 def in_distribution(runs: pd.DataFrame, metric: str) -> pd.Series:
@@ -40,26 +200,34 @@ def in_distribution(runs: pd.DataFrame, metric: str) -> pd.Series:
     rows = runs[[*_MODEL, "value"]].assign(source=np.select(sources, [1, 2, 3]))
     rows = _filled(rows[is_whole & (rows.source > 0)])
     scores = comparison.means(rows, ["source", *_MODEL], ["value"]).value.droplevel("source")
-    return scores[~scores.index.duplicated()].rename("familiar")
+    return scores[~scores.index.duplicated()].rename("in_dist")
 
 
 def _filled(runs: pd.DataFrame) -> pd.DataFrame:
+    """Puts -1 for a missing step or setting, since pandas drops a group whose key is NaN."""
     return runs.fillna(dict.fromkeys(("step", *SETTINGS), -1))
 
 
 def points(study: ShiftResults, runs: pd.DataFrame, shift: str | None = None) -> pd.DataFrame:
-    """Each model's `familiar` and `shifted` score at each severity, or under one `shift` alone."""
+    """Each model's `in_dist` and `shifted` score at each severity, or under one `shift` alone."""
     is_scored = (runs.split == "test") & (runs.metric == study.results.verdict_metric)
     is_kept = is_scored if shift is None else is_scored & (runs["shift"] == shift)
     tests = runs.loc[is_kept, [*_MODEL, "severity", "value"]]
     shifted = comparison.means(_filled(tests), [*_MODEL, "severity"], ["value"])
     shifted = shifted.reset_index().rename(columns={"value": "shifted"})
-    familiar = in_distribution(runs, metrics.base_of(study.results.verdict_metric))
-    return shifted.merge(familiar.reset_index(), how="left", on=_MODEL)
+    in_dist = in_distribution(runs, metrics.base_of(study.results.verdict_metric))
+    return shifted.merge(in_dist.reset_index(), how="left", on=_MODEL)
 
 
-class Reading(NamedTuple):
-    """A curve's `value`, the range that its bend allows, and how far past its ends it was read."""
+class CurveReading(NamedTuple):
+    """ERM's curve, read at one in-distribution score.
+
+    Attributes:
+      value: on the straight line between checkpoints.
+      low: the least that the curve could be there if it bends.
+      high: the most.
+      beyond: how far the score lies past the curve's upper end, or if negative its lower end.
+    """
 
     value: float
     low: float
@@ -67,18 +235,18 @@ class Reading(NamedTuple):
     beyond: float
 
 
-def read_curve(xs: np.ndarray, ys: np.ndarray, x: float) -> Reading:
-    """On the straight line between the two nearest checkpoints."""
+def read_curve(xs: np.ndarray, ys: np.ndarray, x: float) -> CurveReading:
+    """Reads the curve through the checkpoints `xs`, `ys` at `x`, between the two nearest."""
     xs, place = np.unique(xs, return_inverse=True)
     if len(xs) < 2 or math.isnan(x):
-        return Reading(math.nan, math.nan, math.nan, 0.0)
+        return CurveReading(math.nan, math.nan, math.nan, 0.0)
     ys = np.bincount(place, ys) / np.bincount(place)
     value, right = float(np.interp(x, xs, ys)), int(np.searchsorted(xs, x))
     if beyond := float(x - np.clip(x, xs[0], xs[-1])):
         # Holding the curve level there would credit a model for merely being a little better.
         value += max(np.polyfit(xs, ys, 1)[0], 0) * np.clip(beyond, -REACH, REACH)
     if beyond or xs[right] == x:
-        return Reading(value, value, value, beyond)
+        return CurveReading(value, value, value, beyond)
     # A curve that bends one way stays between its chord and the neighbouring chords, continued.
     slopes, ends = np.diff(ys) / np.diff(xs), ys[right - 1 : right + 1]
     continued = [
@@ -86,7 +254,7 @@ def read_curve(xs: np.ndarray, ys: np.ndarray, x: float) -> Reading:
     ]
     low = np.clip(max(continued, default=-math.inf), ends.min(), value)
     high = np.clip(min(continued, default=math.inf), value, ends.max())
-    return Reading(value, float(low), float(high), 0.0)
+    return CurveReading(value, float(low), float(high), 0.0)
 
 
 class Baseline:
@@ -107,7 +275,7 @@ class Baseline:
         self._curves: dict[tuple, list[tuple[np.ndarray, np.ndarray]]] = {}
         self._chosen: dict[tuple, tuple[np.ndarray, np.ndarray]] = {}
         for (*run, severity), rows in along.groupby([*_RUN, "severity"]):
-            curve = (self._sign * rows.familiar.to_numpy(), self._sign * rows.shifted.to_numpy())
+            curve = (self._sign * rows.in_dist.to_numpy(), self._sign * rows.shifted.to_numpy())
             self._curves.setdefault(key := (*run[:2], severity), []).append(curve)
             if tuple(run) in chosen:
                 self._chosen[key] = curve
@@ -122,11 +290,11 @@ class Baseline:
         for row in points(self._study, self._study.runs(method), self._shift).itertuples():
             if (key := (row.scenario, row.seed, row.severity)) not in self._chosen:
                 continue
-            own = read_curve(*self._chosen[key], x := self._sign * row.familiar)
+            own = read_curve(*self._chosen[key], x := self._sign * row.in_dist)
             others = (read_curve(*curve, x) for curve in self._curves[key])
             best = max([own.high, *(other.high for other in others if abs(other.beyond) <= REACH)])
             effective, *ends = (row.shifted - self._sign * y for y in (own.value, own.low, best))
-            scores = (row.familiar, row.shifted, effective, *sorted(ends))
+            scores = (row.in_dist, row.shifted, effective, *sorted(ends))
             found.append((row.severity, row.seed, *scores, own.beyond > REACH, own.beyond < -REACH))
         frame = pd.DataFrame(found, columns=["severity", "seed", *_COLUMNS], dtype=float)
         return comparison.means(frame, ["severity", "seed"], _COLUMNS)
@@ -139,118 +307,13 @@ def interval(
     shifts: int,
     severities: list[int],
 ) -> Interval:
-    """Of a row of `Baseline.against`: over seeds, and over the doubt about ERM's curve."""
+    """The interval of effective robustness, from a row of `Baseline.against` over seeds.
+
+    It covers both the seeds and what ERM's curve may do between checkpoints. The other arguments
+    are those of `ShiftResults.interval`.
+    """
     usual, least, most = (
         study.interval(row[column], method, shifts, severities, study.results.verdict_metric)
         for column in ("effective", "least", "most")
     )
     return Interval(usual.mean, min(usual.low, least.low), max(usual.high, most.high))
-
-
-MORE, LESS, SAME, OPEN = "more robust", "less robust", "no detectable difference", "no verdict"
-_ENDS = ("", "_low", "_high")
-
-
-class Verdict(NamedTuple):
-    """`reason` says why there is none. The scores are in the study's verdict metric."""
-
-    method: MethodLevel
-    severity: int
-    verdict: str
-    reason: str
-    familiar: Estimate
-    shifted: Estimate
-    effective: Interval
-    gain: Interval
-    seeds: int
-
-
-def obstacle(study: ShiftResults) -> str:
-    """Why the whole study has no verdict, if so."""
-    if ERM not in study.methods or not study.rivals:
-        return "it takes ERM and another method"
-    if study.runs(CHECKPOINTS).empty:
-        return "no ERM checkpoints were scored; run the study with train.checkpoints above 0"
-    if not judged_severities(study):
-        return "no test set is shifted"
-    return ""
-
-
-def judged_severities(study: ShiftResults) -> list[int]:
-    """Where nothing was resampled, the worst group is a shift of its own."""
-    is_over_groups = study.results.verdict_metric not in metrics.METRICS
-    return list(study.levels) if study.is_natural and is_over_groups else study.severities
-
-
-def judge(study: ShiftResults) -> list[Verdict]:
-    if obstacle(study):
-        return []
-    score, severities = study.results.verdict_metric, judged_severities(study)
-    baseline, found = Baseline(study), []
-    for method in study.rivals:
-        gains = comparison.curve(
-            comparison.against_erm(study.runs(ERM), study.runs(method), score), "gain"
-        )
-        for severity, row in comparison.over_seeds(baseline.against(method)).items():
-            if severity in severities:
-                effective = interval(study, row, method, len(severities), [severity])
-                gain = study.interval(gains[severity], method, len(severities), [severity], score)
-                verdict, reason = _outcome(effective, metrics.is_loss(score), row, gain)
-                if row["above"].mean + row["below"].mean > 0 and verdict == OPEN:
-                    effective = Interval(math.nan, math.nan, math.nan)
-                scores = (row["familiar"], row["shifted"], effective, gain, row["effective"].seeds)
-                found.append(Verdict(method, severity, verdict, reason, *scores))
-    return found
-
-
-def _outcome(
-    effective: Interval, is_loss: bool, row: dict[str, Estimate], gain: Interval
-) -> tuple[str, str]:
-    if math.isnan(row["familiar"].mean) and not math.isnan(gain.mean):
-        return OPEN, "it has no in-distribution score in this metric"
-    if math.isnan(effective.mean) or math.isnan(gain.mean):
-        return OPEN, "a score is undefined, or a run diverged"
-    if math.isnan(effective.low):
-        return OPEN, "it takes two seeds or more"
-    verdict = MORE if effective.low > 0 else LESS if effective.high < 0 else SAME
-    verdict = {MORE: LESS, LESS: MORE}.get(verdict, verdict) if is_loss else verdict
-    # Beyond its reach the curve is too low above, and too high below, so one verdict still holds.
-    if row["above"].mean > 0 and verdict != LESS:
-        return OPEN, "a seed beats every ERM checkpoint in distribution, so only Gain can be read"
-    if row["below"].mean > 0 and verdict != MORE:
-        return OPEN, "a seed scores below every ERM checkpoint in distribution"
-    return verdict, ""
-
-
-def verdicts(results: Results, *, verdict_metric: str | None = None) -> pd.DataFrame:
-    """A shift study's verdicts, one row for each method, noise level and shift.
-
-    They always rest on settings that validation rows chose, whatever the study's `selection`.
-    """
-    if not isinstance(results, Results):
-        raise DpshiftError("verdicts takes what run_study or load_results returns; pass that whole")
-    results = results.judged(verdict_metric)
-    if results.study == "margin":
-        raise DpshiftError("the margin study has no shift to judge; give a shift study's results")
-    study = ShiftResults.of(results, results.validated)
-    if reason := obstacle(study):
-        raise DpshiftError(f"this study has no verdict: {reason}")
-    return pd.DataFrame(
-        {
-            "method": row.method.name,
-            "noise_multiplier": study.runs(row.method).noise_multiplier.max(),
-            "epsilon": study.runs(row.method).epsilon.max(),
-            "search_epsilon": study.runs(row.method).search_epsilon.max(),
-            "target_epsilon": study.runs(row.method).target_epsilon.max(),
-            "not_covered": " ".join(comparison.not_covered(row.method.parts)),
-            "severity": row.severity,
-            "shift": study.levels[row.severity],
-            "metric": results.verdict_metric,
-            "verdict": row.verdict,
-            "reason": row.reason,
-            **{f"effective{end}": v for end, v in zip(_ENDS, row.effective, strict=True)},
-            **{f"gain{end}": v for end, v in zip(_ENDS, row.gain, strict=True)},
-            "seeds": row.seeds,
-        }
-        for row in judge(study)
-    )

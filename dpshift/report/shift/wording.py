@@ -1,4 +1,4 @@
-"""The verdicts in words: one sentence for each shift."""
+"""A shift study in words: a sentence on each shift, the summary's notes, and warnings."""
 
 from collections.abc import Sequence
 
@@ -11,20 +11,48 @@ from dpshift.report.shift.comparison import (
     not_covered,
     unfinished_folds,
 )
-from dpshift.report.shift.verdict import LESS, MORE, OPEN, SAME, Verdict, obstacle
+from dpshift.report.shift.verdict import LESS, MORE, OPEN, SAME, Verdict, why_no_verdict
 from dpshift.studies import metrics
 from dpshift.studies.registry import STUDIES
 from dpshift.studies.results import Results
 from dpshift.studies.shift import corrections
-from dpshift.studies.shift.methods import MARGIN, METHODS
+from dpshift.studies.shift.methods import MARGIN, METHODS, TITLES
 
-_MOST_NAMED = 2
+_MOST_NAMED = 2  # a sentence counts its methods where there are more
+_FEW_ROWS = 200
+_GAIN = (
+    "ERM is ordinary training, and DP-SGD is labelled SL. Gain is a method's {0} minus ERM's. "
+    "Delta_G also rises when it merely fits worse, so it does not show robustness."
+)
+_TUNED = {
+    "free": "Each method's settings were chosen by validation {0}; epsilon does not cover that "
+    "search.",
+    "private": "Private methods chose their settings for each seed by a noisy validation {0}, and "
+    "did not stop early. The others chose by its plain mean over the seeds.",
+}
+_BY_PERSON = (
+    "Private methods weigh each person alike, while ERM and the scores weigh each row alike, and "
+    "one person has up to {rows_per_person} training rows. Part of a Gain may come from that."
+)
+_ORACLE = (
+    "Oracle selection: settings were chosen on each test set by its own score, which flatters "
+    "larger grids. The verdicts, effective robustness and the TV table use validation rows' choice."
+)
+_MARGIN = (
+    "The adaptive-margin classifier scales and whitens its inputs and has its own optimiser, so "
+    "its Gain is not the effect of privacy alone."
+)
 
 
 def sentences(study: ShiftResults, verdicts: Sequence[Verdict]) -> list[str]:
-    """A control is left to the table unless it differs from ERM, or there is nothing else."""
+    """The verdicts as one sentence for each shift.
+
+    A control is named only if it differs from ERM, or if nothing else was compared.
+    """
     if not verdicts:
-        return [f"No verdict: {obstacle(study) or 'no seed has run both ERM and another method'}."]
+        return [
+            f"No verdict: {why_no_verdict(study) or 'no seed has run both ERM and another method'}."
+        ]
     shown = [
         row for row in verdicts if row.method.kind != "controls" or row.verdict in (MORE, LESS)
     ] or verdicts
@@ -70,13 +98,14 @@ def _subject(study: ShiftResults, rows: Sequence[Verdict], total: int) -> str:
     if len(rows) <= _MOST_NAMED:
         return _listed([_name(study, row.method) for row in rows], "or")
     if {row.method.name for row in rows} == {"sl"}:
-        levels = sum(method.name == "sl" for method in study.rivals)
-        return f"SL at {'any' if len(rows) == levels else len(rows)} of its {levels} noise levels"
+        levels = sum(method.name == "sl" for method in study.other_methods)
+        count = "any" if len(rows) == levels else len(rows)
+        return f"{TITLES['sl']} at {count} of its {levels} noise levels"
     return f"{'any' if len(rows) == total else len(rows)} of the {total} methods and noise levels"
 
 
 def _name(study: ShiftResults, method: MethodLevel) -> str:
-    """With no comma outside its brackets, so that a list of them can be read."""
+    """A method's name with its epsilon. Commas stay in brackets, so names can be listed."""
     name, _, level = method._replace(name=method.trained_by).title.partition(", ")
     name += f" with {corrections.TITLES[method.variant]}" if method.variant else ""
     if not study.is_private(method):
@@ -85,36 +114,12 @@ def _name(study: ShiftResults, method: MethodLevel) -> str:
     return f"{name} ({sigma}epsilon {study.privacy(method)[0].replace(' (weak)', ' [weak]')})"
 
 
-_FEW_ROWS = 200
-_GAIN = (
-    "ERM is ordinary training and SL is DP-SGD. Gain is a method's {0} minus ERM's. "
-    "Delta_G also rises when it merely fits worse, so it does not show robustness."
-)
-_TUNED = {
-    "free": "Each method's settings were chosen by validation {0}; epsilon does not cover that "
-    "search.",
-    "private": "Private methods chose their settings for each seed by a noisy validation {0}, and "
-    "did not stop early. The others chose by its plain mean over the seeds.",
-}
-_BY_PERSON = (
-    "Private methods weigh each person alike, while ERM and the scores weigh each row alike, and "
-    "one person has up to {rows_per_person} training rows. Part of a Gain may come from that."
-)
-_ORACLE = (
-    "Oracle selection: settings were chosen on each test set by its own score, which flatters "
-    "larger grids. The verdicts, effective robustness and the TV table use validation rows' choice."
-)
-_MARGIN = (
-    "The adaptive-margin classifier scales and whitens its inputs and has its own optimiser, so "
-    "its Gain is not the effect of privacy alone."
-)
-
-
-def is_tuned(results: Results) -> bool:
+def _is_tuned(results: Results) -> bool:
     return len(results.validated) < len(results.table)
 
 
 def under_summary(study: ShiftResults) -> tuple[str, ...]:
+    """The notes under the summary: what its columns mean, and what epsilon does not cover."""
     results = study.results
     notes = [_GAIN.format(f"{'shifted' if study.severities else 'overall'} {study.score}")]
     notes += [INTERVALS] if study.table.seed.nunique() > 1 else []
@@ -122,7 +127,7 @@ def under_summary(study: ShiftResults) -> tuple[str, ...]:
     notes += [_MARGIN] if MARGIN in used else []
     notes += [method.note for name, method in METHODS.items() if name in used and method.note]
     notes += not_covered(used)
-    if is_tuned(results) and results.selection == "validation":
+    if _is_tuned(results) and results.selection == "validation":
         notes.append(_TUNED[results.tuning].format(metrics.label_of(results.verdict_metric)))
     if "persons" in (data := results.record["data"]) and data["rows_per_person"] > 1:
         notes.append(_BY_PERSON.format(**data))
@@ -146,7 +151,7 @@ def _suggested_remedy(study: ShiftResults) -> list[str]:
 
 
 def warnings(results: Results) -> list[str]:
-    """Those that only these studies have."""
+    """The warnings that only a shift study can get."""
     table, found = results.table, [_ORACLE] if results.selection == "oracle" else []
     if left_out := unfinished_folds(results):
         kept = [name for name in table.scenario.unique() if name not in left_out]
