@@ -24,7 +24,7 @@ _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, KeyError, Typ
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Archive:
-    """`arrays` are by paths such as "params/Dense_0/kernel"."""
+    """A file's content: its header, and its arrays by paths such as "params/Dense_0/kernel"."""
 
     path: Path
     header: dict[str, Any]
@@ -69,7 +69,16 @@ def save(
     *,
     is_secret: bool = False,
 ) -> None:
-    """Only its owner may read a file that `is_secret`."""
+    """Replaces the file whole.
+
+    Args:
+      path: the file.
+      kind: the format's name, which `load` checks and errors quote.
+      version: the format's version.
+      header: anything that JSON can hold.
+      tree: a pytree of arrays.
+      is_secret: whether only its owner may read it.
+    """
     arrays = {
         name: np.asarray(jax.random.key_data(leaf) if is_key(leaf) else leaf)
         for name, leaf in zip(_names(tree), jax.tree.leaves(tree), strict=True)
@@ -86,7 +95,7 @@ def save(
 
 
 def holds(path: Path, kind: str) -> bool:
-    """By its first bytes, so that a damaged file counts too."""
+    """Whether the file is of that format. Its first bytes decide, so a damaged one counts too."""
     with path.open("rb") as file:
         return _is_of_kind(file.read(200), kind)
 
@@ -96,7 +105,7 @@ def _is_of_kind(content: bytes, kind: str) -> bool:
 
 
 def load(path: Path, kind: str, version: int, content: bytes | None = None) -> Archive:
-    """Reads formats up to `version`, from the file or from its `content`."""
+    """Reads a file of that `kind` and at most that `version`, or its `content` if given."""
     if content is None and not path.is_file():
         raise DpshiftError(f"there is no file {path}; name a {kind}")
     content = path.read_bytes() if content is None else content

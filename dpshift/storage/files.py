@@ -1,4 +1,4 @@
-"""Writing files that people keep, and may open in a spreadsheet."""
+"""Writing files that people keep: whole or not at all, by one writer, and over none of theirs."""
 
 import contextlib
 import errno
@@ -19,17 +19,22 @@ _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 
 
 def write_text(path: Path, text: str) -> None:
+    """Replaces the file whole with `text` in UTF-8."""
     write_bytes(path, text.encode())
 
 
 def write_bytes(path: Path, content: bytes) -> None:
+    """Replaces the file whole with `content`."""
     with replacing(path) as file:
         file.write(content)
 
 
 @contextlib.contextmanager
 def replacing(path: Path, *, is_secret: bool = False) -> Iterator[BinaryIO]:
-    """Replaces the file whole, so that an interrupted write leaves the old one."""
+    """Opens a draft that replaces the file once it is whole, so a crash leaves the old one.
+
+    Only its owner may read a file that `is_secret`.
+    """
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.tmp")  # workers may race
     mode = 0o600 if is_secret else 0o666
     try:
@@ -46,9 +51,9 @@ def replacing(path: Path, *, is_secret: bool = False) -> Iterator[BinaryIO]:
 
 
 def remove_drafts(folder: Path, of: str | re.Pattern[str] | None = None) -> None:
-    """Those that a killed writer left: of one file, of those that match, or of all.
+    """Removes the drafts that a killed writer left. No other writer may be at work.
 
-    No other writer may be at work.
+    `of` is one file's name, a pattern of names, or None for all.
     """
     names = re.escape(of) if isinstance(of, str) else of.pattern if of else ".+"
     for draft in folder.glob(".*.tmp"):
@@ -57,9 +62,10 @@ def remove_drafts(folder: Path, of: str | re.Pattern[str] | None = None) -> None
 
 
 def refuse_foreign(path: Path, mark: bytes | None = None) -> None:
-    """Call it before replacing a file. dpshift's own match the pattern `mark` in their first 4 kB.
+    """Refuses to go on if `path` holds something that dpshift did not write.
 
-    Without a `mark`, whatever is there is someone else's.
+    dpshift's own files match the pattern `mark` in their first 4 kB. Without a `mark`, whatever is
+    there is someone else's.
     """
     if mark and path.is_file():
         with path.open("rb") as file:
@@ -71,7 +77,7 @@ def refuse_foreign(path: Path, mark: bytes | None = None) -> None:
 
 @contextlib.contextmanager
 def holding(lock_file: Path, guarded: Path) -> Iterator[None]:
-    """Refuses a second writer of `guarded`. The system frees the lock of a process that dies."""
+    """Holds a lock that refuses a second writer of `guarded`. It ends with its process."""
     # A soft lock is a marker, which no other host would reclaim from a killed job.
     lock = filelock.FileLock(lock_file, timeout=0, fallback_to_soft=False)
     try:
@@ -92,7 +98,7 @@ def holding(lock_file: Path, guarded: Path) -> Iterator[None]:
 
 @contextlib.contextmanager
 def locked(path: Path) -> Iterator[None]:
-    """Makes this the only writer of a file."""
+    """Makes this process the only writer of a file, and clears away its old drafts."""
     with holding(path.with_name(f".{path.name}.lock"), path):
         remove_drafts(path.parent, path.name)
         yield

@@ -1,4 +1,4 @@
-"""Label-shift correction: EM on the class shares of unlabelled rows, after a calibration."""
+"""Remedies for shift that come after training, and learn from held-out rows without noise."""
 
 import dataclasses
 import functools
@@ -19,17 +19,35 @@ from dpshift.training.network import Network
 from dpshift.training.objective import check_labels
 from dpshift.training.trained import Trained, batched_outputs
 
-_ROUNDS, _TOLERANCE = 500, 1e-6
+_ROUNDS, _TOLERANCE = 500, 1e-6  # of expectation-maximisation
+_DRAWS = 10  # balanced samples over which a last layer is averaged
 
 
 def label_shift_correction(logits: Any, labels: Any) -> Callable[[Any], np.ndarray]:
-    """Learns from a model's logits on labelled rows like its training rows, but held out from them.
+    """Adapts a classifier to new class shares, which it estimates from unlabelled rows.
 
-    No guarantee covers those rows. The training rows are not read, so their epsilon stands.
+    The logits are first calibrated by a temperature and a bias for each class. The shares then come
+    from expectation-maximisation (Saerens et al., 2002).
+
+    Guarantee: the training rows are not read, so their epsilon stands. None covers the rows here.
+
+    Args:
+      logits: (rows, classes), of rows that are like the training rows but held out from them.
+      labels: those rows' class numbers.
 
     Returns:
       A function from the logits of a whole unlabelled set to log-probabilities under the class
       shares that it estimates for that set.
+
+    >>> import dpshift, numpy as np
+    >>> rng = np.random.default_rng(0)
+    >>> def logits_of(labels):
+    ...     return np.eye(2)[labels] + rng.normal(size=(len(labels), 2))
+    >>> even, skewed = np.arange(1000) % 2, (np.arange(1000) < 50).astype(int)
+    >>> correct = dpshift.label_shift_correction(logits_of(even), even)
+    >>> new = logits_of(skewed)
+    >>> [round(float((x.argmax(axis=1) == skewed).mean()), 1) for x in (new, correct(new))]
+    [0.8, 0.9]
     """
     logits, labels = _checked(logits), np.asarray(labels)
     if len(labels) != len(logits):
@@ -62,7 +80,7 @@ def _checked(logits: Any, classes: int | None = None) -> np.ndarray:
 
 
 def _calibration(logits: np.ndarray, labels: np.ndarray) -> tuple[float, np.ndarray]:
-    """A temperature and a bias for each class. EM is only as good as its probabilities."""
+    """A temperature, and a bias for each class: the shares are only as good as these."""
     spread = logits.std(axis=1).mean() or 1.0
     scaled, hits = logits / spread, np.eye(logits.shape[1])[labels]
 
@@ -90,9 +108,6 @@ def _share_ratios(probabilities: np.ndarray, source: np.ndarray) -> np.ndarray:
     return ratios
 
 
-_DRAWS = 10
-
-
 def retrain_last_layer(
     key: jax.Array,
     trained: Trained,
@@ -104,9 +119,14 @@ def retrain_last_layer(
 ) -> Callable[[Any], np.ndarray]:
     """Fits a new last layer to equal numbers of each group's rows, averaged over ten such draws.
 
-    It adds no noise, so no guarantee covers `data`. Hold it out from the training rows.
+    This is deep feature reweighting (Kirichenko et al., 2023), which helps the worst group.
+
+    Guarantee: it adds no noise, so none covers `data`. The training rows' epsilon stands as long as
+    `data` is held out from them.
 
     Args:
+      key: draws the balanced samples.
+      trained: a classifier from `train` that ends in a dense layer.
       data: `(inputs, labels)`.
       groups: each row's group number.
       penalty: the L2 penalty, on standardised features.
@@ -114,6 +134,20 @@ def retrain_last_layer(
 
     Returns:
       A function from inputs to logits.
+
+    >>> import dpshift, jax, numpy as np, optax
+    >>> x = np.random.default_rng(0).normal(size=(400, 2)).astype("float32")
+    >>> y = (x[:, 0] > 0).astype(int)
+    >>> plan = dpshift.Plan(
+    ...     num_examples=400, batch_size=400, steps=20, noise_multiplier=8.0, clip_norm=1.0
+    ... )
+    >>> model, key = dpshift.models.LogisticRegression(2), dpshift.secret_key()
+    >>> trained = dpshift.train(key, model, (x, y), plan=plan, optimizer=optax.sgd(2.0))
+    >>> held = np.random.default_rng(1).normal(size=(100, 2)).astype("float32")
+    >>> labels = (held[:, 0] > 0).astype(int)
+    >>> logits_of = dpshift.retrain_last_layer(jax.random.key(0), trained, (held, labels), labels)
+    >>> bool((logits_of(x).argmax(axis=1) == y).mean() > 0.9)
+    True
     """
     x, y, groups = lazy.as_rows(data[0]), np.asarray(data[1]), np.asarray(groups)
     if not len(x) == len(y) == groups.size > 0:
@@ -132,7 +166,7 @@ def retrain_last_layer(
 
 
 def find_kernel(params: Any, classes: int, path: str = "") -> int:
-    """Its place among the leaves."""
+    """The place of the last layer's kernel among the leaves, found by its shape or its `path`."""
     paths, leaves = leaf_paths(params), jax.tree.leaves(params)
     fitting = [name for name, p in zip(paths, leaves, strict=True) if p.shape[1:] == (classes,)]
     if not fitting:

@@ -28,7 +28,12 @@ def as_inputs(x: Any) -> jax.Array:
 
 @dataclasses.dataclass(frozen=True)
 class Network:
-    """A model's structure. Its variables are a dict whose "params" entry alone is trained."""
+    """A model's structure. Its variables are a dict whose "params" entry alone is trained.
+
+    Attributes:
+      apply_fn: from variables, a batch and a key or None to the outputs.
+      fingerprint: of what it computes, so that JAX compiles again for a model that has changed.
+    """
 
     apply_fn: Callable[[Any, jax.Array, jax.Array | None], Any]
     fingerprint: str = ""
@@ -51,7 +56,7 @@ class Network:
         return jax.tree.map(own, self.apply(variables, row[None], key))
 
     def of_each(self, variables: Any, x: jax.Array, key: jax.Array | None = None) -> Any:
-        """Outputs that all have a first axis of rows."""
+        """The outputs for a batch, each with one entry a row, even if the model gives a scalar."""
         outputs = self.apply(variables, x, key)
         if all(jnp.shape(output)[:1] == (len(x),) for output in jax.tree.leaves(outputs)):
             return outputs
@@ -60,7 +65,7 @@ class Network:
 
 
 def split(key: jax.Array, model: Model, x: Any) -> tuple[Network, dict[str, Any]]:
-    """A model as structure and variables. Linen is initialised; NNX keeps its values."""
+    """A model as structure and variables. Linen is initialised on the batch `x`; NNX is not."""
     if isinstance(model, nnx.Module):
         return _split_nnx(model)
     if isinstance(model, nn.Module):
@@ -99,7 +104,7 @@ class _Linen:
         return self.held.value if isinstance(self.held, _ByIdentity) else self.held
 
     def __call__(self, variables: Any, x: jax.Array, key: jax.Array | None) -> Any:
-        """Evaluation draws from a fixed key, as a sampler of latents needs. Dropout must be off."""
+        """Without a key dropout must be off, and any other random stream gets a fixed key."""
         mode = _mode(self.model, key is not None)
         rngs = {} if key is None else {_DROPOUT: key}
         # Linen lists a model's random streams nowhere, and names each when it lacks it.

@@ -20,7 +20,7 @@ _CHANCE = 1e-4  # that rows which were truly held out are taken for training row
 
 
 def as_arrays(name: str, pair: Any) -> tuple[Any, jax.Array]:
-    """Finite inputs and labels, on the device unless they stream."""
+    """Checks that a pair holds finite inputs and labels, and puts them where a run reads them."""
     try:
         x, y = pair
         with np.errstate(over="ignore"):
@@ -56,7 +56,7 @@ def _check_finite(subject: str, rows: Any) -> None:
 
 
 def _made_up(like: Any, row: int) -> np.ndarray:
-    """Values that no row decides: positive, and valid as labels or tokens."""
+    """Values that depend on no private row: not negative, and valid as labels or tokens."""
     wave = np.abs(np.sin(np.arange(1 + row, 1 + row + like.size) ** 1.5)).reshape(like.shape)
     if jnp.issubdtype(like.dtype, jnp.floating):
         return (wave if row % 2 else np.round(wave) if row else wave * 0 + 1).astype(like.dtype)
@@ -102,6 +102,7 @@ def check_held_out(data: tuple[Any, Any], validation: tuple[Any, Any]) -> None:
 
 
 def overlap_error() -> DpshiftError:
+    """The error for validation rows that are training rows."""
     return DpshiftError(
         "validation holds rows of the training data, and early stopping would read them without "
         "noise; take them out of data, or drop patience"
@@ -109,7 +110,7 @@ def overlap_error() -> DpshiftError:
 
 
 def _digests(pair: tuple[Any, Any]) -> np.ndarray:
-    """(rows, 2) numbers that tell inputs apart, and labels."""
+    """For each row, a hash of its input and a hash of its label."""
 
     def of(rows: Any, part: bytes) -> np.ndarray:
         digests = (

@@ -30,7 +30,7 @@ _NEARLY = 1.02  # a larger chunk must save more than this to be worth its memory
 class Footprint(NamedTuple):
     """A rough cost in bytes: of one example's activations and gradients, and of the parameters.
 
-    `has_convolution` counts XLA's own alone, and not those that run as products.
+    `has_convolution` leaves out those that clipping runs as matrix products.
     """
 
     example: int
@@ -147,7 +147,7 @@ def needs_python_loop(cost: Footprint, batch_size: float) -> bool:
 
 
 def stack_width(cost: Footprint, batch_size: float, runs: int, *, devices: int = 1) -> int:
-    """As many runs as fit, spread evenly over the stacks that they then need."""
+    """How many runs train at once: as many as fit, evened out over the stacks that they need."""
     if needs_python_loop(cost, batch_size):
         return 1  # one such run fills a CPU, and its convolutions are slower when stacked
     likely_draw = (batch_size + 2 * math.sqrt(batch_size)) / devices
@@ -157,6 +157,6 @@ def stack_width(cost: Footprint, batch_size: float, runs: int, *, devices: int =
 
 
 def steps_per_call(cost: Footprint, batch_size: float, width: int) -> int:
-    """The steps of one call: enough to hide its launch, and few enough to interrupt."""
+    """How many steps one call takes: enough to hide its launch, and few enough to interrupt."""
     step = width * (batch_size * cost.example + _PARAMETER_COPIES * cost.params)
     return int(np.clip(64 * _room(cost) // step, 1, 1024))

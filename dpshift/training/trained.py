@@ -1,4 +1,4 @@
-"""A trained model and its predictions."""
+"""The result of training: a model with its history, its guarantee and its predictions."""
 
 import dataclasses
 import enum
@@ -18,13 +18,16 @@ from dpshift.privacy.plan import Plan
 from dpshift.training.network import Network, as_inputs
 
 _PREDICT_VALUES = 2**17  # input values in one evaluation batch on a CPU
-_CLEAR = 5  # deviations of noise
+_CLEAR = 5  # a noisy count is believed once it is this many deviations above zero
 
 
 class Epoch(NamedTuple):
     """Diagnostics at the end of an epoch. No guarantee covers the losses.
 
     Attributes:
+      step: the steps taken by then.
+      train_loss: the mean over the rows that the epoch drew.
+      validation_loss: the mean over the validation rows; None without them.
       noisy_dropped: how many drawn units had no finite gradient, as in `StepInfo`.
     """
 
@@ -44,12 +47,32 @@ class Keys(enum.Enum):
 
 @dataclasses.dataclass(frozen=True)
 class Trained:
-    """A trained model. The guarantee covers all but `history`, which a pickle leaves out.
+    """What `train` returns. The guarantee covers all but `history`, which a pickle leaves out.
 
     Attributes:
+      network: the model's structure.
+      variables: its values; `variables["params"]` are the trained ones.
+      plan: the run's sampling, clipping and noise.
+      history: one `Epoch` of losses for each epoch.
+      checkpoints: the variables after each of `checkpoint_steps`, by that number.
       diverged: whether the last step left NaN or infinity in the parameters. After early stopping
         `variables` may still be finite.
       dropped: about what share of the drawn units had no finite gradient; 0 if noise hides it.
+      keys: whether every step had a secret key, which the guarantee needs.
+      has_validation: whether validation rows were read, which the guarantee does not cover.
+
+    >>> import dpshift, jax, numpy as np, optax
+    >>> x = np.random.default_rng(0).normal(size=(400, 2)).astype("float32")
+    >>> y = (x[:, 0] > 0).astype(int)
+    >>> plan = dpshift.Plan(
+    ...     num_examples=400, batch_size=400, steps=20, noise_multiplier=8.0, clip_norm=1.0
+    ... )
+    >>> model, key = dpshift.models.LogisticRegression(2), dpshift.secret_key()
+    >>> trained = dpshift.train(key, model, (x, y), plan=plan, optimizer=optax.sgd(2.0))
+    >>> trained.outputs(x).shape, trained.predict(x).shape
+    ((400, 2), (400,))
+    >>> round(trained.guarantee.epsilon, 1), trained.diverged
+    (2.3, False)
     """
 
     network: Network
@@ -63,12 +86,15 @@ class Trained:
     has_validation: bool = False
 
     def at(self, step: int) -> Self:
-        """The model after one of `train`'s `checkpoint_steps`."""
+        """Returns the model as it was after `step` steps, one of `train`'s `checkpoint_steps`."""
         return dataclasses.replace(self, variables=self.checkpoints[step])
 
     @property
     def guarantee(self) -> Guarantee:
-        """That of all planned steps, even after early stopping, since stopping reads data."""
+        """The privacy guarantee. Its epsilon is infinite unless every step had a secret key.
+
+        It is that of all planned steps even after early stopping, since stopping reads data.
+        """
         guarantee = self.plan.guarantee()
         if math.isinf(guarantee.epsilon):
             return guarantee
@@ -79,6 +105,7 @@ class Trained:
         return guarantee
 
     def warn_if_dropped(self) -> None:
+        """Warns the user of `train` if a noticeable share of the gradients was not finite."""
         if self.dropped:
             warnings.warn(
                 f"about {100 * self.dropped:.2g}% of the examples had NaN or infinite gradients "
@@ -87,11 +114,11 @@ class Trained:
             )
 
     def outputs(self, x: Any) -> Any:
-        """The model's outputs (logits, for a classifier) for any number of rows."""
+        """Returns the outputs (logits, for a classifier) for inputs `x` of any number of rows."""
         return batched_outputs(self.network, self.variables, x)
 
     def predict(self, x: Any) -> Any:
-        """The most likely class of each row, for each output. A single logit is that of class 1."""
+        """Returns the most likely class of each row of `x`. A single logit is that of class 1."""
         return jax.tree.map(_likeliest, self.outputs(x))
 
     def __getstate__(self) -> dict[str, Any]:
@@ -99,7 +126,10 @@ class Trained:
 
 
 def dropped_share(plan: Plan, history: Sequence[Epoch]) -> float:
-    """From noisy counts alone, so that no one row decides whether there is a warning."""
+    """The share of drawn units that had no finite gradient, or 0 if the noise could explain it.
+
+    It reads noisy counts alone, so that no one row decides whether there is a warning.
+    """
     steps, count = history[-1].step, sum(epoch.noisy_dropped for epoch in history)
     is_clear = count > _CLEAR * plan.noise_multiplier * math.sqrt(steps)
     return min(count / (steps * plan.batch_size), 1.0) if is_clear else 0.0
@@ -117,7 +147,10 @@ def _apply(network: Network, variables: Any, x: jax.Array) -> Any:
 
 
 def batched_outputs(network: Network, variables: Any, x: Any, *, models: int = 1) -> Any:
-    """Pads the last batch, so that sets of all sizes share a few compiled functions."""
+    """The outputs for any number of rows, as NumPy arrays. `models` is how many a row goes through.
+
+    The last batch is padded, so that sets of all sizes share a few compiled functions.
+    """
     x = lazy.as_rows(x)
     budget = _PREDICT_VALUES * (1 if hardware.is_cpu() else max(32 // models, 1))
     enough = next((rows for rows in (16, 128) if rows >= len(x)), 1024)

@@ -1,4 +1,4 @@
-"""The time of the appendix's whole CIFAR-10 grid, projected from timed steps and scoring."""
+"""The time of the whole grid of `configs/cifar10_c.py`, projected from timed steps and scoring."""
 
 import functools
 import runpy
