@@ -27,8 +27,8 @@ if TYPE_CHECKING:
     from dpshift.privacy.keys import secret_key as secret_key
     from dpshift.privacy.noise import add_noise as add_noise
     from dpshift.privacy.plan import Plan as Plan
-    from dpshift.release import load_model as load_model
-    from dpshift.release import release_model as release_model
+    from dpshift.release.loading import load_model as load_model
+    from dpshift.release.training import release_model as release_model
     from dpshift.report.page import write_report as write_report
     from dpshift.report.shift.verdict import verdicts as verdicts
     from dpshift.shifts.corruptions import corrupt as corrupt
@@ -63,12 +63,12 @@ _MODULES = {
     "jl_project": "margin.projection",
     "label_shift_correction": "training.corrections",
     "load_dataset": "data",
-    "load_model": "release",
+    "load_model": "release.loading",
     "load_results": "studies.merge",
     "margin_grid": "margin.search",
     "margin_search": "margin.search",
     "pretrained_features": "models.features",
-    "release_model": "release",
+    "release_model": "release.training",
     "retrain_last_layer": "training.corrections",
     "run_audit": "audit",
     "run_study": "studies.run",

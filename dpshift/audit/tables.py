@@ -53,7 +53,7 @@ def whole_fit() -> AuditTarget:
     def fit(key: jax.Array, has_canary: bool) -> np.ndarray:
         seed = int.from_bytes(np.asarray(jax.random.key_data(key)).tobytes())
         model = fit_table(tables[has_canary], epsilon=EPSILON, delta=DELTA, seed=seed)
-        return np.append(model.featurizer.knots, numbers_of(model.linear))
+        return np.append(model.table_spec.encoder.knots, numbers_of(model.linear))
 
     ledger = fit_table(tables[True], epsilon=EPSILON, delta=DELTA).ledger
     return gaussian_target(ledger.guarantee, transcript.game(fit))
@@ -73,6 +73,6 @@ def _training_set(has_canary: bool) -> TrainingTable:
         )
     return dataclasses.replace(
         data,
-        featurizer=dataclasses.replace(data.featurizer, buckets=_BUCKETS),
+        encoder=dataclasses.replace(data.encoder, buckets=_BUCKETS),
         units=Units(_PERSONS, data.units.index),
     )

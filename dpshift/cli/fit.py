@@ -43,7 +43,6 @@ def _run(args: Arguments) -> None:
 def _fit(request: fitting.Request) -> None:
     from dpshift.margin.fit import cautions
     from dpshift.release import table_model
-    from dpshift.release.table_model import save
     from dpshift.release.tables import labelled
     from dpshift.release.tables.labelled import HeldOutTable
 
@@ -61,14 +60,15 @@ def _fit(request: fitting.Request) -> None:
     model = table_model.fit_table(
         data, epsilon=args.epsilon, delta=args.delta, seed=args.seed, options=options
     )
-    save(out, model)
+    model.save(out)
     _print_summary(
         model,
         str(data.units),
         cut_was_asked_for=args.threshold != "auto" or bool(args.class_weight),
     )
     if held_out:
-        fitting.print_test(held_out.labels, *model.predict(held_out.columns))
+        features = model.table_spec.encoder.transform(held_out.columns)
+        fitting.print_test(held_out.labels, *model.classify(features))
     print(f"\nModel: {out.resolve()}")
 
 
@@ -119,9 +119,9 @@ def _print_summary(model: "TableModel", units: str, *, cut_was_asked_for: bool) 
 
     outcomes, cut = model.target.outcomes, model.linear.cut
     print(f"Fitted {model.target.column} ({fitting.task(outcomes)}) on {units}.")
-    print(f"\nGuarantee: {model.ledger}")
+    print(f"\n{model.statement}")
     print("Each further fit on the same people spends a budget of its own.")
-    fitting.print_if_vague(model.profile)
+    fitting.print_if_vague(model.table_spec.profile)
     if cut.any():
         rule = "the predicted class is not always the likeliest one"
         if len(outcomes) == 2:

@@ -1,6 +1,5 @@
 """`dpshift train`: a DP-SGD model to release, from a table, arrays or images."""
 
-import dataclasses
 import sys
 import textwrap
 from pathlib import Path
@@ -56,7 +55,7 @@ def _run(args: Arguments) -> None:
         raise DpshiftError(f"--out {out} is within the training images; choose another folder")
 
     from dpshift.release import journal
-    from dpshift.release.network_model import classified, is_model
+    from dpshift.release.network_model import is_model
 
     compile_cache.enable()
     checkpoint = out.with_name(f"{out.name}.checkpoint")
@@ -65,7 +64,7 @@ def _run(args: Arguments) -> None:
         fitting.check_unused(request, is_model, left)
         target = _target(args)
         source = _source(request, target)
-        released = _trained(args, source, target, settings, checkpoint)
+        released = _trained(args, source, settings, checkpoint)
         released.save(out)
         journal.remove(checkpoint)
 
@@ -73,10 +72,10 @@ def _run(args: Arguments) -> None:
     print(f"Trained {name} ({task}) on {source.rows.units}.\n")
     for line in released.statement.splitlines():
         print(line if "epsilon = " in line else textwrap.fill(line, 100, subsequent_indent="  "))
-    if released.intake.table:
-        fitting.print_if_vague(released.intake.table.profile)
+    if released.input_spec.table:
+        fitting.print_if_vague(released.input_spec.table.profile)
     if source.test:
-        fitting.print_test(source.test[1], *classified(released, source.test[0]))
+        fitting.print_test(source.test[1], *released.classify(source.test[0]))
     print(f"\nModel: {out.resolve()}")
 
 
@@ -160,39 +159,29 @@ def _layout(args: Arguments) -> "Layout":
 def _trained(
     args: Arguments,
     source: "Source",
-    target: "LabelSpec",
     settings: dict[str, Any],
     checkpoint: Path,
 ) -> "ReleasedModel":
     from dpshift.models import MODELS
-    from dpshift.release import account, journal, release_model, tuning
+    from dpshift.release import journal, sources, tuning
 
-    build = MODELS[checks.one_of("--model", args.model or source.model, MODELS)]
+    build = MODELS[checks.one_of("--model", args.model or source.default_model, MODELS)]
     # The progress of a search tells how many trials it took, so it must not reach a log.
     is_silent = not sys.stderr.isatty() and _is_search(settings)
     if journal.is_at(checkpoint):
         print(f"Found an unfinished run in {checkpoint}.", file=sys.stderr)
-    settings = {"clip_norm": source.clip_norm, **settings}
-    fee = account.ProfileBudget.of(source.table, args.epsilon, args.delta) if source.table else None
     with progress.showing("training") as show:
-        released = release_model(
-            build(len(target.outcomes)),
-            (source.rows.x, source.rows.y),
-            epsilon=args.epsilon - (fee.epsilon if fee else 0),
-            delta=args.delta - (fee.delta if fee else 0),
-            units=source.rows.units.index,
-            unit=source.unit,
+        return sources.release_source(
+            source,
+            build(len(source.classes)),
+            epsilon=args.epsilon,
+            delta=args.delta,
+            threshold=args.threshold,
             score=checks.one_of("--score", args.score, tuning.SCORES),
             checkpoint=checkpoint,
             on_progress=None if is_silent else lambda share: show("DP-SGD", share),
             **settings,
         )
-    intake = source.intake
-    if fee and source.table:
-        intake = account.profiled(intake, source.table, fee)
-    return dataclasses.replace(
-        released, intake=intake, classes=target.outcomes, threshold=args.threshold, fee=fee
-    )
 
 
 COMMAND = Command(_USAGE, _FLAGS, _run, positional=1)

@@ -1,6 +1,8 @@
-"""One DP-SGD model to hand to others: trained to a target epsilon, and saved with its statement."""
+"""Private models to hand to others, with their privacy statements and their files.
 
-from dpshift.release.network_model import load_model
-from dpshift.release.training import release_model
+There are two ways to make one. `table_model.fit_table` fits a linear classifier to a raw table
+(`dpshift fit`), and `training.release_model` trains any Flax model by DP-SGD (`dpshift train`).
+`loading.load_model` opens the file of either, and both predict through `prediction.PrivateModel`.
 
-__all__ = ["load_model", "release_model"]
+This module imports nothing, so that `dpshift fit` does not wait for Flax to load.
+"""

@@ -1,32 +1,22 @@
-"""What a release spent, and the statement that says so."""
+"""What a DP-SGD release spent, the statement that says so, and the check of a stored statement."""
 
 import dataclasses
 import re
 from typing import Any, NamedTuple, Self
 
 from dpshift import checks
-from dpshift.privacy import guarantee, keys
 from dpshift.privacy.accounting import gaussian_epsilon, gaussian_mu
-from dpshift.privacy.guarantee import Guarantee
+from dpshift.privacy.guarantee import Guarantee, rounded_up
 from dpshift.privacy.plan import Plan
 from dpshift.privacy.search import RANDOM_STOPPING, Search
-from dpshift.release.inputs import InputSpec
 from dpshift.release.tables import profile
-from dpshift.release.tables.labelled import TrainingTable
-from dpshift.release.tables.profile import Profile
-
-
-class Candidate(NamedTuple):
-    """`learning_rate` is None where the user's optimiser came with its own."""
-
-    plan: Plan
-    learning_rate: float | None
-
 
 MOST_CANDIDATES = 100
-
-
-# Accountants of two versions round and discretise differently, by far less than this.
+# The most that a table's profile takes of epsilon: as a rule, and for a small table.
+_USUAL_PROFILE_SHARE, _LARGEST_PROFILE_SHARE = 0.05, 0.15
+_PROFILE_DELTA_SHARE = 0.1
+# How far a stored epsilon may lie below the one that is accounted again. Two versions of the
+# accountant round and discretise differently, by far less than this factor.
 _TOLERANCE = 1.02
 _STATED_EPSILON = re.compile(r"epsilon = ([\d.,e+-]+)")
 _SECRET_LENGTH = (
@@ -49,7 +39,7 @@ _GENERATORS = {
         "Arithmetic: the noise pays for the rounding of sums, and every noisy value is rounded so "
         "that its low bits show nothing. dpshift's privacy model says what is proved of this.",
     ),
-    # Of files that name no generator, and of runs that began before there was another.
+    # For model files that name no generator, and runs resumed from a checkpoint of version 1.
     THREEFRY: (
         "Generator: batches and noise come from JAX's Threefry, under a 64-bit key from the "
         "operating system that is stored nowhere. It is not cryptographic: whoever can break it, "
@@ -60,13 +50,22 @@ _GENERATORS = {
 }
 
 
+class Candidate(NamedTuple):
+    """The hyperparameters of one run. `learning_rate` is None if the optimiser has its own."""
+
+    plan: Plan
+    learning_rate: float | None
+
+
 @dataclasses.dataclass(frozen=True)
 class Selection:
-    """How a search chose. Of its trials, only the winner's noisy score is here.
+    """How a search chose its winner. The other trials' scores and their number stay secret.
 
     Attributes:
       held_out: the number of units that scored the trials.
       mu: the Gaussian-DP budget of each score.
+      score: the name of what was maximised.
+      noisy_score: the winner's.
     """
 
     held_out: int
@@ -82,7 +81,16 @@ class Selection:
 
 @dataclasses.dataclass(frozen=True)
 class Account:
-    """`guarantee` covers everything. `run_guarantee` is the winner's, had it been the only run."""
+    """The privacy of one DP-SGD run, or of a search among several.
+
+    Attributes:
+      candidates: all that the search could have chosen; just one without a search.
+      winner: the index of the candidate that was released.
+      selection: how it was chosen; None without a search.
+      guarantee: covers every trial and the choice among them.
+      run_guarantee: the winner's, had it been the only run.
+      generator: the random generator of the batches and the noise, `CHACHA` or `THREEFRY`.
+    """
 
     candidates: tuple[Candidate, ...]
     winner: int
@@ -95,6 +103,7 @@ class Account:
     def of(
         cls, candidates: list[Candidate], winner: int, selection: Selection | None, generator: str
     ) -> Self:
+        """Computes both guarantees from the candidates' plans."""
         run = candidates[winner].plan.guarantee()
         plans = tuple(candidate.plan for candidate in candidates)
         whole = run if len(plans) == 1 else Search(plans).guarantee
@@ -102,6 +111,7 @@ class Account:
 
     @property
     def lines(self) -> list[str]:
+        """The privacy statement."""
         plan, rate = self.candidates[self.winner]
         units = "persons" if plan.unit else "rows"
         run = (
@@ -127,6 +137,7 @@ class Account:
         ]
 
     def as_record(self) -> dict[str, Any]:
+        """Returns the account as JSON values for a model file."""
         return {
             "statement": self.lines,
             "guarantee": self.guarantee.as_record(),
@@ -142,7 +153,7 @@ class Account:
 
     @classmethod
     def from_record(cls, record: dict[str, Any]) -> Self:
-        """Accounts for the stored plans again, and refuses a record that claims more."""
+        """Accounts for the stored plans again, and refuses a record that states a lower epsilon."""
         count = checks.integer(
             "candidates", len(record["candidates"]), at_most=MOST_CANDIDATES, at_least=1
         )
@@ -172,19 +183,19 @@ def _check_epsilon(stated: float, found: Guarantee) -> None:
 
 
 def _confirmed(stated: Guarantee, found: Guarantee) -> Guarantee:
-    """The weaker of the two, so that the tolerance cannot lower what is quoted."""
+    """Checks `stated`, and returns the weaker one, so the tolerance cannot lower what is quoted."""
     if (stated.delta, stated.unit, stated.relation) != (found.delta, found.unit, found.relation):
         raise ValueError("its guarantee and its plan differ in delta, unit or relation")
     _check_epsilon(stated.epsilon, found)
     return stated if stated.epsilon >= found.epsilon else found
 
 
-_LITTLE_SHARE, _MUCH_SHARE, _DELTA_SHARE = 0.05, 0.15, 0.1
-
-
 @dataclasses.dataclass(frozen=True)
 class ProfileBudget:
-    """It is added to the training's epsilon and delta, which holds under any accountant."""
+    """The part of a release's budget that pays for the profile of a table.
+
+    It is added to DP-SGD's epsilon and delta. That basic composition holds under any accountant.
+    """
 
     epsilon: float
     delta: float
@@ -194,14 +205,21 @@ class ProfileBudget:
         checks.number("the profile's delta", self.delta, above=0, below=1)
 
     @classmethod
-    def of(cls, data: TrainingTable, epsilon: float, delta: float) -> Self | None:
-        """Out of a whole budget, by public numbers alone. None if the table is too small."""
-        delta *= _DELTA_SHARE
-        little, much = (gaussian_mu(s * epsilon, delta) for s in (_LITTLE_SHARE, _MUCH_SHARE))
-        mu = profile.mu_to_spend(data.units.count, len(data.columns), little=little, much=much)
+    def of(cls, unit_count: int, column_count: int, epsilon: float, delta: float) -> Self | None:
+        """Sets a part of the whole budget aside. None if the table is too small for a profile."""
+        delta *= _PROFILE_DELTA_SHARE
+        shares = (_USUAL_PROFILE_SHARE, _LARGEST_PROFILE_SHARE)
+        usual, most = (gaussian_mu(share * epsilon, delta) for share in shares)
+        mu = profile.mu_to_spend(unit_count, column_count, usual=usual, most=most)
         return cls(gaussian_epsilon(mu, delta), delta) if mu else None
 
+    @property
+    def mu(self) -> float:
+        """The same budget in Gaussian DP."""
+        return gaussian_mu(self.epsilon, self.delta)
+
     def added_to(self, training: Guarantee) -> Guarantee:
+        """Returns the guarantee of the training and the profile together."""
         return dataclasses.replace(
             training,
             epsilon=training.epsilon + self.epsilon,
@@ -211,14 +229,6 @@ class ProfileBudget:
 
     def __str__(self) -> str:
         return (
-            f"Profile: of the guarantee, epsilon {guarantee.rounded_up(self.epsilon, 3)} and delta "
+            f"Profile: of the guarantee, epsilon {rounded_up(self.epsilon, 3)} and delta "
             f"{self.delta:g} paid for noisy counts of {profile.PURPOSE}."
         )
-
-
-def profiled(intake: InputSpec, data: TrainingTable, fee: ProfileBudget) -> InputSpec:
-    """Spends the fee."""
-    assert intake.table
-    mu = gaussian_mu(fee.epsilon, fee.delta)
-    found = Profile.private(keys.key_from(None), data.featurizer, data.columns, data.units, mu)
-    return dataclasses.replace(intake, table=intake.table._replace(profile=found))

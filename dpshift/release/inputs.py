@@ -1,11 +1,11 @@
-"""What a released model takes as input. All of it is public, or paid for."""
+"""What a model takes as input, and how new rows are read from a file and checked against that."""
 
 import dataclasses
 import math
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
@@ -16,14 +16,33 @@ from dpshift.data.lazy import Inputs
 from dpshift.data.readers import arrays, images
 from dpshift.data.readers.delimited import Dialect
 from dpshift.data.readers.images import Layout
-from dpshift.release import rows
-from dpshift.release.tables import spec
-from dpshift.release.tables.spec import TableSpec, checked_columns, read_like, warn_of_skipped_lines
+from dpshift.release.rows import as_inputs
+from dpshift.release.tables.spec import TableSpec
+
+
+class NewRows(NamedTuple):
+    """The rows of a file, ready for a model's `classify`.
+
+    Attributes:
+      x: the inputs; for a table, a sparse matrix of features.
+      kept: the name and the cells, as text, of each column or array that was asked for.
+      files: the file of each row, if the rows are images.
+    """
+
+    x: Any
+    kept: Sequence[tuple[str, np.ndarray]] = ()
+    files: Sequence[Path] = ()
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class InputSpec:
-    """The shape and type of one row, and for a model of a table, how cells become such rows."""
+    """Describes one input row of a model. All of it is public, or was paid for from the budget.
+
+    Attributes:
+      shape: the shape of one row.
+      dtype: its type. Inputs of type uint8 are pixels.
+      table: for a model of a table, how cells become such rows.
+    """
 
     shape: tuple[int, ...]
     dtype: np.dtype
@@ -31,31 +50,56 @@ class InputSpec:
 
     @classmethod
     def of(cls, x: Inputs) -> Self:
+        """Describes rows like those of `x`."""
         return cls(x.shape[1:], jax.dtypes.canonicalize_dtype(x.dtype))
 
-    @property
-    def blank(self) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct((1, *self.shape), self.dtype)
+    @classmethod
+    def of_table(cls, table: TableSpec) -> Self:
+        """Describes the features that `table` makes."""
+        return cls((table.encoder.size,), np.dtype(np.float32), table)
 
-    @property
-    def layout(self) -> Layout:
-        if self.dtype != np.uint8 or len(self.shape) != 3 or self.shape[2] not in (1, 3):
-            raise DpshiftError(
-                f"the model takes {self.dtype} rows of shape {self.shape}, not image files; save "
-                "them as x in an .npz file"
-            )
-        limits.IMAGE_SIDE.check("the model's input", max(self.shape), "is")
-        return Layout(self.shape[1], self.shape[0], self.shape[2] == 1)
+    def read(
+        self,
+        path: Path,
+        *,
+        dialect: Dialect | None = None,
+        keep: Sequence[str] = (),
+        accept: Collection[str] = (),
+    ) -> NewRows:
+        """Reads a table, an .npz file, an image or a folder of images: whichever the model takes.
 
-    def rows(self, x: Any, accepted: Collection[str] = ()) -> Inputs:
-        """From arrays, or from the path of a table, an .npz file, an image or a folder of them."""
-        if accepted and not (self.table and isinstance(x, str | os.PathLike)):
+        Args:
+          path: the file or folder.
+          dialect: what the user said of a table's format. The rest is as it was in training.
+          keep: columns of a table, or arrays of an .npz file, to return as text.
+          accept: columns of a table that may have another form than they had in training.
+        """
+        if self.table:
+            return NewRows(*self.table.read_features(path, dialect or Dialect(), keep, accept))
+        if images.holds_images(path):
+            if keep:
+                raise DpshiftError(
+                    "images have no column to --keep; the output names each one's file"
+                )
+            files = images.list_images(path)
+            return NewRows(images.read_pixels(files, self._image_layout()), files=files)
+        x = arrays.read_inputs(path, self.dtype)
+        return NewRows(x, [(name, array_cells(path, name, len(x))) for name in keep])
+
+    def rows(self, x: Any, accept: Collection[str] = ()) -> Any:
+        """Returns the rows that `x` stands for: those of a file if it is a path, and else `x`."""
+        is_path = isinstance(x, str | os.PathLike)
+        if accept and not (self.table and is_path):
             raise DpshiftError("accept names columns of a table's file; leave it out")
-        if isinstance(x, str | os.PathLike):
-            x = self._read(Path(x).expanduser(), accepted)
-        elif self.table and np.shape(x)[1:] != self.shape:
+        if is_path:
+            return self.read(Path(x).expanduser(), accept=accept).x
+        if self.table and np.shape(x)[1:] != self.shape:
             raise DpshiftError("this model reads tables; give it the path of a CSV or TSV file")
-        x = rows.as_inputs(x)
+        return x
+
+    def checked(self, x: Any) -> Inputs:
+        """Returns `x` as dense rows for a network, if they are finite and match this spec."""
+        x = as_inputs(x)
         # Grey images come with and without an axis for their one channel.
         if (*x.shape[1:], 1) == self.shape or x.shape[1:] == (*self.shape, 1):
             x = np.asarray(x).reshape(len(x), *self.shape)
@@ -71,27 +115,33 @@ class InputSpec:
             )
         return x
 
-    def _read(self, path: Path, accepted: Collection[str]) -> Inputs:
-        if self.table:
-            dialect, featurizer, profile = self.table
-            table = read_like(path, featurizer.names, Dialect(), dialect)
-            warn_of_skipped_lines(table)
-            return self.table.rows(checked_columns(table, featurizer, profile, accepted))
-        if images.holds_images(path):
-            return images.read_pixels(images.list_images(path), self.layout)
-        return arrays.read_inputs(path, self.dtype)
-
     def as_record(self) -> dict[str, Any]:
-        table = self.table and spec.reading_record(*self.table)
+        """Returns the spec as JSON values for a model file."""
+        table = self.table and self.table.as_record()
         return {"shape": self.shape, "dtype": self.dtype.name, "table": table}
 
     @classmethod
     def from_record(cls, record: dict[str, Any]) -> Self:
+        """Reads what `as_record` wrote. Call it within `model_files.reporting_damage`."""
         shape = tuple(checks.integer("shape", size, at_least=1) for size in record["shape"])
         limits.ROW_VALUES.check("its input", math.prod(shape))
         if (dtype := np.dtype(record["dtype"])).kind not in "fiubV":
             raise ValueError(f"its inputs are {dtype}")
-        table = record["table"] and TableSpec(*spec.reading_from(record["table"]))
-        if table and shape != (table.featurizer.size,):
+        table = record["table"] and TableSpec.from_record(record["table"])
+        if table and shape != (table.encoder.size,):
             raise ValueError("its columns do not match its inputs")
         return cls(shape, dtype, table)
+
+    def _image_layout(self) -> Layout:
+        if self.dtype != np.uint8 or len(self.shape) != 3 or self.shape[2] not in (1, 3):
+            raise DpshiftError(
+                f"the model takes {self.dtype} rows of shape {self.shape}, not image files; save "
+                "them as x in an .npz file"
+            )
+        limits.IMAGE_SIDE.check("the model's input", max(self.shape), "is")
+        return Layout(self.shape[1], self.shape[0], self.shape[2] == 1)
+
+
+def array_cells(path: Path, name: str, count: int) -> np.ndarray:
+    """Reads an array of an .npz file as text. It must have one value for each of `count` rows."""
+    return arrays.as_text(arrays.open_npz(path).column(name, count))

@@ -1,4 +1,8 @@
-"""How far a release has come, and the folder that keeps it through a crash. It is secret."""
+"""The checkpoint folder of a release, from which it resumes after a crash.
+
+The folder holds a journal of the search, and the trainer's checkpoints of the best trial and the
+present one. No guarantee covers these, so only the folder's owner may read it.
+"""
 
 import contextlib
 import dataclasses
@@ -12,60 +16,55 @@ from typing import Any
 import numpy as np
 
 from dpshift.checks import DpshiftError
-from dpshift.storage import archive, files
+from dpshift.privacy.search import SearchState
+from dpshift.storage import archive, files, identity
 
 _KIND, _VERSION, _RECORD = "dpshift release checkpoint", 1, "journal.npz"
 _OWN_FILE = re.compile(r"\.lock|\.?(?:journal|trial-\d+)\.npz(?:\.lock|\.[0-9a-f]{8}\.tmp)?")
 
 
 @dataclasses.dataclass(eq=False)
-class Journal:
-    """The draws are made once: drawn again, they could score a unit that has been trained on.
+class ReleaseJournal:
+    """The random draws of a release, and how far its search has come.
+
+    The draws are made once. If they were made again on resuming, a trial could be scored on a unit
+    that an earlier one was trained on.
 
     Attributes:
-      settings: by name, all that must be the same to go on.
-      trials: each trial's candidate.
+      settings: all that must be the same for a call to resume this one, by name.
       held_out: marks the units that score the trials.
-      done: how many trials have finished.
-      best: the number of the best of those, which had the noisy `score`.
-      folder: where it is kept, if anywhere.
+      state: the candidate of each trial, and the best one so far.
+      folder: where the journal is kept, if anywhere.
     """
 
     settings: dict[str, Any]
-    trials: list[int]
     held_out: np.ndarray
-    done: int = 0
-    best: int | None = None
-    score: float | None = None
+    state: SearchState
     folder: Path | None = None
 
     def file_of(self, trial: int) -> Path | None:
+        """Returns the path of the trainer's checkpoint for this trial, if there is a folder."""
         return self.folder and self.folder / f"trial-{trial}.npz"
 
-    def finish_trial(self, score: float | None) -> bool:
-        """Says whether it is the best so far. One without a score wins only if it is the first."""
-        is_best = self.best is None or (
-            score is not None and (self.score is None or score > self.score)
-        )
-        loser = self.best if is_best else self.done
-        if is_best:
-            self.best, self.score = self.done, score
-        self.done += 1
-        self.save()
-        if loser is not None and (file := self.file_of(loser)):
-            file.unlink(missing_ok=True)
-        return is_best
-
-    def save(self) -> None:
-        if self.folder:
-            names = ("settings", "trials", "done", "best", "score")
-            header, tree = {n: getattr(self, n) for n in names}, {"held_out": self.held_out}
-            archive.save(self.folder / _RECORD, _KIND, _VERSION, header, tree, is_secret=True)
+    def save(self, state: SearchState) -> None:
+        """Records `state`, and then removes the checkpoints of the trials that have lost."""
+        self.state = state
+        if not self.folder:
+            return
+        header, tree = {"settings": self.settings, **state._asdict()}, {"held_out": self.held_out}
+        archive.save(self.folder / _RECORD, _KIND, _VERSION, header, tree, is_secret=True)
+        for trial in range(state.done):
+            if trial != state.best and (file := self.file_of(trial)):
+                file.unlink(missing_ok=True)
 
 
 @contextlib.contextmanager
-def kept(folder: Path | None, fresh: Journal) -> Iterator[Journal]:
-    """The journal in `folder`, or else `fresh`, which is then kept there."""
+def opened(folder: Path | None, fresh: ReleaseJournal) -> Iterator[ReleaseJournal]:
+    """Locks `folder` and yields the journal in it. If there is none, `fresh` is kept there.
+
+    Raises:
+      DpshiftError: if the folder holds other files or another run, or another process has it.
+    """
     if folder is None:
         yield fresh
         return
@@ -76,7 +75,7 @@ def kept(folder: Path | None, fresh: Journal) -> Iterator[Journal]:
             yield _resumed(folder, fresh)
             return
         fresh.folder = folder
-        fresh.save()
+        fresh.save(fresh.state)
         try:
             yield fresh
         except Exception:
@@ -87,11 +86,12 @@ def kept(folder: Path | None, fresh: Journal) -> Iterator[Journal]:
 
 
 def is_at(folder: Path) -> bool:
+    """Says whether `folder` holds the journal of a release."""
     return (folder / _RECORD).exists()
 
 
 def remove(folder: Path) -> None:
-    """For a folder that `kept` has accepted, once its model is saved. Others' files stay."""
+    """Removes a release's checkpoint once its model is saved. Other files in the folder stay."""
     for path in folder.iterdir():
         if _OWN_FILE.fullmatch(path.name):
             path.unlink()
@@ -115,17 +115,16 @@ def _make(folder: Path) -> None:
         ) from error
 
 
-def _resumed(folder: Path, fresh: Journal) -> Journal:
+def _resumed(folder: Path, fresh: ReleaseJournal) -> ReleaseJournal:
     stored = archive.load(folder / _RECORD, _KIND, _VERSION)
     header, wanted = stored.header, json.loads(json.dumps(fresh.settings))
     start_again = "or remove it to start again, which spends a new budget"
-    for name, value in wanted.items():
-        if header["settings"].get(name) != value:
-            raise DpshiftError(
-                f"{folder} holds a run that differs in its {name}; repeat that run, {start_again}"
-            )
-    progress = (header["done"], header["best"], header["score"])
-    journal = Journal(wanted, header["trials"], stored.arrays["held_out"], *progress, folder)
-    if journal.best is not None and (file := journal.file_of(journal.best)) and not file.exists():
+    # A setting that the journal lacks counts as a difference too.
+    settings = {name: header["settings"].get(name) for name in wanted}
+    differing = (f"its {name}" for name in identity.differences(settings, wanted))
+    identity.check_same_run(folder, differing, fix=f"repeat that run, {start_again}")
+    state = SearchState(*(header[name] for name in SearchState._fields))
+    journal = ReleaseJournal(wanted, stored.arrays["held_out"], state, folder)
+    if state.best is not None and (file := journal.file_of(state.best)) and not file.exists():
         raise DpshiftError(f"{folder} has lost a trained model; restore it, {start_again}")
     return journal

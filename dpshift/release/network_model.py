@@ -1,10 +1,11 @@
-"""A released model and its file, which hold public input and what the guarantee covers."""
+"""The model of `release_model` and `dpshift train`: a network trained by DP-SGD, and its file."""
 
 import contextlib
 import dataclasses
+import numbers
 import os
 import zipfile
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -12,107 +13,150 @@ import jax
 import numpy as np
 from scipy import special
 
-from dpshift import checks, limits
+from dpshift import checks, limits, models
 from dpshift.checks import DpshiftError
 from dpshift.data.lazy import Inputs
 from dpshift.privacy.guarantee import Guarantee
-from dpshift.release import architectures, rows, table_model
+from dpshift.release import model_files
 from dpshift.release.account import Account, ProfileBudget
 from dpshift.release.inputs import InputSpec
+from dpshift.release.prediction import PrivateModel
+from dpshift.release.rows import Label, declared_classes
 from dpshift.storage import archive
 from dpshift.training import network as networks
 from dpshift.training.network import Model, Network
 from dpshift.training.trained import batched_outputs
 
-
-@dataclasses.dataclass(frozen=True)
-class _RowByRow:
-    network: Network
-
-    def __call__(self, variables: Any, x: jax.Array, key: jax.Array | None) -> jax.Array:
-        return jax.vmap(lambda row: self.network.of_one(variables, row))(x)
-
-
 FORMAT, FORMAT_VERSION = "dpshift released model", 2
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class ReleasedModel:
-    """A model with its privacy statement, and with no diagnostic of the run that made it.
+class ReleasedModel(PrivateModel):
+    """A network that was trained by DP-SGD, with its privacy statement.
+
+    Everything in it is public input or is covered by `guarantee`, so it can be handed to others.
+    It holds no loss or other diagnostic of the run that made it.
 
     Attributes:
-      classes: the label of each output; None for a model with the user's own loss and no classes.
+      account: the plans that DP-SGD ran, and their guarantee.
+      architecture: the network's name and, for one of `dpshift.models`, its arguments.
+      input_spec: what one row looks like, and how rows are read from a file.
+      classes: the label of each output; None for a model with its own loss and no classes.
+      weights: the network and its variables; None where the file of your own model was opened
+        without that model.
       threshold: the probability from which the second of two classes is predicted, if not 0.5.
-      weights: None where a file of the user's own model was opened without that model.
-      fee: what the profile of a table cost, beside the training that `account` holds.
+      profile_budget: what the profile of a table cost, on top of `account`.
+
+    Example:
+      >>> import numpy as np, dpshift
+      >>> x = np.random.default_rng(0).normal(size=(200, 4)).astype("float32")
+      >>> data = x, (x[:, 0] > 0).astype(int)
+      >>> network = dpshift.models.LogisticRegression(2)
+      >>> released = dpshift.release_model(network, data, epsilon=8, epochs=10)
+      >>> print(released.statement)
+      Guarantee: epsilon = ...
+      Plan: DP-SGD on 200 rows, for 10 steps ...
+      >>> released.run_guarantee == released.guarantee  # since there was no search
+      True
+      >>> released.variables["params"]["Dense_0"]["kernel"].shape
+      (4, 2)
+      >>> released.outputs(x[:3]).shape
+      (3, 2)
+      >>> released.save("model.npz")
     """
 
     account: Account
     architecture: dict[str, Any]
-    intake: InputSpec
-    classes: tuple[rows.Label, ...] | None
+    input_spec: InputSpec
+    classes: tuple[Label, ...] | None
     weights: tuple[Network, dict[str, Any]] | None
     threshold: float | None = None
-    fee: ProfileBudget | None = None
+    profile_budget: ProfileBudget | None = None
 
     def __repr__(self) -> str:
         return f"<released {self.architecture['name']}: {self.guarantee}>"
 
     @property
     def guarantee(self) -> Guarantee:
-        """The one to quote. After tuning it is the whole search's."""
-        return self._whole_account.guarantee
+        """The (epsilon, delta) guarantee to quote. After tuning it covers the whole search."""
+        return self._total_account.guarantee
 
     @property
     def run_guarantee(self) -> Guarantee:
-        """After tuning, what the winner would have had as the only run."""
-        return self._whole_account.run_guarantee
+        """The guarantee that a search's winner would have had if nothing else had been tried."""
+        return self._total_account.run_guarantee
 
     @property
     def statement(self) -> str:
-        return "\n".join([*self._whole_account.lines, *([str(self.fee)] if self.fee else [])])
-
-    @property
-    def _whole_account(self) -> Account:
-        if not (fee := self.fee):
-            return self.account
-        whole, run = map(fee.added_to, (self.account.guarantee, self.account.run_guarantee))
-        return dataclasses.replace(self.account, guarantee=whole, run_guarantee=run)
+        """The guarantee in words, with the plan, what is public and what is not covered."""
+        profile = [str(self.profile_budget)] if self.profile_budget else []
+        return "\n".join([*self._total_account.lines, *profile])
 
     @property
     def variables(self) -> dict[str, Any]:
+        """The network's trained variables, by Flax collection, such as "params"."""
         return self._weights()[1]
 
     def outputs(self, x: Any, *, accept: Collection[str] = ()) -> np.ndarray:
-        """For a batch of rows or the path of a file of them. A classifier's are logits.
+        """Applies the network to each row on its own. This spends no privacy budget.
 
-        `accept` lists the columns of a table that may have another form than in training.
+        Args:
+          x: rows, or the path of a file of them, as in `predict`.
+          accept: columns of a table that may have another form than they had in training.
+
+        Returns:
+          The outputs, with the rows as their first axis. A classifier's are logits.
         """
-        return separate_outputs(*self._weights(), self.intake.rows(x, accept))
+        x = self.input_spec.rows(x, accept)
+        return separate_outputs(*self._weights(), self.input_spec.checked(x))
 
-    def predict(self, x: Any, *, accept: Collection[str] = ()) -> np.ndarray:
-        """Each row's class."""
-        numbers, _ = classified(self, x, accept)
-        return np.array(self.classes)[numbers]
+    def classify(self, x: Any) -> tuple[np.ndarray, np.ndarray]:
+        """Returns each row's index in `classes`, and its probabilities, for rows in memory."""
+        if self.classes is None:
+            raise DpshiftError(
+                "this model has its own loss and no classes; in Python, use its outputs"
+            )
+        probabilities = special.softmax(as_logits(self.outputs(x)), axis=1)
+        if self.threshold is None:
+            return probabilities.argmax(axis=1), probabilities
+        return (probabilities[:, 1] >= self.threshold).astype(int), probabilities
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes the file whole. It replaces an earlier released model, and no other file."""
+        """Writes the weights and the statement as an .npz file, in one piece or not at all.
+
+        Args:
+          path: the file. An earlier released model there is replaced.
+
+        Raises:
+          DpshiftError: if any other file is at `path`, or its folder does not exist.
+        """
         path = Path(path).expanduser()
-        if path.exists() and not (path.is_file() and (is_model(path) or not path.stat().st_size)):
-            raise DpshiftError(f"{path} exists and is not a released model; choose another name")
-        if not path.parent.is_dir():
-            raise DpshiftError(f"there is no folder {path.parent}; create it or choose another")
-        training = self.account.as_record()
-        parts = {name: training[name] for name in ("guarantee", "run_guarantee")}
-        header = self._whole_account.as_record() | {
+        model_files.check_destination(path, "released model", is_model)
+        # With a profile, the header's guarantees are totals, and "parts" has what they add up.
+        parts = None
+        if self.profile_budget:
+            training = self.account.as_record()
+            parts = {
+                "training": {name: training[name] for name in ("guarantee", "run_guarantee")},
+                "profile": dataclasses.asdict(self.profile_budget),
+            }
+        header = self._total_account.as_record() | {
             "statement": self.statement.splitlines(),
-            "parts": self.fee and {"training": parts, "profile": dataclasses.asdict(self.fee)},
+            "parts": parts,
             "model": self.architecture,
             "classes": self.classes,
             "threshold": self.threshold,
-            "inputs": self.intake.as_record(),
+            "inputs": self.input_spec.as_record(),
         }
         archive.save(path, FORMAT, FORMAT_VERSION, header, self.variables)
+
+    @property
+    def _total_account(self) -> Account:
+        """`account`, with the profile's budget added to both of its guarantees."""
+        if not (budget := self.profile_budget):
+            return self.account
+        whole, run = map(budget.added_to, (self.account.guarantee, self.account.run_guarantee))
+        return dataclasses.replace(self.account, guarantee=whole, run_guarantee=run)
 
     def _weights(self) -> tuple[Network, dict[str, Any]]:
         if self.weights is None:
@@ -123,56 +167,41 @@ class ReleasedModel:
         return self.weights
 
 
-def classified(
-    model: ReleasedModel, x: Any, accept: Collection[str] = ()
-) -> tuple[np.ndarray, np.ndarray]:
-    """Each row's class number, and the probability of each class."""
-    if model.classes is None:
-        raise DpshiftError("this model has its own loss and no classes; in Python, use its outputs")
-    probabilities = special.softmax(as_logits(model.outputs(x, accept=accept)), axis=1)
-    if model.threshold is None:
-        return probabilities.argmax(axis=1), probabilities
-    return (probabilities[:, 1] >= model.threshold).astype(int), probabilities
+@dataclasses.dataclass(frozen=True)
+class _RowByRow:
+    """A network under `vmap`. Unlike a closure it compares by value, so it is compiled once."""
+
+    network: Network
+
+    def __call__(self, variables: Any, x: jax.Array, key: jax.Array | None) -> jax.Array:
+        return jax.vmap(lambda row: self.network.of_one(variables, row))(x)
 
 
-def is_model(path: Path) -> bool:
-    return path.is_file() and archive.holds(path, FORMAT)
+def separate_outputs(network: Network, variables: Any, x: Inputs) -> np.ndarray:
+    """Applies a network to each row on its own, as in training.
 
-
-def load_model(path: str | os.PathLike[str], *, model: Model | None = None) -> ReleasedModel:
-    """Opens a file from `release_model` or `dpshift train`. It runs no code from the file.
-
-    Args:
-      path: the file.
-      model: your own Flax model, built as it was for training. Shipped models need none, and
-        neither do `statement` and `guarantee`.
+    A search needs this for its privacy: through a model that mixes the rows of a batch, one
+    held-out row could change the scores of many.
     """
-    path = Path(path).expanduser()
-    if is_model(path):
-        _check_size(path)
-    elif path.is_file() and table_model.is_model(path):
-        raise DpshiftError(f"{path} is from `dpshift fit`; use it with `dpshift predict`")
-    try:
-        stored = archive.load(path, FORMAT, FORMAT_VERSION)
-    except MemoryError as error:  # NumPy trusts the shape that a member declares
-        raise _damaged(path, "an array is larger than memory") from error
-    with _blaming(path):
-        released = _without_weights(stored.header)
-        _check_arrays(stored.arrays)
-        shipped = architectures.rebuilt(released.architecture, len(stored.arrays))
-    # What one's own model raises is no fault of the file.
-    with _blaming(path) if model is None else contextlib.nullcontext():
-        if (model := shipped if model is None else model) is None:
-            return released
-        network, template, output = traced(model, released.intake)
-    variables = stored.like(template)
-    if released.classes and classes_of(output) != len(released.classes):
-        raise _damaged(path, "its classes do not match the model's outputs")
-    return dataclasses.replace(released, weights=(network, variables))
+    return batched_outputs(Network(_RowByRow(network)), variables, x)
 
 
-def traced(model: Model, intake: InputSpec) -> tuple[Network, Any, jax.ShapeDtypeStruct]:
-    """A model's structure, the shapes of its variables, and the shape of one row's output."""
+def as_logits(outputs: np.ndarray) -> np.ndarray:
+    """Returns a logit for each row and class. A single output is that of the second of two."""
+    logits = np.asarray(outputs, float).reshape(len(outputs), np.prod(outputs.shape[1:], dtype=int))
+    return np.hstack([np.zeros_like(logits), logits]) if logits.shape[1] == 1 else logits
+
+
+def class_count(output: jax.ShapeDtypeStruct) -> int:
+    """Returns how many classes an output of this shape tells apart."""
+    return max(output.size, 2)
+
+
+def trace_shapes(model: Model, input_spec: InputSpec) -> tuple[Network, Any, jax.ShapeDtypeStruct]:
+    """Returns a model's network, and the shapes of its variables and of one row's output.
+
+    Nothing is computed, and no row is read.
+    """
     found = []
 
     def run(x: jax.Array) -> tuple[Any, jax.Array]:
@@ -180,17 +209,71 @@ def traced(model: Model, intake: InputSpec) -> tuple[Network, Any, jax.ShapeDtyp
         found.append(network)
         return variables, network.of_one(variables, networks.as_inputs(x[0]))
 
-    variables, output = jax.eval_shape(run, intake.blank)
+    batch = jax.ShapeDtypeStruct((1, *input_spec.shape), input_spec.dtype)
+    variables, output = jax.eval_shape(run, batch)
     return found[0], variables, output
 
 
-def classes_of(output: jax.ShapeDtypeStruct) -> int:
-    """How many classes an output of this shape tells apart."""
-    return max(output.size, 2)
+def describe_model(model: Model) -> dict[str, Any]:
+    """Returns a model's name, and the arguments from which `rebuild_model` makes it without code.
+
+    The arguments are None for a model that is not in `dpshift.models`, whose fields could hold
+    anything, and for one whose fields are not all positive integers.
+    """
+    kind = type(model)
+    if kind in models.ARCHITECTURES.values():
+        fields = [f.name for f in dataclasses.fields(kind) if f.name not in ("parent", "name")]
+        values = {field: getattr(model, field) for field in fields}
+        if all(isinstance(value, numbers.Integral) and int(value) > 0 for value in values.values()):
+            return {"name": kind.__name__, "arguments": {f: int(v) for f, v in values.items()}}
+    return {"name": kind.__name__, "arguments": None}
+
+
+def rebuild_model(description: dict[str, Any], arrays: int) -> Model | None:
+    """Builds the model that `describe_model` described, or returns None for the user's own.
+
+    `arrays` is how many the file holds. It bounds the number of blocks, since a damaged file could
+    otherwise ask for a model that takes days to trace.
+    """
+    if (arguments := description["arguments"]) is None:
+        return None
+    checks.integer("blocks", arguments.get("blocks", 0), at_least=0, at_most=arrays)
+    kind = models.ARCHITECTURES[checks.one_of("model", description["name"], models.ARCHITECTURES)]
+    return kind(**{name: checks.integer(name, n, at_least=1) for name, n in arguments.items()})
+
+
+def is_model(path: Path) -> bool:
+    """Says whether a file begins like a released model. A damaged one counts too."""
+    return path.is_file() and archive.holds(path, FORMAT)
+
+
+def load(path: Path, model: Model | None) -> ReleasedModel:
+    """Reads a released model's file, for `load_model`. `model` is the user's own, if given."""
+    if is_model(path):
+        _check_size(path)
+    try:
+        stored = archive.load(path, FORMAT, FORMAT_VERSION)
+    except MemoryError as error:  # NumPy trusts the shape that a member declares
+        raise model_files.damaged(path, FORMAT, "an array is larger than memory") from error
+    with model_files.reporting_damage(path, FORMAT):
+        released = _without_weights(stored.header)
+        _check_arrays(stored.arrays)
+        shipped = rebuild_model(released.architecture, len(stored.arrays))
+    if model is not None:  # what the user's own model raises is no fault of the file
+        network, template, output = trace_shapes(model, released.input_spec)
+    elif shipped is not None:
+        with model_files.reporting_damage(path, FORMAT):
+            network, template, output = trace_shapes(shipped, released.input_spec)
+    else:
+        return released
+    variables = stored.like(template)
+    if released.classes and class_count(output) != len(released.classes):
+        raise model_files.damaged(path, FORMAT, "its classes do not match the model's outputs")
+    return dataclasses.replace(released, weights=(network, variables))
 
 
 def _check_size(path: Path) -> None:
-    """Before anything is unpacked. `archive.load` explains a broken zip."""
+    """Applies the limits before anything is unpacked. A broken zip is left to `archive.load`."""
     limits.FILE_BYTES.check_file(path)
     with (
         contextlib.suppress(zipfile.BadZipFile, NotImplementedError),
@@ -202,7 +285,7 @@ def _check_size(path: Path) -> None:
 
 
 def _check_arrays(arrays: dict[str, np.ndarray]) -> None:
-    """A run that diverged is never saved, so its parameters are finite."""
+    """A run that diverged is never saved, so parameters that are not finite mean damage."""
     for name, array in arrays.items():
         if array.dtype.kind not in "fiubcV" or (
             name.startswith("params/") and not np.isfinite(array).all()
@@ -211,7 +294,8 @@ def _check_arrays(arrays: dict[str, np.ndarray]) -> None:
 
 
 def _without_weights(header: dict[str, Any]) -> ReleasedModel:
-    classes = None if header["classes"] is None else rows.declared_classes(header["classes"])
+    """Reads and checks a file's header."""
+    classes = None if header["classes"] is None else declared_classes(header["classes"])
     if (threshold := header["threshold"]) is not None:
         checks.number("threshold", threshold, above=0, below=1)
         if len(classes or ()) != 2:
@@ -219,43 +303,13 @@ def _without_weights(header: dict[str, Any]) -> ReleasedModel:
     architecture = {name: header["model"][name] for name in ("name", "arguments")}
     parts = header.get("parts") or {}
     account = Account.from_record(header | parts.get("training", {}))
-    intake, fee = (
-        InputSpec.from_record(header["inputs"]),
-        ProfileBudget(**parts["profile"]) if parts else None,
-    )
-    released = ReleasedModel(account, architecture, intake, classes, None, threshold, fee)
-    if bool(fee) != bool(intake.table and intake.table.profile):
+    input_spec = InputSpec.from_record(header["inputs"])
+    budget = ProfileBudget(**parts["profile"]) if parts else None
+    if bool(budget) != bool(input_spec.table and input_spec.table.profile):
         raise ValueError("its profile and what it cost do not go together")
-    if fee:
-        stated, added = (
-            header["guarantee"],
-            fee.added_to(Guarantee(**parts["training"]["guarantee"])),
-        )
-        if not (stated["epsilon"] >= added.epsilon and stated["delta"] >= added.delta):
+    if budget:
+        stated = header["guarantee"]
+        total = budget.added_to(Guarantee(**parts["training"]["guarantee"]))
+        if not (stated["epsilon"] >= total.epsilon and stated["delta"] >= total.delta):
             raise ValueError("its guarantee is not the sum of its parts")
-    return released
-
-
-@contextlib.contextmanager
-def _blaming(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except KeyError as error:
-        raise _damaged(path, f"it has no field {error}") from error
-    except (ValueError, TypeError, AttributeError, IndexError, ArithmeticError) as error:
-        raise _damaged(path, error) from error
-
-
-def _damaged(path: Path, problem: object) -> DpshiftError:
-    return DpshiftError(f"{path} is a damaged {FORMAT} ({problem}); restore a copy")
-
-
-def separate_outputs(network: Network, variables: Any, x: Inputs) -> np.ndarray:
-    """Each row alone, as in training. A model that mixes a batch would let one move many scores."""
-    return batched_outputs(Network(_RowByRow(network)), variables, x)
-
-
-def as_logits(outputs: np.ndarray) -> np.ndarray:
-    """One for each class. A single output is the logit of the second of two."""
-    logits = np.asarray(outputs, float).reshape(len(outputs), np.prod(outputs.shape[1:], dtype=int))
-    return np.hstack([np.zeros_like(logits), logits]) if logits.shape[1] == 1 else logits
+    return ReleasedModel(account, architecture, input_spec, classes, None, threshold, budget)

@@ -13,6 +13,7 @@ from dpshift.checks import DpshiftError
 from dpshift.data import lazy
 from dpshift.data.lazy import Inputs, LazyRows
 from dpshift.data.persons import person_numbers
+from dpshift.margin.classes import class_numbers
 from dpshift.privacy.units import Units
 
 Label = str | int | float
@@ -20,12 +21,15 @@ Label = str | int | float
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class PrivateRows:
+    """Inputs, labels, and the unit that each row belongs to. Classes are stored as indices."""
+
     x: Inputs
     y: np.ndarray
     units: Units
 
     @classmethod
     def checked(cls, data: Any, ids: Any, classes: Sequence[Label] | None) -> Self:
+        """Checks `data`, `units` (here `ids`) and the declared classes of `release_model`."""
         if not isinstance(data, tuple | list) or len(data) != 2:
             raise DpshiftError("data must be a pair (inputs, labels)")
         x, y = as_inputs(data[0]), np.asarray(data[1])
@@ -37,7 +41,12 @@ class PrivateRows:
             )
         if owners is not None and len(owners) != len(x):
             raise DpshiftError(f"units has {len(owners)} ids; give one for each of {len(x)} rows")
-        y = y if classes is None else _class_numbers(y, classes)
+        if classes is not None:
+            if y.ndim != 1:
+                raise DpshiftError(
+                    f"labels have shape {y.shape}; with classes, give one for each row"
+                )
+            y = class_numbers(y, classes)
         if y.dtype.kind not in "fiub" or not np.isfinite(y).all():
             raise DpshiftError(
                 "labels hold text, NaN or inf; declare named labels in classes, and drop rows "
@@ -47,14 +56,14 @@ class PrivateRows:
         return cls(x, y.astype(np.int32) if y.dtype == bool else y, units)
 
     def of_units(self, chosen: np.ndarray) -> "PrivateRows":
-        """All rows of the units that are marked."""
+        """Returns all rows of the units that the mask `chosen` marks."""
         rows, index = np.flatnonzero(self.units.per_row(chosen)), self.units.index
         units = Units(len(rows)) if index is None else Units.of_persons(index[rows])
         return PrivateRows(lazy.take(self.x, rows), self.y[rows], units)
 
     @functools.cached_property
     def digest(self) -> str:
-        """For a checkpoint alone, since it tells neighbours apart."""
+        """A hash of the rows. It tells neighbours apart, so only a checkpoint may hold it."""
         digest = hashlib.sha256(repr((self.x.shape, self.y.shape)).encode())
         for part in (self.x, self.y, self.units.index):
             if part is not None:
@@ -63,7 +72,7 @@ class PrivateRows:
 
 
 def as_inputs(x: Any) -> Inputs:
-    """Finite numbers by row. A sparse matrix becomes dense a few rows at a time."""
+    """Checks that `x` is rows of finite numbers. A sparse matrix is made dense as rows are read."""
     try:
         rows = _densified(sparse.csr_matrix(x)) if sparse.issparse(x) else lazy.as_rows(x)
     except (TypeError, ValueError) as error:
@@ -92,7 +101,7 @@ def _densified(matrix: sparse.csr_matrix) -> LazyRows:
 
 
 def declared_classes(classes: Any) -> tuple[Label, ...]:
-    """The classes as plain values, which a file can hold."""
+    """Checks the user's list of classes, and returns them as plain values that JSON can hold."""
     listed = list(classes) if np.iterable(classes) and not isinstance(classes, str | set) else []
     names = tuple(name.item() if isinstance(name, np.generic) else name for name in listed)
     kinds = {isinstance(name, str) if isinstance(name, Label) else None for name in names}
@@ -101,16 +110,3 @@ def declared_classes(classes: Any) -> tuple[Label, ...]:
             'classes must list two or more different labels of one type, as in ["no", "yes"]'
         )
     return names
-
-
-def _class_numbers(y: np.ndarray, classes: Sequence[Label]) -> np.ndarray:
-    if y.ndim != 1:
-        raise DpshiftError(f"labels have shape {y.shape}; with classes, give one for each row")
-    known = {name: number for number, name in enumerate(classes)}
-    numbers = np.array([known.get(label, -1) for label in y.tolist()])
-    if numbers[row := numbers.argmin()] < 0:
-        raise DpshiftError(
-            f"the label of row {row} is not among classes; correct or remove the row, or add the "
-            "class"
-        )
-    return numbers

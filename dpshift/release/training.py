@@ -1,6 +1,8 @@
-"""Training a model to release: one run, or a private search among several."""
+"""`release_model`: trains a model to a target epsilon, by one run or by a private search."""
 
 import dataclasses
+import functools
+import math
 import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -14,14 +16,20 @@ from dpshift import checks
 from dpshift.checks import DpshiftError
 from dpshift.margin.fit import cautions
 from dpshift.privacy import keys
-from dpshift.privacy.search import COMPOSITION, Search
-from dpshift.release import architectures, journal, network_model, tuning
+from dpshift.privacy.search import COMPOSITION, Search, SearchState
+from dpshift.release import journal, tuning
 from dpshift.release.account import CHACHA, THREEFRY, Account, Candidate, Selection
 from dpshift.release.inputs import InputSpec
-from dpshift.release.journal import Journal
-from dpshift.release.network_model import ReleasedModel, classes_of, traced
+from dpshift.release.journal import ReleaseJournal
+from dpshift.release.network_model import (
+    ReleasedModel,
+    class_count,
+    describe_model,
+    separate_outputs,
+    trace_shapes,
+)
 from dpshift.release.rows import Label, PrivateRows, declared_classes
-from dpshift.release.tuning import CandidateGrid, Optimizer, momentum_sgd
+from dpshift.release.tuning import CandidateGrid, Optimizer, momentum_sgd, score_name
 from dpshift.training import loop
 from dpshift.training.network import Model
 from dpshift.training.objective import Augment, Loss, check_labels, cross_entropy
@@ -29,8 +37,8 @@ from dpshift.training.problem import Problem, StackedRun
 from dpshift.training.trained import Keys, Trained
 
 EPOCHS = 20
-_HELD_OUT_SHARE = 0.15
-_MOST_DROPPED = 0.5
+_HELD_OUT_SHARE = 0.15  # of the units, to score a search's trials
+_MOST_DROPPED = 0.5  # the share of examples without a finite gradient, above which a run has failed
 
 
 def release_model(
@@ -58,33 +66,68 @@ def release_model(
     checkpoint: str | os.PathLike[str] | None = None,
     on_progress: Callable[[float], None] | None = None,
 ) -> ReleasedModel:
-    """Trains a Flax model (linen or NNX) by DP-SGD, under a key that nobody knows.
+    """Trains a Flax model by DP-SGD to a target epsilon, as a model to hand to others.
 
     Several values of `batch_size`, `learning_rate` or `clip_norm` start a private search among all
-    their combinations. Every argument but `data` and `units` is taken to be public.
+    their combinations. It trains on 85% of the units, and picks the winner by a noisy score on the
+    rest.
+
+    The result is (epsilon, delta)-differentially private for each row, or with `units` for each
+    person, any search included. A neighbouring dataset blanks one such unit. The number of units
+    and every argument but `data` and `units` are taken to be public, so do not choose them by
+    looking at the rows. There is no seed: the key comes from the operating system, and is stored
+    nowhere.
 
     Args:
-      model: maps a batch of inputs to outputs. It is not changed.
-      data: `(inputs, labels)`, as in `train`; inputs may also be a sparse matrix.
-      epsilon: the whole budget, any search included.
-      delta: well below 1 / units.
-      classes: the label of each output. Without them, labels are the outputs' numbers.
+      model: a linen or NNX model that maps a batch of inputs to outputs. It is not changed.
+      data: `(inputs, labels)`, as in `train`. The inputs may also be a sparse matrix.
+      epsilon: the whole privacy budget.
+      delta: should be well below 1 / the number of units.
+      classes: the label of each output. Without them, labels are the outputs' indices.
       units: the id of each row's person, to protect all of a person's rows together.
       unit: what the statement calls such a person; by default "person".
       epochs: how often a unit is drawn, on average.
-      batch_size: the expected units in a batch; by default a 25th of them, from 256 to 4,096.
+      batch_size: the expected number of units in a batch; by default a 25th of them, kept between
+        256 and 4,096.
       learning_rate: by default the highest that the plan's noise allows.
-      clip_norm: the bound on one unit's gradient.
+      clip_norm: the bound on the norm of one unit's gradient.
       optimizer: an optax optimiser, or a function from `learning_rate` to one; by default SGD
         with momentum 0.9.
       score: what a search maximises: "accuracy", "auc", or a function from one example's output
         and label to a merit between 0 and 1. "auto" is AUC for two classes, and else accuracy.
-      loss: as in `train`, like `augment`, `multiplicity`, `averaging`, `variables`, `frozen` and
-        `precision`.
-      checkpoint: a folder from which the same call goes on, or returns the same model once it has
+      loss: a function from one example's output and label to its loss.
+      augment: a function from a key and one input to a random view of that input.
+      multiplicity: how many views of each example are averaged before clipping.
+      averaging: the decay of the moving average of the parameters that is released; 0 for none.
+      variables: starting values, such as pretrained weights. They must not come from these rows.
+      frozen: says of a parameter's path, such as "Dense_0/kernel", whether it is left untrained.
+      precision: "float32" or "bfloat16", in which the model computes while it trains.
+      checkpoint: a folder from which the same call resumes, or returns the same model once it has
         finished. No guarantee covers it, so remove it when the model is saved.
-      on_progress: called with the share that is done; of the present trial alone, where the number
-        of trials is secret.
+      on_progress: called with the share of the work that is done. Where the number of trials must
+        stay secret, it is the share of the present trial.
+
+    Returns:
+      A `ReleasedModel`, with `predict`, `predict_proba`, `outputs`, `guarantee`, `statement` and
+      `save`.
+
+    Raises:
+      DpshiftError: for bad input, before any budget is spent. Also, with the budget spent, if
+        training diverged or most examples had no finite gradient.
+
+    Example:
+      >>> import numpy as np, dpshift
+      >>> x = np.random.default_rng(0).normal(size=(200, 4)).astype("float32")
+      >>> y = np.where(x[:, 0] > 0, "yes", "no")
+      >>> network = dpshift.models.LogisticRegression(2)
+      >>> released = dpshift.release_model(
+      ...     network, (x, y), classes=["no", "yes"], epsilon=8, epochs=10
+      ... )
+      >>> round(released.guarantee.epsilon), released.guarantee.unit
+      (8, 'one row')
+      >>> released.predict(x).shape
+      (200,)
+      >>> released.save("model.npz")
     """
     epsilon = checks.number("epsilon", epsilon, above=0, at_most=1e4)
     epochs = checks.number("epochs", epochs, above=0)
@@ -93,8 +136,8 @@ def release_model(
     grid = CandidateGrid.checked(learning_rate, clip_norm, batch_size, optimizer)
     classes = None if classes is None else declared_classes(classes)
     rows = PrivateRows.checked(data, units, classes)
-    intake = InputSpec.of(rows.x)
-    _, _, output = traced(model, intake)
+    input_spec = InputSpec.of(rows.x)
+    _, _, output = trace_shapes(model, input_spec)
     classes = _classes(classes, output, loss, rows.y)
     held_out = 0
     if len(grid) > 1:
@@ -124,15 +167,29 @@ def release_model(
         "batch size": grid.batch_sizes,
         "clip norm": grid.clip_norms,
         "learning rate": grid.learning_rates,
-        "score": tuning.score_name(score) if held_out else None,
+        "score": score_name(score) if held_out else None,
         "plans": [repr(candidate.plan) for candidate in candidates],
         "way of searching": trials.search.way,
     }
     rng = np.random.default_rng()  # seeded by the operating system
-    # A fixed number of units, since the plan holds the number that are left.
-    marks = rng.permutation(rows.units.count) < held_out
-    with journal.kept(folder, Journal(settings, trials.search.trials(rng), marks)) as record:
-        trained = trials.best(rows, record)
+    # An exact number of units is held out, since the plans state how many are left to train on.
+    is_held_out = rng.permutation(rows.units.count) < held_out
+    fresh = ReleaseJournal(settings, is_held_out, SearchState(trials.search.trials(rng)))
+    with journal.opened(folder, fresh) as record:
+        trained, state = trials.run(rows, record)
+    _check_winner(trained)
+    trained.warn_if_dropped()  # of the winner alone: the other trials may be secret
+
+    assert state.best is not None
+    selection = None
+    if state.score is not None:
+        selection = Selection(held_out, trials.search.score_mu, score_name(score), state.score)
+    account = Account.of(candidates, state.trials[state.best], selection, trials.generator)
+    weights = (trained.network, trained.variables)
+    return ReleasedModel(account, describe_model(model), input_spec, classes, weights)
+
+
+def _check_winner(trained: Trained) -> None:
     if trained.diverged:
         raise DpshiftError(
             "training diverged, and its budget is spent; a new run needs a lower learning rate"
@@ -142,27 +199,17 @@ def release_model(
             f"about {trained.dropped:.0%} of the examples had NaN or infinite gradients, and the "
             "budget is spent; check the model and the loss before a new run"
         )
-    trained.warn_if_dropped()  # of the winner alone: the other trials may be secret
-    assert record.best is not None
-    selection = None
-    if record.score is not None:
-        selection = Selection(
-            held_out, trials.search.score_mu, tuning.score_name(score), record.score
-        )
-    account = Account.of(candidates, record.trials[record.best], selection, trials.generator)
-    weights = (trained.network, trained.variables)
-    return ReleasedModel(account, architectures.described(model), intake, classes, weights)
 
 
 def _classes(
     given: tuple[Label, ...] | None, output: jax.ShapeDtypeStruct, loss: Loss, y: np.ndarray
 ) -> tuple[Label, ...] | None:
-    """From the user or the model's shape, and never from the labels."""
+    """Returns the declared classes or the outputs' indices. They never come from the labels."""
     if not hasattr(output, "shape") and (given or loss is cross_entropy):
         raise DpshiftError("a model with several outputs needs its own loss, and takes no classes")
     if loss is cross_entropy and (output.ndim != 1 or output.size < 2):
         raise DpshiftError("the model must give one logit for each class, or come with its loss")
-    if given and len(given) != classes_of(output):
+    if given and len(given) != class_count(output):
         raise DpshiftError(
             f"the model has {output.size} outputs for {len(given)} classes; give it one for each"
         )
@@ -174,6 +221,13 @@ def _classes(
 
 @dataclasses.dataclass(eq=False)
 class _Trials:
+    """Trains and scores the trials of one release. Without a search there is a single trial.
+
+    Attributes:
+      options: the arguments of the trainer that all trials share.
+      generator: the weakest random generator that a trial has used so far.
+    """
+
     model: Model
     candidates: list[Candidate]
     optimizer: Optimizer | None
@@ -185,26 +239,24 @@ class _Trials:
     def __post_init__(self) -> None:
         self.search = Search(tuple(candidate.plan for candidate in self.candidates))
 
-    def best(self, rows: PrivateRows, record: Journal) -> Trained:
-        """Runs those that `record` still lacks."""
+    def run(self, rows: PrivateRows, record: ReleaseJournal) -> tuple[Trained, SearchState]:
+        """Runs the trials that `record` still lacks, and returns the winner and the final state."""
         held_out = rows.of_units(record.held_out) if record.held_out.any() else None
         training = rows.of_units(~record.held_out) if held_out else rows
-        # This takes no step, and refuses a changed model or loss before another trial starts.
-        best = None if record.best is None else self._run(training, record, record.best)
-        for trial in range(record.done, len(record.trials)):
-            trained, score = self._run(training, record, trial), None
-            if held_out and not trained.diverged:
-                outputs = network_model.separate_outputs(
-                    trained.network, trained.variables, held_out.x
-                )
-                score = tuning.noisy_score(self.score, outputs, held_out, self.search.score_mu)
-            if record.finish_trial(score):
-                best = trained
-        assert best
-        return best
 
-    def _run(self, rows: PrivateRows, record: Journal, trial: int) -> Trained:
-        plan, rate = self.candidates[record.trials[trial]]
+        def score(trained: Trained, mu: float) -> float:
+            assert held_out
+            if trained.diverged:
+                return math.nan
+            outputs = separate_outputs(trained.network, trained.variables, held_out.x)
+            return tuning.noisy_score(self.score, outputs, held_out, mu)
+
+        train = functools.partial(self._train, training, record)
+        return self.search.run(record.state, train, score, record.save)
+
+    def _train(self, rows: PrivateRows, record: ReleaseJournal, trial: int) -> Trained:
+        """Trains one trial, or resumes it from its checkpoint. A finished one takes no step."""
+        plan, rate = self.candidates[record.state.trials[trial]]
         optimizer: Any = self.optimizer or momentum_sgd
         settings = {}
         if self.optimizer is None:
@@ -215,8 +267,8 @@ class _Trials:
         def report(_: int, done: int) -> None:
             share = done / plan.steps
             if self.search.way == COMPOSITION:
-                share = (trial + share) / len(record.trials)
-            if self.on_progress and trial == record.done:
+                share = (trial + share) / len(record.state.trials)
+            if self.on_progress and trial == record.state.done:
                 self.on_progress(share)
 
         # Starting values can be read off a model, so they come from a key that is no secret.
@@ -229,6 +281,6 @@ class _Trials:
         )
         problem = Problem.of(self.model, (rows.x, rows.y), units=rows.units.index, **self.options)
         ((_, trained),) = loop.run(problem, optimizer, [run], on_step=report)
-        if trained.keys is Keys.UNKNOWN:  # a release never took a seed
+        if trained.keys is Keys.UNKNOWN:  # an old checkpoint; its key was secret, as in any release
             self.generator = THREEFRY
         return trained

@@ -1,4 +1,7 @@
-"""The settings of a run, or of each candidate in a search. They follow from public numbers."""
+"""The hyperparameters of a release: their defaults, a search's grid, and its trials' scores.
+
+The defaults follow from public numbers alone, so they cost no budget.
+"""
 
 import dataclasses
 import itertools
@@ -22,11 +25,14 @@ from dpshift.release.rows import PrivateRows
 
 _MOMENTUM = 0.9
 _BATCHES_AN_EPOCH, _SMALLEST_BATCH, _LARGEST_BATCH = 25, 256, 4096
-# The standard deviation of the noise that a whole run leaves on a parameter. Tramer and Boneh's
-# three tuned CNNs have 0.05 to 0.12.
-_DRIFT = 0.1
+# The default learning rate lets a whole run leave noise of this standard deviation on a parameter.
+# The three tuned CNNs of Tramer and Boneh (2021) have 0.05 to 0.12.
+_TOTAL_NOISE = 0.1
 _LONGEST_STEP = 0.4  # learning rate times clip norm; with little noise, longer steps overshoot
 
+SCORES = ("auto", "accuracy", "auc")
+# A name, or a function from one example's output and label to a merit between 0 and 1.
+Score = str | Callable[[jax.Array, jax.Array], jax.Array]
 Optimizer: TypeAlias = (
     Callable[[float], optax.GradientTransformation] | optax.GradientTransformation
 )
@@ -34,7 +40,7 @@ Optimizer: TypeAlias = (
 
 @dataclasses.dataclass(frozen=True)
 class CandidateGrid:
-    """The values to try of each setting. None stands for the default."""
+    """The values to try of each hyperparameter. None stands for the default."""
 
     learning_rates: tuple[float | None, ...]
     clip_norms: tuple[float, ...]
@@ -45,6 +51,7 @@ class CandidateGrid:
     def checked(
         cls, learning_rate: Any, clip_norm: Any, batch_size: Any, optimizer: Any
     ) -> "CandidateGrid":
+        """Checks these arguments of `release_model`. The first three are a value or several."""
         if hasattr(optimizer, "update"):
             if learning_rate is not None:
                 raise DpshiftError(
@@ -71,7 +78,10 @@ class CandidateGrid:
     def calibrated(
         self, epsilon: float, delta: float, epochs: float, count: int, unit: str | None
     ) -> list[Candidate]:
-        """For `count` training units, with the least noise under which all meet `epsilon`."""
+        """Returns every combination, with the least noise at which the search meets `epsilon`.
+
+        `count` is the number of training units, and `unit` what one is called if it is a person.
+        """
         usual = np.clip(count // _BATCHES_AN_EPOCH, _SMALLEST_BATCH, _LARGEST_BATCH)
         sizes = [size or min(int(usual), count) for size in self.batch_sizes]
         points = list(itertools.product(self.learning_rates, self.clip_norms, sizes))
@@ -88,7 +98,7 @@ class CandidateGrid:
             for _, clip_norm, size in points
         ]
         return [
-            Candidate(plan, rate if rate or self.optimizer else _usual_rate(plan))
+            Candidate(plan, rate if rate or self.optimizer else _default_rate(plan))
             for plan, (rate, _, _) in zip(
                 Search.for_epsilon(epsilon, plans).plans, points, strict=True
             )
@@ -104,25 +114,28 @@ def _values(name: str, given: Any) -> tuple[float, ...]:
 
 
 def momentum_sgd(learning_rate: Any) -> optax.GradientTransformation:
+    """Returns the default optimiser of a release."""
     return optax.sgd(learning_rate, momentum=_MOMENTUM)
 
 
-def _usual_rate(plan: Plan) -> float:
-    """For `momentum_sgd`: the longest steps whose noise adds up to `_DRIFT`."""
+def _default_rate(plan: Plan) -> float:
+    """Returns the highest rate for `momentum_sgd` within `_TOTAL_NOISE` and `_LONGEST_STEP`."""
     stddev = plan.noise_multiplier * plan.clip_norm
-    drift_at_one = stddev * math.sqrt(plan.steps) / (plan.batch_size * (1 - _MOMENTUM))
-    return float(f"{min(_DRIFT / drift_at_one, _LONGEST_STEP / plan.clip_norm):.3g}")
-
-
-SCORES = ("auto", "accuracy", "auc")
-# A name, or a function from one example's output and label to a merit between 0 and 1.
-Score = str | Callable[[jax.Array, jax.Array], jax.Array]
+    noise_at_rate_1 = stddev * math.sqrt(plan.steps) / (plan.batch_size * (1 - _MOMENTUM))
+    return float(f"{min(_TOTAL_NOISE / noise_at_rate_1, _LONGEST_STEP / plan.clip_norm):.3g}")
 
 
 def checked_score(
     score: Score, classes: int | None, output: jax.ShapeDtypeStruct, y: np.ndarray
 ) -> Score:
-    """`output` is the model's for one example. "auto" becomes the score that it stands for."""
+    """Checks that `score` suits the model, and replaces "auto" by the score that it stands for.
+
+    Args:
+      score: as the user gave it.
+      classes: their number, if the model has any.
+      output: the shape of the model's output for one example.
+      y: the labels, of which only the shape and type are used.
+    """
     if callable(score):
         merit = jax.eval_shape(score, output, np.zeros_like(y[0]))
         if getattr(merit, "shape", None) != ():
@@ -141,10 +154,12 @@ def checked_score(
 
 
 def score_name(score: Score) -> str:
+    """Returns what the privacy statement calls this score."""
     return "merit" if callable(score) else score
 
 
 def noisy_score(score: Score, outputs: np.ndarray, rows: PrivateRows, mu: float) -> float:
+    """Scores a trial's `outputs` on the held-out `rows`, with mu-GDP. Higher is better."""
     key = keys.secret_key()
     if callable(score):
         # Under `vmap` a row's merit cannot depend on any other row.

@@ -161,13 +161,13 @@ def test_a_changed_test_file_is_refused_before_anything_is_spent(folder, tmp_pat
 @pytest.mark.parametrize("model", ["train --buckets 64 --epochs 2"], indirect=True)
 def test_a_released_model_s_guarantee_pays_for_its_profile(model, tmp_path):
     released = dpshift.load_model(model)
-    training, fee = released.account.guarantee, released.fee
+    training, fee = released.account.guarantee, released.profile_budget
     assert 4.9 < released.guarantee.epsilon == training.epsilon + fee.epsilon <= 5
     assert released.guarantee.delta == pytest.approx(1e-5)
     assert released.statement.startswith(f"Guarantee: {released.guarantee}")
-    unfilled = released.intake.table.profile.shares[-2:, profile.SIZES][:, 15:30]
+    unfilled = released.input_spec.table.profile.shares[-2:, profile.SIZES][:, 15:30]
     paid = 7**0.5 / (2000 * gaussian_mu(fee.epsilon, fee.delta))
-    assert released.intake.table.profile.stddev == pytest.approx(paid)
+    assert released.input_spec.table.profile.stddev == pytest.approx(paid)
     assert (0.6 * unfilled).std() == pytest.approx(paid, rel=0.4)
 
     NEW.assign(wait="").to_csv(tmp_path / "new.csv", index=False)

@@ -2,21 +2,11 @@ import itertools
 import json
 import zipfile
 
-import jax
 import numpy as np
 import pytest
 
 import dpshift
 from dpshift.privacy import keys
-
-
-@pytest.fixture(scope="module", autouse=True)
-def quick_compilation():
-    """These programs run for milliseconds, so optimising them is most of their cost."""
-    usual = jax.config.values["jax_disable_most_optimizations"]
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", usual)
 
 
 @pytest.fixture

@@ -117,7 +117,7 @@ def test_images_take_the_size_and_colours_of_the_flags(run):
     printed = run(f"{command} --unit patient")
     assert "on 20 persons" in printed.out
     assert "almost no privacy" in printed.err
-    assert dpshift.load_model("model").intake.shape == (2, 3, 1)
+    assert dpshift.load_model("model").input_spec.shape == (2, 3, 1)
     rows = rows_of(run("predict model scans"))
     assert [row["prediction"] for row in rows] == [Path(row["file"]).parts[1] for row in rows]
     assert len(rows) == 40
@@ -158,7 +158,8 @@ def test_the_limits_on_input_hold(run, monkeypatch):
     assert "DPSHIFT_MAX_IMAGE_SIDE" in run(f"train scans {REST} --image_size 5000", 2).err
     monkeypatch.setenv("DPSHIFT_MAX_ROWS", "100")
     models = [
-        Path(__file__).parents[1] / n for n in ("release/version_1.npz", "tabular/version_1.json")
+        Path(__file__).parents[1] / n
+        for n in ("release/version_1.npz", "release/tables/version_1.json")
     ]
     for command in (
         TABLE,

@@ -1,1 +1,1 @@
-"""A private classifier from a raw table: features, fitting, the model file and its test."""
+"""From a raw table to features, with no look at the rows that the budget has not paid for."""

@@ -1,4 +1,8 @@
-"""Cells to features. A row's features depend on that row and on the `TableEncoder` alone.
+"""Turns the cells of a table into sparse features, with no vocabulary and no column types.
+
+A row's features depend on that row and on the `TableEncoder` alone. Words and categories are
+hashed into buckets. A number is hashed by its magnitude, and a small whole number by its value
+too. Where a column's quantiles are known, a number also gives a few cosines of its rank.
 
 Model files depend on every constant and rule here: a change needs a new format version.
 """
@@ -21,8 +25,9 @@ KINDS = ("auto", "categorical", "text")
 BUCKETS = 2**15
 CELL_RULES = 2
 
-# A word or category has norm 1. These weigh a number's three parts against it.
-_WAVE_HEIGHTS = np.array([0.8, 0.4, 0.2])
+# The features of a text or category have norm 1. These weigh the three parts of a number against
+# that: the cosines of its rank, its magnitude, and its value as a code.
+_COSINE_WEIGHTS = np.array([0.8, 0.4, 0.2])
 _MAGNITUDE_WEIGHT, _CODE_WEIGHT = 1.0, 0.7
 _LARGEST_CODE = 999
 
@@ -45,13 +50,15 @@ class _Tokens(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class TableEncoder:
-    """Features are a few waves of each column's rank, then the hash buckets that all share.
+    """Maps a table's rows to features: three cosines for each column, then the shared buckets.
 
     Attributes:
-      names: the folded column names, sorted so that the order in a file is of no account.
+      names: the case-folded column names, sorted so that their order in a file does not matter.
       kinds: each column's entry of `KINDS`.
-      knots: (columns, knots) numbers at evenly spaced ranks; all equal where none are known.
-      cell_rules: under 1, numbers with units and dates without a century are words.
+      knots: each column's quantiles at evenly spaced ranks; all equal where none are known.
+      buckets: the number of hashed features.
+      cell_rules: the version of the rules for cells. In version 1, numbers with units and dates
+        without a century are words.
     """
 
     names: tuple[str, ...]
@@ -62,16 +69,18 @@ class TableEncoder:
 
     @property
     def size(self) -> int:
-        return len(self.names) * len(_WAVE_HEIGHTS) + self.buckets
+        """The number of features."""
+        return len(self.names) * len(_COSINE_WEIGHTS) + self.buckets
 
     def parse(self, table: Table) -> list[Column]:
+        """Reads the cells of the encoder's columns as text and numbers."""
         kinds = dict(zip(self.names, self.kinds, strict=True))
         as_text = {name for name, kind in kinds.items() if kind == "text"}
         as_written = {name for name, kind in kinds.items() if kind != "auto" or self.cell_rules < 2}
         return parse_columns(table, self.names, as_text, as_written=as_written)
 
     def transform(self, columns: Sequence[Column]) -> sparse.csr_matrix:
-        """(rows, size), from the columns that `parse` returned."""
+        """Returns features of shape (rows, size) for the columns that `parse` returned."""
         blocks = [self._distinct_cells(index, column) for index, column in enumerate(columns)]
         starts = np.cumsum([0, *(block.shape[0] for block in blocks)])
         # Each row picks one distinct cell from every column, and the product adds them up.
@@ -85,6 +94,7 @@ class TableEncoder:
         return features
 
     def _distinct_cells(self, index: int, column: Column) -> sparse.csr_matrix:
+        """Returns the features of each distinct cell of one column."""
         name, kind, knots = self.names[index], self.kinds[index], self.knots[index]
         is_number = ~np.isnan(column.numbers) & (kind == "auto")
         numbered, values = np.flatnonzero(is_number), column.numbers[is_number]
@@ -94,14 +104,15 @@ class TableEncoder:
         parts = [self._hashed(name, t) for t in (words, units, *_number_tokens(numbered, values))]
         if knots[0] < knots[-1]:
             ranks = np.interp(values, knots, np.linspace(0, 1, len(knots)))
-            for wave, height in enumerate(_WAVE_HEIGHTS):
-                feature = np.full(len(values), index * len(_WAVE_HEIGHTS) + wave)
-                parts.append((numbered, feature, height * np.cos(np.pi * (wave + 1) * ranks)))
+            for order, weight in enumerate(_COSINE_WEIGHTS):
+                feature = np.full(len(values), index * len(_COSINE_WEIGHTS) + order)
+                parts.append((numbered, feature, weight * np.cos(np.pi * (order + 1) * ranks)))
         cells, features, entries = map(np.concatenate, zip(*parts, strict=True))
         shape = (len(column.texts), self.size)
         return sparse.csr_matrix((entries.astype(np.float32), (cells, features)), shape)
 
     def _hashed(self, name: str, found: _Tokens) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Returns the cell, the feature and the signed weight of each token."""
         hashes = {t: stable_hash(f"{name}\n{found.family}\n{t}") for t in set(found.tokens)}
         codes = np.array([hashes[token] for token in found.tokens], np.int64)
         features = self.size - self.buckets + (codes >> 1) % self.buckets
@@ -110,12 +121,13 @@ class TableEncoder:
 
 
 def stable_hash(text: str) -> int:
+    """Returns a 56-bit hash that, unlike Python's, is the same in every process."""
     digest = hashlib.blake2b(text.encode(errors="replace"), digest_size=7).digest()
     return int.from_bytes(digest, "little")
 
 
 def words_of(text: str, number: float, kind: str) -> list[str]:
-    """A category is a text of one word, and a missing cell is the empty word."""
+    """Returns a cell's distinct words. A category is one word, and a missing cell the empty one."""
     if text in MISSING:
         return [""]
     if kind == "categorical":
@@ -131,7 +143,7 @@ def _word_tokens(cells: np.ndarray, column: Column, kind: str) -> _Tokens:
 
 
 def _number_tokens(cells: np.ndarray, values: np.ndarray) -> Iterator[_Tokens]:
-    """The fixed bins, which cost no budget."""
+    """Puts numbers into fixed bins, which cost no budget."""
     # A small whole number may be a code, with nothing in common with its neighbours.
     is_code = (values == np.round(values)) & (np.abs(values) <= _LARGEST_CODE)
     codes = values[is_code].astype(int).tolist()

@@ -1,4 +1,7 @@
-"""The columns that are not features: each row's class, and whose row it is."""
+"""Tables with labels: the roles of their columns, each row's class and unit, and the test table.
+
+Reading spends no budget. A row's cells follow from that row, the header and what the user declared.
+"""
 
 import dataclasses
 import functools
@@ -19,15 +22,21 @@ from dpshift.privacy.units import Units
 from dpshift.release.tables import quantiles
 from dpshift.release.tables.encoder import TableEncoder
 from dpshift.release.tables.profile import Profile
-from dpshift.release.tables.spec import checked_columns, read_like
+from dpshift.release.tables.spec import TableSpec, read_like
 
-# From a row's number to where its cell is, for a message. It never quotes the cell.
+# Maps a row's index to where its cell is, for an error message. It never quotes the cell.
 Place = Callable[[int], str]
 
 
 @dataclasses.dataclass(frozen=True)
 class LabelSpec:
-    """The label column and its classes, which the user declares: the data must not reveal them."""
+    """The label column and its classes. The user declares them, since the rows must not.
+
+    Attributes:
+      column: the name of the label column.
+      classes: every label that can occur.
+      positive: the class to detect against all the others, if any.
+    """
 
     column: str
     classes: tuple[str, ...]
@@ -52,7 +61,7 @@ class LabelSpec:
 
     @property
     def outcomes(self) -> tuple[str, ...]:
-        """What the model predicts, by class number. Of two, the second is the positive one."""
+        """The labels that the model predicts. Of two, the second is the positive one."""
         if self.positive is None:
             return self.classes
         others = list(self.classes)
@@ -60,9 +69,11 @@ class LabelSpec:
         return (others[0] if len(others) == 1 else f"not {positive}", positive)
 
     def class_numbers(self, table: Table) -> np.ndarray:
+        """Returns each row's index in `outcomes`."""
         return self.numbers_of(*_cells(table, self.column))
 
     def numbers_of(self, cells: np.ndarray, place: Place) -> np.ndarray:
+        """Returns each cell's index in `outcomes`, and refuses a label that was not declared."""
         known = {identity(name): number for number, name in enumerate(self.classes)}
         if self.positive is not None:
             known = {key: int(key == identity(self.positive)) for key in known}
@@ -77,7 +88,7 @@ class LabelSpec:
 
 
 def _as_class(label: str, known: Container[str]) -> str:
-    """A final dot is ignored, unless a class has one."""
+    """Normalises a label. A final dot is ignored, unless a class has one."""
     key = identity(label)
     return key if key in known else identity(key.removesuffix("."))
 
@@ -87,21 +98,32 @@ def _cells(table: Table, column: str) -> tuple[np.ndarray, Place]:
 
 
 def read_units(table: Table, column: str | None) -> Units:
+    """Returns the persons whose ids are in `column`, or without one a unit for each row."""
     return Units(len(table.line_numbers)) if column is None else persons_of(*_cells(table, column))
 
 
 def person_ids(table: Table, column: str | None) -> frozenset[str]:
-    """To compare two tables' persons by. Empty if the table has no such column."""
+    """Returns the normalised ids, to compare two tables by. Empty without such a column."""
     return frozenset(map(identity, set(table.columns.get(fold(column or ""), ()))))
 
 
 def persons_of(cells: np.ndarray, place: Place) -> Units:
+    """Groups rows by their person ids, and refuses an id that is missing or ambiguous."""
     return Units.of_persons(person_numbers(cells, "--unit", place))
 
 
 @dataclasses.dataclass(frozen=True)
 class ColumnRoles:
-    """What the user says about the columns. All of it is public."""
+    """What the user says about the columns. All of it is public.
+
+    Attributes:
+      target: the label column and its classes.
+      unit: the column of person ids, if there is one.
+      text: columns to read only as words.
+      categorical: columns whose every cell is one category.
+      drop: columns to leave out.
+      bounds: a column's name with the lowest and highest value that it is known to take.
+    """
 
     target: LabelSpec
     unit: str | None = None
@@ -111,7 +133,7 @@ class ColumnRoles:
     bounds: Sequence[tuple[str, float, float]] = ()
 
     def by_column(self) -> dict[str, str]:
-        """The flag that names each column, by folded name."""
+        """Maps each named column, case-folded, to its role. A column with two roles is refused."""
         named = {
             "label": [self.target.column],
             "unit": [] if self.unit is None else [self.unit],
@@ -135,11 +157,21 @@ class ColumnRoles:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class TrainingTable:
-    """A table that passed every check. Nothing has been spent on it; its knots are the bounds."""
+    """A training table that passed every check. No budget has been spent on it yet.
+
+    Attributes:
+      roles: what the user said about the columns.
+      dialect: the format of the file.
+      encoder: turns `columns` into features. Only columns with public bounds have knots so far.
+      columns: the parsed cells of the encoder's columns.
+      labels: each row's class number.
+      units: whose each row is.
+      person_ids: to notice persons who are also in a test table.
+    """
 
     roles: ColumnRoles
     dialect: Dialect
-    featurizer: TableEncoder
+    encoder: TableEncoder
     columns: list[Column]
     labels: np.ndarray
     units: Units
@@ -147,6 +179,7 @@ class TrainingTable:
 
     @classmethod
     def read(cls, path: Path, roles: ColumnRoles, dialect: Dialect) -> Self:
+        """Reads a CSV or TSV file. `dialect` is what the user said of its format."""
         role = roles.by_column()
         table = read_table(path, role, dialect, at_least=2)
         refuse_totals(table)
@@ -157,27 +190,35 @@ class TrainingTable:
         knots = np.zeros((len(names), quantiles.KNOTS))
         for name, low, high in roles.bounds:
             knots[names.index(fold(name))] = np.linspace(low, high, quantiles.KNOTS)
-        featurizer = TableEncoder(tuple(names), tuple(kinds), knots)
+        encoder = TableEncoder(tuple(names), tuple(kinds), knots)
         labels, units = roles.target.class_numbers(table), read_units(table, roles.unit)
-        columns, ids = featurizer.parse(table), person_ids(table, roles.unit)
-        return cls(roles, table.dialect, featurizer, columns, labels, units, ids)
+        columns, ids = encoder.parse(table), person_ids(table, roles.unit)
+        return cls(roles, table.dialect, encoder, columns, labels, units, ids)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class HeldOutTable:
-    """A test table that passed every check."""
+    """A test table that passed every check: its parsed columns, and each row's class number."""
 
     columns: list[Column]
     labels: np.ndarray
 
     @classmethod
     def read(
-        cls, path: Path, training: TrainingTable, given: Dialect, accepted: Collection[str] = ()
+        cls, path: Path, training: TrainingTable, given: Dialect, accept: Collection[str] = ()
     ) -> Self:
-        target, featurizer = training.roles.target, training.featurizer
-        # This file may have a header, and be in Unicode.
+        """Reads a test file as the model will read new tables, before any budget is spent.
+
+        Args:
+          path: a CSV or TSV file with the label and the training table's columns.
+          training: the table to compare its columns with.
+          given: what the user said of the training file's format.
+          accept: columns that may have another form than in `training`.
+        """
+        target, encoder = training.roles.target, training.encoder
+        # Unlike the training file, this one may have a header, and may be in Unicode.
         given = dataclasses.replace(given, columns=None, encoding=None)
-        table = read_like(path, [target.column, *featurizer.names], given, training.dialect)
+        table = read_like(path, [target.column, *encoder.names], given, training.dialect)
         refuse_totals(table)
         labels = target.class_numbers(table)
         if training.person_ids & person_ids(table, training.roles.unit):
@@ -186,5 +227,6 @@ class HeldOutTable:
                 "new persons; split the rows by person to get these",
                 stacklevel=2,
             )
-        profile = Profile.exact(featurizer, training.columns, training.units)
-        return cls(checked_columns(table, featurizer, profile, accepted), labels)
+        profile = Profile.exact(encoder, training.columns, training.units)
+        spec = TableSpec(training.dialect, encoder, profile)
+        return cls(spec.checked_columns(table, accept), labels)

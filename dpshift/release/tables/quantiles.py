@@ -1,4 +1,8 @@
-"""Where each column's numbers lie, from noisy histograms that zoom in on their full bins."""
+"""Private quantiles of a table's columns, which need no bounds.
+
+The first noisy histogram has a bin for each power of two. Each later round cuts the fullest bins,
+by the counts that were already released, into smaller ones and counts those.
+"""
 
 import math
 from collections.abc import Sequence
@@ -22,7 +26,10 @@ _LARGEST_SHARE = 0.1
 
 
 def budget_share(mu: float, unit_count: int, column_count: int) -> float:
-    """The share of mu squared to spend here, from public numbers alone."""
+    """Returns the share of mu squared to spend on quantiles, from public numbers alone.
+
+    It is zero where the noise would hide everything.
+    """
     noise_at_full_price = math.sqrt(_ROUNDS * column_count) / (mu * unit_count)
     if noise_at_full_price / math.sqrt(_LARGEST_SHARE) > _USELESS_NOISE:
         return 0.0
@@ -32,9 +39,17 @@ def budget_share(mu: float, unit_count: int, column_count: int) -> float:
 def private_knots(
     key: jax.Array, columns: Sequence[np.ndarray], units: Units, mu: float
 ) -> np.ndarray:
-    """(columns, KNOTS) evenly spaced quantiles, mu-GDP. Zeros where no numbers stand out.
+    """Estimates the quantiles of each column, with mu-GDP for each unit.
 
-    Each column holds a number or NaN for every row.
+    Args:
+      key: for the noise.
+      columns: each holds a number or NaN for every row.
+      units: whose each row is.
+      mu: the budget of all rounds and columns together.
+
+    Returns:
+      Quantiles at evenly spaced ranks, of shape (columns, KNOTS). They are zeros for a column in
+      which no numbers stand out from the noise.
     """
     # A row with k numbers adds 1 / sqrt(k) to at most k bins, so its norm is at most 1.
     counts = np.sum([~np.isnan(column) for column in columns], axis=0)
@@ -50,7 +65,7 @@ def private_knots(
 
 
 class _Histogram:
-    """Its state follows from released counts alone; only `count` sees the data."""
+    """One column's histogram. Only `count` sees the data: its state follows from noisy counts."""
 
     def __init__(self, stddev: float) -> None:
         self._stddev = stddev
@@ -59,6 +74,7 @@ class _Histogram:
         self._zoomed: np.ndarray | None = None  # the first part of each bin that was just cut up
 
     def count(self, values: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        """Returns the exact counts of this round's bins, in a shape that no row can change."""
         known = ~np.isnan(values)
         bins = np.searchsorted(self._edges[1:-1], values[known], side="right")
         totals = np.bincount(bins, weights[known], len(self._edges) - 1)
@@ -69,6 +85,7 @@ class _Histogram:
         return parts.ravel()
 
     def update(self, noisy: np.ndarray) -> None:
+        """Takes in the noisy counts of this round, and chooses the bins of the next."""
         if self._zoomed is None:
             self._masses = np.where(noisy > _FIRST_THRESHOLD * self._stddev, noisy, 0)
         else:
@@ -85,6 +102,7 @@ class _Histogram:
         return parts * mass / parts.sum()
 
     def _zoom(self) -> None:
+        """Cuts each of the fullest bins into equal parts."""
         fullest = np.argsort(-self._masses, kind="stable")[:_ZOOMED_BINS]
         chosen = np.sort(fullest[self._masses[fullest] > _FIRST_THRESHOLD * self._stddev])
         pieces = np.ones(len(self._masses), int)
@@ -98,6 +116,7 @@ class _Histogram:
         self._zoomed = starts[chosen]
 
     def knots(self) -> np.ndarray:
+        """Returns the quantiles of the histogram as it stands."""
         if not self._masses.any():
             return np.zeros(KNOTS)
         below = np.append(0, np.cumsum(self._masses)) / self._masses.sum()

@@ -1,66 +1,139 @@
+"""What a model remembers of its training table, and how it reads a new table in the same way."""
+
 import dataclasses
+import re
 import warnings
 from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Self
 
 import numpy as np
+from scipy import sparse
 
 from dpshift import checks
-from dpshift.data.lazy import Inputs
+from dpshift.data.readers.cells import fold
 from dpshift.data.readers.columns import Column
 from dpshift.data.readers.delimited import Dialect, Table, read_table
 from dpshift.data.readers.totals import total_rows
-from dpshift.release import rows
+from dpshift.release.model_files import stored_array, stored_names
 from dpshift.release.tables import changes
 from dpshift.release.tables.encoder import CELL_RULES, KINDS, TableEncoder
 from dpshift.release.tables.profile import SLOTS, Profile
 from dpshift.release.tables.quantiles import KNOTS
 
+_GARBLED = re.compile("[\xa1-\xff]{4}")  # a word of another script, read as Windows-1252
 
-class TableSpec(NamedTuple):
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class TableSpec:
+    """All that is needed to turn a new table into a model's features.
+
+    Attributes:
+      dialect: the format of the training file.
+      encoder: turns cells into features.
+      profile: what each column held in training. None if the table was too small for a useful
+        one, or the model's file is of version 1.
+    """
+
     dialect: Dialect
-    featurizer: TableEncoder
+    encoder: TableEncoder
     profile: Profile | None = None
 
-    def rows(self, columns: Sequence[Column]) -> Inputs:
-        return rows.as_inputs(self.featurizer.transform(columns))
+    def read_features(
+        self, path: Path, given: Dialect, keep: Sequence[str] = (), accept: Collection[str] = ()
+    ) -> tuple[sparse.csr_matrix, list[tuple[str, np.ndarray]]]:
+        """Reads a table to predict on.
 
+        Args:
+          path: a CSV or TSV file with the model's columns.
+          given: what the user said of its format.
+          keep: columns to return as they are written.
+          accept: columns that may have another form than they had in training.
 
-def warn_of_skipped_lines(table: Table) -> None:
-    if table.skipped:
-        warnings.warn(
-            f"{table.path}: blank lines get no prediction ({len(table.skipped):,}, the first at "
-            f"line {table.skipped[0]}); match rows by an id with --keep, not by position",
-            stacklevel=2,
-        )
-
-
-def checked_columns(
-    table: Table, featurizer: TableEncoder, profile: Profile | None, accepted: Collection[str] = ()
-) -> list[Column]:
-    """A new table's columns for the model. Names what would be scored wrongly."""
-
-    def point_out(lines: Collection[int], problem: str) -> None:
-        if len(lines):
+        Returns:
+          The features, and the name and cells of each kept column.
+        """
+        table = read_like(path, [*self.encoder.names, *keep], given, self.dialect)
+        if table.skipped:
             warnings.warn(
-                f"{table.path}: line {min(lines)} {problem} (rows like it: {len(lines):,}); "
-                "remove it if it is not data",
-                stacklevel=3,
+                f"{table.path}: blank lines get no prediction ({len(table.skipped):,}, the first "
+                f"at line {table.skipped[0]}); match rows by an id with --keep, not by position",
+                stacklevel=2,
             )
+        columns = self.checked_columns(table, accept)
+        kept = [(name, table.columns[fold(name)]) for name in keep]
+        # A wrong encoding shows against the profile only in the model's own columns.
+        if garbled := [name for name, cells in kept if any(map(_GARBLED.search, cells))]:
+            warnings.warn(
+                f"{table.path}: column {garbled[0]!r} looks garbled; name the file's --encoding",
+                stacklevel=2,
+            )
+        return self.encoder.transform(columns), kept
 
-    columns = featurizer.parse(table)
-    changes.check(table, featurizer, columns, profile, accepted)
-    point_out(table.line_numbers[total_rows(table)], "seems to hold totals")
-    odd = changes.doubtful_rows(featurizer, columns, profile)
-    point_out(table.line_numbers[odd], "has only missing cells, or words in place of numbers")
-    return columns
+    def checked_columns(self, table: Table, accept: Collection[str] = ()) -> list[Column]:
+        """Parses the model's columns, and refuses or warns of what it would score wrongly.
+
+        That is a column that has changed form, unless `accept` names it, or a row that is no data.
+        """
+
+        def warn_of(rows: np.ndarray, problem: str) -> None:
+            if len(lines := table.line_numbers[rows]):
+                warnings.warn(
+                    f"{table.path}: line {min(lines)} {problem} (rows like it: {len(lines):,}); "
+                    "remove it if it is not data",
+                    stacklevel=3,
+                )
+
+        columns = self.encoder.parse(table)
+        changes.check(table, self.encoder, columns, self.profile, accept)
+        warn_of(total_rows(table), "seems to hold totals")
+        doubtful = changes.doubtful_rows(self.encoder, columns, self.profile)
+        warn_of(doubtful, "has only missing cells, or words in place of numbers")
+        return columns
+
+    def as_record(self) -> dict[str, Any]:
+        """Returns the spec as JSON values. Version 1 has neither `cell_rules` nor `profile`."""
+        encoder, profile = self.encoder, self.profile
+        record = {
+            "dialect": dataclasses.asdict(self.dialect),
+            "columns": encoder.names,
+            "kinds": encoder.kinds,
+            "buckets": encoder.buckets,
+            "knots": encoder.knots.tolist(),
+        }
+        if encoder.cell_rules == 1:
+            return record
+        stored = profile and {"stddev": profile.stddev, "shares": profile.shares.tolist()}
+        return record | {"cell_rules": encoder.cell_rules, "profile": stored}
+
+    @classmethod
+    def from_record(cls, record: dict[str, Any]) -> Self:
+        """Reads what `as_record` wrote. Call it within `model_files.reporting_damage`."""
+        layout = record["dialect"]
+        header = layout["columns"] and stored_names(layout, "columns")
+        dialect = Dialect(**layout | {"columns": header})
+        names, kinds = stored_names(record, "columns"), stored_names(record, "kinds")
+        if len(kinds) != len(names) or not set(kinds) <= set(KINDS):
+            raise ValueError("its kinds do not match its columns")
+        knots = stored_array(record, "knots", (len(names), KNOTS))
+        if (knots[:, 1:] < knots[:, :-1]).any():
+            raise ValueError("its knots are out of order")
+        buckets = checks.integer("buckets", record["buckets"], at_least=1)
+        rules = checks.integer(
+            "cell_rules", record.get("cell_rules", 1), at_least=1, at_most=CELL_RULES
+        )
+        profile = None
+        if stored := rules > 1 and record["profile"]:
+            stddev = checks.number("the profile's stddev", stored["stddev"], above=0)
+            profile = Profile(stored_array(stored, "shares", (len(names), SLOTS)), stddev)
+        return cls(dialect, TableEncoder(names, kinds, knots, buckets, rules), profile)
 
 
 def read_like(path: Path, wanted: Collection[str], given: Dialect, training: Dialect) -> Table:
-    """Reads a new table. What `given` leaves open is as it was said to be in training."""
+    """Reads a table with the `wanted` columns. What `given` leaves open is as in `training`."""
     table = read_table(path, wanted, given, usual=training)
-    # Another delimiter is a sign of another locale, and a single column shows no delimiter.
+    # Another delimiter suggests another locale, whose decimal mark and dates may differ too. A
+    # single column shows no delimiter.
     if table.dialect.delimiter != training.delimiter and len(table.columns) > 1:
         return table
     dialect = dataclasses.replace(
@@ -70,55 +143,3 @@ def read_like(path: Path, wanted: Collection[str], given: Dialect, training: Dia
         dates=given.dates or training.dates,
     )
     return dataclasses.replace(table, dialect=dialect)
-
-
-def _texts(record: dict[str, Any], field: str) -> tuple[str, ...]:
-    texts = record[field]
-    if not (isinstance(texts, list) and texts and all(isinstance(text, str) for text in texts)):
-        raise ValueError(f"{field} is not a list of names")
-    return tuple(texts)
-
-
-def _array(record: dict[str, Any], field: str, shape: tuple[int, ...]) -> np.ndarray:
-    array = np.array(record[field], np.float64)
-    if array.shape != shape or not np.isfinite(array).all():
-        raise ValueError(f"{field} is not {' x '.join(map(str, shape))} finite numbers")
-    return array
-
-
-def reading_record(
-    dialect: Dialect, featurizer: TableEncoder, profile: Profile | None
-) -> dict[str, Any]:
-    """How a model reads tables. One of version 1 has neither `cell_rules` nor `profile`."""
-    record = {
-        "dialect": dataclasses.asdict(dialect),
-        "columns": featurizer.names,
-        "kinds": featurizer.kinds,
-        "buckets": featurizer.buckets,
-        "knots": featurizer.knots.tolist(),
-    }
-    if featurizer.cell_rules == 1:
-        return record
-    stored = profile and {"stddev": profile.stddev, "shares": profile.shares.tolist()}
-    return record | {"cell_rules": featurizer.cell_rules, "profile": stored}
-
-
-def reading_from(record: dict[str, Any]) -> tuple[Dialect, TableEncoder, Profile | None]:
-    """How a stored model reads tables. A damaged record raises one of Python's own errors."""
-    layout = record["dialect"]
-    dialect = Dialect(**layout | {"columns": layout["columns"] and _texts(layout, "columns")})
-    names, kinds = _texts(record, "columns"), _texts(record, "kinds")
-    if len(kinds) != len(names) or not set(kinds) <= set(KINDS):
-        raise ValueError("its kinds do not match its columns")
-    knots = _array(record, "knots", (len(names), KNOTS))
-    if (knots[:, 1:] < knots[:, :-1]).any():
-        raise ValueError("its knots are out of order")
-    buckets = checks.integer("buckets", record["buckets"], at_least=1)
-    rules = checks.integer(
-        "cell_rules", record.get("cell_rules", 1), at_least=1, at_most=CELL_RULES
-    )
-    profile = None
-    if stored := rules > 1 and record["profile"]:
-        stddev = checks.number("the profile's stddev", stored["stddev"], above=0)
-        profile = Profile(_array(stored, "shares", (len(names), SLOTS)), stddev)
-    return dialect, TableEncoder(names, kinds, knots, buckets, rules), profile

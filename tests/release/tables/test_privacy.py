@@ -1,4 +1,4 @@
-"""Neighbouring tables, through the real reader, featurizer and classifier."""
+"""Neighbouring tables, through the real reader, encoder and classifier."""
 
 import csv
 import json
@@ -12,7 +12,6 @@ from dpshift.data.readers.delimited import Dialect
 from dpshift.privacy import noise
 from dpshift.privacy.accounting import gaussian_mu
 from dpshift.privacy.units import Units
-from dpshift.release import table_model
 from dpshift.release.table_model import fit_table
 from dpshift.release.tables import profile, quantiles
 from dpshift.release.tables.labelled import ColumnRoles, LabelSpec, TrainingTable
@@ -73,7 +72,7 @@ def test_a_unit_moves_the_profile_by_at_most_one(rows, unit, tmp_path, monkeypat
     monkeypatch.setattr(noise, "release", lambda key, total, mu: totals.append(total) or total)
     for victim_rows in (rows, []):
         data = training_set(tmp_path / "t.csv", victim_rows, unit)
-        profile.Profile.private(None, data.featurizer, data.columns, data.units, 1.0)
+        profile.Profile.private(None, data.encoder, data.columns, data.units, 1.0)
     moved = np.linalg.norm(totals[0] - totals[1])
     assert moved == pytest.approx(1) if unit is None else 0.4 < moved < 1
 
@@ -81,7 +80,7 @@ def test_a_unit_moves_the_profile_by_at_most_one(rows, unit, tmp_path, monkeypat
 def test_the_profile_s_noise_is_that_of_its_charge(tmp_path):
     model = fit_table(training_set(tmp_path / "t.csv", [], None), epsilon=1, delta=1e-5, seed=0)
     mu = dict(model.ledger.charges)[profile.PURPOSE]
-    unfilled = model.profile.shares[:2, profile.WORDS]
+    unfilled = model.table_spec.profile.shares[:2, profile.WORDS]
     assert unfilled.std() == pytest.approx(math.sqrt(3) / (400 * mu), rel=0.1)
 
 
@@ -97,7 +96,7 @@ def test_other_rows_leave_a_row_s_features_alone(tmp_path):
     features = []
     for rows in ([], HOSTILE):
         data = training_set(tmp_path / "t.csv", rows, None)
-        features.append(data.featurizer.transform(data.columns))
+        features.append(data.encoder.transform(data.columns))
     assert (features[0] != features[1][:400]).nnz == 0
     assert np.isfinite(features[1].data).all()
 
@@ -108,7 +107,7 @@ def test_the_file_shows_nothing_of_a_person(tmp_path):
         model = fit_table(training_set(tmp_path / "t.csv", rows, "who"), epsilon=4, delta=1e-5)
         assert model.ledger.mu == pytest.approx(gaussian_mu(4, 1e-5))
         assert "histograms" in model.ledger.charges[0].purpose
-        table_model.save(tmp_path / "model", model)
+        model.save(tmp_path / "model")
         text = (tmp_path / "model").read_text()
         assert not [word for word in ("secretword", "victim", "person1") if word in text]
         record = json.loads(text)

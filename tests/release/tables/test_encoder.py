@@ -11,9 +11,9 @@ from dpshift.release.tables.encoder import TableEncoder
 def similarity(tmp_path):
     def product(first, second, kind="auto", knots=(0, 0)):
         (tmp_path / "t.tsv").write_text(f"a\tb\n{first}\tx\n{second}\tx", encoding="utf-8")
-        featurizer = TableEncoder(("a",), (kind,), np.array([knots], float))
+        encoder = TableEncoder(("a",), (kind,), np.array([knots], float))
         table = read_table(tmp_path / "t.tsv", ["a"], Dialect())
-        rows = featurizer.transform(featurizer.parse(table)).toarray()
+        rows = encoder.transform(encoder.parse(table)).toarray()
         return rows[0] @ rows[1]
 
     return product

@@ -1,15 +1,16 @@
 import json
 import math
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
-from dpshift.checks import DpshiftError
+from dpshift import DpshiftError, load_model
 from dpshift.data.readers.delimited import Dialect
 from dpshift.privacy.units import Units
-from dpshift.release import table_model
 from dpshift.release.tables.profile import Profile
-from dpshift.release.tables.spec import checked_columns, read_like
+from dpshift.release.tables.spec import read_like
 
 # Made-up weights, and the probabilities that format version 1 gives for them. Never regenerate
 # these: if the test fails, the change breaks users' model files and needs a new version.
@@ -17,25 +18,28 @@ MODEL, ROWS = (Path(__file__).parent / f"version_1.{suffix}" for suffix in ("jso
 RECORD = json.loads(MODEL.read_bytes())
 
 
+def table_for(model, path):
+    return read_like(path, model.table_spec.encoder.names, Dialect(), model.table_spec.dialect)
+
+
+@pytest.mark.filterwarnings("ignore:.*version_1.csv")  # its cells are odd on purpose
 def test_a_version_1_file_predicts_what_it_always_did(tmp_path):
-    model = table_model.load(MODEL)
-    table = read_like(ROWS, model.featurizer.names, Dialect(), model.dialect)
-    predicted, probabilities = model.predict(model.featurizer.parse(table))
-    expected = table.columns["expected"].astype(float)
-    assert probabilities[:, 1] == pytest.approx(expected, abs=1e-6)
-    assert predicted.tolist() == (expected > 1 / (1 + math.e)).tolist()  # the cut is -1
-    table_model.save(tmp_path / "again", model)
+    model = load_model(MODEL)
+    expected = table_for(model, ROWS).columns["expected"].astype(float)
+    assert model.predict_proba(ROWS)[:, 1] == pytest.approx(expected, abs=1e-6)
+    is_positive = model.predict(str(ROWS)) == model.classes[1]
+    assert is_positive.tolist() == (expected > 1 / (1 + math.e)).tolist()  # the cut is -1
+    model.save(tmp_path / "again")
     again = json.loads((tmp_path / "again").read_bytes())
     assert "number of units is public" in again.pop("neighbours")  # for readers; never loaded
     assert again | {"dpshift_version": None} == RECORD | {"dpshift_version": None}
 
 
 def test_version_1_keeps_its_rules_for_cells(tmp_path):
-    model = table_model.load(MODEL)
+    model = load_model(MODEL)
     (tmp_path / "t.csv").write_text("any,code,note\n12 kg,x,x\n8/14/13,x,x\n$-5,x,x")
-    table = read_like(tmp_path / "t.csv", model.featurizer.names, Dialect(), model.dialect)
     with pytest.warns(UserWarning, match="words in place of numbers"):
-        columns = checked_columns(table, model.featurizer, model.profile)
+        columns = model.table_spec.checked_columns(table_for(model, tmp_path / "t.csv"))
     assert all(map(math.isnan, columns[0].numbers))
 
 
@@ -48,15 +52,14 @@ def test_a_file_in_unicode_does_not_inherit_the_training_file_s_encoding(tmp_pat
 
 @pytest.mark.filterwarnings("error")
 def test_a_version_2_file_predicts_and_notices_what_it_always_did(tmp_path):
-    model = table_model.load(path := MODEL.with_stem("version_2"))
-    table = read_like(ROWS.with_stem("version_2"), model.featurizer.names, Dialect(), model.dialect)
-    columns = checked_columns(table, model.featurizer, model.profile)
+    model = load_model(path := MODEL.with_stem("version_2"))
+    table, spec = table_for(model, rows := ROWS.with_stem("version_2")), model.table_spec
     expected = table.columns["expected"].astype(float)
-    assert model.predict(columns)[1][:, 1] == pytest.approx(expected, abs=1e-6)
+    assert model.predict_proba(rows)[:, 1] == pytest.approx(expected, abs=1e-6)
     # The stored profile is that of these very rows.
-    found = Profile.exact(model.featurizer, columns, Units(len(expected)))
-    assert found.shares == pytest.approx(model.profile.shares)
-    table_model.save(tmp_path / "again", model)
+    found = Profile.exact(spec.encoder, spec.checked_columns(table), Units(len(expected)))
+    assert found.shares == pytest.approx(spec.profile.shares)
+    model.save(tmp_path / "again")
     again, stored = (json.loads(file.read_bytes()) for file in (tmp_path / "again", path))
     assert (again["profile"], again["format_version"]) == (stored["profile"], 2)
 
@@ -90,4 +93,30 @@ def test_a_file_that_cannot_be_trusted_is_refused(content, message, tmp_path):
     raw = content if isinstance(content, bytes) else json.dumps(RECORD | content).encode()
     (tmp_path / "model").write_bytes(raw)
     with pytest.raises(DpshiftError, match=message):
-        table_model.load(tmp_path / "model")
+        load_model(tmp_path / "model")
+
+
+def test_a_seeded_model_states_no_epsilon_however_often_it_is_saved(tmp_path):
+    (path := tmp_path / "model").write_text(json.dumps(RECORD | {"seeded": True}))
+    load_model(path).save(path)
+    assert json.loads(path.read_text())["guarantee"]["epsilon"] is None
+    assert load_model(path).guarantee.epsilon == math.inf
+    assert "seed" in load_model(path).statement
+
+
+def test_a_table_model_refuses_what_is_meant_for_a_network(tmp_path):
+    model = load_model(MODEL)
+    with pytest.raises(DpshiftError, match="give it the path of a CSV"):
+        model.predict([[1, 2, 3]])
+    with pytest.raises(DpshiftError, match="needs no Flax model"):
+        load_model(MODEL, model=object())
+    (notes := tmp_path / "notes.txt").write_text("mine")
+    with pytest.raises(DpshiftError, match="not a table model"):
+        model.save(notes)
+    assert notes.read_text() == "mine"
+
+
+def test_predicting_with_a_table_model_does_not_import_flax():
+    program = "import sys, dpshift; dpshift.load_model(sys.argv[1]).predict(sys.argv[2])"
+    program += "; assert 'flax' not in sys.modules"
+    subprocess.run([sys.executable, "-c", program, MODEL, ROWS], check=True)

@@ -11,7 +11,7 @@ import dpshift
 from dpshift import DpshiftError, models
 from dpshift.cli import main
 from dpshift.data import cache
-from dpshift.release import architectures
+from dpshift.release.network_model import describe_model, rebuild_model
 
 HERE = Path(__file__).parent
 MODEL, TABLE = HERE / "version_1.npz", HERE / "version_1.csv"
@@ -134,8 +134,7 @@ def test_other_files_are_neither_opened_nor_replaced(tmp_path):
     for path, message in (
         (cut, "damaged"),
         (notes, "is not a"),
-        (tmp_path / "absent", "no file"),
-        (HERE.parent / "tabular" / "version_1.json", "from `dpshift fit`"),
+        (tmp_path / "absent", "no model file"),
     ):
         with pytest.raises(DpshiftError, match=message):
             dpshift.load_model(path)
@@ -158,12 +157,13 @@ def test_rows_unlike_the_training_rows_are_refused(release, data):
 
 def test_every_shipped_model_is_rebuilt_and_no_namesake():
     for model in (models.Transformer(3, width=8), *(build(3) for build in models.MODELS.values())):
-        assert architectures.rebuilt(architectures.described(model), arrays=9) == model
+        assert rebuild_model(describe_model(model), arrays=9) == model
 
     class GreyCNN(models.GreyCNN):
         pass
 
-    assert architectures.rebuilt(architectures.described(GreyCNN()), arrays=9) is None
+    for model in (GreyCNN(), models.Transformer(3, width=8.5)):
+        assert rebuild_model(describe_model(model), arrays=9) is None
 
 
 def test_many_rows_go_to_a_file_without_a_name(data, monkeypatch, tmp_path):
