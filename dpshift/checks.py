@@ -10,7 +10,15 @@ from typing import Any
 
 
 class DpshiftError(ValueError):
-    """Bad input. The message is one line that names the cause and the fix."""
+    """The error for bad input. Its message is one line that names the cause and the fix.
+
+    >>> import dpshift
+    >>> try:
+    ...     dpshift.Plan(num_examples=100, batch_size=10, steps=0, noise_multiplier=1.0)
+    ... except dpshift.DpshiftError as error:
+    ...     print(error)
+    steps must be a whole number, ..., not 0
+    """
 
 
 def number(

@@ -20,6 +20,7 @@ if hasattr(os, "register_at_fork"):
 
 
 def check_not_forked() -> None:
+    """Raises in such a process, where otherwise the first use of JAX would hang."""
     if _lacks_threads:
         raise DpshiftError(
             "this process was forked after JAX had started, and JAX would hang in it; use "

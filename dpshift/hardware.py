@@ -12,7 +12,7 @@ KINDS = ("cpu", "accelerator")
 
 
 def is_cpu() -> bool:
-    """Follows JAX's default device, unless `DPSHIFT_TUNE_FOR` names the kind.
+    """Whether to tune for a CPU: by JAX's default device, unless `DPSHIFT_TUNE_FOR` names the kind.
 
     Either kind's code runs on any device, so a CPU can check an accelerator's.
     """
@@ -24,7 +24,7 @@ def is_cpu() -> bool:
 
 @functools.cache
 def cores() -> int:
-    """Those that this task may use, which a scheduler or a container may keep below the host's."""
+    """How many cores this task may use, which under a scheduler may be fewer than the host's."""
     import joblib  # slow to import
 
     return joblib.cpu_count()

@@ -18,6 +18,7 @@ class Limit(NamedTuple):
 
     @property
     def most(self) -> int:
+        """The limit in force."""
         given = os.environ.get(self.variable) or self.default
         return checks.integer(self.variable, checks.parse_number(given), at_least=1)
 
@@ -30,6 +31,7 @@ class Limit(NamedTuple):
             )
 
     def check_file(self, path: Path) -> None:
+        """Refuses a file of more bytes than the limit."""
         self.check(path, path.stat().st_size)
 
 
@@ -55,10 +57,10 @@ LIST_LENGTH = Limit("DPSHIFT_MAX_LIST_LENGTH", 10_000, "values", "list fewer")
 
 
 def check_runs(count: int) -> None:
-    """Give it the product of the grid's lengths, before any run is planned."""
+    """Refuses a study of too many runs. Call it before any of them is planned."""
     RUNS.check("the study", count)
 
 
 def check_list(name: str, length: int) -> None:
-    """Give it the length of a setting's list or range, before that is copied."""
+    """Refuses a setting whose list or range is too long. Call it before that is copied."""
     LIST_LENGTH.check(name, length)
