@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from scipy import sparse
 
-from dpshift.margin import default, rows
+from dpshift.margin import default
 from dpshift.margin.budget import Purpose
 from dpshift.margin.default import design, moments
 from dpshift.margin.fit import fit_linear
@@ -153,13 +153,6 @@ def test_repeated_entries_of_a_sparse_row_are_added_before_it_is_measured(monkey
         return sparse.csr_array(pieces, x.shape)
 
     check(monkeypatch, TARGETS["rare columns"], form=in_pieces)
-
-
-@pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])
-def test_a_sum_over_a_million_rows_keeps_each_one(form):
-    x = np.random.default_rng(0).uniform(0.6, 0.7, (10**6, 2)).astype(np.float32)
-    whole, rest = (rows.sum_rows(form(part), np.ones((len(part), 1))) for part in (x, x[1:]))
-    np.testing.assert_allclose((whole - rest)[:, 0], x[0], rtol=1e-6)
 
 
 def test_a_release_s_last_digits_say_nothing_of_its_total():

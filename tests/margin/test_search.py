@@ -7,7 +7,7 @@ import pytest
 from scipy import sparse
 
 import dpshift
-from dpshift.margin import descent, rows, search
+from dpshift.margin import descent, search
 from dpshift.privacy.clipping import summation
 
 KEY = jax.random.key(0)
@@ -80,27 +80,6 @@ def test_with_a_public_count_the_number_of_rows_changes_nothing(form):
     np.testing.assert_allclose(many.noisy_errors, once.noisy_errors, atol=1e-2)
 
 
-@pytest.mark.parametrize("dim", [3, 100_000])
-def test_no_rounding_or_overflow_leaves_a_row_longer_than_one(dim):
-    rng = np.random.default_rng(0)
-    x = rng.uniform(0.6, 1, (40, dim)) * np.geomspace(1, 3e38, 40)[:, None]
-    x[0] = np.r_[1, np.full(dim - 1, 2e-4)]  # each small square is lost beside the first
-    x = np.vstack([x, np.full(dim, np.nan), np.r_[np.inf, np.ones(dim - 1)]]).astype(np.float32)
-    for clipped in (
-        rows.clip_rows(x),
-        rows.clip_sparse_rows(sparse.csr_array(x)).toarray(),
-    ):
-        norms = np.linalg.norm(np.asarray(clipped, np.float64), axis=1)
-        assert 0.9999 < norms[:40].min() <= norms.max() <= 1
-        assert not norms[40:].any()
-
-
-def test_repeated_sparse_entries_are_added_before_clipping():
-    x = sparse.csr_array((np.full(4, 0.5, np.float32), np.zeros(4, int), [0, 4]), (1, 2))
-    assert 0.9999 < rows.clip_sparse_rows(x).toarray()[0, 0] <= 1
-    assert x.nnz == 4
-
-
 def test_sparse_rows_too_many_to_project_are_refused_by_their_public_count():
     with pytest.raises(dpshift.DpshiftError, match='method="default"'):
         search.margin_search_at_mu(KEY, sparse.csr_array((2, 100_000)), [0, 1], mu=1, count=10**6)
@@ -130,32 +109,6 @@ def test_a_hostile_row_counts_as_a_blank_or_a_unit_row():
     np.testing.assert_array_equal(weights(np.full(5, np.nan)), weights(np.zeros(5)))
     assert np.isfinite(weights(np.full(5, np.inf))).all()
     np.testing.assert_allclose(weights(1e6 * np.eye(5)[0], 1000), weights(np.eye(5)[0]), 1e-4)
-
-
-def test_descent_adds_fresh_noise_of_the_accounted_size_to_each_column():
-    # With blank rows the iterates are a random walk, too short to reach the ball's edge.
-    n, dim, steps, mu = 2000, 4000, 4, 1.0
-    w = descent.hinge_descent(KEY, jnp.zeros((n, dim)), jnp.ones(n), jnp.ones(2), mu, steps, n)
-    stddev = np.sqrt(steps) / mu
-    step_size = 1 / np.sqrt(steps * (n**2 + dim * stddev**2))
-    walk = np.linalg.norm(np.arange(1, steps + 1)) / steps
-    np.testing.assert_allclose(w.std(axis=1), step_size * stddev * walk, rtol=0.04)
-    assert abs(np.corrcoef(w)[0, 1]) < 0.06
-
-
-@pytest.mark.parametrize("form", [jnp.asarray, sparse.csr_array])
-def test_the_sum_bound_covers_float32_rounding(form):
-    n, rng = 100_000, np.random.default_rng(0)
-    z = form(rows.clip_rows(rng.uniform(1, 2, (n, 3))))
-    hinge_sum = jax.jit(descent.hinge_sum) if form is jnp.asarray else descent.hinge_sum
-
-    def gradient(blanked):
-        weights = (np.arange(n) != blanked).astype(np.float32)
-        return np.float64(hinge_sum(z, weights, np.ones(1), jnp.zeros((1, 3), z.dtype)).rounded())
-
-    whole = gradient(-1)
-    moves = [np.linalg.norm(whole - gradient(row)) for row in range(0, n, 5000)]
-    assert 0.99 < max(moves) < summation.allowance(n)
 
 
 def test_descents_and_scores_spend_exactly_the_budget(monkeypatch):

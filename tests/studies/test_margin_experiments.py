@@ -7,12 +7,14 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 import dpshift
+from dpshift.data.benchmarks.planted import planted as planted_rows
 from dpshift.data.dataset import Split
 from dpshift.margin.model import LinearModel
 from dpshift.report import sections
 from dpshift.studies import config, store
 from dpshift.studies.margin import baselines, comparison, learners, planted
 from dpshift.studies.margin.baselines import BaselineSetting, TrainedGrid
+from dpshift.studies.margin.outliers import attained_margins, trimmed_separators
 from dpshift.studies.plan import prepare
 from dpshift.studies.results import Results
 
@@ -91,6 +93,30 @@ def test_an_average_needs_every_task():
     assert list(summary(results).Average[:3]) == ["75.0 ± 7.1", "not run", "70.0 ± 0.0"]
     leads = sections.describe(results).tables[0].rows
     assert leads[:2] == [("Paper", "not run"), ("DP-SGD *", "+5.00, ahead on 1 of 2")]
+
+
+@pytest.mark.parametrize("dim", [1000, 100_000])
+def test_planted_rows_have_their_margin_and_fill_the_dimension(dim):
+    x, y, separator = planted_rows(np.random.default_rng(0), 4000, dim, 0.05, outliers=7)
+    assert np.linalg.norm(separator) == pytest.approx(1)
+    np.testing.assert_allclose(x.multiply(x).sum(axis=1), 1, rtol=1e-5)
+    margins = (2 * y - 1) * (x @ separator)
+    np.testing.assert_allclose(margins, np.r_[[-0.05] * 7, [0.05] * 3993], rtol=1e-4)
+    # No small set of features holds the rows: most are used, and none much more than its share.
+    energy = x.multiply(x).sum(axis=0) / 4000
+    assert np.mean(energy > 0) > 0.7
+    assert energy[16:].sum() > 0.66
+    assert energy[16:].max() < 10 / dim
+
+
+def test_the_planted_margin_is_found_once_the_outliers_can_go():
+    x, y, _ = planted_rows(np.random.default_rng(0), 1500, 48, 0.2, outliers=30)
+    z, removed = x.toarray() * (2 * y - 1)[:, None], [0, 10, 30, 300]
+    separators = trimmed_separators(z, removed)
+    margins = attained_margins(z, separators, removed).diagonal()
+    np.testing.assert_allclose(margins, [0, 0, 0.2, 0.2], atol=0.01)
+    kept = z @ separators[2] / np.linalg.norm(separators[2]) >= margins[2] - 1e-12
+    np.testing.assert_array_equal(np.flatnonzero(~kept), np.arange(30))
 
 
 def test_planted_error_falls_as_the_margin_grows():

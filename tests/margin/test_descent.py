@@ -2,13 +2,42 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from scipy import sparse
 
 import dpshift
 from dpshift.margin import descent
+from dpshift.margin.rows import clip_rows
 from dpshift.privacy import sampling
+from dpshift.privacy.clipping import summation
 from dpshift.privacy.plan import Plan
 
 KEY = jax.random.key(0)
+
+
+def test_descent_adds_fresh_noise_of_the_accounted_size_to_each_column():
+    # With blank rows the iterates are a random walk, too short to reach the ball's edge.
+    n, dim, steps, mu = 2000, 4000, 4, 1.0
+    w = descent.hinge_descent(KEY, jnp.zeros((n, dim)), jnp.ones(n), jnp.ones(2), mu, steps, n)
+    stddev = np.sqrt(steps) / mu
+    step_size = 1 / np.sqrt(steps * (n**2 + dim * stddev**2))
+    walk = np.linalg.norm(np.arange(1, steps + 1)) / steps
+    np.testing.assert_allclose(w.std(axis=1), step_size * stddev * walk, rtol=0.04)
+    assert abs(np.corrcoef(w)[0, 1]) < 0.06
+
+
+@pytest.mark.parametrize("form", [jnp.asarray, sparse.csr_array])
+def test_the_sum_bound_covers_float32_rounding(form):
+    n, rng = 100_000, np.random.default_rng(0)
+    z = form(clip_rows(rng.uniform(1, 2, (n, 3))))
+    hinge_sum = jax.jit(descent.hinge_sum) if form is jnp.asarray else descent.hinge_sum
+
+    def gradient(blanked):
+        weights = (np.arange(n) != blanked).astype(np.float32)
+        return np.float64(hinge_sum(z, weights, np.ones(1), jnp.zeros((1, 3), z.dtype)).rounded())
+
+    whole = gradient(-1)
+    moves = [np.linalg.norm(whole - gradient(row)) for row in range(0, n, 5000)]
+    assert 0.99 < max(moves) < summation.allowance(n)
 
 
 def test_each_column_s_sum_is_the_clipped_sum_of_the_drawn_rows():
