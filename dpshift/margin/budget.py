@@ -18,6 +18,8 @@ from dpshift.privacy.ledger import Charge
 
 # Rounding may let a unit move a sum by a hair over 1, so noise is this much larger.
 _ROUNDING_ALLOWANCE = 1 + 1e-4
+# Called once a step. Without `jit` it would take a third of a small fit's time.
+_fold_in = jax.jit(jax.random.fold_in)
 
 
 class Purpose(enum.Enum):
@@ -55,7 +57,7 @@ class BudgetPart(NamedTuple):
     def split(self, count: int) -> list["BudgetPart"]:
         """Returns `count` equal parts with keys of their own, which compose to this one."""
         mu = self.mu / math.sqrt(count)
-        return [BudgetPart(jax.random.fold_in(self.key, number), mu) for number in range(count)]
+        return [BudgetPart(_fold_in(self.key, number), mu) for number in range(count)]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,7 +78,7 @@ class Budget:
         return purpose in self.shares
 
     def __getitem__(self, purpose: Purpose) -> BudgetPart:
-        key = jax.random.fold_in(self.key, list(Purpose).index(purpose))
+        key = _fold_in(self.key, list(Purpose).index(purpose))
         return BudgetPart(key, self._charge(purpose).mu / _ROUNDING_ALLOWANCE)
 
     def _charge(self, purpose: Purpose) -> Charge:

@@ -24,15 +24,15 @@ def test_published_parameter_counts(model, shape, count):
 
 
 def test_pools_equal_flax_s():
-    x = jax.random.normal(jax.random.key(0), (2, 7, 6, 3))
+    x = normal(2, 7, 6, 3)
     np.testing.assert_array_equal(cnn._pool_by_two(x), nn.max_pool(x, (2, 2), (2, 2)))
     np.testing.assert_array_equal(cnn._pool_overlapping(x), nn.max_pool(x, (2, 2)))
 
 
 def test_the_pool_s_gradient_equals_flax_s_even_with_ties():
-    x = jnp.round(jax.random.normal(jax.random.key(0), (2, 7, 6, 3)))
-    ours = jax.grad(lambda x: jnp.sin(cnn._pool_by_two(x)).sum())(x)
-    flax_s = jax.grad(lambda x: jnp.sin(nn.max_pool(x, (2, 2), (2, 2))).sum())(x)
+    x = normal(2, 7, 6, 3).round()
+    ours = jax.jit(jax.grad(lambda x: jnp.sin(cnn._pool_by_two(x)).sum()))(x)
+    flax_s = jax.jit(jax.grad(lambda x: jnp.sin(nn.max_pool(x, (2, 2), (2, 2))).sum()))(x)
     np.testing.assert_array_equal(ours, flax_s)
 
 
@@ -47,14 +47,19 @@ def test_the_smallest_images_fit_and_smaller_ones_are_refused(model, side):
 def test_resnet18_has_the_published_size_and_torch_s_pool():
     params = jax.eval_shape(ResNet18().init, jax.random.key(0), jnp.zeros((1, 224, 224, 3)))
     assert sum(p.size for p in jax.tree.leaves(params)) == 11_689_512
-    x = jax.random.uniform(jax.random.key(0), (2, 7, 6, 3))
+    x = np.abs(normal(2, 7, 6, 3))
     np.testing.assert_array_equal(resnet.stem_pool(x), nn.max_pool(x, (3, 3), (2, 2), [(1, 1)] * 2))
 
 
-def test_resnet18_clips_in_one_pass_as_its_own_gradient_would():
-    model, x = ResNet18(3), jax.random.normal(jax.random.key(0), (1, 40, 40, 2))
+def random_params(model, x):
+    """Drawn by NumPy, since a model's own initialisers take seconds to compile."""
     rng, shapes = np.random.default_rng(0), jax.eval_shape(model.init, jax.random.key(0), x)
-    params = jax.tree.map(lambda p: rng.standard_normal(p.shape, np.float32) / 10, shapes)
+    return jax.tree.map(lambda p: rng.standard_normal(p.shape, np.float32) / 10, shapes)
+
+
+def test_resnet18_clips_in_one_pass_as_its_own_gradient_would():
+    model, x = ResNet18(3), normal(1, 40, 40, 2)
+    params = random_params(model, x)
 
     def loss(params, image, train=True):
         return jnp.sum(model.apply(params, image[None], train=train) ** 2)
@@ -69,12 +74,21 @@ def test_resnet18_clips_in_one_pass_as_its_own_gradient_would():
     assert np.linalg.norm(ours / 1e-3 - plain / np.linalg.norm(plain)) < 1e-3
 
 
-def test_the_wide_resnet_ignores_its_kernels_offset_and_scale_and_clips_in_one_pass(tolerance):
+@pytest.fixture(scope="module")
+def wide():
     model, x = WideResNet(3, blocks=1, width=1), normal(3, 16, 16, 2)
-    params = jax.jit(model.init)(jax.random.key(0), x)
+    return model, random_params(model, x), x
+
+
+def test_the_wide_resnet_ignores_its_kernels_offset_and_scale(wide):
+    model, params, x = wide
     moved = jax.tree.map(lambda p: 3 * p + 1 if p.ndim == 4 else p, params)
     apply = jax.jit(model.apply)
-    np.testing.assert_allclose(apply(moved, x), apply(params, x), rtol=1e-3, atol=1e-3)
+    np.testing.assert_allclose(apply(moved, x), apply(params, x), rtol=1e-4, atol=1e-5)
+
+
+def test_the_wide_resnet_clips_in_one_pass(wide, tolerance):
+    model, params, x = wide
 
     def loss(params, image):
         return jnp.sum(model.apply(params, image[None]) ** 2)
