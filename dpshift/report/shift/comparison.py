@@ -10,6 +10,7 @@ import math
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import pandas as pd
 
 from dpshift.report.estimates import Cell, Estimate, Interval
@@ -215,19 +216,19 @@ class ShiftResults:
         return {m: against_erm(self.runs(ERM), self.runs(m), self.metric) for m in self.methods}
 
     @functools.cached_property
-    def _fewest_rows(self) -> dict[tuple[bool, bool], pd.Series]:
+    def _fewest_rows(self) -> dict[tuple[bool, bool], dict[int, float]]:
         """At each severity, the rows of the smallest test set, group or class in a score.
 
         The key says whether the score is over groups, and whether it is over classes.
         """
-        found: dict[tuple[bool, bool], pd.Series] = {}
+        found: dict[tuple[bool, bool], dict[int, float]] = {}
         tests = self.tests
         for by_group, name in enumerate(metrics.RAREST):
             sets = tests[(tests.group != "") == by_group].groupby("severity")["count"].min()
             classes = tests[tests.metric == name].groupby("severity").value.min()
             found |= {
-                (bool(by_group), False): sets,
-                (bool(by_group), True): classes.combine_first(sets),
+                (bool(by_group), False): sets.dropna().to_dict(),
+                (bool(by_group), True): classes.combine_first(sets).dropna().to_dict(),
             }
         return found
 
@@ -251,8 +252,9 @@ class ShiftResults:
         levels = collections.Counter(other.name for other in self.methods)[method.name]
         name = metrics.base_of(score := score or self.metric)
         rows = self._fewest_rows[score != name, name in ("balanced_accuracy", "auc")]
+        counts = [rows[severity] for severity in severities if severity in rows]
         # A squared error has units, and no step of one row.
-        fewest = math.inf if name == "mse" else rows.reindex(severities).min()
+        fewest = math.inf if name == "mse" else min(counts, default=math.nan)
         return difference.interval(levels * shifts, fewest)
 
 
@@ -278,14 +280,41 @@ def means(frame: pd.DataFrame, keys: Sequence[str], columns: Sequence[str]) -> p
     return grouped.mean().where(grouped.count().eq(grouped.size(), axis=0))
 
 
+def values_by(
+    runs: pd.DataFrame, where: pd.Series, keys: Sequence[str]
+) -> dict[tuple, list[float]]:
+    """The `value` of each row that `where` marks, grouped by `keys`. A missing key reads -1.
+
+    A report makes hundreds of such small groupings, on which pandas' own overhead would dominate.
+    """
+    rows = np.flatnonzero(where.to_numpy(bool, na_value=False))
+    columns = [runs[key].array.take(rows).to_numpy(object, na_value=-1) for key in keys]
+    found: dict[tuple, list[float]] = {}
+    for value, *key in zip(runs.value.to_numpy()[rows].tolist(), *columns, strict=True):
+        found.setdefault(tuple(key), []).append(value)
+    return found
+
+
+def mean(values: Sequence[float]) -> float:
+    """The mean of some scores; NaN if any of them is."""
+    return sum(values) / len(values)
+
+
 def by_severity(runs: pd.DataFrame, metric: str) -> pd.DataFrame:
     """Columns `train` and `test` by (severity, seed), averaged over a severity's test sets."""
-    is_scored, run = runs.metric == metric, ["scenario", "seed", *SETTINGS]
-    tests = runs.loc[is_scored & (runs.split == "test"), [*run, "severity", "value"]]
-    train = runs.loc[is_scored & (runs.split == "train"), [*run, "value"]]
-    pairs = tests.merge(train, on=run, how="left")
-    pairs = pairs.rename(columns={"value_x": "test", "value_y": "train"})
-    return means(pairs, ["severity", "seed"], ["train", "test"])
+    is_scored, run = runs.metric == metric, ["seed", "scenario", *SETTINGS]
+    trains = values_by(runs, is_scored & (runs.split == "train"), run)
+    tests = values_by(runs, is_scored & (runs.split == "test"), ["severity", *run])
+    # Each test set is paired with the training score of the run that was tested on it.
+    pairs: dict[tuple, list[tuple[float, float]]] = {}
+    for key, scores in tests.items():
+        train = mean(trains.get(key[1:], [math.nan]))
+        pairs.setdefault(key[:2], []).extend((train, test) for test in scores)
+    keys = sorted(pairs)
+    rows = [tuple(map(mean, zip(*pairs[key], strict=True))) for key in keys]
+    levels = np.array(keys, int).reshape(-1, 2).T
+    index = pd.MultiIndex.from_arrays(levels, names=["severity", "seed"])
+    return pd.DataFrame(rows, index, ["train", "test"], dtype=float)
 
 
 def against_erm(erm_runs: pd.DataFrame, runs: pd.DataFrame, metric: str) -> pd.DataFrame:

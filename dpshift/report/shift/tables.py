@@ -143,8 +143,8 @@ def stability_table(study: ShiftResults) -> ReportTable:
             train = (
                 runs[(runs.split == "train") & (runs.metric == "accuracy")].set_index("seed").value
             )
-            in_dist = verdict.in_distribution(runs, "accuracy")
-            in_dist.index = in_dist.index.get_level_values("seed")
+            by_model = verdict.in_distribution(runs, "accuracy")
+            in_dist = pd.Series(list(by_model.values()), [seed for _, seed, *_ in by_model], float)
             scores: tuple[pd.Series, ...] = (train, in_dist, train - in_dist)
             cells = [Estimate.of(values).text() for values in scores]
             bound = guarantee.rounded_up(runs.tv_replace_one.max(), 3)

@@ -181,8 +181,8 @@ def _outcome(
     return verdict, ""
 
 
-def in_distribution(runs: pd.DataFrame, metric: str) -> pd.Series:
-    """Each model's score on rows like its training rows.
+def in_distribution(runs: pd.DataFrame, metric: str) -> dict[tuple, float]:
+    """Each model's score on rows like its training rows, by its values of `_MODEL`.
 
     That is its unshifted test set. A skewed training set has none, and it is then the accuracy of
     the test groups, weighted as in training. For a loss, or failing that, it is the validation
@@ -197,26 +197,24 @@ def in_distribution(runs: pd.DataFrame, metric: str) -> pd.Series:
         is_test & (runs.metric == "train_weighted_accuracy") & (not metrics.is_loss(metric)),
         (runs.split == "validation") & is_scored,
     ]
-    rows = runs[[*_MODEL, "value"]].assign(source=np.select(sources, [1, 2, 3]))
-    rows = _filled(rows[is_whole & (rows.source > 0)])
-    scores = comparison.means(rows, ["source", *_MODEL], ["value"]).value.droplevel("source")
-    return scores[~scores.index.duplicated()].rename("in_dist")
-
-
-def _filled(runs: pd.DataFrame) -> pd.DataFrame:
-    """Puts -1 for a missing step or setting, since pandas drops a group whose key is NaN."""
-    return runs.fillna(dict.fromkeys(("step", *SETTINGS), -1))
+    scores: dict[tuple, float] = {}
+    for source in sources:
+        for model, values in comparison.values_by(runs, is_whole & source, _MODEL).items():
+            scores.setdefault(model, comparison.mean(values))
+    return scores
 
 
 def points(study: ShiftResults, runs: pd.DataFrame, shift: str | None = None) -> pd.DataFrame:
     """Each model's `in_dist` and `shifted` score at each severity, or under one `shift` alone."""
     is_scored = (runs.split == "test") & (runs.metric == study.results.verdict_metric)
     is_kept = is_scored if shift is None else is_scored & (runs["shift"] == shift)
-    tests = runs.loc[is_kept, [*_MODEL, "severity", "value"]]
-    shifted = comparison.means(_filled(tests), [*_MODEL, "severity"], ["value"])
-    shifted = shifted.reset_index().rename(columns={"value": "shifted"})
+    shifted = comparison.values_by(runs, is_kept, [*_MODEL, "severity"])
     in_dist = in_distribution(runs, metrics.base_of(study.results.verdict_metric))
-    return shifted.merge(in_dist.reset_index(), how="left", on=_MODEL)
+    rows = [
+        (*key, comparison.mean(shifted[key]), in_dist.get(key[:-1], math.nan))
+        for key in sorted(shifted)
+    ]
+    return pd.DataFrame(rows, columns=[*_MODEL, "severity", "shifted", "in_dist"])
 
 
 class CurveReading(NamedTuple):
@@ -271,7 +269,11 @@ class Baseline:
         along = points(
             study, table[(table.method == ERM.name) | table.step.notna()], shift
         ).dropna()
-        chosen = set(_filled(study.runs(ERM))[_RUN].itertuples(index=False, name=None))
+        chosen = set(
+            study.runs(ERM)[_RUN]
+            .fillna(dict.fromkeys(SETTINGS, -1))
+            .itertuples(index=False, name=None)
+        )
         self._curves: dict[tuple, list[tuple[np.ndarray, np.ndarray]]] = {}
         self._chosen: dict[tuple, tuple[np.ndarray, np.ndarray]] = {}
         for (*run, severity), rows in along.groupby([*_RUN, "severity"]):
