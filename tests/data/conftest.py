@@ -2,10 +2,11 @@ import contextlib
 import random
 import warnings
 
+import flax.linen as nn
 import pytest
 from hypothesis import strategies as st
 
-from dpshift import DpshiftError
+from dpshift import DpshiftError, models
 
 _PIECES = st.binary(max_size=6) | st.sampled_from(
     [b"\0", b"\xff" * 4, b"\xff\xff\xff\x7f", b'"', b"\n", b",", b"-", b"9" * 12, b"1e999"]
@@ -52,3 +53,18 @@ def read_or_refused():
         assert ";" in refusal  # a cause, and then a fix
 
     return context
+
+
+class _SmallCNN(nn.Module):
+    num_classes: int
+
+    @nn.compact
+    def __call__(self, x):
+        return nn.Dense(self.num_classes)(nn.tanh(nn.Conv(4, (2, 2), 4)(x)).mean(axis=(1, 2)))
+
+
+@pytest.fixture
+def small_models(monkeypatch):
+    """One layer in place of each deep model, for a preset's test that is about its data."""
+    for name in ("cifar_cnn", "resnet18"):
+        monkeypatch.setitem(models.MODELS, name, _SmallCNN)

@@ -66,7 +66,7 @@ def test_a_bad_file_is_named(tmp_path, damage, message):
         cifar10_c.released_set(folder, "fog", 1)
 
 
-def test_the_covariate_preset_records_released_sets(tmp_path, run_preset):
+def test_the_covariate_preset_records_released_sets(tmp_path, run_preset, small_models):
     write(tmp_path)
     results, page = run_preset(
         "cifar10_c", tmp_path, data__test_examples=4, data__train_examples=18

@@ -27,8 +27,8 @@ def test_channels_come_last_and_each_is_scaled_by_its_own_range(tmp_path):
 
 def test_the_preset_trains_a_resnet_for_four_test_sets(tmp_path, run_preset):
     write(tmp_path, side=16)
-    results, page = run_preset("coos7", tmp_path, methods="erm")  # PovertyMap's test compiles SL
-    tests = results.table.query("method == 'erm' and split == 'test' and metric == 'accuracy'")
+    results, page = run_preset("coos7", tmp_path, methods="sl", train__patience=0)
+    tests = results.table.query("method == 'sl' and split == 'test' and metric == 'accuracy'")
     assert tests["count"].tolist() == [7, 8, 9, 10]
     assert tests.value.notna().all()
     assert "coos7 (resnet18)" in page

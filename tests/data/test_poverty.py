@@ -6,6 +6,7 @@ import pytest
 
 from dpshift import DpshiftError, load_dataset
 from dpshift.data.benchmarks import poverty
+from dpshift.data.lazy import LazyRows
 
 
 def made_up(rows=250):
@@ -20,21 +21,24 @@ def made_up(rows=250):
     )
 
 
-def write(root, table, side=4):
+def write(root, table):
     """Every image holds its row's wealth, plus the band's number."""
     folder = root / "poverty_v1.1"
     (folder / "images").mkdir(parents=True)
     table.to_csv(folder / "dhs_metadata.csv", index=False)
     for row, wealth in enumerate(table.wealthpooled):
-        x = np.ones((8, side, side), np.float32) * np.float32(wealth + np.arange(8))[:, None, None]
+        x = np.ones((8, 4, 4), np.float32) * np.float32(wealth + np.arange(8))[:, None, None]
         np.savez(file := io.BytesIO(), x=x)
         (folder / f"images/landsat_poverty_img_{row}.npz").write_bytes(file.getvalue())
     return folder
 
 
-def test_the_real_metadata_gives_the_official_folds(tmp_path, shared_data):
+def test_the_real_metadata_gives_the_official_folds(tmp_path, shared_data, monkeypatch):
     table = pd.read_csv(shared_data / "povertymap/published_predictions.csv.gz").iloc[:, :6]
-    write(tmp_path, table.rename(columns={"label": "wealthpooled"}), side=1)
+    table.rename(columns={"label": "wealthpooled"}).to_csv(tmp_path / "dhs_metadata.csv")
+    # The next test ties images to rows, so this one need not write 19,669 files.
+    blank = LazyRows(None, np.arange(len(table)), (1, 1, 8), np.dtype("float32"))
+    monkeypatch.setattr(poverty, "_images", lambda *_: blank)
     sizes = {
         "A": (9797, 3963),
         "B": (9820, 3909),
@@ -63,7 +67,7 @@ def test_each_row_gets_its_own_image_with_bands_last(tmp_path, urban):
     assert set(test.groups) == {0, 1}
 
 
-def test_the_preset_regresses_on_five_folds(tmp_path, run_preset):
+def test_the_preset_regresses_on_five_folds(tmp_path, run_preset, small_models):
     write(tmp_path, made_up())
     results, page = run_preset(
         "povertymap", tmp_path, data__train_examples=16, methods="sl", train__patience=0
