@@ -48,18 +48,42 @@ def test_it_equals_dp_accounting_s_on_the_same_grid(monkeypatch, runs, relation)
     assert ours.get_delta_for_epsilon(0) == pytest.approx(theirs.get_delta_for_epsilon(0), rel=1e-6)
 
 
-@pytest.mark.parametrize("sigma", [0.04, 0.3, 1, 30, 1e3])
-@pytest.mark.parametrize(("rate", "steps"), [(1e-6, 10**6), (0.01, 10**4), (0.999, 1)])
-def test_a_grid_is_of_bounded_size_or_is_not_made(monkeypatch, sigma, rate, steps):
-    class SizedError(Exception):
-        """Ends the work before the transform."""
+class SizedError(Exception):
+    """Carries the length of the transform, and ends the work before it."""
+
+
+def grid_size(monkeypatch, sigma, rate, steps):
+    """The number of points that the composition would use, or None if it is refused."""
 
     def stop(size, real):
         raise SizedError(size)
 
     monkeypatch.setattr(pld.fft, "next_fast_len", stop)
     try:
-        made = pld.of_several([(sigma, rate, steps)])
+        assert pld.of_several([(sigma, rate, steps)]) is None, "composed without `next_fast_len`"
     except SizedError as error:
-        made = error.args[0]
-    assert made is None or made < 2 * pld._MAX_COMPOSED_POINTS
+        return error.args[0]
+    return None
+
+
+TOO_COARSE = (0.04, 0.01, 10**4)
+AFFORDABLE = [
+    (sigma, rate, steps)
+    for sigma in (0.04, 0.3, 1, 30, 1e3)
+    for rate, steps in ((1e-6, 10**6), (0.01, 10**4), (0.999, 1))
+    if (sigma, rate, steps) != TOO_COARSE
+]
+
+
+@pytest.mark.parametrize("run", AFFORDABLE, ids=str)
+def test_a_grid_is_of_bounded_size(monkeypatch, run):
+    assert 1 < grid_size(monkeypatch, *run) < 2 * pld._MAX_COMPOSED_POINTS
+
+
+@pytest.mark.parametrize(
+    "run",
+    [(0.039, 0.01, 1), (1, 0.01, 10**6 + 1), TOO_COARSE],
+    ids=["too little noise", "too many steps", "too coarse a grid"],
+)
+def test_no_grid_is_made_where_none_is_affordable(monkeypatch, run):
+    assert grid_size(monkeypatch, *run) is None
