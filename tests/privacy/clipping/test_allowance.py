@@ -22,7 +22,7 @@ def dictated(a, w, g):
 
 
 def of_one_layer(inputs, cotangents, clip=1e-3):
-    w = jnp.zeros((inputs.shape[-1], cotangents.shape[-1]))
+    w = np.zeros((inputs.shape[-1], cotangents.shape[-1]), np.float32)
     assert terms.prefers_gram(inputs.shape[1], *w.shape)
     return contributions(lambda w, x: dictated(x[0], w, x[1]), w, (inputs, cotangents), clip)
 
@@ -35,7 +35,7 @@ def nearly_opposite(dtype, is_constant):
         for n in (FAN_IN, FAN_OUT)
     )
     a = 100 * np.hstack([a, a * (1 + GAPS[:, None, None]) / 3])
-    return jnp.asarray(a, dtype), jnp.asarray(np.hstack([g, -3 * g]), dtype)
+    return a.astype(dtype), np.hstack([g, -3 * g]).astype(dtype)
 
 
 def assert_within_the_clip_norm(sizes):
@@ -74,7 +74,7 @@ ROUTES = {
 def test_positions_that_cancel(name, dtype, tolerance):
     f, shapes = ROUTES[name]
     halves = [nearly_opposite(dtype, is_constant) for is_constant in (False, True)]
-    batch = jax.tree.map(lambda *x: jnp.concatenate(x), *halves)
+    batch = jax.tree.map(lambda *x: np.concatenate(x), *halves)
     params = [normal(*shape) for shape in shapes]
     assert_within_the_clip_norm(contributions(lambda p, x: f(*p, *x), params, batch))
 
@@ -92,7 +92,7 @@ def test_a_lookup_that_cancels_its_tied_product(dtype, tolerance):
 
     hidden = 100 * normal(len(GAPS), 512)
     batch = (hidden, 3 * np.eye(64)[np.arange(len(GAPS))], -3 * hidden * (1 + GAPS[:, None]))
-    batch = [jnp.asarray(x, dtype) for x in batch]
+    batch = [np.asarray(x, dtype) for x in batch]
     assert_within_the_clip_norm(contributions(loss, normal(64, 512), batch))
 
 
@@ -105,7 +105,7 @@ def test_a_gradient_that_normalising_the_weight_cancels(normalised, positions, d
     # Every column points along the input, and its length is all that the loss asks to change.
     direction = normal(256, 1)
     a = 100 * (direction.T + GAPS[:, None, None] * normal(len(GAPS), positions, 256))
-    batch = jnp.asarray(a, dtype), jnp.asarray(normal(len(GAPS), positions, FAN_OUT), dtype)
+    batch = np.asarray(a, dtype), np.asarray(normal(len(GAPS), positions, FAN_OUT), dtype)
     w = direction * np.linspace(1, 2, FAN_OUT, dtype=np.float32)
     sizes = contributions(lambda w, x: dictated(x[0], normalised(w), x[1]), w, batch, 1e-6)
     assert_within_the_clip_norm(sizes)
@@ -121,7 +121,7 @@ def test_squares_that_underflow_do_not_hide_a_gradient(positions, scales, tolera
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 def test_many_positions_of_constant_rows(dtype, tolerance):
     rng = np.random.default_rng(0)
-    a, g = (jnp.asarray(rng.normal(size=(60, 32, 1)) * np.ones(n), dtype) for n in (1024, 512))
+    a, g = (np.asarray(rng.normal(size=(60, 32, 1)) * np.ones(n), dtype) for n in (1024, 512))
     assert_within_the_clip_norm(of_one_layer(a, g))
 
 
@@ -152,7 +152,7 @@ def test_a_cancelling_example_is_written_out_in_a_stack_of_runs_too():
         return dpshift.clipped_grad_sum(loss, jnp.zeros((64, 64)), batch)[1].norms
 
     exact = np.linalg.norm(np.einsum("rbtk,rbto->rbko", np.float64(a), g), axis=(2, 3))
-    found = jax.vmap(norms)(a, g)
+    found = jax.jit(jax.vmap(norms))(a, g)
     np.testing.assert_allclose(found, exact, rtol=5e-3)
     assert np.all(found >= exact)
 

@@ -12,7 +12,17 @@ from jax import lax
 import dpshift
 from dpshift.privacy.clipping import terms
 from dpshift.privacy.clipping.graph import all_equations
-from plain_loop import SIZE, bent, check_against_loop, contributions, normal, tokens, weights
+from plain_loop import (
+    SIZE,
+    bent,
+    check_against_loop,
+    check_each_device_kind,
+    contributions,
+    normal,
+    random_params,
+    tokens,
+    weights,
+)
 
 CASES = {}
 
@@ -26,7 +36,7 @@ def function_case(name, f, shapes, x, routes):
 
 def module_case(name, module, x, routes, wrap=lambda loss: loss):
     def build():
-        params = jax.jit(module.init)(jax.random.key(0), x[0])
+        params = random_params(module, x[0])
         return wrap(lambda p, x: bent(module.apply(p, x))), params, x, routes
 
     CASES[name] = build
@@ -251,10 +261,11 @@ for name, f, shapes, x, routes in [
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_one_pass_equals_vmap_equals_loop(name, tolerance):
+def test_one_pass_equals_vmap_equals_loop(name):
     loss, params, batch, routes = CASES[name]()
-    assert list(dpshift.clipping_routes(loss, params, batch).values()) == routes
-    check_against_loop(loss, params, batch, tolerance, ("auto", "vmap"))
+    grads = check_each_device_kind(loss, params, batch, routes)
+    # This method has the same code on every kind of device.
+    check_against_loop(loss, params, batch, method="vmap", grads=grads)
 
 
 def test_a_convolution_s_program_does_not_grow_with_its_kernel(tolerance):
@@ -268,13 +279,13 @@ def test_a_convolution_s_program_does_not_grow_with_its_kernel(tolerance):
     assert length(801) < 1.2 * length(33)
 
 
-def test_gradients_flow_back_through_either_form_of_convolution(tolerance):
+def test_gradients_flow_back_through_either_form_of_convolution():
     strided = conv(strides=2, kernel_dilation=2, padding=(2, 1))
     model = nn.Sequential(
         [conv(), nn.tanh, strided, conv(strides=3), conv(kernel=(5, 5), strides=2)]
     )
-    params = model.init(jax.random.key(0), IMAGES[0])
-    check_against_loop(jax.remat(lambda p, x: bent(model.apply(p, x))), params, IMAGES, tolerance)
+    params = random_params(model, IMAGES[0])
+    check_each_device_kind(jax.remat(lambda p, x: bent(model.apply(p, x))), params, IMAGES)
 
 
 def test_an_accelerator_makes_no_whole_patches_of_a_large_image(monkeypatch):
@@ -302,7 +313,7 @@ def test_the_cases_reach_both_kinds_of_norm():
 )
 def test_shipped_models_take_the_fast_route(model, shape):
     batch = normal(SIZE, 1, *shape)
-    params = jax.jit(model.init)(jax.random.key(0), batch[0])
+    params = random_params(model, batch[0])
 
     def loss(p, x):
         return bent(model.apply(p, x))
@@ -317,7 +328,7 @@ def test_shipped_models_take_the_fast_route(model, shape):
 @pytest.mark.default_compiler
 def test_the_transformer_takes_the_fast_route_and_stays_within_the_clip_norm(dtype):
     model, batch = dpshift.models.Transformer(3, 6, 64, 2, 1), tokens(SIZE, 1, 9)
-    params = jax.jit(model.init)(jax.random.key(0), batch[0])
+    params = random_params(model, batch[0])
 
     def loss(p, x):
         return bent(model.apply(jax.tree.map(lambda w: w.astype(dtype), p), x))
@@ -333,7 +344,7 @@ def test_the_transformer_takes_the_fast_route_and_stays_within_the_clip_norm(dty
 
 def test_bfloat16_casts_are_followed():
     model = nn.Sequential([conv(dtype=jnp.bfloat16), nn.Dense(3, False, dtype=jnp.bfloat16)])
-    params = model.init(jax.random.key(0), IMAGES[0])
+    params = random_params(model, IMAGES[0])
 
     def loss(p, x):
         return bent(model.apply(p, x))

@@ -9,13 +9,23 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax import lax
 
 import dpshift
 from dpshift.privacy.clipping.graph import all_equations
-from plain_loop import SIZE, bent, check_against_loop, flat, normal, tokens, weights
+from plain_loop import (
+    SIZE,
+    bent,
+    check_against_loop,
+    check_each_device_kind,
+    flat,
+    normal,
+    random_params,
+    tokens,
+    weights,
+)
 
 D, T, L = 40, 3, 3
 SEQUENCES, WORDS, IMAGES = normal(SIZE, T, D), tokens(SIZE, 5, high=7), normal(SIZE, 1, 2, 2, 16)
@@ -188,9 +198,10 @@ def nnx_scan():
     return lambda p, x: bent(run(x, nnx.merge(definition, p, copy=True))), params, SEQUENCES
 
 
+@functools.cache
 def case(name):
     if name in MODULES:
-        params = jax.jit(MODULES[name].init)(jax.random.key(0), SEQUENCES[:1])
+        params = random_params(MODULES[name], SEQUENCES[:1])
         return lambda p, x: bent(MODULES[name].apply(p, x[None])), params, SEQUENCES
     if name == "nnx scan":
         return nnx_scan()
@@ -202,8 +213,8 @@ NAMES = [*FUNCTIONS, *MODULES, "nnx scan"]
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_one_pass_equals_the_loop(name, tolerance):
-    check_against_loop(*case(name), tolerance)
+def test_one_pass_equals_the_loop(name):
+    check_each_device_kind(*case(name))
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -257,9 +268,9 @@ PARTS = st.tuples(*(st.integers(0, len(kind) - 1) for kind in (MAKERS, CHANGES, 
 
 
 @pytest.mark.parametrize("is_tied", [False, True])
-@settings(max_examples=8, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(max_examples=8)
 @given(parts=st.lists(PARTS, min_size=1, max_size=3), length=st.sampled_from([2, 1, 9]))
-def test_random_losses_equal_the_loop(is_tied, tolerance, parts, length):
+def test_random_losses_equal_the_loop(is_tied, parts, length):
     def loss(p, words):
         x = p["table"][words]
         for maker, change, use in parts:
@@ -267,7 +278,7 @@ def test_random_losses_equal_the_loop(is_tied, tolerance, parts, length):
         return bent(x @ p["table"].T / 3 if is_tied else x)
 
     shapes = {"w": (12, 12), "stack": (2, 12, 12), "table": (14, 12), "a": (12, 2), "b": (2, 12)}
-    check_against_loop(loss, weights(shapes | {"gain": (12,)}), tokens(SIZE, length), tolerance)
+    check_each_device_kind(loss, weights(shapes | {"gain": (12,)}), tokens(SIZE, length))
 
 
 @pytest.mark.parametrize("name", ["tied table", "scan", "standardised", "lora", "recurrent cell"])
