@@ -12,7 +12,7 @@ PLAN = dpshift.Plan(num_examples=100, batch_size=10, steps=50, noise_multiplier=
 
 
 def test_batches_are_poisson_not_shuffled():
-    draws = jax.vmap(PLAN.sample)(jax.random.split(jax.random.key(0), 2000))
+    draws = jax.jit(jax.vmap(PLAN.sample))(jax.random.split(jax.random.key(0), 2000))
     assert draws.size.mean() == pytest.approx(10, abs=0.25)
     assert draws.size.var() == pytest.approx(9, abs=0.9)
     rows = [row[:size] for row, size in zip(*jax.device_get(draws), strict=True)]
@@ -23,8 +23,9 @@ def test_batches_are_poisson_not_shuffled():
 
 @pytest.mark.parametrize("chunk_size", [1, 7, 100, 128])
 def test_chunks_hold_a_draw_of_every_row_exactly_once(chunk_size):
-    draw = dataclasses.replace(PLAN, batch_size=100).sample(jax.random.key(0))
-    chunks = [draw.chunk(i, chunk_size) for i in range(draw.num_chunks(chunk_size))]
+    draw = jax.jit(dataclasses.replace(PLAN, batch_size=100).sample)(jax.random.key(0))
+    chunk = jax.jit(sampling.Draw.chunk, static_argnums=2)
+    chunks = [chunk(draw, i, chunk_size) for i in range(draw.num_chunks(chunk_size))]
     rows = np.concatenate([np.array(rows)[np.array(mask)] for rows, mask in chunks])
     np.testing.assert_array_equal(rows, np.arange(100))
 

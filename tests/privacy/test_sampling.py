@@ -11,23 +11,23 @@ from dpshift.privacy import sampling
 from dpshift.privacy.clipping.graph import all_equations
 
 ROWS = 10_000
-pytestmark = pytest.mark.optimised
 
 
-def draws(count, rates, *roster, room=400):
+def draws(count, rates, *membership, room=400):
     """Each draw's rows."""
     assert len(rates.counts)
 
-    def listed(key):
-        return sampling.draw(key, ROWS, rates, *roster).rows(np.arange(room))
+    def listed(key, membership):
+        return sampling.draw(key, ROWS, rates, *membership).rows(np.arange(room))
 
     rows, masks = jax.device_get(
-        jax.jit(jax.vmap(listed))(jax.random.split(jax.random.key(0), count))
+        jax.jit(jax.vmap(listed, (0, None)))(jax.random.split(jax.random.key(0), count), membership)
     )
     assert not masks[:, -1].any()
     return [own[mask] for own, mask in zip(rows, masks, strict=True)]
 
 
+@pytest.mark.optimised
 def test_every_row_joins_independently_at_the_rate():
     batches = draws(20_000, sampling.Rates.of([0.008], ROWS), room=160)
     assert all(np.all(np.diff(rows) > 0) for rows in batches)
@@ -57,6 +57,7 @@ def test_the_table_gives_each_row_the_accounted_rate(rows, batch):
     assert abs(2**296 - missed - (rate << 264)) < 2**216
 
 
+@pytest.mark.optimised
 def test_each_group_has_its_own_rate():
     groups = np.arange(ROWS) % 4 - 1  # numbers out of range too
     rows = np.concatenate(draws(4000, sampling.Rates.of([0.008, 0.002], ROWS), groups))
@@ -64,14 +65,14 @@ def test_each_group_has_its_own_rate():
 
 
 @pytest.mark.parametrize("rates", [[0.008], [0.002, 0.008, 0.004]])
-def test_a_person_s_rows_share_their_lot_with_or_without_the_index(rates):
+def test_a_person_s_rows_share_their_random_bits_with_or_without_the_index(rates):
     rng = np.random.default_rng(0)
     owners = rng.permutation(np.append(np.arange(ROWS), rng.integers(ROWS, size=ROWS)))
     groups = rng.integers(len(rates), size=len(owners))
-    roster = (sampling.Rates.of(rates, ROWS), groups if len(rates) > 1 else None, owners)
-    indexed = draws(300, *roster, sampling.Members.of(owners, roster[1]))
+    membership = (sampling.Rates.of(rates, ROWS), groups if len(rates) > 1 else None, owners)
+    indexed = draws(300, *membership, sampling.Members.of(owners, membership[1]))
     own_rates = np.take(rates, groups)
-    for rows, expected in zip(indexed, draws(300, *roster), strict=True):
+    for rows, expected in zip(indexed, draws(300, *membership), strict=True):
         np.testing.assert_array_equal(rows, expected)
         assert (np.diff(owners[rows]) >= 0).all()
         lowest = np.ones(ROWS)

@@ -9,7 +9,7 @@ from jax import lax
 import dpshift
 from dpshift.privacy.clipping import terms
 from dpshift.privacy.clipping.graph import all_equations
-from plain_loop import SIZE, bent, check_against_loop, contributions, normal
+from plain_loop import SIZE, bent, check_against_loop, check_each_device_kind, contributions, normal
 
 pytestmark = pytest.mark.default_compiler
 GAPS = np.repeat(10 ** np.arange(-7, 0.1, 0.5), 3)
@@ -133,13 +133,13 @@ def test_paired_inputs_that_nearly_cancel_keep_their_weight(gap):
     check_against_loop(lambda w, x: bent(jnp.subtract(*(x @ w))), normal(1024, 64) / 32, batch)
 
 
-def test_the_allowance_of_a_tied_table_does_not_grow_with_its_vocabulary(tolerance):
+def test_the_allowance_of_a_tied_table_does_not_grow_with_its_vocabulary():
     def loss(table, words):
         logits = jnp.tanh(table[words]) @ table.T
         return -jax.nn.log_softmax(logits)[jnp.arange(16), words[::-1]].sum()
 
     words = np.random.default_rng(0).integers(50_000, size=(SIZE, 16))
-    check_against_loop(loss, normal(50_000, 32) / 4, words, tolerance)
+    check_each_device_kind(loss, normal(50_000, 32) / 4, words)
 
 
 def test_a_cancelling_example_is_written_out_in_a_stack_of_runs_too():

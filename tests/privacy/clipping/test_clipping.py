@@ -9,6 +9,7 @@ from flax import nnx
 
 import dpshift
 from dpshift import DpshiftError
+from plain_loop import random_params
 
 W = jnp.zeros(2)
 
@@ -51,7 +52,7 @@ def test_a_non_finite_example_is_contained_in_every_kind_of_layer(clipped):
             return nn.Dense(1)(jnp.tanh(nn.Dense(32)(x)).ravel())[0]
 
     x = np.random.default_rng(0).normal(size=(3, 3, 2))
-    params = Mixed().init(jax.random.key(0), x[0])
+    params = random_params(Mixed(), x[0])
     x[2, 1, 0] = np.nan
     total = jax.jit(lambda x: clipped(Mixed().apply, params, x)[0])
     jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-6), total(x), total(x[:2]))

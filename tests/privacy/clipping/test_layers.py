@@ -324,20 +324,27 @@ def test_shipped_models_take_the_fast_route(model, shape):
     check_against_loop(loss, params, batch)
 
 
-@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
-@pytest.mark.default_compiler
-def test_the_transformer_takes_the_fast_route_and_stays_within_the_clip_norm(dtype):
+def transformer(dtype):
     model, batch = dpshift.models.Transformer(3, 6, 64, 2, 1), tokens(SIZE, 1, 9)
     params = random_params(model, batch[0])
 
     def loss(p, x):
         return bent(model.apply(jax.tree.map(lambda w: w.astype(dtype), p), x))
 
+    return loss, params, batch
+
+
+def test_the_transformer_equals_the_loop():
+    check_against_loop(*transformer(jnp.float32))
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+@pytest.mark.default_compiler
+def test_the_transformer_takes_the_fast_route_and_stays_within_the_clip_norm(dtype):
+    loss, params, batch = transformer(dtype)
     fast = {"kernel": "dense", "embedding": "embedding"}
     for path, route in dpshift.clipping_routes(loss, params, batch).items():
         assert route == fast.get(path.split("/")[-1], "vmap")
-    if dtype == jnp.float32:
-        check_against_loop(loss, params, batch)
     sizes = contributions(loss, params, batch)
     assert 0.999 < sizes.min() <= sizes.max() < 1 + 1e-6
 

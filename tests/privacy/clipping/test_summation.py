@@ -1,5 +1,6 @@
 """One unit moves the sum as computed by no more than the noise pays for."""
 
+import functools
 import math
 
 import jax
@@ -14,7 +15,6 @@ from dpshift.privacy import sampling
 from dpshift.privacy.clipping.summation import Total
 from dpshift.training import sizing
 
-pytestmark = pytest.mark.default_compiler
 KEEP = optax.GradientTransformation(lambda w: w, lambda g, _, w=None: (0 * g, g))
 ROW = np.float32([30, -17, 5, 0.3])
 
@@ -30,8 +30,9 @@ def summed(rows, ids, persons, **options):
     return np.float64(state.opt_state) * persons
 
 
+@pytest.mark.default_compiler
 @pytest.mark.parametrize(
-    ("persons", "count", "chunk_size", "is_hosted"),
+    ("persons", "count", "chunk_size", "in_python"),
     [
         (4096, 11_000, None, False),
         (4096, 15_000, 64, False),
@@ -41,9 +42,9 @@ def summed(rows, ids, persons, **options):
     ],
 )
 def test_a_person_with_very_many_rows_adds_one_clip_norm(
-    monkeypatch, persons, count, chunk_size, is_hosted
+    monkeypatch, persons, count, chunk_size, in_python
 ):
-    monkeypatch.setattr(sizing, "needs_python_loop", lambda *_: is_hosted)
+    monkeypatch.setattr(sizing, "needs_python_loop", lambda *_: in_python)
     ids = np.random.default_rng(0).permutation(np.append(np.arange(1, persons), np.zeros(count)))
     rows, kept = np.tile(ROW, (len(ids), 1)), (ids > 0) | (np.arange(len(ids)) == ids.argmin())
     blanked = (rows * np.float32(ids > 0)[:, None])[kept]
@@ -52,6 +53,7 @@ def test_a_person_with_very_many_rows_adds_one_clip_norm(
     assert abs(move - 1) < 1e-3 + persons * 2.0**-22
 
 
+@pytest.mark.default_compiler
 @pytest.mark.parametrize("chunk_size", [None, 64])
 def test_a_person_who_shifts_all_other_rows_changes_only_their_own_cell(chunk_size):
     """Small gradients are lost after large ones in a block, and kept before them."""
@@ -78,14 +80,15 @@ def test_cells_hold_every_drawn_row_once_and_begin_blocks(rate, has_persons):
     for members in [None, sampling.Members.of(owners, None)] if has_persons else [None]:
 
         @jax.jit
-        def lay_out(key, members=members):
+        def lay_out(key, owners, members):
             batch = sampling.draw(
                 key, units, sampling.Rates.of([rate], units), None, owners, members
             )
             laid = sampling.in_cells(batch, units, cells, block, owners, members)
             return batch.rows(places), laid.rows(places)
 
-        (drawn, is_drawn), (rows, mask) = jax.device_get(lay_out(jax.random.key(0)))
+        laid_out = lay_out(jax.random.key(0), owners, members)
+        (drawn, is_drawn), (rows, mask) = jax.device_get(laid_out)
         np.testing.assert_array_equal(rows[mask], drawn[is_drawn])
         whose = owners[rows[mask]] if has_persons else rows[mask]
         cell = np.searchsorted(np.round(np.arange(1, cells) * units / cells), whose, "right")
@@ -94,17 +97,18 @@ def test_cells_hold_every_drawn_row_once_and_begin_blocks(rate, has_persons):
         assert places[mask][-1] < len(whose) + cells * block
 
 
+@pytest.mark.default_compiler
 def test_a_long_batch_of_the_primitive_equals_the_exact_sum():
-    rows = jnp.tile(ROW, (100_003, 1))
+    rows = np.tile(ROW, (100_003, 1))
     mask, keyed = np.arange(len(rows)) != 100_001, lambda w, x, key: (w @ x, x[0])
-    total, info = dpshift.clipped_grad_sum(
-        keyed, jnp.zeros(4), rows, mask=mask, key=dpshift.secret_key(), has_aux=True
-    )
+    clipped = jax.jit(functools.partial(dpshift.clipped_grad_sum, keyed, has_aux=True))
+    total, info = clipped(0 * ROW, rows, mask=mask, key=dpshift.secret_key())
     np.testing.assert_allclose(total, 100_002 * np.float64(ROW) / np.linalg.norm(ROW), rtol=1e-5)
     np.testing.assert_array_equal(info.weights > 0, mask)
     assert info.aux.shape == mask.shape
 
 
+@pytest.mark.default_compiler
 @pytest.mark.parametrize("way", ["one by one", "over blocks"])
 def test_blocks_add_up_with_twice_float32_s_digits(way):
     rng = np.random.default_rng(0)
