@@ -1,3 +1,6 @@
+import functools
+import math
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -6,7 +9,7 @@ import pytest
 
 from dpshift import DpshiftError, clipped_grad_sum, clipping_routes
 from dpshift.models import CifarCNN, GreyCNN, ResNet18, WideResNet, cnn, resnet
-from plain_loop import check_against_loop, flat, normal
+from plain_loop import check_against_loop, normal
 
 
 @pytest.mark.parametrize(
@@ -61,6 +64,7 @@ def test_resnet18_clips_in_one_pass_as_its_own_gradient_would():
     model, x = ResNet18(3), normal(1, 40, 40, 2)
     params = random_params(model, x)
 
+    @functools.partial(jax.jit, static_argnames="train")  # so that Flax traces each form once
     def loss(params, image, train=True):
         return jnp.sum(model.apply(params, image[None], train=train) ** 2)
 
@@ -68,10 +72,11 @@ def test_resnet18_clips_in_one_pass_as_its_own_gradient_would():
     kernels = [route for path, route in routes.items() if path.endswith("kernel")]
     assert sorted(kernels) == ["convolution"] * 20 + ["dense"]
     total, _ = jax.jit(lambda p: clipped_grad_sum(loss, p, x, clip_norm=1e-3))(params)
-    ours = flat(total)
     grads = jax.jit(jax.grad(lambda p: loss(p, x[0], train=False)))(params)
-    plain = flat(grads)
-    assert np.linalg.norm(ours / 1e-3 - plain / np.linalg.norm(plain)) < 1e-3
+    ours, plain = ([np.asarray(leaf) for leaf in jax.tree.leaves(tree)] for tree in (total, grads))
+    length = math.hypot(*map(np.linalg.norm, plain))
+    errors = (np.linalg.norm(a / 1e-3 - b / length) for a, b in zip(ours, plain, strict=True))
+    assert math.hypot(*errors) < 1e-3
 
 
 @pytest.fixture(scope="module")
@@ -90,6 +95,7 @@ def test_the_wide_resnet_ignores_its_kernels_offset_and_scale(wide):
 def test_the_wide_resnet_clips_in_one_pass(wide, tolerance):
     model, params, x = wide
 
+    @jax.jit  # so that Flax traces the model once
     def loss(params, image):
         return jnp.sum(model.apply(params, image[None]) ** 2)
 
