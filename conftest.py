@@ -1,15 +1,18 @@
 """How the tests and the docstrings' examples run: compiler effort, folders and processes."""
 
+import functools
 import gc
 import os
 import socket
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import jax
 import pytest
 from jax._src import compiler
+from jax._src.interpreters import mlir
 
 TESTS = Path(__file__).resolve().parent / "tests"
 
@@ -34,7 +37,7 @@ def pytest_configure(config):
         for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"):
             os.environ.setdefault(name, "1")
     # JAX's caches keep millions of objects alive, and every full collection walks all of them.
-    gc.set_threshold(50_000, 20, 100)
+    gc.set_threshold(50_000, 10, 10)
 
 
 @pytest.hookimpl(wrapper=True)
@@ -72,6 +75,16 @@ def own_folders(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         for name in ("DPSHIFT_CACHE", "DPSHIFT_DATA", "TFDS_DATA_DIR"):
             patch.setenv(name, str(tmp_path_factory.mktemp(name.lower())))
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def one_mlir_context_a_thread():
+    """JAX makes one for each program, which takes 6 ms and holds on to over a megabyte."""
+    make = mlir.make_ir_context
+    of_thread = functools.cache(lambda _: make())
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(mlir, "make_ir_context", lambda: of_thread(threading.get_ident()))
         yield
 
 
