@@ -220,7 +220,7 @@ def describe_model(model: Model) -> dict[str, Any]:
     The arguments are None for a model that is not in `dpshift.models`, whose fields could hold
     anything, and for one whose fields are not all positive integers.
     """
-    kind = type(model)
+    kind: Any = type(model)
     if kind in models.ARCHITECTURES.values():
         fields = [f.name for f in dataclasses.fields(kind) if f.name not in ("parent", "name")]
         values = {field: getattr(model, field) for field in fields}

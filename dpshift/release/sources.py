@@ -94,7 +94,10 @@ def release_source(
       **options: further arguments of `release_model`.
     """
     table, input_spec = source.table, source.input_spec
-    budget = table and ProfileBudget.of(table.units.count, len(table.columns), epsilon, delta)
+    budget = None
+    if table:
+        budget = ProfileBudget.of(table.units.count, len(table.columns), epsilon, delta)
+    options.setdefault("clip_norm", source.default_clip_norm)
     released = release_model(
         model,
         (source.rows.x, source.rows.y),
@@ -102,7 +105,7 @@ def release_source(
         delta=delta - (budget.delta if budget else 0),
         units=source.rows.units.index,
         unit=source.unit,
-        **{"clip_norm": source.default_clip_norm} | options,
+        **options,
     )
     if budget:
         assert table
@@ -132,14 +135,17 @@ def of_table(
     `accept` names columns that may have another form in the `test` file.
     """
     data = TrainingTable.read(path, roles, dialect)
-    held_out = None if test is None else HeldOutTable.read(test, data, dialect, accept)
     encoder = dataclasses.replace(data.encoder, buckets=buckets)
+    test_rows = None
+    if test is not None:
+        held_out = HeldOutTable.read(test, data, dialect, accept)
+        test_rows = as_inputs(encoder.transform(held_out.columns)), held_out.labels
     return Source(
         PrivateRows(as_inputs(encoder.transform(data.columns)), data.labels, data.units),
         roles.target.outcomes,
         roles.unit,
         InputSpec.of_table(TableSpec(data.dialect, encoder)),
-        held_out and (as_inputs(encoder.transform(held_out.columns)), held_out.labels),
+        test_rows,
         data,
     )
 

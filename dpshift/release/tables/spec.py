@@ -76,7 +76,7 @@ class TableSpec:
         That is a column that has changed form, unless `accept` names it, or a row that is no data.
         """
 
-        def warn_of(rows: np.ndarray, problem: str) -> None:
+        def warn_of(rows: Sequence[int] | np.ndarray, problem: str) -> None:
             if len(lines := table.line_numbers[rows]):
                 warnings.warn(
                     f"{table.path}: line {min(lines)} {problem} (rows like it: {len(lines):,}); "
