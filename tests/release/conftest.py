@@ -1,19 +1,20 @@
-import itertools
 import json
+import os
 import zipfile
 
 import numpy as np
 import pytest
 
 import dpshift
-from dpshift.privacy import keys
 
 
 @pytest.fixture
 def known_keys(monkeypatch):
-    """For tests of accuracy, which unlucky noise would fail."""
-    seeds = itertools.count()
-    monkeypatch.setattr(keys, "secret_key", lambda: keys.key_from(next(seeds)))
+    """For tests of accuracy, which unlucky noise would fail.
+
+    The keys are still ChaCha20's, so these tests share their compiled steps with the others.
+    """
+    monkeypatch.setattr(os, "urandom", np.random.default_rng(0).bytes)
 
 
 @pytest.fixture(scope="session")
