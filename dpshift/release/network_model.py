@@ -60,9 +60,6 @@ class ReleasedModel(PrivateModel):
       True
       >>> released.variables["params"]["Dense_0"]["kernel"].shape
       (4, 2)
-      >>> released.outputs(x[:3]).shape
-      (3, 2)
-      >>> released.save("model.npz")
     """
 
     account: Account
@@ -106,6 +103,15 @@ class ReleasedModel(PrivateModel):
 
         Returns:
           The outputs, with the rows as their first axis. A classifier's are logits.
+
+        Example:
+          >>> import numpy as np, dpshift
+          >>> x = np.random.default_rng(0).normal(size=(200, 4)).astype("float32")
+          >>> data = x, (x[:, 0] > 0).astype(int)
+          >>> network = dpshift.models.LogisticRegression(2)
+          >>> released = dpshift.release_model(network, data, epsilon=8, epochs=10)
+          >>> released.outputs(x[:3]).shape
+          (3, 2)
         """
         x = self.input_spec.rows(x, accept)
         return separate_outputs(*self._weights(), self.input_spec.checked(x))
@@ -129,6 +135,16 @@ class ReleasedModel(PrivateModel):
 
         Raises:
           DpshiftError: if any other file is at `path`, or its folder does not exist.
+
+        Example:
+          >>> import numpy as np, dpshift
+          >>> x = np.random.default_rng(0).normal(size=(200, 4)).astype("float32")
+          >>> data = x, (x[:, 0] > 0).astype(int)
+          >>> network = dpshift.models.LogisticRegression(2)
+          >>> released = dpshift.release_model(network, data, epsilon=8, epochs=10)
+          >>> released.save("model.npz")
+          >>> dpshift.load_model("model.npz").guarantee == released.guarantee
+          True
         """
         path = Path(path).expanduser()
         model_files.check_destination(path, "released model", is_model)
