@@ -150,3 +150,14 @@ def test_a_setting_is_not_documented_by_a_namesake():
     present = ["train.epochs", "train.patience", "clip_only.batch_size"]
     absent = ["erm.epochs", "erm.batch_size", "features.size", "data.seed", "clip_only.epochs"]
     assert undocumented_settings(present + absent, manual) == absent
+
+
+def test_the_architecture_names_files_that_exist():
+    named = set(re.findall(r"`((?:\w+/)+(?:\w+\.py)?)`", PAGES["architecture.md"]))
+    examples = {
+        "data/benchmarks/rings.py",
+        "studies/shift/dimming.py",
+        "studies/shift/smoothing.py",
+    }
+    assert len(named) > 20
+    assert {path for path in named if not (ROOT / "dpshift" / path).exists()} == examples
