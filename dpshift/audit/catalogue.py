@@ -60,12 +60,12 @@ MECHANISMS = {
     "many-rows": CatalogueEntry(
         "sgd.targets.many_rows", "a person with 12,000 rows among 2,048", 2000, 512
     ),
-    "margin": CatalogueEntry("margin.default", "the classifier's default method", 200, 25),
-    "margin-paper": CatalogueEntry("margin.paper", "the classifier's published method", 2000, 50),
+    "margin": CatalogueEntry("fits.default", "the classifier's default method", 200, 25),
+    "margin-paper": CatalogueEntry("fits.paper", "the classifier's published method", 2000, 50),
     "featurizer": CatalogueEntry(
-        "tables.featurizer", "the private quantiles of a table", 2000, 200
+        "fits.featurizer", "the private quantiles of a table", 2000, 200
     ),
     "table": CatalogueEntry(
-        "tables.whole_fit", "all of `dpshift fit`: quantiles and classifier", 150
+        "fits.whole_fit", "all of `dpshift fit`: quantiles and classifier", 150
     ),
 }

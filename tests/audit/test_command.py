@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 import dpshift
-from dpshift.audit import launch, tables
+from dpshift.audit import fits, launch
 from dpshift.audit.catalogue import MECHANISMS
 from dpshift.audit.report import AuditBound, AuditReport, Finding
 from dpshift.audit.target import gaussian_target
@@ -53,7 +53,7 @@ def test_the_seed_decides_the_report(monkeypatch):
         rng = np.random.default_rng(np.asarray(jax.random.key_data(key)))
         return {"shift": rng.normal(has_canary, 1, 500)}
 
-    monkeypatch.setattr(tables, "featurizer", lambda: gaussian_target(FINDING.guarantee, game))
+    monkeypatch.setattr(fits, "featurizer", lambda: gaussian_target(FINDING.guarantee, game))
     first, again, other = (dpshift.run_audit("featurizer", trials=500, seed=s) for s in (1, 1, 2))
     assert first == again
     assert first.findings != other.findings
