@@ -60,11 +60,11 @@ MECHANISMS = {
     "many-rows": CatalogueEntry(
         "sgd.targets.many_rows", "a person with 12,000 rows among 2,048", 2000, 512
     ),
-    "margin": CatalogueEntry("fits.default", "the classifier's default method", 200, 25),
-    "margin-paper": CatalogueEntry("fits.paper", "the classifier's published method", 2000, 50),
-    "featurizer": CatalogueEntry(
-        "fits.featurizer", "the private quantiles of a table", 2000, 200
+    "margin": CatalogueEntry("fits.default_method", "the classifier's default method", 200, 25),
+    "margin-paper": CatalogueEntry(
+        "fits.paper_method", "the classifier's published method", 2000, 50
     ),
+    "featurizer": CatalogueEntry("fits.featurizer", "the private quantiles of a table", 2000, 200),
     "table": CatalogueEntry(
         "fits.whole_fit", "all of `dpshift fit`: quantiles and classifier", 150
     ),

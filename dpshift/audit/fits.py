@@ -1,4 +1,8 @@
-"""Attacks on the classifier's two methods, through `fit_linear`."""
+"""Attacks on the margin classifier and on `dpshift fit`. Each trial is a whole fit.
+
+On a table, the canary is a person with many equal rows, whose numbers lie in bins that the other
+persons fill.
+"""
 
 import dataclasses
 import tempfile
@@ -20,8 +24,7 @@ from dpshift.privacy.ledger import Charge, Ledger
 from dpshift.privacy.units import Units
 from dpshift.release.table_model import fit_table
 from dpshift.release.tables import quantiles
-from dpshift.release.tables.labelled import ColumnRoles, TrainingTable
-from dpshift.release.tables.labelled import LabelSpec as Label
+from dpshift.release.tables.labelled import ColumnRoles, LabelSpec, TrainingTable
 
 _HUGE = 1000  # row lengths, so that only clipping bounds the canary
 _ROWS = 200  # enough for the default method to scale, centre and whiten
@@ -32,11 +35,12 @@ _BUCKETS = 64  # few, since every step draws noise for each
 _OTHERS = np.arange(_PERSONS - 1)
 
 
-def numbers_of(model: LinearModel) -> np.ndarray:
+def _numbers_of(model: LinearModel) -> np.ndarray:
     return np.concatenate([model.weights.ravel(), model.intercept, model.cut, [model.margin]])
 
 
-def default() -> AuditTarget:
+def default_method() -> AuditTarget:
+    """The classifier's default method, against an attacker who sees every noisy release."""
     y = np.arange(_ROWS) % 2
     usual = np.stack([2.0 * y - 1, np.cos(np.arange(_ROWS))], axis=1)
     mu = gaussian_mu(EPSILON, DELTA)
@@ -48,7 +52,7 @@ def default() -> AuditTarget:
         return fit_linear(key, x[:rows], y[:rows], classes=2, mu=mu, units=Units(_ROWS, rows=rows))
 
     def game(attack: str, place: float) -> Game:
-        return transcript.game(lambda key, has: numbers_of(fit(key, has, place)), [attack])
+        return transcript.game(lambda key, has: _numbers_of(fit(key, has, place)), [attack])
 
     return gaussian_target(
         _guarantee(fit(jax.random.key(0), True, 1), unit_name(None)),
@@ -59,10 +63,11 @@ def default() -> AuditTarget:
     )
 
 
-def paper() -> AuditTarget:
-    """Its noise is drawn inside a compiled search, so these attacks see only what it publishes.
+def paper_method() -> AuditTarget:
+    """The classifier's published method, against an attacker who sees only its result.
 
-    Half of mu squared pays for the descents and half for their error counts. A game tests each.
+    Its noise is drawn inside a compiled search. Half of mu squared pays for the descents and half
+    for their error counts, and one game tests each half.
     """
     mu = gaussian_mu(EPSILON, DELTA)
 
@@ -93,6 +98,7 @@ def _guarantee(model: LinearModel, unit: str) -> Guarantee:
 
 
 def featurizer() -> AuditTarget:
+    """The private quantiles of a table's columns, given the whole budget."""
     charge = Charge("quantiles", gaussian_mu(EPSILON, DELTA))
     ledger = Ledger.of([charge], epsilon=EPSILON, delta=DELTA, unit=unit_name("person"))
 
@@ -104,19 +110,20 @@ def featurizer() -> AuditTarget:
 
 
 def whole_fit() -> AuditTarget:
+    """All of `fit_table`: the quantiles, the column profile and the classifier."""
     tables = {has_canary: _training_set(has_canary) for has_canary in (True, False)}
 
     def fit(key: jax.Array, has_canary: bool) -> np.ndarray:
         seed = int.from_bytes(np.asarray(jax.random.key_data(key)).tobytes())
         model = fit_table(tables[has_canary], epsilon=EPSILON, delta=DELTA, seed=seed)
-        return np.append(model.table_spec.encoder.knots, numbers_of(model.linear))
+        return np.append(model.table_spec.encoder.knots, _numbers_of(model.linear))
 
     ledger = fit_table(tables[True], epsilon=EPSILON, delta=DELTA).ledger
     return gaussian_target(ledger.guarantee, transcript.game(fit))
 
 
 def _training_set(has_canary: bool) -> TrainingTable:
-    """The canary has the wrong label for its numbers, and a word that nobody else has."""
+    """A table whose canary has the wrong label for its numbers, and a word of its own."""
     persons = _persons(has_canary)
     is_canary = persons == _PERSONS - 1
     wards, labels = np.where(is_canary, "rare", "usual"), np.where(is_canary, 0, persons % 2)
@@ -125,7 +132,7 @@ def _training_set(has_canary: bool) -> TrainingTable:
     with tempfile.TemporaryDirectory() as folder:
         (path := Path(folder, "table.csv")).write_text("\n".join(lines), encoding="utf-8")
         data = TrainingTable.read(
-            path, ColumnRoles(Label("label", ("0", "1")), "person"), Dialect()
+            path, ColumnRoles(LabelSpec("label", ("0", "1")), "person"), Dialect()
         )
     return dataclasses.replace(
         data,

@@ -50,8 +50,7 @@ def _fit(request: fitting.Request) -> None:
     roles, dialect = fitting.roles(args), table_flags.dialect(args)
     options = _classifier_options(args, roles.target.outcomes)
     data = labelled.TrainingTable.read(train, roles, dialect)
-    accepted = args.accept
-    held_out = None if test is None else HeldOutTable.read(test, data, dialect, accepted)
+    held_out = None if test is None else HeldOutTable.read(test, data, dialect, args.accept)
     if args.seed is not None:
         warnings.warn("--seed voids the guarantee; fit without it to release", stacklevel=1)
     for caution in cautions(args.epsilon, args.delta, data.units):

@@ -16,7 +16,7 @@ from dpshift.storage.files import as_text_cell
 if TYPE_CHECKING:
     import numpy as np
 
-# Each one's name and cells.
+# Each column's name and cells.
 _Columns = Sequence[tuple[str, Iterable[str]]]
 _USAGE = """predict MODEL NEW.csv [flags]
 
@@ -54,6 +54,7 @@ def _write(
     before: _Columns,
     after: _Columns = (),
 ) -> None:
+    """Writes the predictions as CSV, between the columns `before` and `after`."""
     # This is data: a class name must not lose letters to the console's encoding.
     if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.isatty():
         sys.stdout.reconfigure(encoding="utf-8")
@@ -76,7 +77,7 @@ def _write(
 
 
 def _cell(name: str) -> str:
-    """A signed number, or a sign alone, is no formula."""
+    """Text that a spreadsheet will not run. A signed number, or a sign alone, is safe as it is."""
     return name if re.fullmatch(r"[+-][\d.]*", name) else as_text_cell(name)
 
 

@@ -112,6 +112,7 @@ def _target(args: Arguments) -> "LabelSpec":
 
 
 def _source(request: Request, target: "LabelSpec") -> "Source":
+    """Reads the training data, and refuses the flags that do not apply to its kind."""
     from dpshift.data.readers import arrays
     from dpshift.release import sources
 
@@ -139,8 +140,7 @@ def _source(request: Request, target: "LabelSpec") -> "Source":
     buckets = sources.BUCKETS if args.buckets is None else args.buckets
     checks.integer("--buckets", buckets, at_least=1, at_most=2**18)
     roles, dialect = fitting.roles(args), table_flags.dialect(args)
-    accepted = args.accept
-    return sources.of_table(train, test, roles, dialect, buckets, accepted)
+    return sources.of_table(train, test, roles, dialect, buckets, args.accept)
 
 
 def _layout(args: Arguments) -> "Layout":
@@ -157,10 +157,7 @@ def _layout(args: Arguments) -> "Layout":
 
 
 def _trained(
-    args: Arguments,
-    source: "Source",
-    settings: dict[str, Any],
-    checkpoint: Path,
+    args: Arguments, source: "Source", settings: dict[str, Any], checkpoint: Path
 ) -> "ReleasedModel":
     from dpshift.models import MODELS
     from dpshift.release import journal, sources, tuning

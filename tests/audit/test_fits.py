@@ -16,7 +16,7 @@ def test_the_real_code_passes(name):
     assert audited(name, trials=20).verdict == "not refuted"
 
 
-@pytest.mark.parametrize("build", [fits.default, fits.whole_fit])
+@pytest.mark.parametrize("build", [fits.default_method, fits.whole_fit])
 def test_a_real_fit_s_likelihood_ratio_is_within_what_its_mu_allows(build):
     """Under mu-GDP it is normal with mean mu^2 / 2 and deviation mu, or smaller."""
     _, claim, (game, *_) = build()
@@ -27,14 +27,14 @@ def test_a_real_fit_s_likelihood_ratio_is_within_what_its_mu_allows(build):
 
 def test_unclipped_rows_give_a_likelihood_ratio_far_beyond_that(plant):
     plant("unclipped_rows")
-    _, claim, (game, _) = fits.default()
+    _, claim, (game, _) = fits.default_method()
     (odds,) = game(jax.random.key(0), True)["likelihood ratio"]
     assert odds > claim.value**2 / 2 + 20 * claim.value
 
 
 def test_a_key_reused_in_the_descent_tells_the_neighbours_apart(plant):
     plant("reused_release_key")
-    game = fits.default().games[1]
+    game = fits.default_method().games[1]
     without, with_canary = (
         game(jax.random.key(has_canary + 0), has_canary)["difference of two releases"][0]
         for has_canary in (False, True)

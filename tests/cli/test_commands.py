@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import jax
 import pandas as pd
 import pytest
 
@@ -40,13 +41,14 @@ def test_the_demo_runs_four_studies_offline_into_one_page(tmp_path, capsys, monk
     assert (folder / "label/report.html").read_bytes() == own_page
 
 
-def test_a_script_and_the_command_give_the_same_results(tmp_path):
+def test_a_script_and_the_command_give_the_same_results(tmp_path, processes):
     preset = tmp_path / "preset.py"
     preset.write_text("def get_config():\n    return {'seeds': 7, 'train': {'epochs': 9}}\n")
     flags = ["--config", str(preset), "--config.train.epochs=1", "--config.methods", "erm"]
     flags += ["--config.shift.severities=5", "--config.train.checkpoints=0"]
-    script = [sys.executable, ROOT / "experiments/label_shift.py"]
-    subprocess.run([*script, *flags, "--out", tmp_path / "a"], check=True, cwd=tmp_path)
+    script = ROOT / "experiments/label_shift.py"
+    cache = {"JAX_COMPILATION_CACHE_DIR": jax.config.values["jax_compilation_cache_dir"]}
+    processes.finish(processes.start(script, *flags, "--out", tmp_path / "a", **cache))
     assert main.run(["label", f"--config={tmp_path}/a/config.json", f"--out={tmp_path}/b"]) == 0
     a, b = (pd.read_csv(tmp_path / name / "results.csv") for name in "ab")
     pd.testing.assert_frame_equal(a, b)

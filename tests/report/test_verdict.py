@@ -212,7 +212,7 @@ def test_undertrained_erm_has_a_large_delta_g_and_is_not_called_more_robust():
         sets = [ShiftedSet("none", 0, lambda: test), ShiftedSet("noise", 1, lambda: noisy)]
         return [Scenario(dataset, sets)]
 
-    # With no noise and no clipping to speak of, this SL is ERM that has seen a few rows in all.
+    # With no noise and no clipping to speak of, this DP-SGD is ERM that has seen only a few rows.
     settings = {
         "study": "covariate",
         "train": {"epochs": 10, "patience": 0, "validation_fraction": 0},
