@@ -17,6 +17,7 @@ from typing import Any
 
 from dpshift.checks import DpshiftError
 from dpshift.storage import files
+from dpshift.storage.identity import check_same_run, differences
 from dpshift.studies import results, store
 from dpshift.studies.base import PlannedRun, Row
 from dpshift.studies.config import defaults_under, flatten
@@ -43,7 +44,7 @@ class Journal:
         if holds_work(folder):
             with contextlib.suppress(FileNotFoundError):  # another worker has just finished it
                 began = store.read_record(record_path(folder))
-                record = record if _difference(began, record) else began
+                record = record if _differences(began, record) else began
         self.folder, self._record, self._runs = folder, record, runs
         self._study = digest(record)
 
@@ -163,11 +164,8 @@ def check_folder(folder: Path, record: dict[str, Any]) -> bool:
         raise DpshiftError(f"{folder} holds someone else's {store.RESULTS}; choose another folder")
     records = [store.read_record(path) for path in paths]
     for stored in records:
-        if changed := _difference(stored, record):
-            raise DpshiftError(
-                f"{folder} holds results that differ in {changed}; choose another folder, or "
-                "delete that one"
-            )
+        fix = "choose another folder, or delete that one"
+        check_same_run(folder, _differences(stored, record), fix=fix, holds="a study")
     return any(map(results.is_complete, records))
 
 
@@ -179,15 +177,13 @@ def refuse_foreign(folder: Path) -> None:
         store.read_record(record_path(folder))
 
 
-def _difference(stored: dict[str, Any], record: dict[str, Any]) -> str:
-    """The first thing in which a stored study differs from this one, or "" if it is the same."""
+def _differences(stored: dict[str, Any], record: dict[str, Any]) -> list[str]:
+    """The settings, data and custom parts in which a stored study differs from this one."""
     old, new = identity(stored), identity(record)
     # A setting that is newer than the folder was at its default.
     defaults = flatten(json.loads(defaults_under(new).to_json()))
-    names = ("study", *new, *_OPTIONAL)
-    old, new = defaults | old, defaults | new
-    changed = [name for name in names if old.get(name) != new.get(name)]
-    return changed[0] if changed else fingerprints.difference(stored, record)
+    old = {name: old.get(name, defaults.get(name)) for name in ("study", *new, *_OPTIONAL)}
+    return differences(old, defaults | new) + fingerprints.changed_parts(stored, record)
 
 
 def identity(record: dict[str, Any]) -> dict[str, Any]:

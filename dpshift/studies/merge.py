@@ -8,6 +8,7 @@ from typing import Any
 import pandas as pd
 
 from dpshift.checks import DpshiftError
+from dpshift.storage.identity import differences
 from dpshift.studies import journal, store
 from dpshift.studies.config import flatten
 from dpshift.studies.metrics import METRICS
@@ -87,12 +88,11 @@ def pooled(found: Mapping[Path, Results]) -> list[tuple[list[Path], Results]]:
 def difference(first: Results, second: Results) -> str:
     """The first thing that keeps two folders' results from being merged, or "" if nothing does."""
     one, other = _identity(first), _identity(second)
-    differing = [name for name in one if name in other and one[name] != other[name]]
-    if differing:
-        return differing[0]
+    differing = differences({name: one[name] for name in one if name in other}, other)
     if first.study == "margin" or first.record["format_version"] < 3:
-        return "their runs, which cannot be pooled for this study or format"
-    return fingerprints.difference(first.record, second.record)
+        differing.append("their runs, which cannot be pooled for this study or format")
+    differing += fingerprints.changed_parts(first.record, second.record)
+    return differing[0] if differing else ""
 
 
 def _identity(results: Results) -> dict[str, Any]:

@@ -9,6 +9,7 @@ import pandas as pd
 
 from dpshift import checks
 from dpshift.checks import DpshiftError
+from dpshift.privacy.search import best_trial
 from dpshift.studies import metrics
 from dpshift.studies.shift.methods import SETTINGS
 
@@ -169,8 +170,9 @@ def _without_lost_trials(table: pd.DataFrame) -> pd.DataFrame:
     if not (is_score := table.metric == metrics.NOISY_SCORE).any():
         return table
     keyed, search = with_keys(table).fillna({"trial": -1}), [*CONTEST, "seed"]
-    ranked = keyed[is_score].sort_values(["value", "trial"], ascending=[False, True])
-    lost = ranked[ranked.duplicated(search)]
+    scored = keyed[is_score].sort_values("trial")
+    searches = scored.groupby(search, dropna=False).value
+    lost = scored[searches.cumcount() != searches.transform(best_trial)]
     return table[~_keys(keyed, [*search, "trial"]).isin(_keys(lost, [*search, "trial"]))]
 
 

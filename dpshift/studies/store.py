@@ -1,8 +1,6 @@
 """Writes a study's `results.csv` and `config.json`, and reads those of every version."""
 
-import csv
 import importlib.metadata
-import io
 import json
 import platform
 import re
@@ -14,7 +12,7 @@ import pandas as pd
 
 from dpshift import hardware
 from dpshift.checks import DpshiftError
-from dpshift.data.readers.text import decoded_lines
+from dpshift.data.readers.records import ExportedCsv
 from dpshift.storage import files
 from dpshift.storage.files import as_text_cell, write_text
 from dpshift.studies.results import Results
@@ -48,6 +46,7 @@ _SINCE_VERSION = {
     **dict.fromkeys(("trial", "search_epsilon", "search_accountant"), 4),
 }
 _TEXT = [name for name, kind in COLUMNS.items() if kind == "str"]
+_RESTORE = "restore it, or run the study again"
 _RECORD_FIELDS = ("config", "data", "model", "about", "runs_done", "runs_planned", "environment")
 
 
@@ -96,17 +95,15 @@ def refuse_foreign(folder: Path) -> None:
 def load(folder: Path) -> Results:
     """Reads both files. A table that was cut short or edited is refused."""
     record, path = read_record(folder / CONFIG), folder / RESULTS
+    # Version 1 had no grids, so the record holds each method's one setting.
+    stored = [name for name in COLUMNS if record["format_version"] >= _SINCE_VERSION.get(name, 1)]
+    cells = pd.DataFrame(list(ExportedCsv(path, *stored, fix=_RESTORE)), columns=stored, dtype=str)
     try:
-        table = _parse_table(path.read_bytes(), record["format_version"])
-    except (ValueError, TypeError, csv.Error) as error:
-        raise DpshiftError(
-            f"{path} is not as dpshift wrote it ({error}); restore it, or run the study again"
-        ) from error
+        table = _typed(cells.reindex(columns=list(COLUMNS), fill_value=""))
+    except (ValueError, TypeError) as error:
+        raise DpshiftError(f"{path} is not as dpshift wrote it ({error}); {_RESTORE}") from error
     if len(table) < record["rows"]:
-        raise DpshiftError(
-            f"{path} has {len(table)} of its {record['rows']} rows; restore it, or run the study "
-            "again"
-        )
+        raise DpshiftError(f"{path} has {len(table)} of its {record['rows']} rows; {_RESTORE}")
     if record["format_version"] < 3:  # the margin classifier's level stood in `epsilon` alone
         table.loc[(table.method == MARGIN) & (table.study != "margin"), "target_epsilon"] = (
             table.epsilon
@@ -128,21 +125,8 @@ def read_record(path: Path) -> dict[str, Any]:
         ) from error
 
 
-def _parse_table(raw: bytes, version: int) -> pd.DataFrame:
-    """Reads the table back, also after a spreadsheet saved it with its own separator."""
-    text = "\n".join(decoded_lines(raw))
-    separator = max(",;\t", key=text.partition("\n")[0].count)
-    # pandas would fill in a row that was cut short.
-    lines = csv.reader(io.StringIO(text, newline=""), delimiter=separator)
-    header, *rows = [cells for cells in lines if any(map(str.strip, cells))] or [[]]
-    # Version 1 had no grids, so the record holds each method's one setting.
-    stored = [name for name in COLUMNS if version >= _SINCE_VERSION.get(name, 1)]
-    if missing := [name for name in stored if name not in header]:
-        raise ValueError(f"its first line names no column {missing[0]}")
-    if any(len(cells) != len(header) for cells in rows):
-        raise ValueError(f"a row does not have {len(header)} cells")
-    table = pd.DataFrame(rows, columns=header, dtype=str)[stored]
-    table = table.reindex(columns=list(COLUMNS), fill_value="")
+def _typed(table: pd.DataFrame) -> pd.DataFrame:
+    """Converts cells of text to their columns' types, also if a spreadsheet has saved them."""
     # The report selects rows by these, and would leave out an edited one without a word.
     for name in ("study", "method", "split", "metric"):
         if edited := [c for c in table[name].unique() if not re.fullmatch("[a-z0-9_+]+", c)]:

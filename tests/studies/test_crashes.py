@@ -82,7 +82,7 @@ def stop_at(share):
 def test_a_run_goes_on_from_its_checkpoint_and_a_damaged_one_starts_again(unbroken, tmp_path):
     with pytest.raises(KeyboardInterrupt):
         run_study(STUDY, tmp_path / "a", on_progress=stop_at(0.2))
-    with pytest.raises(DpshiftError, match=r"differ in train\.epochs"):
+    with pytest.raises(DpshiftError, match=r"differs in train\.epochs"):
         run_study(STUDY | {"train.epochs": 9}, tmp_path / "a")
     with pytest.raises(DpshiftError, match="has finished yet"):
         dpshift.write_report(tmp_path / "a")

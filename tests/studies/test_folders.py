@@ -171,7 +171,7 @@ def test_after_an_upgrade_an_unfinished_study_of_own_parts_keeps_its_runs(
     newer = store.environment()
     newer["versions"]["jax"] = "99"
     monkeypatch.setattr(store, "environment", lambda: newer)
-    with pytest.raises(DpshiftError, match="differ in the loss given from Python"):
+    with pytest.raises(DpshiftError, match="differs in the loss given from Python"):
         run_study(STUDY, tmp_path, loss=weighted(10), shift=dimmed())
     trainings.clear()
     assert run_study(STUDY, tmp_path, loss=rewritten, shift=dimmed()).is_complete
@@ -213,10 +213,11 @@ def test_a_part_that_really_changed_is_told_from_one_made_again(part, make, chan
         return plan.prepare(STUDY, tmp_path, custom=CustomParts(**{part: make(**options)})).record
 
     first = record()
-    assert not fingerprints.difference(first, record())
+    assert not fingerprints.changed_parts(first, record())
     for change in changes:
-        assert fingerprints.difference(first, record(**change)) == f"the {part} given from Python"
-    assert "cannot be compared" in fingerprints.difference(first | {"probes": {}}, first)
+        changed = fingerprints.changed_parts(first, record(**change))
+        assert changed == [f"the {part} given from Python"]
+    assert "cannot be compared" in fingerprints.changed_parts(first | {"probes": {}}, first)[0]
 
 
 def test_folders_are_pooled_only_if_their_own_parts_agree(tmp_path):

@@ -142,7 +142,7 @@ def test_own_data_model_shift_and_optimiser_are_plain_values(quick, tmp_path):
 def test_results_of_own_parts_are_never_replaced(quick, tmp_path):
     settings = quick | {"study": "label", "methods": "erm", "sl": {}, "seeds": 0}
     run_study(settings, tmp_path, optimizer=lambda rate: optax.sgd(rate))
-    with pytest.raises(DpshiftError, match="differ in the optimizer given from Python"):
+    with pytest.raises(DpshiftError, match="differs in the optimizer given from Python"):
         run_study(settings, tmp_path, optimizer=lambda rate: optax.adam(rate))
 
 
@@ -167,7 +167,7 @@ def test_finished_results_survive_an_interrupted_or_a_different_study(quick, tmp
     before = (tmp_path / "results.csv").read_bytes()
     with pytest.raises(InterruptError):
         run_study(settings, tmp_path, on_progress=interrupt)
-    with pytest.raises(DpshiftError, match="differ in delta"):
+    with pytest.raises(DpshiftError, match="differs in delta"):
         run_study(settings | {"delta": 1e-6}, tmp_path)
     assert (tmp_path / "results.csv").read_bytes() == before
     record = json.loads((tmp_path / "config.json").read_text())

@@ -50,7 +50,7 @@ def test_persons_are_drawn_accounted_and_named(trainings, tmp_path):
 
     regrouped = dataclasses.replace(CLINIC, train=visits(rows_each=2))
     for settings, dataset in ((STUDY | {"protect": "row"}, CLINIC), (STUDY, regrouped)):
-        with pytest.raises(DpshiftError, match="differ in who is protected"):
+        with pytest.raises(DpshiftError, match="differs in who is protected"):
             run_study(settings, tmp_path, dataset=dataset)
 
 
@@ -86,7 +86,7 @@ def test_the_classifier_is_told_the_persons(monkeypatch):
 
     for module, name in ((adaptive_margin, "fit_linear"), (learners, "fit_linear")):
         monkeypatch.setattr(module, name, note)
-    monkeypatch.setattr(learners, "search_at", note)
+    monkeypatch.setattr(learners, "margin_search_at_mu", note)
     for settings in ({"study": "label", "methods": "adaptive_margin"}, {"study": "margin"}):
         with pytest.raises(FittedError, match=r"^60$"):
             run_study(settings, dataset=CLINIC)

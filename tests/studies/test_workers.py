@@ -114,7 +114,7 @@ def test_a_damaged_run_is_made_again_and_another_study_is_refused(one_by_one, tm
     first.write_bytes(first.read_bytes()[:-20])
     for name in (store.CONFIG, store.RESULTS):  # as workers leave it
         (tmp_path / name).unlink()
-    with pytest.raises(DpshiftError, match=r"differ in train\.precision"):
+    with pytest.raises(DpshiftError, match=r"differs in train\.precision"):
         run_study(STUDY | {"train.precision": "bfloat16"}, tmp_path)
     trainings.clear()
     pd.testing.assert_frame_equal(
@@ -207,7 +207,7 @@ def test_a_study_of_one_s_own_model_goes_on_only_with_that_model(tmp_path, train
     settings = STUDY | ONLY_SL | {"seeds": 0}
     with pytest.raises(KeyboardInterrupt):
         run_study(settings, tmp_path, model=model(nn.tanh), on_progress=interrupt, stack_size=1)
-    with pytest.raises(DpshiftError, match="differ in the model given from Python"):
+    with pytest.raises(DpshiftError, match="differs in the model given from Python"):
         run_study(settings, tmp_path, model=model(nn.relu))
     trainings.clear()
     assert run_study(settings, tmp_path, model=model(nn.tanh)).is_complete

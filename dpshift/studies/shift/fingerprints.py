@@ -18,6 +18,7 @@ import numpy as np
 
 from dpshift.data import lazy
 from dpshift.data.dataset import Split
+from dpshift.storage.identity import Tolerance, differences
 from dpshift.studies.base import CustomParts, PlannedStudy, Scenario
 from dpshift.studies.shift.plan import checked_model
 from dpshift.studies.shift.run import ShiftRun
@@ -27,6 +28,9 @@ from dpshift.training import network
 Fingerprint = dict[str, str | list[float]]
 _ROWS, _VIEWS, _LABELS, _FIRST_STEPS = 16, 64, 256, 3
 _GRADIENT = "gradient norms"
+_ROUNDING = Tolerance(of_largest=1e-4)
+# Rounding can put a ReLU on its other side, which a gradient shows.
+_OF_GRADIENTS = _ROUNDING._replace(of_each=1e-2)
 # Sizes of gradients and parameters. Adam's epsilon, weight decay and clipping each show at one.
 _SCALES = np.array([[1e-7, 1], [1e-2, 1e3], [1, 1], [1e3, 1]], np.float32)
 
@@ -47,28 +51,29 @@ def of(custom: CustomParts, planned: PlannedStudy) -> dict[str, Fingerprint]:
     return found
 
 
-def difference(one: dict[str, Any], other: dict[str, Any]) -> str:
-    """The first part in which two studies' records are not known to agree, if any."""
+def changed_parts(one: dict[str, Any], other: dict[str, Any]) -> list[str]:
+    """The parts, in words, in which two studies' records are not known to agree."""
     names = [record.get("own_parts") or {} for record in (one, other)]
     was, now = (record.get("probes", {}) for record in (one, other))
+    changed = []
     for part in names[0] | names[1]:
         if names[0].get(part) != names[1].get(part):
-            return f"the {part} given from Python"
-        if not was.get(part, {}).keys() & now.get(part, {}).keys():
-            return f"the {part} given from Python, or cannot be compared in it"
-    for part in filter(now.__contains__, was):
-        shared = was[part].keys() & now[part].keys()
-        if not all(_agree(name, was[part][name], now[part][name]) for name in shared):
-            return f"the {part} given from Python" if part in names[0] else "the features' weights"
-    return ""
+            changed.append(f"the {part} given from Python")
+        elif not was.get(part, {}).keys() & now.get(part, {}).keys():
+            changed.append(f"the {part} given from Python, or cannot be compared in it")
+    return changed + [
+        f"the {part} given from Python" if part in names[0] else "the features' weights"
+        for part in was
+        if part in now and not _agree(was[part], now[part])
+    ]
 
 
-def _agree(name: str, was: str | list[float], now: str | list[float]) -> bool:
-    if isinstance(was, str) or isinstance(now, str) or len(was) != len(now):
-        return was == now
-    # Rounding can put a ReLU on its other side, which a gradient shows.
-    rtol = 1e-2 if name == _GRADIENT else 0
-    return np.allclose(was, now, rtol, atol=1e-4 * np.abs(was).max(initial=0))
+def _agree(was: Fingerprint, now: Fingerprint) -> bool:
+    """Whether everything that both have measured is equal, up to rounding."""
+    return not any(
+        differences({name: was[name]}, now, _OF_GRADIENTS if name == _GRADIENT else _ROUNDING)
+        for name in was.keys() & now.keys()
+    )
 
 
 def _normal(seed: int, *shape: int) -> np.ndarray:
