@@ -16,11 +16,11 @@ import dpshift
 from dpshift import DpshiftError, Scenario, ShiftedSet, run_study
 from dpshift.cli import main
 from dpshift.report import exports
-from dpshift.report.figures import Plot
 from dpshift.studies import journal, plan, store
 from dpshift.studies.base import CustomParts
 from dpshift.studies.shift import fingerprints
 
+pytestmark = pytest.mark.usefixtures("nothing_drawn")
 HERE = Path(__file__).parent
 STUDY = {"study": "label", "methods": "erm", "seeds": (0, 1), "data.train_examples": 200}
 STUDY |= {"train.epochs": 8, "train.checkpoints": 0, "shift.draws": 1, "shift.severities": 5}
@@ -36,11 +36,6 @@ def put(folder, *names):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text("mine.csv\n")
     return contents(folder)
-
-
-@pytest.fixture(autouse=True)
-def nothing_drawn(monkeypatch):
-    monkeypatch.setattr(Plot, "saved", lambda *_, **__: b"")
 
 
 def interrupt(label, share):

@@ -22,7 +22,8 @@ def first_run(settings, **parts):
 
 def test_a_sweep_by_epsilon_replaces_the_sigmas_and_batch_sizes_compete_within_it(quick):
     sl = {"batch_size": (90, 180), "learning_rate": 0.5, "epsilons": "2,8"}
-    results = run_study(quick | {"study": "label", "methods": "sl", "sl": sl, "seeds": 0})
+    short = {"train.epochs": 3, "shift.draws": 1}
+    results = run_study(quick | {"study": "label", "methods": "sl", "sl": sl, "seeds": 0} | short)
     runs = results.table.query("metric == 'steps'")
     assert runs.noise_multiplier.nunique() == len(runs) == 4
     assert (runs.epsilon / runs.target_epsilon).between(0.99, 1).all()

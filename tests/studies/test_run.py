@@ -77,6 +77,7 @@ def test_a_run_does_not_depend_on_which_others_ran(quick):
 def test_the_adaptive_margin_classifier_is_a_method_of_each_shift_study(study, quick):
     settings = {"study": study, "methods": ("erm", "adaptive_margin"), "shift.severities": 5}
     settings |= {"seeds": 0, "sl": {}, "adaptive_margin.epsilons": (0.05, 50)}
+    settings |= {"shift.corruptions": "contrast"} if study == "covariate" else {}
     results = run_study(quick | settings)
     tests = results.table.query("split == 'test' and metric == 'accuracy'")
     tests = tests[tests.step.isna()]
@@ -155,6 +156,7 @@ def interrupt(label, share):
         raise InterruptError
 
 
+@pytest.mark.usefixtures("nothing_drawn")
 def test_an_interrupted_study_keeps_its_runs_and_says_it_is_partial(quick, tmp_path):
     with pytest.raises(InterruptError):
         run_study(quick | {"study": "label"}, tmp_path, on_progress=interrupt, stack_size=1)

@@ -2,6 +2,7 @@
 
 import json
 import time
+from pathlib import Path
 
 import flax.linen as nn
 import jax
@@ -16,6 +17,7 @@ from dpshift.cli import main
 from dpshift.studies import journal, plan, schedule, store
 from dpshift.studies.shift import covariate
 
+pytestmark = pytest.mark.usefixtures("nothing_drawn")
 SETTINGS = {
     "seeds": "0,1",
     "data.train_examples": 200,
@@ -38,7 +40,7 @@ def one_by_one():
 
 def command(out, *flags):
     settings = [f"--config.{name}={value}" for name, value in SETTINGS.items()]
-    return ["-m", "dpshift", "label", f"--out={out}", *settings, *flags]
+    return [Path(__file__).with_name("worker.py"), "label", f"--out={out}", *settings, *flags]
 
 
 def assert_same(table, expected):
@@ -51,8 +53,11 @@ def assert_finished(folder, expected):
     assert not (folder / journal.FOLDER).exists()
 
 
-def test_stacks_and_four_devices_equal_runs_one_by_one(one_by_one, processes, tmp_path):
+def test_stacks_and_four_devices_equal_runs_one_by_one(
+    one_by_one, processes, tmp_path, monkeypatch
+):
     assert_same(run_study(STUDY).table, one_by_one)
+    monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR", raising=False)  # the command keeps its own
     variables = {"JAX_NUM_CPU_DEVICES": "4", "DPSHIFT_CACHE": str(tmp_path / "cache")}
     processes.finish(processes.start(*command(tmp_path), **variables))
     assert list(tmp_path.glob("cache/compiled-v1/*/jit__steps-*"))
@@ -92,7 +97,7 @@ def test_under_slurm_a_lost_worker_loses_no_finished_run(
     assert other_share < kept < its_share | other_share
     assert f"{len(kept)} of 8" in dpshift.write_report(tmp_path).read_text(encoding="utf-8")
 
-    assert main.run(command(tmp_path)[2:]) == 0
+    assert main.run(command(tmp_path)[1:]) == 0
     assert f"of which {len(kept)} have finished" in capsys.readouterr().err
     assert len(trainings) == len(runs) - len(kept)
     assert_finished(tmp_path, one_by_one)

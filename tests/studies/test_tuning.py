@@ -49,6 +49,7 @@ def test_the_target_is_the_whole_search_s_and_no_trial_stops_early(trainings):
     assert dpshift.verdicts(results).search_epsilon.tolist() == [whole]
 
 
+@pytest.mark.usefixtures("nothing_drawn")
 def test_a_stored_search_opens_whole_and_shows_both_epsilons(tmp_path):
     folder = shutil.copytree(STORED, tmp_path / "old")
     results, stored = store.load(folder), pd.read_csv(folder / "results.csv")
