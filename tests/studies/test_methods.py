@@ -12,7 +12,7 @@ from dpshift.cli import main
 from dpshift.report import sections
 from dpshift.studies import plan, timing
 from dpshift.studies.results import selected
-from dpshift.studies.shift import methods
+from dpshift.studies.shift import methods, subpopulation
 from dpshift.training import loop
 
 
@@ -21,7 +21,7 @@ def first_run(settings, **parts):
 
 
 def test_a_sweep_by_epsilon_replaces_the_sigmas_and_batch_sizes_compete_within_it(quick):
-    sl = {"batch_size": (90, 180), "learning_rate": 0.5, "epsilons": "2,8"}
+    sl = {"batch_size": (18, 180), "learning_rate": 0.5, "epsilons": "2,8"}
     short = {"train.epochs": 3, "shift.draws": 1}
     results = run_study(quick | {"study": "label", "methods": "sl", "sl": sl, "seeds": 0} | short)
     runs = results.table.query("metric == 'steps'")
@@ -104,9 +104,9 @@ def test_weight_decay_shrinks_the_parameters(quick):
 
 def test_dp_is_sgd_lifts_the_worst_group_at_equal_epsilon_and_says_what_it_read():
     settings = {"study": "subpopulation", "methods": "sl,dp_is_sgd", "sl.epsilons": 8, "seeds": 0}
-    results = run_study(
-        settings | {"shift.severities": 5, "sl.batch_size": 100, "train.epochs": 15}
-    )
+    settings |= {"shift.severities": 5, "sl.batch_size": 100, "train.epochs": 15}
+    # The unshifted training set would double the calibration, and nothing here reads it.
+    results = run_study(settings, shift=lambda *given: subpopulation.scenarios(*given)[1:])
     rows = results.table.query("severity == 5 and metric == 'worst_group_accuracy'").set_index(
         "method"
     )

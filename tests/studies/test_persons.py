@@ -9,6 +9,7 @@ import dpshift
 from dpshift import Dataset, DpshiftError, Split, run_study
 from dpshift.cli import main
 from dpshift.report import sections
+from dpshift.studies import timing
 from dpshift.studies.margin import learners
 from dpshift.studies.plan import prepare
 from dpshift.studies.shift import adaptive_margin
@@ -38,9 +39,9 @@ def epsilon(rate, steps):
 
 def test_persons_are_drawn_accounted_and_named(trainings, tmp_path):
     results = run_study(STUDY, tmp_path, dataset=CLINIC)
-    (erm_job, erm), (job, run) = trainings
-    assert (erm_job.membership.owners, erm.plan.num_examples) == (None, 180)
-    assert job.membership.owners.tolist() == (np.arange(180) // 3).tolist()
+    (erm_problem, erm), (problem, run) = trainings
+    assert (erm_problem.membership.owners, erm.plan.num_examples) == (None, 180)
+    assert problem.membership.owners.tolist() == (np.arange(180) // 3).tolist()
     sl = results.table[results.table.method == "sl"]
     assert (run.plan.num_examples, set(sl.epsilon)) == (60, {epsilon(1.0, 5)})
     assert set(sl.unit) == {"all rows of one person"}
@@ -92,7 +93,8 @@ def test_the_classifier_is_told_the_persons(monkeypatch):
             run_study(settings, dataset=CLINIC)
 
 
-def test_the_unit_flag_names_the_person(tmp_path, capsys):
+def test_the_unit_flag_names_the_person(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(timing, "seconds", lambda *_: 1)
     lines = [f"p{row // 2},{row % 7},{row % 7 > 3}" for row in range(400)]
     (path := tmp_path / "visits.csv").write_text("\n".join(["patient,dose,ill", *lines]))
     flags = [f"--dataset={path}", "--label=ill", "--unit=patient", "--dry_run"]

@@ -49,8 +49,8 @@ def test_erm_can_run_for_less_long_and_corruptions_can_take_a_subset(quick, trai
 def test_stored_epsilon_is_that_of_the_plan_that_ran(quick, trainings):
     sl = {"batch_size": 45, "noise_multipliers": 3.0}
     table = run_study(quick | {"study": "label", "methods": "sl", "sl": sl}).table
-    job, run = trainings[0]
-    assert (len(job.data[0]), len(job.validation[0]), run.plan.steps) == (180, 20, 80)
+    problem, run = trainings[0]
+    assert (len(problem.data[0]), len(problem.validation[0]), run.plan.steps) == (180, 20, 80)
     mechanism = {"noise_multiplier": 3.0, "sampling_rate": 0.25, "steps": 80}
     assert set(table.epsilon) == {dpshift.epsilon(**mechanism, delta=1e-5)}
     tv = dpshift.total_variation(**mechanism, relation="replace-one")

@@ -39,9 +39,9 @@ def test_the_target_is_the_whole_search_s_and_no_trial_stops_early(trainings):
     assert whole == pytest.approx(gaussian_epsilon(math.sqrt(3 * 8) / sigma, 1e-5))
     assert 7.95 < whole <= 8
     assert set(sl.epsilon) == {gaussian_epsilon(math.sqrt(8) / sigma, 1e-5)}
-    private = [job for job, run in trainings if run.plan.noise_multiplier]
+    private = [problem for problem, run in trainings if run.plan.noise_multiplier]
     assert len(private) == 2 * 3
-    assert all(job.validation is None for job in private)
+    assert all(problem.validation is None for problem in private)
 
     chosen = results.selected.query("method == 'sl' and metric == 'noisy_score'")
     best = sl[sl.metric == "noisy_score"].groupby("seed").value.max()
