@@ -38,14 +38,16 @@ _OPTIONAL = (*_UNLESS_SET, PERSONS)
 class Journal:
     """Keeps one study's finished runs and checkpoints in `folder`, by each run's number."""
 
-    def __init__(self, folder: Path, record: dict[str, Any], runs: Sequence[PlannedRun]) -> None:
+    def __init__(
+        self, folder: Path | None, record: dict[str, Any], runs: Sequence[PlannedRun]
+    ) -> None:
         # Files are named by a digest of all the settings. A study that goes on under a release with
         # more settings, such as a new method's, must keep the name that it began with.
-        if holds_work(folder):
+        if folder and holds_work(folder):
             with contextlib.suppress(FileNotFoundError):  # another worker has just finished it
                 began = store.read_record(record_path(folder))
                 record = record if _differences(began, record) else began
-        self.folder, self._record, self._runs = folder, record, runs
+        self.folder, self._record, self._runs = folder or Path(), record, runs
         self._study = digest(record)
 
     def begin(self) -> None:

@@ -2,9 +2,9 @@
 
 Each metric takes a model's `outputs`, with one row for each example, and the labels `y`.
 
-Accuracy, balanced accuracy and AUC are computed here for speed, and tested against scikit-learn's.
-A study scores thousands of small test sets, on which its checks of the input take over twenty times
-as long as the metric.
+Accuracy, balanced accuracy and AUC are computed here for speed, and tested against scikit-learn. A
+study computes each thousands of times, and on 450 rows scikit-learn takes over twenty times as
+long.
 """
 
 import math
@@ -41,19 +41,14 @@ def balanced_accuracy(outputs: np.ndarray, y: np.ndarray) -> float:
     return float(np.mean(np.bincount(classes, outputs.argmax(axis=1) == y) / np.bincount(classes)))
 
 
-def aucs(scores: np.ndarray, y: np.ndarray) -> np.ndarray:
-    """The chance that a positive outranks a negative, for each row of scores.
-
-    Ties count as a half, and without both classes it is NaN.
-    """
-    positives = int(y.sum())
-    above = stats.rankdata(scores, axis=-1) @ y - positives * (positives + 1) / 2
-    return above / (positives * (len(y) - positives) or np.nan)
-
-
 def auc(outputs: np.ndarray, y: np.ndarray) -> float:
-    """The area under the ROC curve, for two classes."""
-    return float(aucs(outputs[:, 1] - outputs[:, 0], y))
+    """The chance that a positive outranks a negative; a tie counts as a half.
+
+    It is NaN unless both classes occur.
+    """
+    positives, ranks = int(y.sum()), stats.rankdata(outputs[:, 1] - outputs[:, 0])
+    above = ranks @ y - positives * (positives + 1) / 2
+    return float(above / (positives * (len(y) - positives) or np.nan))
 
 
 def calibration_error(outputs: np.ndarray, y: np.ndarray) -> float:

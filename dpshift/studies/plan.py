@@ -50,6 +50,7 @@ def prepare(
     With `is_dry` the folder is checked but not made. `run_study` describes the other arguments.
     """
     given = configs.flatten(settings)
+    # A model given as text is a setting. An argument wins over an object in the config.
     parts = {name: given.pop(name) for name in _PARTS if not isinstance(given.get(name, ""), str)}
     dataset = dataset or parts.get("dataset")
     parts = {name: getattr(custom, name, None) or parts.get(name) for name in _PARTS[1:]}

@@ -168,7 +168,7 @@ class _Recorder:
         self.study, self.rows, self.is_shared = study, found.rows, is_shared
         self._folder, self._stored = folder, found.results
         self._saves_partial, self._next_save = not (is_shared or found.is_complete), 0.0
-        self._journal = Journal(study.folder or Path(), study.record, study.runs)
+        self._journal = Journal(study.folder, study.record, study.runs)
         if folder:
             self._journal.begin()
 

@@ -107,10 +107,8 @@ def _step_seconds(run: ShiftRun, count: int, stack_size: int | None) -> float:
     problem = run.problem()
     width = min(stack_size or loop.default_width(problem, run.stacked, count), count)
     kernel = loop.build_kernel(problem, run.optimizer, run.stacked, width)
-    stack, data = (
-        put(None, 0, loop.start(problem, kernel, run.stacked), width),
-        loop.place_data(problem),
-    )
+    stack = put(None, 0, loop.start(problem, kernel, run.stacked), width)
+    data = loop.place_data(problem)
 
     def taking(steps: int) -> float:
         nonlocal stack

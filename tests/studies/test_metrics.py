@@ -2,7 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy import stats
-from sklearn.metrics import balanced_accuracy_score, roc_auc_score
+from sklearn.metrics import accuracy_score, balanced_accuracy_score, roc_auc_score
 
 from dpshift import Split
 from dpshift.studies import metrics
@@ -61,13 +61,14 @@ def test_scores_by_overlapping_groups_equal_scikit_learn_s():
     rng = np.random.default_rng(0)
     y, outputs = rng.random(300) < 0.2, rng.integers(5, size=(300, 2))
     groups = np.stack([rng.integers(0, 2, 300), rng.choice([-1, 2, 3], 300)], axis=1)
-    values = scores(["auc", "balanced_accuracy"], outputs, y, groups, "abcd")
+    values = scores(["auc", "balanced_accuracy", "accuracy"], outputs, y, groups, "abcd")
     members = [(groups == group).any(axis=1) for group in range(4)]
     aucs = [roc_auc_score(y[kept], (outputs @ [-1, 1])[kept]) for kept in members]
     assert [values["group_auc", name] for name in "abcd"] == pytest.approx(aucs)
     assert values["worst_group_auc", None] == pytest.approx(min(aucs))
     balanced = balanced_accuracy_score(y, outputs.argmax(axis=1))
     assert values["balanced_accuracy", None] == pytest.approx(balanced)
+    assert values["accuracy", None] == pytest.approx(accuracy_score(y, outputs.argmax(axis=1)))
 
 
 def test_poverty_metrics_of_the_published_predictions_equal_scipy_s(shared_data):

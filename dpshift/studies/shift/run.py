@@ -261,6 +261,7 @@ class ShiftRun:
             # Stopping watches the loss that the method lowers.
             validation = validation and methods.with_equal_groups(rng, dataset, validation)
         usual_loss = objective.squared_error if dataset.is_regression else objective.cross_entropy
+        options: dict[str, Any] = {"loss": self.custom.loss or usual_loss, **self.options}
         return Problem.of(
             self.model,
             (dataset.train.x, dataset.train.y),
@@ -270,7 +271,7 @@ class ShiftRun:
             patience=patience,
             precision=self.config.train.precision,
             devices=devices,
-            **{"loss": self.custom.loss or usual_loss} | self.options,
+            **options,
         )
 
 
