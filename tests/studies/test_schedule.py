@@ -60,7 +60,7 @@ def test_stacks_and_four_devices_equal_runs_one_by_one(
     monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR", raising=False)  # the command keeps its own
     variables = {"JAX_NUM_CPU_DEVICES": "4", "DPSHIFT_CACHE": str(tmp_path / "cache")}
     processes.finish(processes.start(*command(tmp_path), **variables))
-    assert list(tmp_path.glob("cache/compiled-v1/*/jit__steps-*"))
+    assert list(tmp_path.glob("cache/compiled-v1/*/jit_steps-*"))
     assert_finished(tmp_path, one_by_one)
     assert store.load(tmp_path).record["environment"]["hardware"]["devices"] == 4
 

@@ -1,4 +1,4 @@
-"""The `dpshift` command without the drawing of figures, which is half of a small study's time."""
+"""The `dpshift` command without the drawing of figures."""
 
 from dpshift.cli.main import main
 from dpshift.report.figures import Plot
