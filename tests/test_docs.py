@@ -159,5 +159,6 @@ def test_the_architecture_names_files_that_exist():
         "studies/shift/dimming.py",
         "studies/shift/smoothing.py",
     }
+    named.remove("dpshift/")
     assert len(named) > 20
     assert {path for path in named if not (ROOT / "dpshift" / path).exists()} == examples

@@ -18,8 +18,6 @@ FOLDER = "exports"
 _LATEX_LINES = 36  # to a page
 _INDEX = "files.txt"
 _OWN_FILE = re.compile(r"(\d+-[a-z]+-)?(table|figure)-\d\d+-[a-z0-9-]*\.(csv|md|tex|pdf|png)")
-# Documents include the exported files by name, so a name keeps its words when a caption's change.
-_WORDS_IN_NAMES = {"source paper": "appendix"}
 _LATEX = {char: f"\\{char}" for char in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
@@ -86,8 +84,6 @@ def _files(section: Section) -> Iterator[tuple[str, bytes]]:
 def _slug(caption: str) -> str:
     """The first words of a caption, as part of a file's name."""
     text = caption.lower().replace("'s", "").partition(": epsilon")[0]
-    for shown, kept in _WORDS_IN_NAMES.items():
-        text = text.replace(shown, kept)
     words = re.findall("[a-z0-9]+", text)
     return "-".join(words[:9])[:60]
 

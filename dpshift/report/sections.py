@@ -46,7 +46,7 @@ def describe(results: Results) -> Section:
     """Builds a study's section. Every study but the margin one is reported as a shift."""
     kind = margin if results.study == "margin" else shift
     warnings = _warnings(results) + kind.warnings(results)
-    return Section(kind.title(results), warnings, *kind.parts(results), results)
+    return Section(kind.title(results), warnings, **kind.parts(results)._asdict(), results=results)
 
 
 def _warnings(results: Results) -> list[str]:

@@ -158,5 +158,5 @@ def test_other_weights_under_the_same_name_get_no_stale_results(model, tmp_path)
     run_study(settings | {"train.epochs": 1}, tmp_path / "out")
     tensors = load_file(path := tmp_path / "model.safetensors")
     save_file(tensors | {"conv1.weight": -tensors["conv1.weight"]}, path)
-    with pytest.raises(DpshiftError, match="differ in the features' weights"):
+    with pytest.raises(DpshiftError, match="differs in the features' weights"):
         run_study(settings | {"train.epochs": 1}, tmp_path / "out")

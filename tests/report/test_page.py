@@ -118,9 +118,6 @@ def test_a_report_is_judged_anew_and_replaces_only_its_own_exports(folders, tmp_
         "table-02-verdicts-by-balanced-accuracy.csv"
     ]
     assert "mine.csv" in names
-    # A document that includes these files must still find them, whatever the captions say.
-    assert "table-05-beside-the-appendix-table-10-sl-sigma-0-5.tex" in names
-    assert any(name.endswith("the-generalisation-gap-appendix-figure-3.pdf") for name in names)
     assert main.run([*command, "--verdict_metric=auc"]) == 2
     assert "choose from accuracy, balanced_accuracy" in capsys.readouterr().err
 

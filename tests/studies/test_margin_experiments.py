@@ -149,7 +149,7 @@ def test_a_folder_from_before_the_experiments_opens_and_can_be_run_into(tmp_path
     assert "experiment" not in json.loads((tmp_path / store.CONFIG).read_text())["config"]["margin"]
     assert summary(store.load(tmp_path)).Test.iloc[0] == "0.812"
     prepare({"study": "margin"}, tmp_path)
-    with pytest.raises(dpshift.DpshiftError, match=r"differ in margin\.experiment"):
+    with pytest.raises(dpshift.DpshiftError, match=r"differs in margin\.experiment"):
         prepare({"study": "margin", "margin.experiment": "outliers"}, tmp_path)
 
 

@@ -41,7 +41,7 @@ def results(folder, devices, seed):
     stacked = dpshift.train_stacked(
         runs, linear, (X, Y), optimizer=optax.sgd, stack_size=2, **options
     )
-    hosted = dpshift.train(key, cnn, (streamed, Y), plan=PLAN, optimizer=sgd, **options)
+    from_disk = dpshift.train(key, cnn, (streamed, Y), plan=PLAN, optimizer=sgd, **options)
     step = dpshift.PrivateStep(loss, sgd, PLAN, chunk_size=4, devices=devices)
     state = step.init({"kernel": jnp.full((36, 3), seed / 10), "bias": jnp.zeros(3)})
     data = step.place(X)
@@ -49,7 +49,7 @@ def results(folder, devices, seed):
         state, info = step(key, state, data)
     found = {
         "stacked": [(trained.variables, trained.history) for trained in stacked],
-        "hosted": (hosted.variables, hosted.history),
+        "from_disk": (from_disk.variables, from_disk.history),
         "step": jax.tree.map(np.asarray, (state.params, info)),
     }
     return {name: ravel_pytree(tree)[0] for name, tree in found.items()}
