@@ -15,6 +15,7 @@ _MODULES = (
     "poverty",
     "mimic",
     "uci",
+    "census",
 )
 DATASETS: dict[str, Benchmark] = {
     name: benchmark
