@@ -16,6 +16,7 @@ _MODULES = (
     "mimic",
     "uci",
     "census",
+    "imdb_edited",
 )
 DATASETS: dict[str, Benchmark] = {
     name: benchmark

@@ -47,7 +47,8 @@ def locate(folder: Path | None, subfolders: Sequence[str], name: str, *spellings
         return path
     nearby = (matches([folder / ".."]), matches([folder], "*/"), matches([folder], "*/*/"))
     if path := first_file(itertools.chain(*nearby)):
-        fix = f"if it is {path.resolve()}, set data_dir to {path.resolve().parent}"
+        above = name.count("/") if path.match(name) else 0  # the name may include its folder
+        fix = f"if it is {path.resolve()}, set data_dir to {path.resolve().parents[above]}"
     raise DpshiftError(f"{folder} has no {name}; {fix}")
 
 
