@@ -63,13 +63,14 @@ def from_joined(
     label, domain, unit, split = map(
         fold, (options.label, options.domain, options.unit, options.split)
     )
-    text, categorical, drop = (
+    text, categorical, numeric, drop = (
         [fold(column) for column in listed]
-        for listed in (options.text, options.categorical, options.drop)
+        for listed in (options.text, options.categorical, options.numeric, options.drop)
     )
     groupings = [_crossed(joined, entry) for entry in options.groups]
     by_file = domain == FILE and FILE not in joined.names
-    named = [unit, split, options.images, "" if by_file else domain, *text, *categorical, *drop]
+    named = [unit, split, options.images, "" if by_file else domain, *drop]
+    named += [*text, *categorical, *numeric]
     joined.require([label, *filter(None, named), *(c for columns in groupings for c in columns)])
 
     if domain and any(domain in columns for columns in groupings):
@@ -110,7 +111,13 @@ def from_joined(
             return images.cached_images(source, paths, options.image_size)
         names = [name for name in joined.names if name not in not_inputs]
         return preprocessing.encode(
-            joined, names, train, text=text, categorical=categorical, vocabulary=options.vocabulary
+            joined,
+            names,
+            train,
+            text=text,
+            categorical=categorical,
+            numeric=numeric,
+            vocabulary=options.vocabulary,
         )
 
     return assembly.assemble(name, source, info, options, encode)

@@ -38,6 +38,7 @@ class DataOptions:
     drop: tuple[str, ...] = TEXTS
     text: tuple[str, ...] = TEXTS
     categorical: tuple[str, ...] = TEXTS
+    numeric: tuple[str, ...] = TEXTS
     vocabulary: int = 10_000
     columns: tuple[str, ...] = TEXTS
     delimiter: str = ""
@@ -78,6 +79,6 @@ class DataOptions:
 ALWAYS = ("seed", "validation_fraction")
 DIVISION = ("test_fraction", "classes", "train_domains", "test_domains")
 COLUMN_ROLES = ("label", "task", "groups", "min_group_rows", "domain", "unit", "split")
-INPUT_COLUMNS = ("exclude", "drop", "text", "categorical", "vocabulary")
+INPUT_COLUMNS = ("exclude", "drop", "text", "categorical", "numeric", "vocabulary")
 TABLE = (*DIVISION, *COLUMN_ROLES, *INPUT_COLUMNS)
 LAYOUT = ("columns", "delimiter", "decimal", "dates", "quoting", "encoding")

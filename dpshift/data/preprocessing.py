@@ -6,8 +6,9 @@ release must not do that, and has its own encoder in `release.tables`.
 
 import functools
 import hashlib
+import unicodedata
 import warnings
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 from scipy import sparse
@@ -22,6 +23,12 @@ from dpshift.data.readers.tables import JoinedTables
 _NUMERIC_SHARE = 0.9
 _FARTHEST_DEVIATIONS = 5
 _LEAST_ROWS, _MOST_CATEGORIES = 5, 1000
+# Whole numbers with this few values may be codes. A table of many such columns holds counts or
+# pixels, and must not grow a hundredfold.
+_MOST_CODES, _MOST_CODE_INPUTS = 100, 1000
+# At half height, a code's indicator takes a quarter as much of DP-SGD's squared clip norm, and lets
+# in a quarter of the noise's variance. Where the number was a quantity, that loss is then slight.
+_CODE_HEIGHT = 0.5
 _TEXT_WORDS, _SAMPLE = 4, 1000
 _DENSE_VALUES, _KEPT_VALUES = 2**24, 2**28
 
@@ -33,6 +40,7 @@ def encode(
     *,
     text: Collection[str],
     categorical: Collection[str],
+    numeric: Collection[str],
     vocabulary: int,
 ) -> tuple[Inputs, str]:
     """Encodes every row, with statistics from the training rows alone.
@@ -43,6 +51,7 @@ def encode(
       train: the numbers of the training rows.
       text: columns to read as words, whatever they look like.
       categorical: columns to read as categories, likewise.
+      numeric: columns to read as quantities, and not also as codes, unless they are named above.
       vocabulary: the most words to keep for one column.
 
     Returns:
@@ -50,15 +59,25 @@ def encode(
     """
     declared, width = {*text, *categorical}, 0
     undeclared = [name for name in names if name not in declared]
-    text = {*text, *(name for name in undeclared if _is_prose(joined.cells(name)[train]))}
+    guessed = [name for name in undeclared if name not in numeric]
+    text = {*text, *(name for name in guessed if _is_prose(joined.cells(name)[train]))}
     numbers = joined.numbers([name for name in undeclared if name not in text])
+    quantities = {
+        name: values
+        for name, values in numbers.items()
+        if name in numeric or _is_numeric(joined.cells(name)[train], values[train])
+    }
+    codes = _codes({name: v for name, v in quantities.items() if name not in numeric}, train)
     blocks: list[sparse.csr_matrix] = []
     kinds: dict[str, list[str]] = {}
     for name in names:
         if name in text:
             kind, block = "Words, by tf-idf", _words(joined.cells(name), train, vocabulary)
-        elif name in numbers and _is_numeric(joined.cells(name)[train], numbers[name][train]):
+        elif name in quantities:
             kind, block = "Standardised numbers", _numbers(joined, name, numbers[name], train)
+            if name in codes:
+                kind = "Whole numbers, both standardised and as categories"
+                block = sparse.hstack([block, codes[name]], format="csr")
         else:
             kind, block = "Categories", _one_hot(joined.categories(name, _category).codes, train)
         if name not in text:
@@ -135,6 +154,11 @@ def _numbers(
 ) -> sparse.csr_matrix:
     """Encodes a standard score, and a category for each cell that is missing or a word."""
     is_number, seen = ~np.isnan(numbers), numbers[train][~np.isnan(numbers[train])]
+    if not len(seen):
+        raise DpshiftError(
+            f"{joined.place(int(train[0]), name)}, and no training row has a number there; take "
+            "the column out of data.numeric"
+        )
     if len(numbers) > 50 and (np.diff(numbers) > 0).all():
         warnings.warn(
             f"{joined.tables[0].path}: column {name!r} rises with every row, like an id, and may "
@@ -159,6 +183,26 @@ def _numbers(
     return sparse.hstack([block, words], format="csr")
 
 
+def _codes(columns: Mapping[str, np.ndarray], train: np.ndarray) -> dict[str, sparse.csr_matrix]:
+    """Gives an indicator for each common value of the columns that may hold integer codes.
+
+    Nothing in a file tells a code from a count, so a model gets these beside the standard score.
+    If they would be too many, the columns with the fewest values come first.
+    """
+    found = {name: np.unique(c[train][~np.isnan(c[train])]) for name, c in columns.items()}
+    blocks, width = {}, 0
+    for name, values in sorted(found.items(), key=lambda item: len(item[1])):
+        # A standard score already tells two values apart.
+        if 2 < len(values) <= _MOST_CODES and (values % 1 == 0).all():
+            is_known = np.isin(columns[name], values)
+            block = _one_hot(np.where(is_known, np.searchsorted(values, columns[name]), -1), train)
+            if (width := width + block.shape[1]) > _MOST_CODE_INPUTS:
+                break
+            if block.shape[1]:
+                blocks[name] = _CODE_HEIGHT * block
+    return blocks
+
+
 def _category(cell: str) -> str:
     return "" if (key := likeness(cell)) in MISSING else key
 
@@ -176,6 +220,8 @@ def _one_hot(codes: np.ndarray, train: np.ndarray) -> sparse.csr_matrix:
 def _words(texts: np.ndarray, train: np.ndarray, vocabulary: int) -> sparse.csr_matrix:
     from sklearn.feature_extraction.text import TfidfVectorizer  # slow to import
 
+    # An accent that is stored apart from its letter would cut the word in two.
+    texts = np.array([unicodedata.normalize("NFC", text) for text in texts], object)
     words = TfidfVectorizer(max_features=vocabulary, dtype=np.float32)
     try:
         words.fit(texts[train])

@@ -78,12 +78,83 @@ def test_a_table_reads_alike_however_it_was_saved(tmp_path, table, save):
 
 def test_inputs_depend_on_no_held_out_row_and_leave_out_the_label_and_domain(tmp_path, table):
     data = load(tmp_path, table)
-    assert data.train.x.shape[1] == len(["dose", "f", "m", "weight", "no weight"])
+    plain = load(tmp_path, table, numeric="weight")
+    assert plain.train.x.shape[1] == len(["dose", "f", "m", "weight", "no weight"])
     abroad = table.site != "north"
     other = load(
         tmp_path, table.assign(dose=table.dose + 100 * abroad, sex=table.sex.mask(abroad, "x"))
     )
     np.testing.assert_array_equal(other.train.x, data.train.x)
+
+
+def test_integer_codes_can_be_learnt_in_any_order(tmp_path, table):
+    ward = np.array([10, 20, 30, 40])[table.index % 4]
+    table = table.assign(ward=ward, sick=np.isin(ward, [10, 30]))
+
+    def accuracy(**options):
+        data = load(tmp_path, table, **options)
+        x, test = (np.c_[split.x, np.ones(len(split))] for split in (data.train, data.test))
+        return np.mean(
+            (test @ np.linalg.lstsq(x, data.train.y, rcond=None)[0] > 0.5) == data.test.y
+        )
+
+    assert accuracy() == 1
+    assert accuracy(numeric="ward") < 0.8
+
+
+@pytest.mark.parametrize(
+    ("values", "inputs"),
+    [
+        ([1, 2, 3], 1 + 3),
+        (["1", "2.0", "02", "3"], 1 + 3),
+        ([1, 2, 3] * 5 + [None], 1 + 1 + 3),
+        ([1, 2], 1),
+        ([1, 2, 2.5], 1),
+        (range(100), 1 + 100),
+        (range(101), 1),
+    ],
+)
+def test_only_a_few_whole_numbers_are_also_categories(values, inputs):
+    table = pd.DataFrame({"code": list(values) * 20}).assign(y=lambda t: t.index % 2)
+    splits = np.where(table.index < len(values) * 10, "train", "test")
+    data = load_dataset(table.assign(split=splits), label="y", split="split", validation_fraction=0)
+    assert data.train.x.shape[1] == inputs
+    assert ("both standardised and as categories: code" in data.about) == (inputs > 1)
+
+
+def test_a_code_that_training_lacks_keeps_its_score_and_changes_no_other_row(tmp_path, table):
+    table = table[["sick", "site"]].assign(code=table.index % 3 * 2)
+    data = load(tmp_path, table, groups=())
+    other = load(
+        tmp_path, table.assign(code=table.code.mask(table.site != "north", 3.5)), groups=()
+    )
+    np.testing.assert_array_equal(other.train.x, data.train.x)
+    abroad = other.shifted[0].load().x
+    assert (abroad[:, 0] > 0).all()
+    assert not abroad[:, 1:].any()
+
+
+def test_a_wide_table_of_counts_gains_a_bounded_number_of_inputs():
+    columns = {f"pixel{i}": np.arange(400) % 40 for i in range(30)} | {"ward": np.arange(400) % 3}
+    table = pd.DataFrame(columns).assign(y=np.arange(400) % 2)
+    data = load_dataset(table, label="y", test_fraction=0.01, validation_fraction=0)
+    assert data.train.x.shape[1] == 31 + 3 + 24 * 40
+
+
+def test_a_numeric_column_may_have_many_words_but_needs_a_number(tmp_path, table):
+    table = table.assign(dose=table.dose.astype(object).mask(table.index % 3 == 0, "none given"))
+    assert "numbers: dose" not in load(tmp_path, table).about
+    assert "numbers: dose" in load(tmp_path, table, numeric="dose").about
+    with pytest.raises(DpshiftError, match=r"column 'sex', and no training row has a number"):
+        load(tmp_path, table, numeric="sex")
+
+
+def test_a_word_is_the_same_however_its_accents_are_stored(tmp_path, table):
+    one, two = (
+        load(tmp_path, table.assign(note=np.where(table.index % 2, word, "clichés")), text="note")
+        for word in ("clichés", "cliche\u0301s")
+    )
+    assert one.fingerprint() == two.fingerprint()
 
 
 def test_a_person_stays_in_one_split_across_domains(tmp_path, table):

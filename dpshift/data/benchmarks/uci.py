@@ -43,6 +43,7 @@ OPTIONS: dict[str, dict[str, Any]] = {
             "self-employed: Self-emp-inc|Self-emp-not-inc",
         ),
         "drop": ("fnlwgt",),  # the survey's sampling weight
+        "numeric": ("age", "education-num", "capital-gain", "capital-loss", "hours-per-week"),
     },
     "diabetes130": {
         "label": "readmitted",
@@ -61,6 +62,10 @@ OPTIONS: dict[str, dict[str, Any]] = {
             "diag_1",
             "diag_2",
             "diag_3",
+        ),
+        "numeric": (
+            *("time_in_hospital", "num_lab_procedures", "num_procedures", "num_medications"),
+            *("number_outpatient", "number_emergency", "number_inpatient", "number_diagnoses"),
         ),
     },
     "sentiment": {
