@@ -2,7 +2,7 @@
 
 dpshift covariate --config configs/census_states.py --data_dir DIR --out runs/census_states
 
-A few minutes on a CPU. `--dataset census` alone tests on Texas only.
+About 8,000 training rows, which a CPU can do. `--dataset census` alone tests on Texas only.
 """
 
 from ml_collections import ConfigDict

@@ -2,7 +2,7 @@
 
 dpshift covariate --config configs/census_years.py --data_dir DIR --out runs/census_years
 
-A few minutes on a CPU.
+About 22,000 training rows, which a CPU can do.
 """
 
 from ml_collections import ConfigDict

@@ -2,7 +2,7 @@
 
 dpshift covariate --config configs/imdb_edited.py --data_dir DIR --out runs/imdb_edited
 
-A few minutes on a CPU.
+About 1,300 training rows of 10,000 words, which a CPU can do.
 """
 
 from ml_collections import ConfigDict
