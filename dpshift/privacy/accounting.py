@@ -6,12 +6,13 @@ and from the privacy-loss distribution (PLD), which is tightest where it is affo
 the privacy of the Gaussian mechanism with sensitivity 1 and standard deviation 1 / mu.
 """
 
+import collections
 import contextlib
 import functools
 import logging
 import math
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple, Self
 
 import dp_accounting
 import numpy as np
@@ -57,6 +58,36 @@ class EpsilonBound(NamedTuple):
 
     epsilon: float
     accountant: str
+
+
+class GaussianSteps(NamedTuple):
+    """A DP-SGD run as the accountant sees it: noise multiplier, sampling rate and steps.
+
+    `count_sigma` is the noise on the group counts that come before the steps, if there are any.
+    """
+
+    sigma: float
+    rate: float
+    steps: int
+    count_sigma: float | None = None
+
+    @classmethod
+    def of(cls, sigma: float, rate: float, steps: int, count_share: float = 0.0) -> Self:
+        """A run whose counts cost about `count_share` of what its steps do, in mu squared."""
+        if not count_share:
+            return cls(sigma, rate, steps)
+        return cls(sigma, rate, steps, min(sigma / (rate * math.sqrt(steps * count_share)), 1e12))
+
+    @property
+    def parts(self) -> list[tuple[float, float, int]]:
+        """The sigma, rate and steps of each mechanism in the run. Counts are one full batch."""
+        counts = [] if self.count_sigma is None else [(self.count_sigma, 1.0, 1)]
+        return [(self.sigma, self.rate, self.steps), *counts]
+
+    @property
+    def divergences(self) -> np.ndarray:
+        """An upper bound on the run's Renyi divergence at each of `ORDERS`."""
+        return np.sum([renyi_divergences(*part) for part in self.parts], axis=0)
 
 
 def check_mechanism(noise_multiplier: float, rate: float, steps: int) -> tuple[float, float, int]:
@@ -114,6 +145,39 @@ def _least_bound(sigma: float, rate: float, steps: int, delta: float) -> Epsilon
     return min(bound, EpsilonBound(float(distribution.get_epsilon_for_delta(delta)), "PLD"))
 
 
+def composition_bound(runs: Mapping[GaussianSteps, int], delta: float) -> EpsilonBound:
+    """Bounds the epsilon of releasing all `runs`, which maps each run to its number of repeats."""
+    totals: collections.Counter[tuple[float, float]] = collections.Counter()
+    for run, times in runs.items():
+        for sigma, rate, steps in run.parts:
+            totals[sigma, rate] += steps * times
+    parts = tuple(check_mechanism(*kind, count) for kind, count in totals.items())
+    parts = tuple(part for part in parts if part[2]) or parts[:1]
+    return epsilon_bound(*parts[0], delta) if len(parts) == 1 else _bound_of_several(parts, delta)
+
+
+@functools.lru_cache(maxsize=1024)
+def _bound_of_several(parts: tuple[tuple[float, float, int], ...], delta: float) -> EpsilonBound:
+    if any(sigma < 1e-100 for sigma, _, _ in parts):
+        return EpsilonBound(math.inf, "none")
+    mu = math.hypot(*(math.sqrt(steps) / sigma for sigma, _, steps in parts))
+    full_batch = EpsilonBound(gaussian_epsilon(mu, delta), "Gaussian DP")
+    if all(rate == 1 for _, rate, _ in parts):
+        return full_batch
+    bound = min(full_batch, from_divergences(sum(renyi_divergences(*p) for p in parts), delta))
+    if not suits_pld(bound.epsilon, sum(steps for _, _, steps in parts), delta):
+        return bound
+    distribution = pld.of_several(parts)
+    if distribution is None:
+        return bound
+    return min(bound, EpsilonBound(float(distribution.get_epsilon_for_delta(delta)), "PLD"))
+
+
+def from_divergences(divergences: np.ndarray | int, delta: float) -> EpsilonBound:
+    """Converts a Renyi divergence at each of `ORDERS` to an epsilon."""
+    return EpsilonBound(float(rdp.compute_epsilon(ORDERS, divergences, delta)[0]), "RDP")
+
+
 def suits_pld(quick_epsilon: float, steps: int, delta: float) -> bool:
     """Whether float64 resolves a PLD at this `delta`, where the RDP or GDP epsilon is as given."""
     is_resolved = delta >= max(1e-12, 100 * steps * pld.ROUND_OFF)
@@ -131,10 +195,10 @@ def _quick_bound(sigma: float, rate: float, steps: int, delta: float) -> Epsilon
     full_batch = EpsilonBound(gaussian_epsilon(math.sqrt(steps) / sigma, delta), "Gaussian DP")
     if rate == 1:
         return full_batch
-    value, _ = rdp.compute_epsilon(ORDERS, renyi_divergences(sigma, rate, steps), delta)
-    return min(full_batch, EpsilonBound(float(value), "RDP"))
+    return min(full_batch, from_divergences(renyi_divergences(sigma, rate, steps), delta))
 
 
+@functools.lru_cache(maxsize=1024)
 def renyi_divergences(sigma: float, rate: float, steps: int) -> np.ndarray:
     """Returns an upper bound on DP-SGD's Renyi divergence at each of `ORDERS`."""
     step = dp_accounting.PoissonSampledDpEvent(rate, dp_accounting.GaussianDpEvent(sigma))
@@ -182,32 +246,45 @@ def calibrate_noise(*, epsilon: float, delta: float, sampling_rate: float, steps
       >>> 0.099 < dpshift.epsilon(noise_multiplier=sigma, **run) <= 0.1
       True
     """
+    return least_noise(epsilon, delta, sampling_rate, steps)
+
+
+def least_noise(
+    epsilon: float, delta: float, rate: float, steps: int, count_share: float = 0.0
+) -> float:
+    """As `calibrate_noise`, for a run that may also pay for counts; see `GaussianSteps.of`."""
     target = checks.number("epsilon", epsilon, above=0)
     delta = checks.number("delta", delta, above=0, below=1)
-    rate = checks.number("sampling_rate", sampling_rate, above=0, at_most=1)
+    rate = checks.number("sampling_rate", rate, above=0, at_most=1)
     steps = checks.integer("steps", steps, at_least=1, at_most=10**12)
 
-    def excess(bound: Callable[..., EpsilonBound]) -> Callable[[float], float]:
-        return lambda log_sigma: math.log(
-            max(bound(math.exp(log_sigma), rate, steps, delta).epsilon / target, 1e-9)
-        )
+    def epsilon_at(log_sigma: float) -> float:
+        run = GaussianSteps.of(math.exp(log_sigma), rate, steps, count_share)
+        return composition_bound({run: 1}, delta).epsilon
 
-    quick, exact = excess(_quick_bound), excess(_least_bound)
+    def excess(of: Callable[[float], float]) -> Callable[[float], float]:
+        return lambda log_sigma: math.log(max(of(log_sigma) / target, 1e-9))
+
+    quick = excess(lambda log_sigma: _quick_bound(math.exp(log_sigma), rate, steps, delta).epsilon)
+    exact = excess(epsilon_at)
     lowest, highest = map(math.log, _SIGMA_RANGE)
-    if quick(lowest) <= 0:
+    if quick(lowest) <= 0 and exact(lowest) <= 0:
         return _SIGMA_RANGE[0]
     if quick(highest) > 0:
         raise DpshiftError(
             f"no noise multiplier up to {_SIGMA_RANGE[1]:g} reaches epsilon {target:g}; "
             "raise epsilon or delta, or take fewer steps"
         )
-    # The quick bound is never the lower one, so its root starts the search from above.
-    high = optimize.brentq(quick, lowest, highest, xtol=1e-2) + 2e-2
-    stride = 0.15
+    # The quick bound is never the lower one, so its root starts the search from above. It leaves
+    # out the counts, which may take more noise.
+    high = lowest if quick(lowest) <= 0 else optimize.brentq(quick, lowest, highest, xtol=1e-2)
+    high, stride = high + 2e-2, 0.15
+    while count_share and exact(high) > 0:
+        high += stride
     while exact(high - stride) <= 0:
         high, stride = high - stride, 2 * stride
     log_sigma = optimize.brentq(exact, high - stride, high, xtol=4e-4)
-    while _least_bound(math.exp(log_sigma), rate, steps, delta).epsilon > target:
+    while epsilon_at(log_sigma) > target:
         log_sigma += 4e-4
     return math.exp(log_sigma)
 
@@ -276,3 +353,18 @@ def total_variation(
     if distribution is None:
         return min(full_batch, coupled)
     return min(full_batch, coupled, float(distribution.get_delta_for_epsilon(0.0)))
+
+
+def run_total_variation(run: GaussianSteps, relation: str) -> float:
+    """As `total_variation`, for a run that may also pay for counts."""
+    each = [
+        total_variation(noise_multiplier=sigma, sampling_rate=rate, steps=steps, relation=relation)
+        for sigma, rate, steps in run.parts
+    ]
+    if len(each) == 1:
+        return each[0]
+    coupled = 1 - math.prod(1 - part for part in each)
+    distribution = pld.of_several(run.parts, relation)
+    if distribution is None:
+        return coupled
+    return min(coupled, float(distribution.get_delta_for_epsilon(0.0)))

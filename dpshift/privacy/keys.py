@@ -112,6 +112,11 @@ def of_step(key: jax.Array, stream: Any, step: Any) -> tuple[jax.Array, jax.Arra
     return _secret(batch), jax.random.wrap_key_data(loss[:2], impl=_THREEFRY), _secret(noise)
 
 
+def of_counts(key: jax.Array, stream: Any) -> jax.Array:
+    """Returns the key of a run's noisy counts: the noise key of a step that no plan reaches."""
+    return of_step(key, stream, np.uint32(2**32 - 1))[2]
+
+
 def is_tracing() -> bool:
     """Whether the caller is being traced for compilation, as under `jax.jit`."""
     return isinstance(jax.lax.add(0, 0), jax.core.Tracer)

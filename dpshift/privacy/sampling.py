@@ -212,6 +212,12 @@ class Rates(NamedTuple):
             words = [count * 2**_WORD // max(words) for count in words]
         return cls(np.array([count - 1 for count in words], np.uint32), counts)
 
+    def thinned(self, factors: jax.Array) -> "Rates":
+        """From one rate to one for each group: that rate times its factor, and never more."""
+        top = jnp.asarray(self.thresholds)
+        lower = jnp.minimum((top.astype(jnp.float32) * factors).astype(jnp.uint32), top)
+        return self._replace(thresholds=jnp.where(factors < 1, lower, top))
+
 
 class Members(NamedTuple):
     """An index of each person's rows, so that a draw need not look at anyone else's.

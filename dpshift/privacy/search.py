@@ -11,17 +11,16 @@ import collections
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
 import numpy as np
-from dp_accounting import rdp
 from scipy import optimize
 
 from dpshift import checks
 from dpshift.checks import DpshiftError
-from dpshift.privacy import accounting, pld
-from dpshift.privacy.accounting import EpsilonBound
+from dpshift.privacy import accounting
+from dpshift.privacy.accounting import EpsilonBound, GaussianSteps, composition_bound
 from dpshift.privacy.guarantee import Guarantee
 from dpshift.privacy.plan import Plan
 
@@ -29,35 +28,6 @@ COMPOSITION, RANDOM_STOPPING = "composition", "random stopping"
 _FEWEST_EXPECTED_TRIALS = 10
 _PRECISION = 2e-3  # of a calibrated noise scale
 _Model = TypeVar("_Model")
-
-
-class GaussianSteps(NamedTuple):
-    """A DP-SGD run as the accountant sees it: noise multiplier, sampling rate and steps."""
-
-    sigma: float
-    rate: float
-    steps: int
-
-
-def composition_bound(runs: Mapping[GaussianSteps, int], delta: float) -> EpsilonBound:
-    """Bounds the epsilon of releasing all `runs`, which maps each run to its number of repeats."""
-    totals: collections.Counter[tuple[float, float]] = collections.Counter()
-    for run, times in runs.items():
-        totals[run.sigma, run.rate] += run.steps * times
-    parts = [GaussianSteps(*kind, count) for kind, count in totals.items()]
-    if len(parts) == 1:
-        return accounting.epsilon_bound(*parts[0], delta)
-    if any(part.sigma == 0 for part in parts):
-        return EpsilonBound(math.inf, "none")
-    mu = math.hypot(*(math.sqrt(part.steps) / part.sigma for part in parts))
-    full_batch = EpsilonBound(accounting.gaussian_epsilon(mu, delta), "Gaussian DP")
-    bound = min(full_batch, _from_divergences(sum(map(_divergences, parts)), delta))
-    if not accounting.suits_pld(bound.epsilon, sum(totals.values()), delta):
-        return bound
-    distribution = pld.of_several(parts)
-    if distribution is None:
-        return bound
-    return min(bound, EpsilonBound(float(distribution.get_epsilon_for_delta(delta)), "PLD"))
 
 
 def expected_trials(candidates: int) -> int:
@@ -78,20 +48,11 @@ def random_stopping_bound(candidates: Sequence[GaussianSteps], delta: float) -> 
     if any(run.sigma == 0 for run in candidates):
         return EpsilonBound(math.inf, "none")
     orders, log_mean = accounting.ORDERS, math.log(expected_trials(len(candidates)))
-    one = np.max([_divergences(run) for run in set(candidates)], axis=0)
+    one = np.max([run.divergences for run in set(candidates)], axis=0)
     choosing = 2 * np.min((1 - 1 / orders) * one + log_mean / orders)
     best = one + choosing + log_mean / (orders - 1)
     # A divergence is at most that of any higher order.
-    return _from_divergences(np.minimum.accumulate(best[::-1])[::-1], delta)
-
-
-@functools.lru_cache(maxsize=1024)
-def _divergences(run: GaussianSteps) -> np.ndarray:
-    return accounting.renyi_divergences(*run)
-
-
-def _from_divergences(divergences: np.ndarray | int, delta: float) -> EpsilonBound:
-    return EpsilonBound(float(rdp.compute_epsilon(accounting.ORDERS, divergences, delta)[0]), "RDP")
+    return accounting.from_divergences(np.minimum.accumulate(best[::-1])[::-1], delta)
 
 
 def best_trial(scores: Sequence[float | None]) -> int:
@@ -150,7 +111,10 @@ class Search:
         """Returns a search among `plans`, with the least noise at which it meets `epsilon`."""
         target, search = checks.number("epsilon", epsilon, above=0), cls(tuple(plans))
         delta, count = search.plans[0].delta, len(search.plans)
-        sigmas = [_sigma(target, delta, p.sampling_rate, count * p.steps) for p in search.plans]
+        sigmas = [
+            _sigma(target, delta, p.sampling_rate, count * p.steps, p.paid_share)
+            for p in search.plans
+        ]
 
         def scaled(log_scale: float) -> "Search":
             pairs = zip(search.plans, np.exp(log_scale) * np.array(sigmas), strict=True)
@@ -167,9 +131,7 @@ class Search:
 
     @property
     def _steps(self) -> tuple[GaussianSteps, ...]:
-        return tuple(
-            GaussianSteps(p.noise_multiplier, p.sampling_rate, p.steps) for p in self.plans
-        )
+        return tuple(plan.mechanism for plan in self.plans)
 
     @functools.cached_property
     def _bound(self) -> tuple[EpsilonBound, str]:
@@ -251,9 +213,7 @@ class Search:
         return best, state
 
 
-@functools.lru_cache(maxsize=256)
-def _sigma(epsilon: float, delta: float, rate: float, steps: int) -> float:
-    return accounting.calibrate_noise(epsilon=epsilon, delta=delta, sampling_rate=rate, steps=steps)
+_sigma = functools.lru_cache(maxsize=256)(accounting.least_noise)
 
 
 @functools.lru_cache(maxsize=256)

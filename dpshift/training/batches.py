@@ -120,12 +120,25 @@ class Membership(NamedTuple):
             return data
         return WeightedRows(data, _shares(self.owners))
 
+    def with_groups(self, data: Any) -> Any:
+        """As `with_shares`, and with each row's group where there are groups."""
+        if self.groups is None:
+            return self.with_shares(data)
+        shares = None if self.owners is None else _shares(self.owners)
+        return WeightedRows(data, shares, jnp.asarray(self.groups))
+
 
 class WeightedRows(NamedTuple):
-    """Rows with their `share` of a person, whose gradient is the mean of their rows'."""
+    """Rows that may get less than the whole loss and clip norm.
+
+    Attributes:
+      share: of a person, whose gradient is the mean of their rows'. None if each row is a unit.
+      group: for Balanced DP-SGD, which scales the larger groups down.
+    """
 
     example: Any
     share: Any
+    group: Any = None
 
 
 class Population(NamedTuple):

@@ -19,6 +19,7 @@ from jax.sharding import Mesh
 
 from dpshift import checks
 from dpshift.checks import DpshiftError
+from dpshift.privacy.balancing import GroupWeights
 from dpshift.storage import archive, files, identity
 from dpshift.training import devices, fingerprints, group_dro
 from dpshift.training.optimizers import OptimizerOf
@@ -27,7 +28,7 @@ from dpshift.training.progress import Progress
 from dpshift.training.state import TrainState
 from dpshift.training.trained import Epoch, Keys
 
-KIND, FORMAT_VERSION = "dpshift checkpoint", 2
+KIND, FORMAT_VERSION = "dpshift checkpoint", 3
 _SECONDS = "DPSHIFT_CHECKPOINT_SECONDS"
 _OLD_STATE = re.compile(r"^(progress/state/opt_state(?:/.*?)??)/params(?=/|$)")
 _SAVE_RATIO = 20  # saving takes at most one part in this many of the time
@@ -66,6 +67,7 @@ class Checkpoint:
             "steps_taken": progress.steps,
             "is_finished": is_finished,
             "keys": progress.keys.name,
+            "group_weights": progress.weights,
             "history": progress.history,
             "best_loss": repr(progress.best_loss),
             "best_epochs": progress.best_epoch,
@@ -87,6 +89,7 @@ class Checkpoint:
             best_loss=float(header["best_loss"]),
             best_epoch=header["best_epochs"],
             keys=Keys[header["keys"]],
+            weights=progress.weights and GroupWeights(*header["group_weights"]),
         )
         tree = stored.like(_stored_tree(state, progress))
         core, average, totals = tree["progress"]

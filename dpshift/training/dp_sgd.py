@@ -19,7 +19,7 @@ import jax.numpy as jnp
 import optax
 from jax.sharding import Mesh
 
-from dpshift.privacy import clipping, keys, noise, sampling
+from dpshift.privacy import balancing, clipping, keys, noise, sampling
 from dpshift.privacy.clipping import summation
 from dpshift.privacy.clipping.summation import Total
 from dpshift.privacy.clipping.terms import widen
@@ -28,7 +28,7 @@ from dpshift.training.batches import Membership, Population, WeightedRows
 from dpshift.training.devices import AXIS
 from dpshift.training.objective import Frozen, Objective
 from dpshift.training.optimizers import OptimizerOf
-from dpshift.training.state import Hyperparameters, StepInfo, TrainState, where
+from dpshift.training.state import GroupNumbers, Hyperparameters, StepInfo, TrainState, where
 
 # A seeded run has no guarantee to keep, so its noisy sums are rounded to a grid that is finer by
 # this many bits. It then gives the same model in any chunks, stack or devices.
@@ -50,6 +50,7 @@ class StepConfig:
       averaging: the decay of the parameters' moving average, or 0 for none.
       is_stacked: whether keys, states and hyperparameters have a leading axis of runs.
       mesh: the devices over which each batch is split, if several.
+      num_groups: of Balanced DP-SGD; 0 for any other run.
     """
 
     objective: Objective
@@ -61,6 +62,7 @@ class StepConfig:
     averaging: float
     is_stacked: bool
     mesh: Mesh | None
+    num_groups: int = 0
 
 
 class StepDraw(NamedTuple):
@@ -76,7 +78,8 @@ class Sums(NamedTuple):
 
     Attributes:
       clipped: the clipped gradients, and the clip norms of the rows that were left out. A row adds
-        to one or the other, so the same noise hides both.
+        to one or the other, so the same noise hides both. Third come the groups' errors, in
+        Balanced DP-SGD, whose plan adds noise for them.
       outputs: the losses and aux outputs.
       dropped: how many rows were left out because their gradient was not finite.
     """
@@ -154,7 +157,8 @@ def zero_sums(params: Any, example: Any, config: StepConfig) -> Sums:
         outputs = jax.eval_shape(objective.loss, params, example, jax.eval_shape(jax.random.key, 0))
         shapes = (objective.frozen.trainable(params), outputs)
         grads, outputs = jax.tree.map(lambda x: widen(jnp.zeros(x.shape, x.dtype)), shapes)
-        sums = Sums(Total((grads, jnp.float32(0))), outputs, jnp.int32(0))
+        errors = jnp.zeros(2 * config.num_groups, jnp.float32) if config.num_groups else None
+        sums = Sums(Total((grads, jnp.float32(0), errors)), outputs, jnp.int32(0))
         has_blocks = objective.method and config.chunk_size > summation.BLOCK_ROWS
         return _lossless(sums) if has_blocks else sums
 
@@ -178,15 +182,17 @@ def add_chunk(
     """
 
     def of_run(
-        rows: jax.Array, mask: jax.Array, fetched: Any, params: Any, key: jax.Array, clip_norm: Any
+        rows: jax.Array, mask: jax.Array, fetched: Any, params: Any, key: jax.Array, hyper: Any
     ) -> Sums:
         # Keyed by row, so an example's dropout depends on neither its chunk nor its neighbours.
         row_keys = jax.vmap(jax.random.fold_in, (None, 0))(key, rows)
         chunk = batches.gather(resident, fetched, rows)
-        return _gradient_sums(config.objective, params, chunk, row_keys, mask, clip_norm)
+        return _gradient_sums(
+            config.objective, params, chunk, row_keys, mask, hyper.clip_norm, hyper.groups
+        )
 
     rows, mask = chunk_rows(number, drawn, config)
-    more = _each_run(of_run, config)(rows, mask, fetched, params, drawn.loss_key, hyper.clip_norm)
+    more = _each_run(of_run, config)(rows, mask, fetched, params, drawn.loss_key, hyper)
     return jax.tree.map(lambda total, x: total + x.astype(total.dtype), sums, more)
 
 
@@ -209,10 +215,11 @@ def update(
     def of_run(
         state: TrainState, sums: Sums, drawn: StepDraw, hyper: Hyperparameters
     ) -> tuple[TrainState, StepInfo]:
-        grads, left_out = sums.clipped.high
+        grads, left_out, errors = sums.clipped.high
         if objective.method is not None:
             finer = 0 if keys.is_secret(drawn.noise_key) else _SEEDED_BITS
-            grads, left_out = noise.noisy_total(drawn.noise_key, sums.clipped, hyper.stddev, finer)
+            noisy = noise.noisy_total(drawn.noise_key, sums.clipped, hyper.stddev, finer)
+            grads, left_out, errors = noisy
         grads = jax.tree.map(lambda g: (g / hyper.batch_size).astype(g.dtype), grads)
 
         trainable, optimizer = frozen.trainable(state.params), config.optimizer_of(**hyper.settings)
@@ -227,7 +234,9 @@ def update(
             new["average"] = _averaged(state.average, params["params"], new["step"], config)
         if state.totals is not None:
             counts = jnp.array([loss * size, size, info.noisy_dropped], jnp.float32)
-            new["totals"] = state.totals + counts
+            new["totals"] = state.totals + (
+                counts if errors is None else jnp.append(counts, errors)
+            )
         old = {name: getattr(state, name) for name in new}
         return state._replace(**where(state.step < hyper.stop, new, old)), info
 
@@ -255,17 +264,24 @@ def _gradient_sums(
     row_keys: jax.Array,
     mask: jax.Array,
     clip_norm: Any,
+    groups: GroupNumbers | None,
 ) -> Sums:
     """The sums of one run over one chunk. Ordinary SGD takes the plain gradient."""
     trainable = objective.frozen.trainable(params)
 
     def share_of(rows: Any, whole: Any) -> Any:
         """Each of a person's k rows has 1/k of the loss and of the clip norm, in any chunk."""
-        return whole * rows.share if isinstance(rows, WeightedRows) else whole
+        is_weighted = isinstance(rows, WeightedRows) and rows.share is not None
+        return whole * rows.share if is_weighted else whole
+
+    def scaled(rows: Any, whole: Any) -> Any:
+        """A group with half the clip norm has half the loss too, so the same rows are clipped."""
+        part = share_of(rows, whole)
+        return part * jnp.take(groups.clip_shares, rows.group, mode="clip") if groups else part
 
     def loss(trainable: Any, keyed_example: Any) -> tuple[jax.Array, Any]:
         outputs = objective.loss(objective.frozen.merged(trainable, params), *keyed_example)
-        return share_of(keyed_example[0], outputs[0]), outputs
+        return scaled(keyed_example[0], outputs[0]), outputs
 
     def masked_sum(x: jax.Array) -> jax.Array:
         return jnp.where(mask.reshape(-1, *[1] * (x.ndim - 1)), widen(x), 0).sum(axis=0)
@@ -278,18 +294,24 @@ def _gradient_sums(
         grads, outputs = jax.grad(summed_loss, has_aux=True)(trainable)
         # A chunk of padding alone repeats a row that was not drawn, and zero times NaN is NaN.
         grads = jax.tree.map(lambda g: jnp.where(mask[0], g, 0), grads)
-        return Sums(Total((grads, jnp.float32(0))), jax.tree.map(masked_sum, outputs), jnp.int32(0))
+        plain = Total((grads, jnp.float32(0), None))
+        return Sums(plain, jax.tree.map(masked_sum, outputs), jnp.int32(0))
 
-    clip_norm = share_of(chunk, jnp.asarray(clip_norm))
+    clip_norm = scaled(chunk, jnp.asarray(clip_norm))
     total, info = clipping.clipped_total(
         loss, trainable, (chunk, row_keys), clip_norm, mask, objective.method, None, True
     )
     is_dropped = mask & ~jnp.isfinite(info.norms)
     left_out = Total(jnp.where(is_dropped, clip_norm, 0.0)).over_blocks()
+    errors = Total(None)
+    if groups:
+        norms = jnp.where(mask, share_of(chunk, groups.error_norm), 0.0)
+        tallies = balancing.tallies(info.aux[0], chunk.group, len(groups.counts))
+        errors = Total(norms[:, None] * tallies).over_blocks()
     if total.low is None:
-        clipped = Total((total.high, left_out.rounded()))
+        clipped = Total((total.high, left_out.rounded(), errors.rounded()))
     else:
-        clipped = Total((total.high, left_out.high), (total.low, left_out.low))
+        clipped = Total(*zip(total, left_out, errors, strict=True))
     return Sums(clipped, jax.tree.map(masked_sum, info.aux), jnp.sum(is_dropped))
 
 

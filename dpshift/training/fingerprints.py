@@ -44,7 +44,7 @@ def of_run(problem: Problem, optimizer_of: OptimizerOf, run: StackedRun) -> dict
 
     Such numbers stay the same across releases of JAX. They are stored, so the inputs must stay.
     """
-    plan = {f"the plan's {name}": repr(value) for name, value in vars(run.plan).items()}
+    plan = {f"the plan's {name}": repr(value) for name, value in run.plan.as_record().items()}
     variables, loss = problem.start(run)[1], jax.jit(_loss(problem))
     patterned = variables | {"params": jax.tree.map(_pattern, variables["params"])}
     params = problem.frozen.trainable(patterned["params"])

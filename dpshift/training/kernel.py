@@ -115,6 +115,7 @@ def build(
         averaging=averaging,
         is_stacked=width > 1,
         mesh=mesh,
+        num_groups=plan.num_groups,
     )
     fingerprint = _fingerprint(config, params, example, dict(settings or {}))
     has_python_loop = sizing.needs_python_loop(cost, batch) or batches.is_streamed(rows)

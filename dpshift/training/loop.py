@@ -19,8 +19,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from dpshift.privacy import balancing
+from dpshift.privacy.balancing import GroupWeights
 from dpshift.privacy.clipping.terms import widen
-from dpshift.privacy.keys import is_secret
+from dpshift.privacy.keys import is_secret, of_counts
 from dpshift.training import batches, devices, dp_sgd, group_dro, optimizers, sizing
 from dpshift.training.batches import Population
 from dpshift.training.checkpoint import Checkpoint, Clock, open_checkpoints
@@ -128,6 +130,11 @@ def start(problem: Problem, kernel: Kernel, one: StackedRun) -> Stack:
     config, (key, variables) = kernel.config, problem.start(one)
     frozen, kept = config.objective.frozen, (bool(config.averaging), bool(problem.patience))
     hyper = Hyperparameters.of(one.plan, frozen, **one.settings)
+    if (stddev := one.plan.count_stddev) is not None:
+        groups, owners, _ = problem.membership
+        exact = balancing.exact_counts(groups, owners, one.plan.num_groups)
+        counts = balancing.noisy_counts(of_counts(key, hyper.stream), exact, stddev)
+        hyper = hyper.balanced(one.plan, GroupWeights(counts, jnp.zeros_like(counts)))
     key, variables, hyper = devices.agreed(problem.mesh, (key, variables, hyper))
     return _init(key, variables, hyper, config.optimizer_of, frozen, *kept)
 
@@ -230,7 +237,7 @@ def _init(
     state = state._replace(
         average=jax.tree.map(widen, state.params["params"]) if has_average else None,
         best=group_dro.without_weights(state.params) if has_best else None,
-        totals=jnp.zeros(3, jnp.float32),
+        totals=jnp.zeros(3 + 2 * (len(hyper.groups.counts) if hyper.groups else 0), jnp.float32),
     )
     # Copied, since steps reuse this memory and the caller may still hold `variables`.
     return Stack(key, jax.tree.map(jnp.copy, state), hyper)
@@ -241,9 +248,14 @@ def _resume(
 ) -> tuple[Stack, Progress]:
     """Starts a run, and puts it where its checkpoint left it."""
     one = start(problem, kernel, progress.run)
+    if one.hyper.groups:
+        counts = np.asarray(one.hyper.groups.counts).tolist()
+        progress = progress._replace(weights=GroupWeights(counts, [0.0] * len(counts)))
     if checkpoint:
         state, progress = checkpoint.restore(one.state, progress)
         one = one._replace(state=state)
+        if progress.weights:  # the stored counts, since new ones would be a second release
+            one = one._replace(hyper=one.hyper.balanced(progress.run.plan, progress.weights))
     if not is_secret(progress.run.key) and not progress.is_finished(problem.patience):
         progress = progress._replace(keys=Keys.SEEDED)
     return one, progress
@@ -297,14 +309,27 @@ def _end_epoch(
         scores = _validation_losses(problem, _network(problem, kernel), stack).tolist()
     is_best, later = np.zeros(stack.width, bool), _Slots()
     for slot, progress in slots.items():
-        loss, rows, dropped = totals.reshape(-1, 3)[slot].tolist()
+        loss, rows, dropped, *errors = totals.reshape(stack.width, -1)[slot].tolist()
         is_best[slot] = bool(problem.patience) and scores[slot] < progress.best_loss
         epoch = Epoch(progress.steps, loss / max(rows, 1), scores[slot], dropped)
-        later[slot] = progress.after_epoch(epoch, is_best[slot])
+        later[slot] = progress.after_epoch(epoch, is_best[slot], np.array(errors))
     if is_best.any():
         now = _variables(state)
         state = state._replace(best=_chosen(is_best, now, state.best) if stack.width > 1 else now)
-    return stack._replace(state=state._replace(totals=jnp.asarray(np.zeros_like(totals)))), later
+    stack = stack._replace(state=state._replace(totals=jnp.asarray(np.zeros_like(totals))))
+    return _with_clip_shares(problem, stack, later), later
+
+
+def _with_clip_shares(problem: Problem, stack: Stack, slots: _Slots) -> Stack:
+    """Gives each group of Balanced DP-SGD the clip norm that its weight asks for now."""
+    if not (groups := stack.hyper.groups):
+        return stack
+    shares = np.array(groups.clip_shares)
+    for slot, progress in slots.items():
+        assert progress.weights
+        shares.reshape(stack.width, -1)[slot] = progress.run.plan.group_factors(progress.weights)[1]
+    groups = groups._replace(clip_shares=devices.agreed(problem.mesh, jnp.asarray(shares)))
+    return stack._replace(hyper=stack.hyper._replace(groups=groups))
 
 
 def _validation_losses(problem: Problem, network: Network, stack: Stack) -> np.ndarray:
@@ -322,6 +347,7 @@ def _validation_losses(problem: Problem, network: Network, stack: Stack) -> np.n
 def _result(problem: Problem, kernel: Kernel, state: TrainState, progress: Progress) -> Trained:
     last, plan = _variables(state), progress.run.plan
     leaves = jax.tree.leaves(last["params"])
+    groups = plan.group_settings(progress.weights) if progress.weights else ()
     return Trained(
         _network(problem, kernel),
         state.best if progress.has_best else last,
@@ -329,9 +355,10 @@ def _result(problem: Problem, kernel: Kernel, state: TrainState, progress: Progr
         progress.history,
         checkpoints=dict(progress.snapshots),
         diverged=not all(np.isfinite(np.asarray(leaf, np.float64)).all() for leaf in leaves),
-        dropped=dropped_share(plan, progress.history),
+        dropped=dropped_share(plan, progress.history, groups),
         keys=progress.keys,
         has_validation=bool(problem.validation),
+        groups=groups,
     )
 
 

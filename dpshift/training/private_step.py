@@ -76,6 +76,7 @@ class PrivateStep:
     def __post_init__(self) -> None:
         checks.one_of("method", self.method, clipping.METHODS)
         optimizers.check_optimizer(self.optimizer)
+        self.plan.check_no_counts("PrivateStep")
         if self.chunk_size is not None:
             checks.integer("chunk_size", self.chunk_size, at_least=1)
         meshes.mesh_of(self.devices)

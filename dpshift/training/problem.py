@@ -74,7 +74,8 @@ class StackedRun:
     def kind(self) -> tuple[Any, ...]:
         """What a compiled step depends on. Runs of one kind can share a stack."""
         plan, settings = self.plan, jax.tree.structure(dict(self.settings))
-        shapes = (plan.num_examples, plan.batch_size, len(plan.group_sizes), self.key.dtype)
+        shapes: Any = (plan.num_examples, plan.batch_size, len(plan.group_sizes), plan.num_groups)
+        shapes += (self.key.dtype,)
         return *shapes, len(plan.sampler_rates().counts), math.isinf(plan.clip_norm), settings
 
 
@@ -187,7 +188,7 @@ class Problem:
     def rows(self) -> Any:
         """The arrays of which the objective gets one row at a time."""
         groups = [jnp.asarray(self.membership.groups)] if self.group_step_size else []
-        return self.membership.with_shares((*self.data, *groups))
+        return self.membership.with_groups((*self.data, *groups))
 
     def batch_rows(self, plan: Plan) -> float:
         """The expected number of rows in a batch, whose `batch_size` may count persons."""
@@ -227,11 +228,14 @@ class Problem:
         """Refuses a run whose plan does not fit the data."""
         plan, groups = run.plan, self.membership.groups
         self.membership.check(plan, len(self.data[1]))
-        if groups is not None and not np.isin(groups, range(len(plan.group_sizes))).all():
+        count = plan.num_groups or len(plan.group_sizes)
+        if groups is not None and not np.isin(groups, range(count)).all():
             raise DpshiftError(
-                f"groups run from {groups.min()} to {groups.max()}, but the plan has "
-                f"{len(plan.group_sizes)} group_sizes; number them from 0"
+                f"groups run from {groups.min()} to {groups.max()}, but the plan has {count} "
+                f"{'groups' if plan.num_groups else 'group_sizes'}; number them from 0"
             )
+        if self.group_step_size and plan.num_groups:
+            raise DpshiftError("GroupDRO needs group_sizes in the plan; give them, not num_groups")
         for step in run.checkpoint_steps:
             checks.integer("each of checkpoint_steps", step, at_least=0, at_most=plan.steps)
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Any, NamedTuple, Self
 
+from dpshift.privacy.balancing import GroupWeights
 from dpshift.privacy.plan import steps_for
 from dpshift.training.problem import StackedRun
 from dpshift.training.trained import Epoch, Keys
@@ -20,6 +21,7 @@ class Progress(NamedTuple):
       snapshots: its variables after each of its `checkpoint_steps` so far.
       best_loss: its lowest validation loss, which it had after `best_epoch` epochs.
       keys: whether every step so far had a secret key.
+      weights: of its groups, in Balanced DP-SGD.
     """
 
     number: int
@@ -30,6 +32,7 @@ class Progress(NamedTuple):
     best_loss: float = math.inf
     best_epoch: int = 1
     keys: Keys = Keys.SECRET
+    weights: GroupWeights | None = None
 
     @property
     def epoch_end(self) -> int:
@@ -57,9 +60,12 @@ class Progress(NamedTuple):
         """The record `count` steps later. A run waits at its epoch's end for the others."""
         return self._replace(steps=min(self.steps + count, self.epoch_end))
 
-    def after_epoch(self, epoch: Epoch, is_best: bool) -> Self:
-        """The record with one more finished epoch."""
-        later = self._replace(history=(*self.history, epoch))
+    def after_epoch(self, epoch: Epoch, is_best: bool, errors: Any) -> Self:
+        """The record with one more finished epoch. `errors` are its groups' noisy sums of those."""
+        later, plan = self._replace(history=(*self.history, epoch)), self.run.plan
+        if self.weights and epoch.step < plan.steps:
+            steps = epoch.step - (self.history[-1].step if self.history else 0)
+            later = later._replace(weights=plan.reweighted(self.weights, errors, steps))
         if is_best and epoch.validation_loss is not None:
             return later._replace(best_loss=epoch.validation_loss, best_epoch=len(later.history))
         return later

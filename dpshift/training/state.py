@@ -11,6 +11,7 @@ import numpy as np
 import optax
 
 from dpshift.privacy import sampling
+from dpshift.privacy.balancing import GroupWeights
 from dpshift.privacy.plan import Plan
 from dpshift.training.objective import Frozen
 
@@ -26,7 +27,7 @@ class TrainState(NamedTuple):
       average: the moving average of the parameters, if `train` keeps one.
       best: the variables of the best epoch so far, if `train` may stop early.
       totals: this epoch's sums of losses, drawn rows and `noisy_dropped`, for the history of
-        `train`. `PrivateStep` leaves the last three as None.
+        `train`, and then of any groups' noisy errors. `PrivateStep` leaves the last three as None.
     """
 
     params: Any
@@ -56,6 +57,20 @@ class StepInfo(NamedTuple):
     noisy_dropped: jax.Array
 
 
+class GroupNumbers(NamedTuple):
+    """The further numbers of a run of Balanced DP-SGD.
+
+    Attributes:
+      counts: each group's noisy count.
+      clip_shares: each group's share of the clip norm, in this epoch.
+      error_norm: the most that one unit adds to the sums of the groups' errors.
+    """
+
+    counts: Any
+    clip_shares: Any
+    error_norm: Any
+
+
 class Hyperparameters(NamedTuple):
     """The numbers of a run. They are traced, so runs that differ in them share a compiled step.
 
@@ -68,6 +83,7 @@ class Hyperparameters(NamedTuple):
       batch_size: the expected number of units in a batch, by which that sum is divided.
       stop: a step changes nothing once the run has taken this many.
       settings: the arguments of the optimiser, such as its learning rate.
+      groups: what Balanced DP-SGD adds to these; otherwise None.
     """
 
     stream: Any
@@ -77,6 +93,7 @@ class Hyperparameters(NamedTuple):
     batch_size: Any
     stop: Any
     settings: Mapping[str, Any]
+    groups: GroupNumbers | None = None
 
     @classmethod
     def of(cls, plan: Plan, frozen: Frozen, /, **settings: Any) -> Self:
@@ -84,9 +101,18 @@ class Hyperparameters(NamedTuple):
         rates = plan.sampler_rates()
         hashed: list[Any] = [plan.batch_size, plan.noise_multiplier, plan.clip_norm, frozen.flags]
         hashed += [*plan.group_sizes, *filter(None, [plan.unit, len(rates.counts)])]
+        if plan.num_groups:
+            hashed += [plan.num_groups, plan.balance, plan.count_stddev, plan.error_share]
         stream = np.uint32(zlib.crc32(repr(tuple(hashed)).encode()))
         numbers = (plan.clip_norm, plan.noise_stddev, plan.batch_size, plan.steps)
         return cls(stream, rates, *numbers, settings)
+
+    def balanced(self, plan: Plan, weights: GroupWeights) -> Self:
+        """With the rate and the clip norm that these weights give each group."""
+        rates, clips = plan.group_factors(weights)
+        counts, error_norm = jnp.asarray(weights.counts, jnp.float32), jnp.float32(plan.error_norm)
+        groups = GroupNumbers(counts, clips, error_norm)
+        return self._replace(rates=plan.sampler_rates().thinned(rates), groups=groups)
 
 
 class Stack(NamedTuple):

@@ -61,7 +61,7 @@ def train(
       augment: `augment(key, x)`, applied to one input.
       multiplicity: the augmented views of an example whose mean gradient is clipped as one.
       averaging: the decay of a moving average of the parameters, which is then the result.
-      groups: each row's number among the plan's `group_sizes`.
+      groups: each row's number among the plan's `num_groups` or `group_sizes`, from 0.
       units: the id of each row's person, for a plan with a `unit`.
       group_step_size: above 0 this is GroupDRO, whose weights move to the worst group that fast.
       variables: where to start, such as pretrained linen variables; by default a fresh `init`.

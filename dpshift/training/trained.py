@@ -13,6 +13,7 @@ import numpy as np
 
 from dpshift import hardware
 from dpshift.data import lazy
+from dpshift.privacy.balancing import GroupSetting
 from dpshift.privacy.guarantee import Guarantee
 from dpshift.privacy.plan import Plan
 from dpshift.training.network import Network, as_inputs
@@ -60,6 +61,8 @@ class Trained:
       dropped: about what share of the drawn units had no finite gradient; 0 if noise hides it.
       keys: whether every step had a secret key, which the guarantee needs.
       has_validation: whether validation rows were read, which the guarantee does not cover.
+      groups: for a plan with `num_groups`, each one's `noisy_count`, `sampling_rate` and
+        `clip_norm`.
 
     >>> import dpshift, jax, numpy as np, optax
     >>> x = np.random.default_rng(0).normal(size=(400, 2)).astype("float32")
@@ -84,6 +87,7 @@ class Trained:
     dropped: float = 0.0
     keys: Keys = Keys.UNKNOWN
     has_validation: bool = False
+    groups: tuple[GroupSetting, ...] = ()
 
     def at(self, step: int) -> Self:
         """Returns the model as it was after `step` steps, one of `train`'s `checkpoint_steps`."""
@@ -125,14 +129,18 @@ class Trained:
         return vars(self) | {"history": ()}
 
 
-def dropped_share(plan: Plan, history: Sequence[Epoch]) -> float:
+def dropped_share(plan: Plan, history: Sequence[Epoch], groups: Sequence[GroupSetting]) -> float:
     """The share of drawn units that had no finite gradient, or 0 if the noise could explain it.
 
     It reads noisy counts alone, so that no one row decides whether there is a warning.
     """
     steps, count = history[-1].step, sum(epoch.noisy_dropped for epoch in history)
-    is_clear = count > _CLEAR * plan.noise_multiplier * math.sqrt(steps)
-    return min(count / (steps * plan.batch_size), 1.0) if is_clear else 0.0
+    stddev = plan.noise_stddev / plan.clip_norm if groups else plan.noise_multiplier
+    if not count > _CLEAR * stddev * math.sqrt(steps):
+        return 0.0
+    # A unit is counted by its group's share of the clip norm.
+    weighted = sum(g.noisy_count * g.sampling_rate * g.clip_norm / plan.clip_norm for g in groups)
+    return min(count / (steps * (weighted if weighted > 0 else plan.batch_size)), 1.0)
 
 
 def _likeliest(logits: np.ndarray) -> np.ndarray:

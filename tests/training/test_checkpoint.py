@@ -206,7 +206,7 @@ def test_a_damaged_foreign_or_newer_file_is_refused_and_kept(tmp_path):
     with zipfile.ZipFile(VERSION_1) as zipped:
         kind = json.loads(zipped.read("header.json"))["format"]
         place = whole.index(zipped.read(zipped.namelist()[1])) + 130
-    archive.save(path, kind, 3, {}, {})
+    archive.save(path, kind, 4, {}, {})
     for content, message in (
         (path.read_bytes(), "upgrade dpshift"),
         (whole[: len(whole) // 2], "damaged"),
