@@ -50,6 +50,9 @@ MECHANISMS = {
     "dp-is-sgd": CatalogueEntry(
         "sgd.targets.balanced", "the same with small groups drawn more", *_SGD
     ),
+    "balanced": CatalogueEntry(
+        "sgd.targets.counted", "the same with rates and clip norms from noisy counts", *_SGD
+    ),
     "persons": CatalogueEntry("sgd.targets.persons", "the same with a person as the unit", *_SGD),
     "reused-key": CatalogueEntry(
         "sgd.targets.reused_key", "two runs given one secret key", 10_000, 1024

@@ -17,7 +17,7 @@ import pytest
 import dpshift
 from dpshift.audit.catalogue import MECHANISMS
 from dpshift.margin.default.preprocessing import PreprocessedRows
-from dpshift.privacy import clipping, keys, noise
+from dpshift.privacy import balancing, clipping, keys, noise
 from dpshift.privacy.clipping import summation
 from dpshift.privacy.plan import Plan
 from dpshift.privacy.units import Units
@@ -88,6 +88,17 @@ def overall_rate_accounted(patch):
     patch.setattr(Plan, "sampling_rate", property(lambda p: p.batch_size / p.num_examples))
 
 
+def small_groups_raised(patch):
+    """The largest group has the plan's clip norm, and the smaller ones have more."""
+    real = balancing.factors
+
+    def factors(*given):
+        rates, clips = real(*given)
+        return rates, clips / (rates * clips).min()
+
+    patch.setattr(balancing, "factors", factors)
+
+
 def whole_share_for_each_row(patch):
     """A person's gradient is the sum of their rows' clipped gradients."""
     patch.setattr(batches, "_shares", lambda owners: jnp.ones(len(owners)))
@@ -156,6 +167,7 @@ def bugs_for(name):
         "chunked": [*STEP_BUGS, padding_counted],
         "sharded": [*STEP_BUGS, same_chunk_on_each_device],
         "dp-is-sgd": [*STEP_BUGS, overall_rate_accounted],
+        "balanced": [*STEP_BUGS, small_groups_raised],
         "persons": [*STEP_BUGS, whole_share_for_each_row],
         "reused-key": [no_fresh_bits_in_train, one_nonce_for_all_runs],
         "low-bits": [unrounded_noise],

@@ -78,6 +78,7 @@ class BuiltError(Exception):
         ("streamed", {"chunks", "stack", "python loop"}),
         ("bfloat16", {"chunks", "stack", "half"}),
         ("dp-is-sgd", {"chunks", "stack", "groups"}),
+        ("balanced", {"chunks", "stack", "groups"}),
         ("persons", {"chunks", "stack", "persons"}),
     ],
 )

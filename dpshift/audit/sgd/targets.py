@@ -90,6 +90,15 @@ def balanced() -> AuditTarget:
     return _sampled(plan, _stack(plan, groups=groups))
 
 
+def counted() -> AuditTarget:
+    """Balanced DP-SGD. The first row and the last are in the small group, which gets the most."""
+    small, large = PLAN.num_examples // 4, 3 * PLAN.num_examples // 4
+    # Counts at the usual price would be too noisy to tell groups of this size apart.
+    plan = dataclasses.replace(PLAN, num_groups=2, balance=1.0, count_share=1.0)
+    groups = np.repeat([1, 0, 1], [small // 2, large, small // 2])
+    return _sampled(plan, _stack(plan, groups=groups))
+
+
 def persons() -> AuditTarget:
     """The canary's rows are spread through the table, and fill three chunks or more."""
     plan, others = dataclasses.replace(PLAN, unit="person"), np.arange(1, PLAN.num_examples)
