@@ -31,8 +31,15 @@ _FLAGS = fitting.flags(
     Flag("batch_size", "one or more (default: a 25th of the units, from 256 to 4,096)", "list"),
     Flag(
         "score",
-        "what a search maximises: auc (default for two classes) or accuracy",
+        "what a search maximises: auc (default for two classes), accuracy, or "
+        "worst_group_accuracy (default with balancing)",
         default="auto",
+    ),
+    Flag("groups", "a column, or an array of an .npz file, whose groups to balance"),
+    Flag("group_names", "every value that can occur there", "list"),
+    Flag("balance_by", "groups (default with --groups), classes, or both: classes within groups"),
+    Flag(
+        "balance", "from 0 (rows start with equal weight) to 1 (groups do); default 0.75", "number"
     ),
     Flag("threshold", "the probability from which the positive class is predicted", "number"),
     Flag("buckets", "hashed features of a table (default 2,048)", "integer"),
@@ -93,7 +100,27 @@ def _settings(args: Arguments) -> dict[str, Any]:
             "--score chooses among the trials of a search; give several values of "
             "--learning_rate, --clip_norm or --batch_size, or leave it out"
         )
-    return settings
+    return settings | _balancing(args)
+
+
+def _balancing(args: Arguments) -> dict[str, Any]:
+    """Those that ask for Balanced DP-SGD, checked here so that errors name the flags."""
+    if (args.groups is None) != (not args.group_names):
+        raise DpshiftError(
+            "--groups and --group_names go together; name the column and list every value that can "
+            "occur in it, as in --groups region --group_names north,south"
+        )
+    if args.balance_by is None and args.groups is None:
+        if args.balance is not None:
+            raise DpshiftError("--balance needs --groups, or --balance_by classes; add one")
+        return {}
+    by = checks.one_of("--balance_by", args.balance_by or "groups", ("groups", "classes", "both"))
+    if (by == "classes") != (args.groups is None):
+        fix = "add --groups and --group_names" if args.groups is None else "leave --groups out"
+        raise DpshiftError(f"--balance_by is {by}, so {fix}")
+    if args.balance is not None:
+        checks.number("--balance", args.balance, at_least=0, at_most=1)
+    return {"balance_by": by, "balance": args.balance, "group_names": args.group_names or None}
 
 
 def _is_search(settings: dict[str, Any]) -> bool:
@@ -115,6 +142,7 @@ def _source(request: Request, target: "LabelSpec") -> "Source":
     """Reads the training data, and refuses the flags that do not apply to its kind."""
     from dpshift.data.readers import arrays
     from dpshift.release import sources
+    from dpshift.release.tables.labelled import GroupSpec
 
     args, train, test, _ = request
 
@@ -126,21 +154,22 @@ def _source(request: Request, target: "LabelSpec") -> "Source":
     if args.unit is not None and not args.unit.strip():
         raise DpshiftError("--unit is blank; name the person ids, or leave it out")
     of_tables = (*_TABLE_FLAGS, *table_flags.given(args))
+    groups = None if args.groups is None else GroupSpec(args.groups, args.group_names)
     if train.is_dir():
-        refuse("a folder of images", "label", *of_tables)
+        refuse("a folder of images", "label", "groups", *of_tables)
         if test and not test.is_dir():
             raise DpshiftError(f"--test {test} is no folder; lay the test images out like {train}")
         return sources.of_images(train, test, target, args.unit, _layout(args))
     if arrays.is_npz(train):
         refuse("an .npz file", *of_tables, *_IMAGE_FLAGS)
         label = args.label or arrays.LABELS
-        return sources.of_arrays(train, test, target, label, args.unit)
+        return sources.of_arrays(train, test, target, label, args.unit, groups)
     refuse("a table", *_IMAGE_FLAGS)
     args.require("label")
     buckets = sources.BUCKETS if args.buckets is None else args.buckets
     checks.integer("--buckets", buckets, at_least=1, at_most=2**18)
     roles, dialect = fitting.roles(args), table_flags.dialect(args)
-    return sources.of_table(train, test, roles, dialect, buckets, args.accept)
+    return sources.of_table(train, test, roles, dialect, buckets, args.accept, groups)
 
 
 def _layout(args: Arguments) -> "Layout":

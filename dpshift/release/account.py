@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Self
 
 from dpshift import checks
 from dpshift.privacy.accounting import gaussian_epsilon, gaussian_mu
+from dpshift.privacy.balancing import GroupSetting
 from dpshift.privacy.guarantee import Guarantee, rounded_up
 from dpshift.privacy.plan import Plan
 from dpshift.privacy.search import RANDOM_STOPPING, Search
@@ -90,6 +91,7 @@ class Account:
       guarantee: covers every trial and the choice among them.
       run_guarantee: the winner's, had it been the only run.
       generator: the random generator of the batches and the noise, `CHACHA` or `THREEFRY`.
+      groups: in Balanced DP-SGD, each group's name and how it took part in the winner's run.
     """
 
     candidates: tuple[Candidate, ...]
@@ -98,30 +100,39 @@ class Account:
     guarantee: Guarantee
     run_guarantee: Guarantee
     generator: str
+    groups: tuple[tuple[str, GroupSetting], ...] = ()
 
     @classmethod
     def of(
-        cls, candidates: list[Candidate], winner: int, selection: Selection | None, generator: str
+        cls,
+        candidates: list[Candidate],
+        winner: int,
+        selection: Selection | None,
+        generator: str,
+        groups: tuple[tuple[str, GroupSetting], ...] = (),
     ) -> Self:
         """Computes both guarantees from the candidates' plans."""
         run = candidates[winner].plan.guarantee()
         plans = tuple(candidate.plan for candidate in candidates)
         whole = run if len(plans) == 1 else Search(plans).guarantee
-        return cls(tuple(candidates), winner, selection, whole, run, generator)
+        return cls(tuple(candidates), winner, selection, whole, run, generator, groups)
 
     @property
     def lines(self) -> list[str]:
         """The privacy statement."""
         plan, rate = self.candidates[self.winner]
         units = "persons" if plan.unit else "rows"
+        kind, most = ("Balanced DP-SGD", "at most ") if self.groups else ("DP-SGD", "")
         run = (
-            f"Plan: DP-SGD on {plan.num_examples:,} {units}, for {plan.steps:,} steps on Poisson "
-            f"batches of expected size {plan.batch_size:g}, with clip norm {plan.clip_norm:.4g}"
+            f"Plan: {kind} on {plan.num_examples:,} {units}, for {plan.steps:,} steps on Poisson "
+            f"batches of expected size {most}{plan.batch_size:g}, with clip norm "
+            f"{most}{plan.clip_norm:.4g}"
             f"{f', learning rate {rate:g}' if rate else ''} and noise multiplier "
             f"{plan.noise_multiplier:.4g}."
         )
+        terms = [*self._group_lines(plan, units), *_TERMS, *_GENERATORS[self.generator]]
         if not (chosen := self.selection):
-            return [f"Guarantee: {self.guarantee}", run, *_TERMS, *_GENERATORS[self.generator]]
+            return [f"Guarantee: {self.guarantee}", run, *terms]
         return [
             f"Whole search: {self.guarantee}",
             f"This run: {self.run_guarantee}",
@@ -132,8 +143,25 @@ class Account:
             f"{units} with Gaussian noise (mu {chosen.mu:.4g} a score). The winner's noisy "
             f"{chosen.score} is {chosen.noisy_score:.3f}.",
             *[_SECRET_LENGTH] * (RANDOM_STOPPING in self.guarantee.accountant),
-            *_TERMS,
-            *_GENERATORS[self.generator],
+            *terms,
+        ]
+
+    def _group_lines(self, plan: Plan, units: str) -> list[str]:
+        """What a run's budget paid for, and what it found out about each group."""
+        if not plan.count_stddev:
+            return []
+        counts = plan.count_share / (1 + plan.count_share)
+        errors = (1 - counts) * plan.error_share / (1 + plan.error_share)
+        return [
+            f"Groups: their list is public, and each row's group is private. Of a run's budget, "
+            f"about {counts:.0%} paid for their counts (Gaussian noise of deviation "
+            f"{plan.count_stddev:.4g}, mu {1 / plan.count_stddev:.4g}), "
+            f"{errors:.0%} for their errors, and the rest for gradients.",
+            *(
+                f"  {name}: noisy count {group.noisy_count:,.0f} {units}, sampling rate "
+                f"{group.sampling_rate:.3g}, last clip norm {group.clip_norm:.3g}"
+                for name, group in self.groups
+            ),
         ]
 
     def as_record(self) -> dict[str, Any]:
@@ -143,12 +171,12 @@ class Account:
             "guarantee": self.guarantee.as_record(),
             "run_guarantee": self.run_guarantee.as_record(),
             "candidates": [
-                {"plan": dataclasses.asdict(plan), "learning_rate": rate}
-                for plan, rate in self.candidates
+                {"plan": plan.as_record(), "learning_rate": rate} for plan, rate in self.candidates
             ],
             "winner": self.winner,
             "generator": self.generator,
             "selection": self.selection and dataclasses.asdict(self.selection),
+            "groups": [{"name": name, **group._asdict()} for name, group in self.groups],
         }
 
     @classmethod
@@ -163,7 +191,10 @@ class Account:
         if (selection is None) != (count == 1):
             raise ValueError("its selection does not match its candidates")
         generator = checks.one_of("generator", record.get("generator", THREEFRY), _GENERATORS)
-        found = cls.of(candidates, winner, selection, generator)
+        groups = tuple(_group(**stored) for stored in record.get("groups", ()))  # from version 3
+        if any(plan.num_groups != len(groups) for plan, _ in candidates):
+            raise ValueError("its groups do not match its plans")
+        found = cls.of(candidates, winner, selection, generator, groups)
         printed = _STATED_EPSILON.findall("\n".join(record["statement"]))
         _check_epsilon(float(printed[0].replace(",", "")), found.guarantee)
         return dataclasses.replace(
@@ -175,6 +206,10 @@ class Account:
 
 def _candidate(plan: dict[str, Any], learning_rate: float | None) -> Candidate:
     return Candidate(Plan(**plan), learning_rate and checks.number("learning_rate", learning_rate))
+
+
+def _group(name: str, **numbers: float) -> tuple[str, GroupSetting]:
+    return str(name), GroupSetting(**{key: checks.number(key, n) for key, n in numbers.items()})
 
 
 def _check_epsilon(stated: float, found: Guarantee) -> None:

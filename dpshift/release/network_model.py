@@ -16,6 +16,7 @@ from scipy import special
 from dpshift import checks, limits, models
 from dpshift.checks import DpshiftError
 from dpshift.data.lazy import Inputs
+from dpshift.privacy.balancing import GroupSetting
 from dpshift.privacy.guarantee import Guarantee
 from dpshift.release import model_files
 from dpshift.release.account import Account, ProfileBudget
@@ -27,7 +28,7 @@ from dpshift.training import network as networks
 from dpshift.training.network import Model, Network
 from dpshift.training.trained import batched_outputs
 
-FORMAT, FORMAT_VERSION = "dpshift released model", 2
+FORMAT, FORMAT_VERSION = "dpshift released model", 3
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -88,6 +89,11 @@ class ReleasedModel(PrivateModel):
         """The guarantee in words, with the plan, what is public and what is not covered."""
         profile = [str(self.profile_budget)] if self.profile_budget else []
         return "\n".join([*self._total_account.lines, *profile])
+
+    @property
+    def groups(self) -> dict[str, GroupSetting]:
+        """Each balanced group's `noisy_count`, `sampling_rate` and last `clip_norm`, by name."""
+        return dict(self.account.groups)
 
     @property
     def variables(self) -> dict[str, Any]:

@@ -15,17 +15,22 @@ from dpshift.data.lazy import Inputs, LazyRows
 from dpshift.data.persons import person_numbers
 from dpshift.margin.classes import class_numbers
 from dpshift.privacy.units import Units
+from dpshift.release.groups import Groups
 
 Label = str | int | float
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class PrivateRows:
-    """Inputs, labels, and the unit that each row belongs to. Classes are stored as indices."""
+    """Inputs, labels, and the unit that each row belongs to. Classes are stored as indices.
+
+    `groups` are those that training balances, if it does.
+    """
 
     x: Inputs
     y: np.ndarray
     units: Units
+    groups: Groups | None = None
 
     @classmethod
     def checked(cls, data: Any, ids: Any, classes: Sequence[Label] | None) -> Self:
@@ -59,13 +64,14 @@ class PrivateRows:
         """Returns all rows of the units that the mask `chosen` marks."""
         rows, index = np.flatnonzero(self.units.per_row(chosen)), self.units.index
         units = Units(len(rows)) if index is None else Units.of_persons(index[rows])
-        return PrivateRows(lazy.take(self.x, rows), self.y[rows], units)
+        groups = self.groups and self.groups._replace(numbers=self.groups.numbers[rows])
+        return PrivateRows(lazy.take(self.x, rows), self.y[rows], units, groups)
 
     @functools.cached_property
     def digest(self) -> str:
         """A hash of the rows. It tells neighbours apart, so only a checkpoint may hold it."""
         digest = hashlib.sha256(repr((self.x.shape, self.y.shape)).encode())
-        for part in (self.x, self.y, self.units.index):
+        for part in (self.x, self.y, self.units.index, self.groups and self.groups.numbers):
             if part is not None:
                 lazy.update_digest(digest, "the", part)
         return digest.hexdigest()

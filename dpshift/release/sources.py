@@ -27,6 +27,7 @@ from dpshift.release.network_model import ReleasedModel
 from dpshift.release.rows import PrivateRows, as_inputs
 from dpshift.release.tables.labelled import (
     ColumnRoles,
+    GroupSpec,
     HeldOutTable,
     LabelSpec,
     Place,
@@ -51,6 +52,7 @@ class Source(NamedTuple):
       input_spec: how the model will read new files.
       test: the inputs and class numbers of the test file, if there is one.
       table: the table that the rows came from, if they did.
+      groups: the name of each row's group, if groups were declared.
     """
 
     rows: PrivateRows
@@ -59,6 +61,7 @@ class Source(NamedTuple):
     input_spec: InputSpec
     test: tuple[Inputs, np.ndarray] | None
     table: TrainingTable | None = None
+    groups: np.ndarray | None = None
 
     @property
     def default_clip_norm(self) -> float:
@@ -98,13 +101,17 @@ def release_source(
     if table:
         budget = ProfileBudget.of(table.units.count, len(table.columns), epsilon, delta)
     options.setdefault("clip_norm", source.default_clip_norm)
+    labels = source.rows.y
+    if options.get("balance_by") in ("classes", "both"):  # the statement will name them
+        labels, options["classes"] = np.array(source.classes)[labels], source.classes
     released = release_model(
         model,
-        (source.rows.x, source.rows.y),
+        (source.rows.x, labels),
         epsilon=epsilon - (budget.epsilon if budget else 0),
         delta=delta - (budget.delta if budget else 0),
         units=source.rows.units.index,
         unit=source.unit,
+        groups=source.groups,
         **options,
     )
     if budget:
@@ -129,12 +136,13 @@ def of_table(
     dialect: Dialect,
     buckets: int,
     accept: Collection[str] = (),
+    groups: GroupSpec | None = None,
 ) -> Source:
     """Reads a table into `buckets` hashed features. Only columns with public bounds get ranks.
 
     `accept` names columns that may have another form in the `test` file.
     """
-    data = TrainingTable.read(path, roles, dialect)
+    data = TrainingTable.read(path, roles, dialect, groups)
     encoder = dataclasses.replace(data.encoder, buckets=buckets)
     test_rows = None
     if test is not None:
@@ -147,13 +155,19 @@ def of_table(
         InputSpec.of_table(TableSpec(data.dialect, encoder)),
         test_rows,
         data,
+        data.groups,
     )
 
 
 def of_arrays(
-    path: Path, test: Path | None, target: LabelSpec, label: str, unit: str | None
+    path: Path,
+    test: Path | None,
+    target: LabelSpec,
+    label: str,
+    unit: str | None,
+    groups: GroupSpec | None = None,
 ) -> Source:
-    """Reads an .npz file: the inputs `x`, and the arrays that `label` and `unit` name.
+    """Reads an .npz file: the inputs `x`, and the arrays that `label`, `unit` and `groups` name.
 
     An array that is called "unit" holds the person ids unless another is named.
     """
@@ -168,7 +182,8 @@ def of_arrays(
     names, (x, y) = arrays.open_npz(path).names, labelled(path)
     ids = arrays.UNITS if unit is None and arrays.UNITS in names else unit
     units = Units(len(y)) if ids is None else persons_of(*cells(path, ids, len(y)))
-    if ids is None and (unused := sorted(set(names) - {arrays.INPUTS, label})):
+    used = {arrays.INPUTS, label, groups and groups.column}
+    if ids is None and (unused := sorted(set(names) - used)):
         warnings.warn(
             f"{path}: {', '.join(unused)} is not used; if it holds person ids, name it with --unit",
             stacklevel=2,
@@ -180,6 +195,7 @@ def of_arrays(
         "person" if ids == arrays.UNITS else ids,
         input_spec,
         held_out and (input_spec.checked(held_out[0]), held_out[1]),
+        groups=groups.names_of(*cells(path, groups.column, len(y))) if groups else None,
     )
 
 

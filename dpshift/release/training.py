@@ -16,9 +16,11 @@ from dpshift import checks
 from dpshift.checks import DpshiftError
 from dpshift.margin.fit import cautions
 from dpshift.privacy import keys
+from dpshift.privacy.balancing import BALANCE
 from dpshift.privacy.search import COMPOSITION, Search, SearchState
 from dpshift.release import journal, tuning
 from dpshift.release.account import CHACHA, THREEFRY, Account, Candidate, Selection
+from dpshift.release.groups import checked_groups
 from dpshift.release.inputs import InputSpec
 from dpshift.release.journal import ReleaseJournal
 from dpshift.release.network_model import (
@@ -50,6 +52,10 @@ def release_model(
     classes: Sequence[Label] | None = None,
     units: Any = None,
     unit: str | None = None,
+    groups: Any = None,
+    group_names: Sequence[Label] | None = None,
+    balance_by: str | None = None,
+    balance: float | None = None,
     epochs: float = EPOCHS,
     batch_size: float | Sequence[float] | None = None,
     learning_rate: float | Sequence[float] | None = None,
@@ -70,13 +76,14 @@ def release_model(
 
     Several values of `batch_size`, `learning_rate` or `clip_norm` start a private search among all
     their combinations. It trains on 85% of the units, and picks the winner by a noisy score on the
-    rest.
+    rest. With `groups` or `balance_by`, training is Balanced DP-SGD, which favours the small and
+    the hard groups, and pays for finding out which they are.
 
     The result is (epsilon, delta)-differentially private for each row, or with `units` for each
     person, any search included. A neighbouring dataset blanks one such unit. The number of units
-    and every argument but `data` and `units` are taken to be public, so do not choose them by
-    looking at the rows. There is no seed: the key comes from the operating system, and is stored
-    nowhere.
+    and every argument but `data`, `units` and `groups` are taken to be public, so do not choose
+    them by looking at the rows. There is no seed: the key comes from the operating system, and is
+    stored nowhere.
 
     Args:
       model: a linen or NNX model that maps a batch of inputs to outputs. It is not changed.
@@ -86,15 +93,22 @@ def release_model(
       classes: the label of each output. Without them, labels are the outputs' indices.
       units: the id of each row's person, to protect all of a person's rows together.
       unit: what the statement calls such a person; by default "person".
-      epochs: how often a unit is drawn, on average.
+      groups: each row's group, which is as private as the rest of the row.
+      group_names: every value that can occur in `groups`.
+      balance_by: "groups" (the default with `groups`), "classes", or "both" for each class within
+        each group.
+      balance: from 0, where all units start with equal weight, to 1, where all groups do; by
+        default 0.75.
+      epochs: how often a unit is drawn, on average; with balancing, a unit of the smallest group.
       batch_size: the expected number of units in a batch; by default a 25th of them, kept between
         256 and 4,096.
       learning_rate: by default the highest that the plan's noise allows.
       clip_norm: the bound on the norm of one unit's gradient.
       optimizer: an optax optimiser, or a function from `learning_rate` to one; by default SGD
         with momentum 0.9.
-      score: what a search maximises: "accuracy", "auc", or a function from one example's output
-        and label to a merit between 0 and 1. "auto" is AUC for two classes, and else accuracy.
+      score: what a search maximises: "accuracy", "auc", "worst_group_accuracy", or a function from
+        one example's output and label to a merit between 0 and 1. "auto" is the worst group's
+        accuracy with balancing, AUC for two classes, and else accuracy.
       loss: a function from one example's output and label to its loss.
       augment: a function from a key and one input to a random view of that input.
       multiplicity: how many views of each example are averaged before clipping.
@@ -128,6 +142,12 @@ def release_model(
       >>> released.predict(x).shape
       (200,)
       >>> released.save("model.npz")
+      >>> sites = {"groups": np.where(x[:, 1] > 1, "b", "a"), "group_names": ["a", "b"]}
+      >>> balanced = dpshift.release_model(
+      ...     network, (x, y), classes=["no", "yes"], epsilon=8, epochs=10, **sites
+      ... )
+      >>> list(balanced.groups)
+      ['a', 'b']
     """
     epsilon = checks.number("epsilon", epsilon, above=0, at_most=1e4)
     epochs = checks.number("epochs", epochs, above=0)
@@ -139,13 +159,25 @@ def release_model(
     input_spec = InputSpec.of(rows.x)
     _, _, output = trace_shapes(model, input_spec)
     classes = _classes(classes, output, loss, rows.y)
+    grouping = checked_groups(groups, group_names, balance_by, rows.y, classes)
+    rows, names = dataclasses.replace(rows, groups=grouping), grouping.names if grouping else ()
+    if balance is not None and not grouping:
+        raise DpshiftError("balance needs something to balance; give groups, or balance_by")
     held_out = 0
     if len(grid) > 1:
-        score = tuning.checked_score(score, len(classes) if classes else None, output, rows.y)
+        score = tuning.checked_score(score, len(classes) if classes else None, output, rows)
         if (held_out := round(_HELD_OUT_SHARE * rows.units.count)) == 0:
             raise DpshiftError(f"{rows.units} are too few to tune on; give each setting one value")
     person = None if units is None else unit or "person"
-    candidates = grid.calibrated(epsilon, delta, epochs, rows.units.count - held_out, person)
+    candidates = grid.calibrated(
+        epsilon,
+        delta,
+        epochs,
+        rows.units.count - held_out,
+        unit=person,
+        num_groups=len(names),
+        balance=BALANCE if balance is None else balance,
+    )
     for caution in cautions(epsilon, candidates[0].plan.delta, rows.units):
         warnings.warn(caution, stacklevel=2)
     options = {
@@ -184,7 +216,8 @@ def release_model(
     selection = None
     if state.score is not None:
         selection = Selection(held_out, trials.search.score_mu, score_name(score), state.score)
-    account = Account.of(candidates, state.trials[state.best], selection, trials.generator)
+    winner, settled = state.trials[state.best], tuple(zip(names, trained.groups, strict=True))
+    account = Account.of(candidates, winner, selection, trials.generator, settled)
     weights = (trained.network, trained.variables)
     return ReleasedModel(account, describe_model(model), input_spec, classes, weights)
 
@@ -279,7 +312,8 @@ class _Trials:
             init_key=jax.random.key(0),
             checkpoint=record.file_of(trial),
         )
-        problem = Problem.of(self.model, (rows.x, rows.y), units=rows.units.index, **self.options)
+        members: Any = {"units": rows.units.index, "groups": rows.groups and rows.groups.numbers}
+        problem = Problem.of(self.model, (rows.x, rows.y), **members, **self.options)
         ((_, trained),) = loop.run(problem, optimizer, [run], on_step=report)
         if trained.keys is Keys.UNKNOWN:  # an old checkpoint; its key was secret, as in any release
             self.generator = THREEFRY

@@ -30,7 +30,8 @@ _BATCHES_AN_EPOCH, _SMALLEST_BATCH, _LARGEST_BATCH = 25, 256, 4096
 _TOTAL_NOISE = 0.1
 _LONGEST_STEP = 0.4  # learning rate times clip norm; with little noise, longer steps overshoot
 
-SCORES = ("auto", "accuracy", "auc")
+WORST_GROUP = "worst_group_accuracy"
+SCORES = ("auto", "accuracy", "auc", WORST_GROUP)
 # A name, or a function from one example's output and label to a merit between 0 and 1.
 Score = str | Callable[[jax.Array, jax.Array], jax.Array]
 Optimizer: TypeAlias = (
@@ -76,11 +77,11 @@ class CandidateGrid:
         return len(self.learning_rates) * len(self.clip_norms) * len(self.batch_sizes)
 
     def calibrated(
-        self, epsilon: float, delta: float, epochs: float, count: int, unit: str | None
+        self, epsilon: float, delta: float, epochs: float, count: int, **shared: Any
     ) -> list[Candidate]:
         """Returns every combination, with the least noise at which the search meets `epsilon`.
 
-        `count` is the number of training units, and `unit` what one is called if it is a person.
+        `count` is the number of training units, and `shared` are further arguments of `Plan`.
         """
         usual = np.clip(count // _BATCHES_AN_EPOCH, _SMALLEST_BATCH, _LARGEST_BATCH)
         sizes = [size or min(int(usual), count) for size in self.batch_sizes]
@@ -93,7 +94,7 @@ class CandidateGrid:
                 noise_multiplier=1.0,
                 clip_norm=clip_norm,
                 delta=delta,
-                unit=unit,
+                **shared,
             )
             for _, clip_norm, size in points
         ]
@@ -126,7 +127,7 @@ def _default_rate(plan: Plan) -> float:
 
 
 def checked_score(
-    score: Score, classes: int | None, output: jax.ShapeDtypeStruct, y: np.ndarray
+    score: Score, classes: int | None, output: jax.ShapeDtypeStruct, rows: PrivateRows
 ) -> Score:
     """Checks that `score` suits the model, and replaces "auto" by the score that it stands for.
 
@@ -134,10 +135,10 @@ def checked_score(
       score: as the user gave it.
       classes: their number, if the model has any.
       output: the shape of the model's output for one example.
-      y: the labels, of which only the shape and type are used.
+      rows: of which only the labels' shape and type are used, and whether there are groups.
     """
     if callable(score):
-        merit = jax.eval_shape(score, output, np.zeros_like(y[0]))
+        merit = jax.eval_shape(score, output, np.zeros_like(rows.y[0]))
         if getattr(merit, "shape", None) != ():
             raise DpshiftError("score must return one number from 0 to 1, for one example")
         return score
@@ -149,6 +150,10 @@ def checked_score(
         )
     if score == "auc" and classes > 2:
         raise DpshiftError("the score auc needs two classes; use accuracy")
+    if score == WORST_GROUP and not rows.groups:
+        raise DpshiftError(f"the score {score} needs groups or classes to balance; use accuracy")
+    if score == "auto" and rows.groups:  # an average would choose the least balanced model
+        return WORST_GROUP
     # Accuracy cannot tell candidates apart where a class is rare, and whether one is, is private.
     return score if score != "auto" else "auc" if classes == 2 else "accuracy"
 
@@ -170,4 +175,9 @@ def noisy_score(score: Score, outputs: np.ndarray, rows: PrivateRows, mu: float)
         return scores.noisy_auc(key, log_odds, rows.y, rows.units, mu)
     else:
         merits = as_logits(outputs).argmax(axis=1) == rows.y
+    if score == WORST_GROUP:
+        assert rows.groups
+        names, index = rows.groups
+        means = scores.noisy_mean(key, merits, rows.units, mu, index, len(names))
+        return float(min(means[~np.isnan(means)], default=0))  # of those that the noise shows
     return float(scores.noisy_mean(key, merits, rows.units, mu))

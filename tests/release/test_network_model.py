@@ -91,7 +91,7 @@ def scale_noise(factor):
         (lambda h: h["model"].update(name="CifarCNN"), "damaged.*needs images"),
         (lambda h: h["model"]["arguments"].update(blocks=10**9), "blocks must be"),
         (lambda h: h.update(threshold=0.2, classes=None), "threshold needs two"),
-        (lambda h: h.update(format_version=3), "upgrade dpshift"),
+        (lambda h: h.update(format_version=4), "upgrade dpshift"),
     ],
 )
 def test_a_file_that_does_not_add_up_is_refused(edited, change, message):

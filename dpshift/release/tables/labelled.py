@@ -87,6 +87,34 @@ class LabelSpec:
         return numbers
 
 
+@dataclasses.dataclass(frozen=True)
+class GroupSpec:
+    """The column of groups to balance, and every value that it can hold."""
+
+    column: str
+    names: tuple[str, ...]
+
+    def __post_init__(self) -> None:
+        keys = [identity(name) for name in self.names]
+        if len(keys) < 2 or len(set(keys)) < len(keys) or "" in keys:
+            raise DpshiftError(
+                f"--group_names must list every value of {self.column!r}, two or more and each "
+                "once, as in --group_names north,south"
+            )
+
+    def names_of(self, cells: np.ndarray, place: Place) -> np.ndarray:
+        """Returns each cell as it is spelt in `names`, and refuses one that was not declared."""
+        known = {identity(name): number for number, name in enumerate(self.names)}
+        codes, values = distinct(cells)
+        numbers = np.array([known.get(identity(value), -1) for value in values])[codes]
+        if (numbers < 0).any():
+            raise DpshiftError(
+                f"{place(int(numbers.argmin()))}: the group is not among --group_names "
+                f"{','.join(self.names)}; correct or remove the row, or add the group"
+            )
+        return np.array(self.names, object)[numbers]
+
+
 def _as_class(label: str, known: Container[str]) -> str:
     """Normalises a label. A final dot is ignored, unless a class has one."""
     key = identity(label)
@@ -167,6 +195,7 @@ class TrainingTable:
       labels: each row's class number.
       units: whose each row is.
       person_ids: to notice persons who are also in a test table.
+      groups: the name of each row's group, if a column of them was named.
     """
 
     roles: ColumnRoles
@@ -176,12 +205,24 @@ class TrainingTable:
     labels: np.ndarray
     units: Units
     person_ids: frozenset[str] = frozenset()
+    groups: np.ndarray | None = None
 
     @classmethod
-    def read(cls, path: Path, roles: ColumnRoles, dialect: Dialect) -> Self:
-        """Reads a CSV or TSV file. `dialect` is what the user said of its format."""
+    def read(
+        cls, path: Path, roles: ColumnRoles, dialect: Dialect, groups: GroupSpec | None = None
+    ) -> Self:
+        """Reads a CSV or TSV file. `dialect` is what the user said of its format.
+
+        The column of `groups` keeps its role: it is a feature too, unless it is dropped.
+        """
         role = roles.by_column()
-        table = read_table(path, role, dialect, at_least=2)
+        if groups and role.get(fold(groups.column)) in ("label", "unit"):
+            raise DpshiftError(
+                f"--groups and --{role[fold(groups.column)]} both name {groups.column!r}; name "
+                "another column, or use --balance_by classes"
+            )
+        needed = dict.fromkeys([*role, *([fold(groups.column)] if groups else [])])
+        table = read_table(path, needed, dialect, at_least=2)
         refuse_totals(table)
         names = sorted(n for n in table.columns if role.get(n) not in ("label", "unit", "drop"))
         if not names:
@@ -193,7 +234,8 @@ class TrainingTable:
         encoder = TableEncoder(tuple(names), tuple(kinds), knots)
         labels, units = roles.target.class_numbers(table), read_units(table, roles.unit)
         columns, ids = encoder.parse(table), person_ids(table, roles.unit)
-        return cls(roles, table.dialect, encoder, columns, labels, units, ids)
+        members = groups.names_of(*_cells(table, groups.column)) if groups else None
+        return cls(roles, table.dialect, encoder, columns, labels, units, ids, members)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
