@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from scipy import special
 
 from dpshift.privacy import noise
 from dpshift.privacy.clipping.summation import Total
@@ -19,7 +20,7 @@ from dpshift.privacy.clipping.summation import Total
 BALANCE = 0.75  # the default exponent of the groups' weights
 COUNT_SHARE = 0.05  # the default budget of the counts, as a share of the steps'
 ERROR_SHARE = 0.1  # the default squared norm of a unit's errors, as a share of its gradient's
-_VISIBLE = 3  # a group whose count is under this many deviations of noise may well be empty
+_FALSE_ALARM = 0.005  # the most likely that noise makes any empty group look inhabited
 _GRID = 2.0**-24  # float64 adds multiples of this without rounding
 # How far a log-weight moves for each unit of excess error: over a whole run, and in one epoch.
 _RUN_STEP, _LONGEST_STEP = 30.0, 2.0
@@ -82,7 +83,8 @@ def factors(
     clip norms. A group that the noise hides is not taken as the smallest, or an empty one would
     silence all others.
     """
-    is_visible = counts > jnp.maximum(_VISIBLE * stddev, 0.5)
+    deviations = -float(special.ndtri(_FALSE_ALARM / len(counts)))
+    is_visible = counts > jnp.maximum(deviations * stddev, 0.5)
     smallest = jnp.min(jnp.where(is_visible, counts, jnp.inf))
     rates = jnp.minimum(jnp.where(counts > smallest, (smallest / counts) ** (balance / 2), 1), 1)
     clips = rates * jnp.exp(log_weights)

@@ -61,6 +61,13 @@ def test_a_group_s_weight_follows_its_size_and_an_empty_one_silences_no_other():
     assert [g.clip_norm for g in groups] == pytest.approx([0.75, 3, 1.5, 3])
 
 
+def test_many_empty_groups_do_not_pass_for_a_tiny_one():
+    counts = np.append([500.0, 500.0], np.random.default_rng(0).normal(0, COUNT_STDDEV, 998))
+    assert counts[2:].max() > 3 * COUNT_STDDEV
+    plan = dataclasses.replace(PLAN, num_groups=1000)
+    assert np.min(plan.group_factors(GroupWeights(counts, np.zeros(1000)))) == 1
+
+
 def test_no_noise_gives_a_group_more_than_the_rate_and_clip_norm_that_are_accounted():
     rng, top = np.random.default_rng(0), PLAN.sampler_rates()
     odd = [0, -1e30, 1e30, 15, 15.001, np.inf, -np.inf, np.nan]
