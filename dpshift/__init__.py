@@ -30,12 +30,13 @@ if TYPE_CHECKING:
     from dpshift.release.loading import load_model as load_model
     from dpshift.release.training import release_model as release_model
     from dpshift.report.page import write_report as write_report
-    from dpshift.report.shift.verdict import verdicts as verdicts
     from dpshift.shifts.corruptions import corrupt as corrupt
     from dpshift.studies.base import Scenario as Scenario
     from dpshift.studies.config import default_config as default_config
+    from dpshift.studies.imported import import_scores as import_scores
     from dpshift.studies.merge import load_results as load_results
     from dpshift.studies.run import run_study as run_study
+    from dpshift.studies.verdict.table import verdicts as verdicts
     from dpshift.training.corrections import label_shift_correction as label_shift_correction
     from dpshift.training.corrections import retrain_last_layer as retrain_last_layer
     from dpshift.training.private_step import PrivateStep as PrivateStep
@@ -60,6 +61,7 @@ _MODULES = {
     "corrupt": "shifts.corruptions",
     "default_config": "studies.config",
     "epsilon": "privacy.accounting",
+    "import_scores": "studies.imported",
     "jl_project": "margin.projection",
     "label_shift_correction": "training.corrections",
     "load_dataset": "data",
@@ -77,7 +79,7 @@ _MODULES = {
     "train": "training.train",
     "train_stacked": "training.train",
     "tv_stability": "privacy.accounting",
-    "verdicts": "report.shift.verdict",
+    "verdicts": "studies.verdict.table",
     "write_report": "report.page",
 }
 __all__ = ["DpshiftError", "models", *_MODULES]

@@ -42,7 +42,7 @@ def _run(args: Arguments) -> None:
         for name, settings in _SETTINGS.items()
     }
     for number, (name, study) in enumerate(studies.items(), start=1):
-        print(f"[{number}/{len(studies)}] {name}: {len(study.runs)} runs", file=sys.stderr)
+        print(f"[{number}/{len(studies)}] {name}: {progress.planned(study)}", file=sys.stderr)
         with progress.showing(name) as on_progress:
             execute(study, on_progress)
     report.publish([folder])

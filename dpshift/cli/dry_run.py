@@ -5,6 +5,7 @@ import re
 
 import jax
 
+from dpshift.cli import progress
 from dpshift.cli.report import aligned
 from dpshift.privacy.guarantee import unit_name
 from dpshift.report.parts import epsilon_text
@@ -15,8 +16,11 @@ from dpshift.studies.shift.run import ShiftRun
 
 def show(study: PreparedStudy, stack_size: int | None) -> None:
     """Prints a study's runs with their epsilons, and an estimate of its time on this machine."""
-    config, runs = study.record["config"], study.runs
-    print(f"{config['study']} on {study.record['data']['name']}: {len(runs):,} runs", flush=True)
+    config, runs = study.record["config"], study.first_runs
+    print(
+        f"{config['study']} on {study.record['data']['name']}: {progress.planned(study)}",
+        flush=True,
+    )
     networks = [run.source for run in runs if isinstance(run.source, ShiftRun)]
     if plans := collections.Counter(map(_plan_row, networks)):
         searched = ["Whole search"] * (config["tuning"] == "private")
@@ -30,6 +34,8 @@ def show(study: PreparedStudy, stack_size: int | None) -> None:
     unit = " or ".join(sorted(set(named))) or unit_name(person)
     print(f"Epsilon is for one run, at delta {config['delta']:g} ({unit}, add/remove).", flush=True)
     print(f"Estimated time on this machine: {_duration(timing.seconds(runs, stack_size))}.")
+    if len(runs) < len(study.runs):
+        print("That is for the first round.")
     if (devices := jax.device_count()) > 1:
         print(f"That is on one of its {devices} devices.")
     if networks and config["train"]["patience"]:

@@ -5,6 +5,10 @@ import logging
 import sys
 from collections.abc import Callable, Iterator
 from time import monotonic
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from dpshift.studies.plan import PreparedStudy
 
 _LOG_SECONDS = 30
 _SPENT = "{percentage:3.0f}% {elapsed} spent"
@@ -29,6 +33,15 @@ def show_log() -> None:
     logger.setLevel(logging.INFO)
 
 
+def planned(study: "PreparedStudy") -> str:
+    """How many runs a study makes, in words."""
+    first, most = study.first_runs, study.record["most_seeds"]
+    if len(first) == len(study.runs):
+        return f"{len(first):,} runs"
+    has_more_seeds = most > len({run.key.seed for run in first})
+    return f"{len(first):,} runs, then more as needed" + f", up to {most} seeds" * has_more_seeds
+
+
 @contextlib.contextmanager
 def showing(title: str) -> Iterator[Callable[[str, float], None]]:
     """Yields a callback that draws a bar on a terminal, and writes an occasional line to a log."""
@@ -42,6 +55,8 @@ def showing(title: str) -> Iterator[Callable[[str, float], None]]:
         with tqdm(total=1.0, bar_format=layout(0), leave=False, smoothing=0, miniters=0) as bar:
 
             def draw(label: str, share: float) -> None:
+                if share < bar.n - 1e-9:  # a study's next round
+                    bar.reset()
                 bar.bar_format = layout(share)
                 bar.set_postfix_str(label, refresh=False)
                 bar.update(min(share, 1) - bar.n)
@@ -50,9 +65,11 @@ def showing(title: str) -> Iterator[Callable[[str, float], None]]:
         return
 
     start = logged = monotonic()
+    last = 0.0
 
     def log(label: str, share: float) -> None:
-        nonlocal logged
+        nonlocal start, logged, last
+        start, last = monotonic() if share < last - 1e-9 else start, share
         if (now := monotonic()) - logged >= _LOG_SECONDS:
             logged = now
             counts = tqdm.format_meter(min(share, 1), 1, now - start, bar_format=_counts(share))

@@ -31,12 +31,12 @@ def publish(folders: Sequence[str | Path], **options: str | None) -> None:
     path, sections = page.write_pages(folders, **options)
     for section in sections:
         summary = section.summary
-        print(f"{section.title}. {summary.caption}.", *section.warnings, sep="\n")
-        print(*aligned([summary.header, *summary.rows]), "", sep="\n")
+        print(f"{section.title}.", *section.warnings, sep="\n")
+        wrapper = textwrap.TextWrapper(100, "  ", "    ", break_on_hyphens=False)
         if section.findings:
             print(f"Robustness, as shifted {section.judged_by} at ERM's in-distribution score:")
-            wrapper = textwrap.TextWrapper(100, "  ", "    ", break_on_hyphens=False)
-            print(*map(wrapper.fill, section.findings), "", sep="\n")
+            print(*(wrapper.fill(str(finding)) for finding in section.findings), sep="\n")
+        print(f"{summary.caption}:", *aligned([summary.header, *summary.rows]), "", sep="\n")
     notes = dict.fromkeys(note for section in sections for note in section.summary.notes)
     print(*(textwrap.fill(note, 100) for note in notes), sep="\n")
     print(f"\nTables and figures: {path.resolve().with_name(exports.FOLDER)}")

@@ -86,9 +86,9 @@ def _run(command: str, args: Arguments) -> None:
 
         dry_run.show(study, parallelism.stack_size)
         return
-    finished = f", of which {n} have finished" if (n := finished_runs(study)) else ""
+    finished = f"; {n} have finished" if (n := finished_runs(study)) else ""
     name = study.record["data"]["name"]
-    print(f"{command} on {name}: {len(study.runs)} runs{finished}", file=sys.stderr)
+    print(f"{command} on {name}: {progress.planned(study)}{finished}", file=sys.stderr)
     with progress.showing(command) as on_progress:
         results = execute(study, on_progress, parallelism, cluster.leave)
     if not results.is_complete and parallelism.split == "runs":

@@ -2,6 +2,7 @@
 
 import flax.linen as nn
 import jax
+from flax import nnx
 
 
 class LogisticRegression(nn.Module):
@@ -25,3 +26,8 @@ class LogisticRegression(nn.Module):
     def __call__(self, x: jax.Array) -> jax.Array:
         """Returns (n, num_classes) logits for a batch of n inputs of any shape."""
         return nn.Dense(self.num_classes, kernel_init=nn.initializers.zeros)(x.reshape(len(x), -1))
+
+
+def is_linear(model: object) -> bool:
+    """Whether a model is known to be a single linear layer."""
+    return isinstance(model, LogisticRegression | nn.Dense | nnx.Linear)

@@ -1,17 +1,16 @@
-"""Means over seeds, with a deviation or an interval, and how a table writes them."""
+"""Numbers as the text of a table's cell: a mean with its interval, or with its deviation."""
 
-import functools
 import math
 from typing import NamedTuple, Self
 
 import numpy as np
 import pandas as pd
-from scipy import stats
 
-ERROR_RATE = 0.05
+from dpshift.studies.verdict.samples import Interval
+
 INTERVALS = (
-    "Brackets are 95% t intervals, paired by seed. In each column they hold together for all rows "
-    "of one method, at all its noise levels, so a longer table has wider ones."
+    "Brackets are 95% intervals that cover the seeds and the draw of the test rows. Those of "
+    "differences from ERM hold together for all rows of one method, so a longer table has wider ones."
 )
 
 
@@ -34,18 +33,17 @@ def decimals(value: float, signed: bool = False) -> str:
     return "n/a" if pd.isna(value) else f"{round(value, 3) + 0.0:{'+' if signed else ''}.3f}"
 
 
-class Interval(NamedTuple):
-    """A mean with its confidence interval, whose ends are NaN with fewer than two seeds."""
+def interval_cell(interval: Interval, *, signed: bool = False, **more: float) -> Cell:
+    """A cell such as "+0.012 [-0.003, +0.027]"; without ends, the estimate alone."""
+    mean, low, high = (decimals(value, signed) for value in interval)
+    text = mean if pd.isna(interval.low) else f"{mean} [{low}, {high}]"
+    return Cell(text, interval.mean, **more, low=interval.low, high=interval.high)
 
-    mean: float
-    low: float
-    high: float
 
-    def text(self) -> Cell:
-        """A cell such as "+0.012 [-0.003, +0.027]"."""
-        mean, low, high = (decimals(value, signed=True) for value in self)
-        text = mean if pd.isna(self.low) else f"{mean} [{low}, {high}]"
-        return Cell(text, self.mean, low=self.low, high=self.high)
+def p_cell(p_value: float) -> Cell:
+    """A p-value, rounded up so that it never seems to pass a level that it missed."""
+    text = "<0.001" if p_value < 0.001 else decimals(np.ceil(round(1000 * p_value, 6)) / 1000)
+    return Cell(text, p_value)
 
 
 class Estimate(NamedTuple):
@@ -69,27 +67,15 @@ class Estimate(NamedTuple):
         text = mean if pd.isna(self.std) else f"{mean} ± {self.std:.3f}"
         return Cell(text, self.mean, sd=self.std)
 
-    def interval(self, comparisons: int, rows: float) -> Interval:
-        """The 95% Student's t interval of a difference that is paired by seed.
+    @property
+    def low(self) -> float:
+        """One deviation below the mean."""
+        return self.mean - self.std
 
-        Seeds share their test rows, and can agree closely on a difference that a handful of rows
-        make. So the interval reaches at least the least difference that McNemar's test could find.
-
-        Args:
-          comparisons: how many intervals must hold together, for Bonferroni's correction.
-          rows: the number of test rows that the score rests on.
-        """
-        if self.seeds < 2 or pd.isna(self.mean):
-            return Interval(self.mean, math.nan, math.nan)
-        t, z = _critical_values(comparisons, self.seeds)
-        reach = max(t * self.std / math.sqrt(self.seeds), z**2 / max(rows, 1))
-        return Interval(self.mean, self.mean - reach, self.mean + reach)
-
-
-@functools.cache
-def _critical_values(comparisons: int, seeds: int) -> tuple[float, float]:
-    tail = ERROR_RATE / 2 / comparisons
-    return stats.t.isf(tail, seeds - 1), stats.norm.isf(tail)
+    @property
+    def high(self) -> float:
+        """One deviation above the mean."""
+        return self.mean + self.std
 
 
 def margin_estimate(runs: pd.DataFrame, split: str, metric: str = "accuracy") -> Estimate:

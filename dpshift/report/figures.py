@@ -1,4 +1,4 @@
-"""Draws a report's figures with Matplotlib. A curve maps each x to an estimate over seeds."""
+"""Draws a report's figures with Matplotlib. A curve maps each x to a value with its error bar."""
 
 import base64
 import functools
@@ -6,7 +6,7 @@ import io
 import textwrap
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import matplotlib as mpl
 import numpy as np
@@ -14,10 +14,10 @@ from matplotlib import font_manager
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from dpshift.report.estimates import Estimate
+from dpshift.report.estimates import Estimate, interval_cell
+from dpshift.studies.verdict.samples import Interval
 
-Curve = Mapping[float, Estimate]
-Points = Sequence[tuple[float, float]]
+Curve = Mapping[float, Estimate | Interval]
 
 # Okabe and Ito's colours and Tol's wine, which stay apart under colour blindness.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#882255")
@@ -91,16 +91,16 @@ def _look(number: int | None) -> tuple[str, str]:
 
 
 def _points(curve: Curve) -> np.ndarray:
-    return np.array([(x, e.mean, e.std) for x, e in curve.items()], float).reshape(-1, 3).T
+    return np.array([(x, e.mean, e.low, e.high) for x, e in curve.items()], float).reshape(-1, 4).T
 
 
 def _draw(axes: Axes, label: str, curve: Curve, number: int | None, dashed: bool = False) -> None:
-    (colour, marker), (x, mean, std) = _look(number), _points(curve)
+    (colour, marker), (x, mean, low, high) = _look(number), _points(curve)
     look: dict[str, Any] = (
         {"linestyle": "--", "linewidth": 1, "fillstyle": "none"} if dashed else {}
     )
     axes.plot(x, mean, marker=marker, markersize=4, color=colour, label=label, **look)
-    axes.fill_between(x, mean - std, mean + std, color=colour, alpha=0.12, linewidth=0)
+    axes.fill_between(x, low, high, color=colour, alpha=0.12, linewidth=0)
 
 
 def _finished(figure: Figure, legend_columns: int = 1) -> Plot:
@@ -140,9 +140,10 @@ def by_category(
     curves += [(name, curve, number) for number, (name, curve) in enumerate(private.items())]
     figure.set_figheight(min(1.2 + len(names) * (0.15 + 0.06 * len(curves)), 40))
     for place, (name, curve, number) in enumerate(curves):
-        (colour, marker), (y, mean, std) = _look(number), _points(curve)
+        (colour, marker), (y, mean, low, high) = _look(number), _points(curve)
         y += 0.6 * ((place + 0.5) / len(curves) - 0.5)
-        axes.errorbar(mean, y, xerr=std, fmt=marker, markersize=4, color=colour, label=name)
+        bars = np.abs([mean - low, high - mean])
+        axes.errorbar(mean, y, xerr=bars, fmt=marker, markersize=4, color=colour, label=name)
     shown = [textwrap.fill(name[:60], 22) for name in names.values()]
     axes.set_yticks(list(names), shown, parse_math=False, family=_fonts())
     axes.set_ylim(max(names) + 0.5, min(names) - 0.5)
@@ -152,43 +153,87 @@ def by_category(
     return _finished(figure)
 
 
+class ForestRow(NamedTuple):
+    """One line of a forest plot. One that `is_part` is a single result under its method's."""
+
+    label: str
+    interval: Interval
+    verdict: str
+    is_part: bool = False
+
+
+def forest(xlabel: str, rows: Sequence[ForestRow], margin: float) -> Plot:
+    """Each row's interval under its label, over a band of the values that count as equal."""
+    figure, axes = _axes(xlabel, "")
+    lines = [textwrap.wrap(row.label[:120], 74) or [""] for row in rows]
+    heights = [
+        1.0 if row.is_part else 1.3 + 0.8 * len(own) for row, own in zip(rows, lines, strict=True)
+    ]
+    figure.set_figheight(min(0.85 + 0.2 * sum(heights), 40))
+    axes.axvspan(-margin, margin, color="#e3e7ea", linewidth=0, label=f"Equal within {margin:g}")
+    axes.axvline(0, color="grey", linewidth=0.8)
+    text: dict[str, Any] = {"parse_math": False, "family": _fonts(), "va": "center", "size": 9}
+    text["transform"] = axes.get_yaxis_transform()
+    start = -0.55 if any(row.is_part for row in rows) else 0.0
+    for row, own, end in zip(rows, lines, np.cumsum(heights), strict=True):
+        (mean, low, high), y = row.interval, end - 0.5
+        colour = {"more robust": _COLOURS[0], "less robust": _COLOURS[1]}.get(row.verdict, "black")
+        axes.plot([low, high], [y, y], color=colour, linewidth=1 if row.is_part else 2.2)
+        axes.plot(
+            mean, y, "o" if row.is_part else "D", color=colour, markersize=6 - 3 * row.is_part
+        )
+        axes.text(
+            1.02, y, row.verdict, color=colour, weight=None if row.is_part else "bold", **text
+        )
+        if row.is_part:
+            axes.text(-0.02, y, textwrap.shorten(row.label, 34), ha="right", **text)
+        else:
+            title = axes.text(
+                start, y - 0.6 - 0.4 * len(own), "\n".join(own), weight="bold", **text
+            )
+            title.set(in_layout=False, bbox={"facecolor": "white", "linewidth": 0, "pad": 1})
+            axes.text(-0.02, y, interval_cell(row.interval, signed=True), ha="right", **text)
+    axes.set_ylim(sum(heights) + 0.2, 0)
+    axes.set_yticks([])
+    axes.spines["left"].set_visible(False)
+    axes.locator_params(axis="x", nbins=4)
+    return _finished(figure)
+
+
 def beside_checkpoints(
     xlabel: str,
     ylabel: str,
-    checkpoints: Points,
-    slow: Points,
-    erm: Points,
-    others: Mapping[str, Points],
+    curves: Mapping[str, np.ndarray],
+    erm: np.ndarray,
+    others: Mapping[str, np.ndarray],
 ) -> Plot:
-    """Shifted against in-distribution scores. A method above ERM's line is more robust than ERM.
+    """Shifted against in-distribution scores. A method above ERM's lines is more robust than ERM.
 
     Args:
       xlabel: the in-distribution score's name.
       ylabel: the shifted score's name.
-      checkpoints: the points of ERM during training.
-      slow: those of ERM at a low learning rate, if that ran.
-      erm: ERM's final point.
-      others: each other method's points, by label.
+      curves: the points of each ERM run during training, by label.
+      erm: the chosen ERM's final point.
+      others: each other method's point, by label.
     """
     figure, axes = _axes(xlabel, ylabel)
-    line = np.array(sorted([*checkpoints, *erm])).reshape(-1, 2)
-    axes.plot(*line.T, ".-", color="grey", linewidth=1, label="ERM's checkpoints")
-    if slow:
-        axes.plot(
-            *np.array(sorted(slow)).T, ".:", color="grey", linewidth=1, label="A slow ERM run's"
-        )
-    marked = [
-        ("ERM, not private", erm, None),
-        *((*item, n) for n, item in enumerate(others.items())),
-    ]
-    for label, points, number in marked:
-        colour, marker = _look(number)
-        axes.plot(*np.array(points).reshape(-1, 2).T, marker, color=colour, label=label)
+    dashes = ("-", "--", ":", "-.")
+    for number, (label, points) in enumerate(curves.items()):
+        look: dict[str, Any] = {"linestyle": dashes[number % len(dashes)], "linewidth": 1}
+        name = label if len(curves) <= len(dashes) else "" if number else "ERM's checkpoints"
+        axes.plot(*points.T, marker=".", color="grey", label=name, **look)
+    for number, (label, point) in enumerate({"ERM, not private": erm, **others}.items()):
+        colour, marker = _look(number - 1 if number else None)
+        axes.plot(*point, marker, color=colour, label=label)
     # The first checkpoints would squeeze all that matters into a corner.
-    if shown := [point for _, points, _ in marked for point in points]:
-        lowest = min(x for x, _ in shown)
-        nearest = line[max(np.searchsorted(line[:, 0], lowest) - 2, 0) :]
-        kept = np.concatenate([shown, nearest])
+    shown = np.array([erm, *others.values()])
+    if len(shown := shown[np.isfinite(shown).all(axis=1)]):
+        line = np.concatenate(list(curves.values()))
+        line = line[np.isfinite(line).all(axis=1)]
+        line = line[np.argsort(line[:, 0])]
+        kept = np.concatenate(
+            [shown, line[max(line[:, 0].searchsorted(shown[:, 0].min()) - 4, 0) :]]
+        )
         low, high = kept.min(axis=0), kept.max(axis=0)
         margin = np.maximum((high - low) / 12, 0.002)
         (left, bottom), (right, top) = low - margin, high + margin

@@ -11,7 +11,6 @@ import jinja2
 from dpshift.checks import DpshiftError
 from dpshift.report import exports, sections
 from dpshift.report.sections import Section
-from dpshift.report.shift.verdict import REACH
 from dpshift.storage import files
 from dpshift.studies import journal, merge
 from dpshift.studies.merge import Folder
@@ -131,4 +130,4 @@ def _render(content: list[Section]) -> str:
     templates.filters["json"] = lambda value: json.dumps(value, indent=2)
     # Rows that begin alike share their first cell.
     templates.filters["alike"] = lambda rows: [list(g) for _, g in groupby(rows, itemgetter(0))]
-    return templates.get_template("page.html.jinja").render(sections=content, reach=REACH)
+    return templates.get_template("page.html.jinja").render(sections=content)

@@ -35,20 +35,39 @@ class ReportTable(NamedTuple):
     is_detail: bool = False
 
 
+class Finding(NamedTuple):
+    """A primary verdict in words: a sentence with the answer, and what a reader should know too."""
+
+    answer: str
+    context: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.answer} {self.context}".strip()
+
+
+class Exhibits(NamedTuple):
+    """Figures by their captions, and tables."""
+
+    figures: dict[str, Plot]
+    tables: list[ReportTable]
+
+
 class Parts(NamedTuple):
     """What each kind of study gives its section.
 
     Attributes:
       summary: a table that is short enough for a terminal.
-      figures: by their captions.
-      tables: the further ones.
-      findings: the verdicts, as sentences.
+      body: the section's figures and further tables.
+      findings: the primary verdicts, one for each method.
+      headline: the figures that stand beside them, on the page's first screen.
+      paper: what repeats the source paper, for a section of its own.
     """
 
     summary: ReportTable
-    figures: dict[str, Plot]
-    tables: list[ReportTable]
-    findings: Sequence[str] = ()
+    body: Exhibits
+    findings: Sequence[Finding] = ()
+    headline: Exhibits = Exhibits({}, [])
+    paper: Exhibits = Exhibits({}, [])
 
 
 def epsilon_text(epsilon: float) -> str:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from dpshift.privacy.guarantee import ROW
 from dpshift.report import margin, shift
 from dpshift.report.figures import Plot
-from dpshift.report.parts import ReportTable, terms
+from dpshift.report.parts import Exhibits, Finding, ReportTable, terms
 from dpshift.studies import metrics
 from dpshift.studies.results import Results
 
@@ -18,10 +18,21 @@ class Section(NamedTuple):
     title: str
     warnings: list[str]
     summary: ReportTable
-    figures: dict[str, Plot]
-    tables: list[ReportTable]
-    findings: Sequence[str]
+    body: Exhibits
+    findings: Sequence[Finding]
+    headline: Exhibits
+    paper: Exhibits
     results: Results
+
+    @property
+    def figures(self) -> dict[str, Plot]:
+        """All its figures, in the page's order."""
+        return self.headline.figures | self.body.figures | self.paper.figures
+
+    @property
+    def tables(self) -> list[ReportTable]:
+        """All its tables but the summary, in the page's order."""
+        return [*self.body.tables, *self.paper.tables]
 
     @property
     def judged_by(self) -> str:
@@ -68,7 +79,7 @@ def _warnings(results: Results) -> list[str]:
             f"{diverged} of {record['runs_done']} runs diverged; results.csv marks each with the "
             "metric `diverged`."
         )
-    if len(record["config"]["seeds"]) == 1:
+    if len(results.seeds) == 1 and results.is_complete:
         warnings.append("One seed: the spread between runs is unknown.")
     data = record["data"]
     if record["config"]["delta"] * min(data["train_examples"], data.get("persons", math.inf)) >= 1:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import hashlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -17,6 +17,8 @@ from dpshift.training.objective import Augment, Loss
 
 # One measurement: a row of the results table, by column name.
 Row = dict[str, Any]
+# A user's metric: one number from a model's outputs, a row for each example, and the labels.
+OwnMetric = Callable[[np.ndarray, np.ndarray], float]
 # Names of settings, and why nothing reads them. A name that ends in a dot stands for its section.
 Unused = Iterator[tuple[list[str], str]]
 
@@ -64,24 +66,58 @@ def unshifted(dataset: Dataset) -> ShiftedSet:
     return ShiftedSet("none", 0, lambda: dataset.test, origin="held out")
 
 
+# The parts that one method can have for itself, and those that a whole study can be given.
+METHOD_PARTS = ("model", "loss", "optimizer", "augment")
+PARTS = (*METHOD_PARTS, "shift")
+
+
 @dataclasses.dataclass(frozen=True)
 class CustomParts:
-    """Python objects that replace what the config names. `run_study` describes each."""
+    """Python objects that replace what the config names. `run_study` describes each.
+
+    Attributes:
+      by_method: for a method's name, the parts that it has in place of the study's.
+      metrics: the user's metrics, by name.
+    """
 
     model: Model | Callable[[int], Model] | None = None
     shift: Shift | None = None
     loss: Loss | None = None
     optimizer: Callable[[float], optax.GradientTransformation] | None = None
     augment: Augment | None = None
+    by_method: Mapping[str, Mapping[str, Any]] = dataclasses.field(default_factory=dict)
+    metrics: Mapping[str, OwnMetric] = dataclasses.field(default_factory=dict)
 
     def given(self) -> dict[str, str]:
-        """The name of the function or class, for each part that was given."""
-        parts = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        """The name of the function or class, for each part that was given, such as "sl.loss"."""
+        parts = {name: getattr(self, name) for name in PARTS}
+        for section, own in (*self.by_method.items(), ("metrics", self.metrics)):
+            parts |= {f"{section}.{name}": part for name, part in own.items()}
         return {
             name: getattr(part, "__name__", type(part).__name__)
             for name, part in parts.items()
             if part is not None
         }
+
+    def for_method(self, method: str) -> "CustomParts":
+        """The parts with which one method trains."""
+        return dataclasses.replace(self, **self.by_method.get(method, {}))
+
+
+class RunKey(NamedTuple):
+    """What tells a run from all others in a table of results; -1 stands for a missing value."""
+
+    scenario: str = ""
+    method: str = ""
+    target_epsilon: float = -1
+    sigma: float = -1
+    seed: int = -1
+    draw: int = -1
+    trial: int = -1
+    learning_rate: float = -1
+    batch_size: float = -1
+    clip_norm: float = -1
+    weight_decay: float = -1
 
 
 class PlannedRun(NamedTuple):
@@ -94,6 +130,8 @@ class PlannedRun(NamedTuple):
         its work that is done, from 0 to 1.
       source: the `ShiftRun`, if it trains a network. Similar ones are trained together in a stack.
       settings: the hyperparameters that tell it from other runs of the same label.
+      key: finds it among the stored runs of a shift study.
+      is_reserve: whether it is outside the first grid, and made only if a later round asks for it.
     """
 
     label: str
@@ -101,13 +139,19 @@ class PlannedRun(NamedTuple):
     execute: Callable[[Callable[[float], None]], list[Row]] | None
     source: Any = None
     settings: tuple[float, ...] = ()
+    key: RunKey = RunKey()
+    is_reserve: bool = False
+
+
+# Takes a function that gives the `Results` so far, and yields the numbers of each round's runs.
+Rounds = Callable[[Callable[[], Any]], Iterator[list[int]]]
 
 
 class PlannedStudy(NamedTuple):
     """The runs of a study, and what its record says about them.
 
     Attributes:
-      runs: in the order in which they are stored.
+      runs: all that it may make, in the order in which they are stored.
       model: the model's name.
       task: the two classes that are told apart, in words, or "".
       train_examples: the size of the largest training set.
@@ -117,6 +161,8 @@ class PlannedStudy(NamedTuple):
       verdict_metric: the score that selects among settings and judges robustness.
       scenarios: as the shift made them, before any pretrained features.
       weights: the digest of the pretrained feature extractor's weights, or "".
+      rounds: chooses among the runs as their results come in; by default all are made.
+      seeds: the most seeds that it may run.
     """
 
     runs: list[PlannedRun]
@@ -129,6 +175,8 @@ class PlannedStudy(NamedTuple):
     verdict_metric: str = "accuracy"
     scenarios: Sequence[Scenario] = ()
     weights: str = ""
+    rounds: Rounds | None = None
+    seeds: Sequence[int] = ()
 
 
 def key_for(*names: object) -> jax.Array:

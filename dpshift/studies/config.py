@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,8 +16,9 @@ from dpshift.data.options import TEXTS, Texts
 from dpshift.models import features
 from dpshift.studies.inputs import PROTECTED
 from dpshift.studies.registry import STUDIES
+from dpshift.studies.results import EQUAL_WITHIN
 from dpshift.studies.shift import adaptive_margin, corrections
-from dpshift.studies.shift.methods import LEVELS, MARGIN, METHODS, SETTINGS, Numbers
+from dpshift.studies.shift.methods import LEVELS, MARGIN, METHODS, SETTINGS, Numbers, own_method
 
 _COMMON = {
     "seeds": (0, 1, 2),
@@ -25,6 +27,11 @@ _COMMON = {
     "features": {"model": "", "size": features.DEFAULT_SIZE},
 }
 _TRAINING = {
+    "seeds": (),
+    "max_seeds": 32,
+    "max_steps": 0,
+    "equal_within": EQUAL_WITHIN,
+    "training_draws": 0,
     "model": "logistic",
     "methods": ("erm", "sl"),
     "corrections": TEXTS,
@@ -39,7 +46,7 @@ _TRAINING = {
         "momentum": 0.9,
         "nesterov": True,
         "scored_examples": 10_000,
-        "checkpoints": 12,
+        "checkpoints": 16,
         "precision": "float32",
     },
     "erm": {"learning_rate": 0.3, "batch_size": 128, "epochs": 0.0},
@@ -57,8 +64,9 @@ _TRAINING = {
 # Where no learning rate is known to work, validation rows choose one.
 _SEARCHED = {
     "erm": {"learning_rate": (0.003, 0.03, 0.3)},
-    "sl": {"learning_rate": (0.01, 0.1, 1.0)},
+    "sl": {"learning_rate": (0.01, 0.1, 1.0), "noise_multipliers": Numbers()},
 }
+_ROUND_EPSILONS = (1.0, 3.0, 8.0)  # the noise levels where no sigma is a default
 # Accuracy hides everything on a rare label.
 _FOR_RARE_LABELS = {"metrics": ("auc", "accuracy", "balanced_accuracy", "calibration_error")}
 
@@ -95,8 +103,7 @@ _TASK_BY_DATASET = {
     **{digits: {"augmented": {"mirror": False}} for digits in ("digits", "mnist")},
     **dict.fromkeys(("mimic3", "diabetes130"), _FOR_RARE_LABELS),
 }
-_GRIDS = {f"{method}.{name}" for method in METHODS for name in SETTINGS}
-_LEVELS = {f"{method}.{name}" for method in METHODS for name in LEVELS}
+_WIDENABLE = ("erm.learning_rate", "sl.learning_rate", "weight_decay.weight_decay")
 
 
 def default_config(study: str, dataset: str = "digits", *, on_features: bool = False) -> ConfigDict:
@@ -120,29 +127,41 @@ def default_config(study: str, dataset: str = "digits", *, on_features: bool = F
       ('cifar_cnn', 1024)
       >>> config.seeds = (0, 1, 2, 3, 4)
     """
+    return _defaults(study, dataset, on_features=on_features)
+
+
+def _defaults(
+    study: str, dataset: str, *, on_features: bool, is_from_python: bool = False
+) -> ConfigDict:
     kind = STUDIES[checks.one_of("study", study, STUDIES)]
     module = kind.load()
     layers: list[Any] = [{"study": study, **_COMMON, "data": _data_section(dataset)}]
     layers.append({kind.section: getattr(module, "DEFAULTS", {})})
     layers.append({kind.section: getattr(module, "DEFAULTS_BY_DATASET", {}).get(dataset, {})})
     if kind.section == "shift":
-        training = _SEARCHED if on_features else _TRAINING_BY_DATASET.get(dataset, _SEARCHED)
+        is_known = dataset in _TRAINING_BY_DATASET and not (on_features or is_from_python)
+        training = _TRAINING_BY_DATASET[dataset] if is_known else _SEARCHED
         layers += [_TRAINING, training, _TASK_BY_DATASET.get(dataset, {})]
+        values = flatten(_merged(layers))
+        layers.append({"widen": Texts(n for n in _WIDENABLE if isinstance(values[n], tuple))})
     if on_features:
         layers.append({"features": {"model": features.DEFAULT_MODEL}})
     # `resolve` checks types, with clearer messages and without refusing 1 for (1,).
     return ConfigDict(_merged(layers), type_safe=False).lock()
 
 
-def resolve(settings: Mapping[str, Any] | ConfigDict) -> ConfigDict:
+def resolve(
+    settings: Mapping[str, Any] | ConfigDict, *, is_from_python: bool = False
+) -> ConfigDict:
     """Lays `settings` over the defaults of the study and dataset that they name, and checks them.
 
-    Settings may be nested or dotted, and a value may be text as typed on a command line.
+    Settings may be nested or dotted, and a value may be text as typed on a command line. Data that
+    `is_from_python` gets the defaults of a user's own files.
     """
     given = flatten(settings)
     if "study" not in given:
         raise DpshiftError(f"the config names no study; set study to one of {', '.join(STUDIES)}")
-    config = defaults_under(given)
+    config = defaults_under(given, is_from_python=is_from_python)
     defaults = flatten(config)
     # Target epsilons replace the default noise multipliers.
     if _sequence_like(Numbers(), "sl.epsilons", given.get("sl.epsilons", ())):
@@ -152,9 +171,13 @@ def resolve(settings: Mapping[str, Any] | ConfigDict) -> ConfigDict:
             near = difflib.get_close_matches(name, defaults, n=1)
             hint = f"did you mean {near[0]}?" if near else "--help lists its settings"
             raise DpshiftError(f"the {config.study} study has no setting {name}; {hint}")
-        like = _grid_like if name in _GRIDS else _like
-        default = Numbers() if name in _LEVELS else defaults[name]
+        section, _, last = name.partition(".")
+        is_method = section in METHODS or f"{section}.like" in defaults
+        like = _grid_like if is_method and last in SETTINGS else _like
+        default = Numbers() if is_method and last in LEVELS else defaults[name]
         config.update_from_flattened_dict({name: like(default, name, value)})
+    if "widen" in config:
+        _settle_grids(config, defaults, given)
     checks.number("delta", config.delta, above=0, below=1)
     checks.one_of("protect", config.protect, PROTECTED)
     for seed in config.seeds:
@@ -168,6 +191,24 @@ def resolve(settings: Mapping[str, Any] | ConfigDict) -> ConfigDict:
     return config
 
 
+def _settle_grids(config: ConfigDict, defaults: dict[str, Any], given: dict[str, Any]) -> None:
+    """Fills in the round epsilons, and keeps the user's own grids from being widened."""
+    if not any((defaults["sl.noise_multipliers"], config.sl.noise_multipliers, config.sl.epsilons)):
+        config.sl.epsilons = _ROUND_EPSILONS
+    meant = chosen_settings(given, flatten(config), defaults)
+    names = [checks.one_of("widen", name, _WIDENABLE) for name in config.widen]
+    is_default = [name for name in names if name in defaults["widen"] and name not in meant]
+    config.widen = tuple(is_default if config.tuning == "free" else ())
+
+
+def chosen_settings(
+    given: Mapping[str, Any], values: Mapping[str, Any], defaults: Mapping[str, Any]
+) -> list[str]:
+    """Those `given` that the user meant. A copy of the defaults names all, and means its changes."""
+    is_copy = len(given) > len(defaults) / 2
+    return [name for name in given if not (is_copy and values[name] == defaults[name])]
+
+
 def flatten(settings: Mapping[str, Any] | ConfigDict, prefix: str = "") -> dict[str, Any]:
     """Turns nested settings into one dictionary with dotted names."""
     flat: dict[str, Any] = {}
@@ -179,10 +220,21 @@ def flatten(settings: Mapping[str, Any] | ConfigDict, prefix: str = "") -> dict[
     return flat
 
 
-def defaults_under(given: Mapping[str, Any]) -> ConfigDict:
-    """The default config for the study, dataset and features that the dotted settings name."""
+def defaults_under(given: Mapping[str, Any], *, is_from_python: bool = False) -> ConfigDict:
+    """The default config for the study, dataset, features and own methods in dotted settings."""
     dataset, on_features = str(given.get("data.name", "digits")), bool(given.get("features.model"))
-    return default_config(given["study"], dataset, on_features=on_features)
+    config = _defaults(
+        given["study"], dataset, on_features=on_features, is_from_python=is_from_python
+    )
+    for name in (name.removesuffix(".like") for name in given if name.endswith(".like")):
+        if name in (*config, *corrections.TITLES) or not re.fullmatch("[a-z][a-z0-9_]*", name):
+            raise DpshiftError(
+                f"your method cannot be called {name!r}; choose a new name of small letters, digits "
+                "and underscores"
+            )
+        with config.unlocked():
+            config[name] = own_method(name, given[f"{name}.like"]).section
+    return config
 
 
 def _data_section(dataset: str) -> dict[str, Any]:

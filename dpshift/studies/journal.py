@@ -5,6 +5,7 @@ Each finished run is one file in the subfolder `finished-runs`, the journal, unt
 """
 
 import contextlib
+import enum
 import gzip
 import hashlib
 import json
@@ -18,7 +19,7 @@ from typing import Any
 from dpshift.checks import DpshiftError
 from dpshift.storage import files
 from dpshift.storage.identity import check_same_run, differences
-from dpshift.studies import results, store
+from dpshift.studies import extension, results, store
 from dpshift.studies.base import PlannedRun, Row
 from dpshift.studies.config import defaults_under, flatten
 from dpshift.studies.shift import fingerprints
@@ -27,7 +28,8 @@ FOLDER = "finished-runs"
 _ROWS, _CHECKPOINT = ".json.gz", ".npz"
 # The files that dpshift writes in `FOLDER`. Any other is the user's.
 _FILE_NAME = re.compile(
-    r"study\.json|worker-\d+\.(lock|card)|[0-9a-f]{12}-\d+-[0-9a-f]{12}\.(json\.gz|npz)"
+    r"study\.json|rounds\.lock|worker-\d+\.(lock|card)"
+    r"|[0-9a-f]{12}-\d+-[0-9a-f]{12}\.(json\.gz|npz)"
 )
 PERSONS = "who is protected"
 # These settings join a study's identity only if changed, so that older journals keep their names.
@@ -56,6 +58,12 @@ class Journal:
             (self.folder / FOLDER).mkdir(exist_ok=True)
             store.save_record(record_path(self.folder), self._record | {"runs_done": 0}, 0)
 
+    def expect(self, runs: int) -> None:
+        """Stores how many runs are planned, now that a further round has begun."""
+        self._record = self._record | {"runs_planned": runs}
+        (self.folder / FOLDER).mkdir(exist_ok=True)
+        store.save_record(record_path(self.folder), self._record | {"runs_done": 0}, 0)
+
     def add(self, number: int, rows: list[Row]) -> None:
         """Stores the rows of a finished run, and deletes its checkpoint."""
         if not record_path(self.folder).exists():
@@ -66,7 +74,9 @@ class Journal:
 
     def finished(self) -> dict[int, list[Row]]:
         """The rows of every finished run, by its number."""
-        found = {number: _rows(self._path(number, _ROWS)) for number in range(len(self._runs))}
+        names = (path.name for path in _journal_files(self.folder) if path.name.endswith(_ROWS))
+        numbers = {int(name.split("-")[1]) for name in names} & {*range(len(self._runs))}
+        found = {number: _rows(self._path(number, _ROWS)) for number in numbers}
         return {number: rows for number, rows in found.items() if rows is not None}
 
     def checkpoint_path(self, number: int) -> Path:
@@ -76,14 +86,16 @@ class Journal:
     def _path(self, number: int, suffix: str) -> Path:
         """Neither another study, nor a release that orders its runs otherwise, finds this file."""
         run = self._runs[number]
-        name = f"{self._study}-{number}-{_short([run.label, run.settings])}{suffix}"
+        label = run.label.replace("DP-SGD", "SL")  # as stored journals have it
+        name = f"{self._study}-{number}-{_short([label, run.settings])}{suffix}"
         return self.folder / FOLDER / name
 
 
 def as_results(record: dict[str, Any], rows: dict[int, list[Row]]) -> results.Results:
     """Joins the rows of finished runs, which are keyed by each run's number, into `Results`."""
     table = store.as_table([row for number in sorted(rows) for row in rows[number]])
-    return results.Results(table, record | {"runs_done": len(rows)})
+    seeds = sorted(table.seed.dropna().unique().tolist())
+    return results.Results(table, record | {"runs_done": len(rows), "seeds": seeds})
 
 
 def load(folder: Path) -> results.Results:
@@ -107,6 +119,13 @@ def finished_results(folder: Path) -> results.Results | None:
     with contextlib.suppress(DpshiftError, FileNotFoundError):
         return store.load(folder)
     return None
+
+
+def stored_record(folder: Path) -> dict[str, Any] | None:
+    """The record of the study that a folder holds, if any."""
+    if (folder / store.CONFIG).is_file():
+        return store.read_record(folder / store.CONFIG)
+    return store.read_record(record_path(folder)) if holds_work(folder) else None
 
 
 def holds_a_study(folder: Path) -> bool:
@@ -157,18 +176,33 @@ def make_folder(folder: Path) -> None:
         ) from error
 
 
-def check_folder(folder: Path, record: dict[str, Any]) -> bool:
-    """Refuses a folder that holds another study, and returns whether this one is complete there."""
+class Holds(enum.Enum):
+    """What a folder holds of a study."""
+
+    UNFINISHED = enum.auto()  # or nothing
+    FINISHED = enum.auto()
+    SMALLER = enum.auto()  # the same study finished with fewer seeds or methods
+
+
+def check_folder(folder: Path, record: dict[str, Any]) -> Holds:
+    """Refuses a folder that holds another study, and says what it holds of this one."""
     refuse_foreign(folder)
     paths = [folder / store.CONFIG] * (folder / store.CONFIG).is_file()
     paths += [record_path(folder)] * holds_work(folder)
     if not paths and (folder / store.RESULTS).is_file():
         raise DpshiftError(f"{folder} holds someone else's {store.RESULTS}; choose another folder")
-    records = [store.read_record(path) for path in paths]
-    for stored in records:
-        fix = "choose another folder, or delete that one"
-        check_same_run(folder, _differences(stored, record), fix=fix, holds="a study")
-    return any(map(results.is_complete, records))
+    holds = Holds.UNFINISHED
+    for stored in map(store.read_record, paths):
+        differing, fix = _differences(stored, record), "choose another folder, or delete that one"
+        fixed = differing
+        if differing and extension.is_extensible(stored):
+            fixed = [name for name in differing if not extension.may_differ(name, stored)]
+        if results.is_complete(stored):
+            holds, differing = Holds.SMALLER if differing else Holds.FINISHED, fixed
+        elif not fixed:
+            fix = "finish it as it began before you extend it, or choose another folder"
+        check_same_run(folder, differing, fix=fix, holds="a study")
+    return holds
 
 
 def refuse_foreign(folder: Path) -> None:
@@ -217,6 +251,12 @@ def writing(folder: Path, worker: int) -> Iterator[None]:
             ours = {_lock(folder, worker), record_path(folder)}
             if set(_journal_files(folder)) <= ours:
                 remove(folder)
+
+
+def leading(folder: Path) -> contextlib.AbstractContextManager[None]:
+    """The lock of the one worker, of several, that makes a study's later rounds."""
+    (folder / FOLDER).mkdir(exist_ok=True)
+    return files.holding(folder / FOLDER / "rounds.lock", folder)
 
 
 def refuse_other_writers(folder: Path, workers: Sequence[int]) -> None:

@@ -1,5 +1,7 @@
 """Loads results, and merges folders of one study that differ only in which runs they made."""
 
+import functools
+import operator
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -11,15 +13,16 @@ from dpshift.checks import DpshiftError
 from dpshift.storage.identity import differences
 from dpshift.studies import journal, store
 from dpshift.studies.config import flatten
-from dpshift.studies.metrics import METRICS
 from dpshift.studies.results import Results
 from dpshift.studies.shift import corrections, fingerprints
 from dpshift.studies.shift.methods import LEVELS, SETTINGS, TITLES, is_like_erm
 
 Folder = str | os.PathLike[str]
 _LISTS = ("seeds", "methods", "corrections")
-_FREE = (*_LISTS, "data.dir", "selection", "verdict_metric", "protect")
-_RUN = ["scenario", "method", "seed", "noise_multiplier", "target_epsilon", "trial", *SETTINGS]
+_FREE: tuple[str, ...] = (*_LISTS, "data.dir", "selection", "verdict_metric", "protect")
+_FREE += ("max_seeds", "max_steps", "widen")
+_RUN = ["scenario", "method", "seed", "noise_multiplier", "target_epsilon", "trial", "draw"]
+_RUN += SETTINGS
 _MEASUREMENT = [*_RUN, "step", "split", "shift", "severity", "group", "metric"]
 
 
@@ -98,6 +101,7 @@ def difference(first: Results, second: Results) -> str:
 def _identity(results: Results) -> dict[str, Any]:
     """What must agree for a merge. Unlike a resumed study, it may have other seeds or methods."""
     record, config = results.record, results.record["config"]
+    own_parts = record.get("own_parts") or {}  # those of one method are compared where both ran it
     used = (*config.get("methods", ()), *config.get("corrections", ()))
     # A private search's epsilon is for its own grid alone.
     can_choose = (results.table.split == "validation").any() and results.tuning == "free"
@@ -105,8 +109,8 @@ def _identity(results: Results) -> dict[str, Any]:
     def matters(name: str) -> bool:
         section, _, setting = name.partition(".")
         if name == "erm.epochs":
-            return any(map(is_like_erm, used))
-        if section in (*TITLES, *corrections.TITLES):
+            return any(is_like_erm(config, method) for method in used)
+        if section in (*TITLES, *corrections.TITLES) or "like" in _section(config, section):
             if setting in SETTINGS:  # without validation rows nothing could choose among them
                 return not can_choose
             return section in used and setting not in LEVELS
@@ -120,12 +124,17 @@ def _identity(results: Results) -> dict[str, Any]:
         "train.precision": "float32",  # unless the folder is new enough to say
         **{name: 0 for name in ("erm.epochs", "shift.examples") if matters(name)},
         **{name: value for name, value in flatten(config).items() if matters(name)},
-        "the stored metrics": set(results.table.metric.unique()) & set(METRICS),
+        "the stored metrics": set(results.metric_names),
         "the verdict's metric": results.verdict_metric,
         "selection": results.selection,
-        "parts given from Python": record.get("own_parts"),
+        "parts given from Python": {n: v for n, v in own_parts.items() if "." not in n},
+        "equal_within": results.equal_within,
         "the format's version": min(record["format_version"], 3),  # later ones only add columns
     }
+
+
+def _section(config: dict[str, Any], name: str) -> dict[str, Any]:
+    return config[name] if isinstance(config.get(name), dict) else {}
 
 
 def _runs(table: pd.DataFrame) -> pd.DataFrame:
@@ -146,7 +155,8 @@ def _joined(found: Mapping[Path, Results]) -> Results:
     }
     done, left = len(_runs(table)), sum(r["runs_planned"] - r["runs_done"] for r in records)
     record = first.record | {
-        "config": first.record["config"] | lists,
+        "config": functools.reduce(operator.or_, (r["config"] for r in records[::-1])) | lists,
+        "looks": max(record.get("looks", 1) for record in records),
         "runs_done": done,
         "runs_planned": done + left,
         "rows": len(table),

@@ -1,24 +1,22 @@
 """A model's scores, overall and by group. An undefined score is NaN, and is never skipped.
 
-Each metric takes a model's `outputs`, with one row for each example, and the labels `y`.
-
-Accuracy, balanced accuracy and AUC are computed here for speed, and tested against scikit-learn. A
-study computes each thousands of times, and on 450 rows scikit-learn takes over twenty times as
-long.
+Each metric takes a model's `outputs`, with one row for each example, the labels `y`, and the
+`Subsets` of those rows. It gives the score of the whole set and of each half, in one pass.
 """
 
 import math
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy import special, stats
-from sklearn.metrics import mean_squared_error
 
 from dpshift import checks
 from dpshift.checks import DpshiftError
 from dpshift.data.dataset import Dataset, Split
-from dpshift.studies.base import Row
+from dpshift.studies import halves
+from dpshift.studies.base import OwnMetric, Row
+from dpshift.studies.halves import Subsets
 
 OVER_GROUPS = {
     "train_weighted": "train-weighted",
@@ -28,49 +26,69 @@ OVER_GROUPS = {
 RAREST = ("rarest_class_rows", "rarest_class_rows_in_a_group")
 _CONFIDENCE_BINS = 15
 NOISY_SCORE = "noisy_score"  # the stored score by which a private search chooses
+# What the `metric` column holds beside scores.
+FACTS = (*RAREST, NOISY_SCORE, "steps", "diverged", "margin", "projection_dim")
+_OVER_GROUPS = re.compile(f"(?:({'|'.join(OVER_GROUPS)}|group)_)?(.*)")
+Compute = Callable[[np.ndarray, np.ndarray, Subsets], np.ndarray]
 
 
-def accuracy(outputs: np.ndarray, y: np.ndarray) -> float:
+def accuracy(outputs: np.ndarray, y: np.ndarray, subsets: Subsets) -> np.ndarray:
     """The share of rows whose highest output is their label's."""
-    return float(np.mean(outputs.argmax(axis=1) == y))
+    return subsets.mean(outputs.argmax(axis=1) == y)
 
 
-def balanced_accuracy(outputs: np.ndarray, y: np.ndarray) -> float:
+def balanced_accuracy(outputs: np.ndarray, y: np.ndarray, subsets: Subsets) -> np.ndarray:
     """The mean of the accuracies within each class that occurs."""
-    classes = np.unique(y, return_inverse=True)[1]
-    return float(np.mean(np.bincount(classes, outputs.argmax(axis=1) == y) / np.bincount(classes)))
+    by_class = (y, outputs.shape[1])
+    hits, sizes = (
+        subsets.sums(outputs.argmax(axis=1) == y, *by_class),
+        subsets.sums(None, *by_class),
+    )
+    return (hits / np.maximum(sizes, 1)).sum(axis=1) / (sizes > 0).sum(axis=1)
 
 
-def auc(outputs: np.ndarray, y: np.ndarray) -> float:
+def auc(outputs: np.ndarray, y: np.ndarray, subsets: Subsets) -> np.ndarray:
     """The chance that a positive outranks a negative; a tie counts as a half.
 
-    It is NaN unless both classes occur.
+    It is NaN unless both classes occur. A half's score is to first order, as in DeLong's test.
     """
-    positives, ranks = int(y.sum()), stats.rankdata(outputs[:, 1] - outputs[:, 0])
-    above = ranks @ y - positives * (positives + 1) / 2
-    return float(above / (positives * (len(y) - positives) or np.nan))
+    margins = outputs[:, 1] - outputs[:, 0]
+    order = np.argsort(margins)
+    negatives, positives = order[y[order] == 0], order[y[order] == 1]
+    wins = np.empty(len(y))
+    for own, rivals in ((positives, negatives), (negatives, positives)):
+        below = sum(margins[rivals].searchsorted(margins[own], side) for side in ("left", "right"))
+        wins[own] = below / np.float64(2 * len(rivals))
+    lost, won = (subsets.sums(wins, y, 2) / subsets.sums(None, y, 2)).T
+    return won - (lost - lost[0])
 
 
-def calibration_error(outputs: np.ndarray, y: np.ndarray) -> float:
+def calibration_error(outputs: np.ndarray, y: np.ndarray, subsets: Subsets) -> np.ndarray:
     """The expected distance of the likeliest class's probability from its rate of being right."""
-    confidence = special.softmax(outputs, axis=1).max(axis=1)
+    by_class = np.ascontiguousarray(outputs.T)  # NumPy is slow along a short last axis
+    confidence = 1 / np.exp(by_class - by_class.max(axis=0)).sum(axis=0)
     bins = np.ceil(confidence * _CONFIDENCE_BINS).astype(int)
-    excess = np.bincount(bins, confidence - (outputs.argmax(axis=1) == y))
-    return float(np.abs(excess).sum() / len(y))
+    excess = subsets.sums(confidence - (outputs.argmax(axis=1) == y), bins, _CONFIDENCE_BINS + 1)
+    return np.abs(excess).sum(axis=1) / subsets.sizes
 
 
-def pearson_r(outputs: np.ndarray, y: np.ndarray) -> float:
+def pearson_r(outputs: np.ndarray, y: np.ndarray, subsets: Subsets) -> np.ndarray:
     """The correlation of a regression's predictions with its targets; NaN if either is constant."""
     pair = np.stack([outputs[:, 0], y]).astype(float)
     # A constant that went through a network may differ in its last digits.
     if (np.ptp(pair, axis=1) <= 2.0**-21 * np.abs(pair).max(axis=1)).any():
-        return math.nan
-    return float(stats.pearsonr(*pair).statistic)
+        return subsets.sizes * math.nan
+    a, b = pair - pair.mean(axis=1, keepdims=True)
+
+    def covariance(u: np.ndarray, v: np.ndarray) -> np.ndarray:
+        return subsets.mean(u * v) - subsets.mean(u) * subsets.mean(v)
+
+    return np.clip(covariance(a, b) / np.sqrt(covariance(a, a) * covariance(b, b)), -1, 1)
 
 
-def squared_error(outputs: np.ndarray, y: np.ndarray) -> float:
+def squared_error(outputs: np.ndarray, y: np.ndarray, subsets: Subsets) -> np.ndarray:
     """The mean squared error of a regression."""
-    return float(mean_squared_error(y, outputs[:, 0]))
+    return subsets.mean(np.square(outputs[:, 0] - y))
 
 
 class Metric(NamedTuple):
@@ -78,15 +96,17 @@ class Metric(NamedTuple):
 
     Attributes:
       label: its name in a report.
-      compute: a function of the outputs and the labels.
+      compute: a function of the outputs, the labels and their subsets; None for a user's metric.
       classes: the numbers of classes that it suits; regression has 0.
       is_loss: whether lower is better.
+      limits: the least and the most that it can be.
     """
 
     label: str
-    compute: Callable[[np.ndarray, np.ndarray], float]
+    compute: Compute | None
     classes: range
     is_loss: bool = False
+    limits: tuple[float, float] = (0, 1)
 
 
 METRICS = {
@@ -96,45 +116,78 @@ METRICS = {
     "calibration_error": Metric(
         "calibration error", calibration_error, range(2, 2**31), is_loss=True
     ),
-    "pearson_r": Metric("Pearson r", pearson_r, range(1)),
-    "mse": Metric("mean squared error", squared_error, range(1), is_loss=True),
+    "pearson_r": Metric("Pearson r", pearson_r, range(1), limits=(-1, 1)),
+    "mse": Metric("mean squared error", squared_error, range(1), True, (0, math.inf)),
 }
-# Each score that a verdict can use, with its metric and its name in words.
-SCORES = {name: (name, metric.label) for name, metric in METRICS.items()} | {
-    f"{kind}_{name}": (name, f"{words} {metric.label}")
-    for kind, words in OVER_GROUPS.items()
-    for name, metric in METRICS.items()
-    if kind != "train_weighted"  # it undoes the shift
-}
+
+
+def _parts(score: str) -> tuple[str | None, str]:
+    found = _OVER_GROUPS.fullmatch(score)
+    assert found
+    return found[1], found[2]
 
 
 def base_of(score: str) -> str:
     """The metric behind a score: "auc" for both "auc" and "worst_group_auc"."""
-    return SCORES[score][0]
+    return _parts(score)[1]
+
+
+def metric_of(score: str) -> Metric:
+    """The metric behind a score. A user's is known by its name alone, as in scikit-learn."""
+    name = base_of(score)
+    is_loss = name.endswith(("loss", "error"))
+    own = Metric(name.replace("_", " "), None, range(2**31), is_loss, (-math.inf, math.inf))
+    return METRICS.get(name, own)
 
 
 def label_of(score: str) -> str:
     """A score's name in words."""
-    return SCORES[score][1]
+    return f"{OVER_GROUPS.get(_parts(score)[0] or '', '')} {metric_of(score).label}".strip()
 
 
 def is_loss(score: str) -> bool:
     """Whether lower is better for a score."""
-    return METRICS[base_of(score)].is_loss
+    return metric_of(score).is_loss
 
 
-def chosen_metrics(wanted: Sequence[str], dataset: Dataset, verdict: str = "") -> tuple[str, ...]:
+def limits_of_a_difference(score: str) -> tuple[float, float]:
+    """The least and the most by which two models can differ in a score."""
+    least, most = metric_of(score).limits
+    return least - most, most - least
+
+
+def scores_of(names: Sequence[str]) -> list[str]:
+    """The scores of these metrics that a verdict can use. Weighting as in training undoes a shift."""
+    return [prefix + name for prefix in ("", "group_mean_", "worst_group_") for name in names]
+
+
+def own_name(metric: OwnMetric) -> str:
+    """The name under which a user's metric is stored, which is that of its function."""
+    name = getattr(metric, "__name__", "").lower()
+    is_taken = name in (*METRICS, *FACTS) or name != base_of(name)
+    if is_taken or not re.fullmatch("[a-z][a-z0-9_]*", name):
+        raise DpshiftError(
+            f"a metric is stored under its function's name, and {name or metric!r} cannot serve; "
+            "define it with def, under a name of its own such as top_2_accuracy"
+        )
+    return name
+
+
+def chosen_metrics(
+    wanted: Sequence[str], dataset: Dataset, verdict: str = "", own: Collection[str] = ()
+) -> tuple[str, ...]:
     """The metrics to store: those `wanted` or all that suit the task, and the verdict's."""
-    needed = [base_of(checks.one_of("verdict_metric", verdict, SCORES))] if verdict else []
-    suited = [
-        name for name, metric in METRICS.items() if len(dataset.class_names) in metric.classes
-    ]
+    known = [*METRICS, *own]
+    needed = (
+        [base_of(checks.one_of("verdict_metric", verdict, scores_of(known)))] if verdict else []
+    )
+    suited = [name for name in known if len(dataset.class_names) in metric_of(name).classes]
     for name in (*wanted, *needed):
-        if checks.one_of("metric", name, METRICS) not in suited:
+        if checks.one_of("metric", name, known) not in suited:
             raise DpshiftError(
                 f"{name} does not suit this task; choose metrics from {', '.join(suited)}"
             )
-    if wanted and METRICS[wanted[0]].is_loss:
+    if wanted and is_loss(wanted[0]):
         raise DpshiftError(
             f"the first of metrics must rise with quality; put {suited[0]} before {wanted[0]}"
         )
@@ -143,44 +196,94 @@ def chosen_metrics(wanted: Sequence[str], dataset: Dataset, verdict: str = "") -
 
 def measure(name: str, outputs: np.ndarray, y: np.ndarray) -> float:
     """Computes one metric. It is NaN if there are no rows, or if the model diverged."""
-    is_defined = len(y) and np.isfinite(outputs).all()
-    return METRICS[name].compute(outputs.astype(float), y) if is_defined else math.nan
+    whole = Subsets(np.zeros(len(y), int))
+    return float(_scores(computed_by(name, {}), outputs.astype(float), y, whole)[0])
 
 
-def measurements(
-    metrics: Sequence[str], outputs: np.ndarray, split: Split, groups: Sequence[str], train: Split
-) -> list[Row]:
-    """Scores `outputs` on a split, overall and by group, and returns one row for each score.
+def computed_by(name: str, own: Mapping[str, OwnMetric]) -> Compute:
+    """The function of a shipped metric, or one that calls the user's on every subset."""
 
-    `groups` names the numbers in `split.groups`, and `train` gives the groups' training sizes.
+    def on_each(outputs: np.ndarray, y: np.ndarray, subsets: Subsets) -> np.ndarray:
+        found = np.full(len(subsets.sizes), math.nan)
+        for number, kept in enumerate(subsets):
+            try:
+                found[number] = own[name](outputs[kept], y[kept]) if kept.any() else math.nan
+            except Exception as error:  # the user's own code can raise anything
+                if not number:  # a half may lack what the metric needs, such as a class
+                    raise DpshiftError(
+                        f"the metric {name} failed on {len(y)} rows ({error!r}); it must take "
+                        "(outputs, labels) and return one number, or NaN where it is undefined"
+                    ) from error
+        return found
+
+    return metric_of(name).compute or on_each
+
+
+def _scores(compute: Compute, outputs: np.ndarray, y: np.ndarray, subsets: Subsets) -> np.ndarray:
+    if not (len(y) and np.isfinite(outputs).all()):
+        return subsets.sizes * math.nan
+    with np.errstate(invalid="ignore", divide="ignore"):
+        return compute(outputs, y, subsets)
+
+
+class Scorer:
+    """Scores any number of models on one split, overall and by group.
+
+    Args:
+      metrics: the function of each metric, by its name.
+      split: the rows to score.
+      groups: names the numbers in `split.groups`.
+      train: gives the groups' training sizes.
+      blocks: each row's block, or None to store no halves.
     """
-    members = [] if split.groups is None else [split.in_group(g) for g in range(len(groups))]
-    train_counts = np.array([train.in_group(g).sum() for g in range(len(members))])
-    rows: list[Row] = []
-    for name in metrics:
-        values = np.array([measure(name, outputs[kept], split.y[kept]) for kept in members])
-        overall = {name: measure(name, outputs, split.y)}
-        overall |= group_summaries(values, train_counts, name) if members else {}
-        rows += [{"metric": m, "value": value, "count": len(split)} for m, value in overall.items()]
-        rows += [
-            {"metric": f"group_{name}", "group": group, "value": value, "count": int(kept.sum())}
-            for group, value, kept in zip(groups, values, members, strict=False)
-        ]
-    return rows
+
+    def __init__(
+        self,
+        metrics: Mapping[str, Compute],
+        split: Split,
+        groups: Sequence[str],
+        train: Split,
+        blocks: np.ndarray | None = None,
+    ) -> None:
+        self._metrics, self._y, self._has_halves = metrics, split.y, blocks is not None
+        blocks = np.zeros(len(split), int) if blocks is None else blocks
+        numbers = range(0 if split.groups is None else len(groups))
+        self._whole = Subsets(blocks)
+        members = {groups[g]: np.flatnonzero(split.in_group(g)) for g in numbers}
+        self._groups = [(name, kept, Subsets(blocks[kept])) for name, kept in members.items()]
+        self._train_counts = np.array([train.in_group(g).sum() for g in numbers])
+
+    def __call__(self, outputs: np.ndarray, *, by_group: bool = True) -> list[Row]:
+        """One row of results for each score; without `by_group`, none for a single group."""
+        rows, outputs = [], outputs.astype(float)
+        parts = [(outputs[kept], self._y[kept], subsets) for _, kept, subsets in self._groups]
+        for name, compute in self._metrics.items():
+            scores = np.array([_scores(compute, *part) for part in parts])
+            overall = {name: _scores(compute, outputs, self._y, self._whole)}
+            overall |= group_summaries(scores, self._train_counts, name) if parts else {}
+            rows += [self._row(score, found, len(self._y)) for score, found in overall.items()]
+            if by_group:
+                rows += [
+                    self._row(f"group_{name}", found, len(kept)) | {"group": group}
+                    for (group, kept, _), found in zip(self._groups, scores, strict=True)
+                ]
+        return rows
+
+    def _row(self, score: str, found: np.ndarray, count: int) -> Row:
+        text = halves.as_text(found) if self._has_halves else ""
+        return {"metric": score, "value": float(found[0]), "count": count, "halves": text}
 
 
 def group_summaries(
     values: np.ndarray, train_counts: np.ndarray, name: str = "accuracy"
-) -> dict[str, float]:
-    """Summarises each group's score as a mean, a worst case and, for accuracy, a weighted mean."""
+) -> dict[str, np.ndarray]:
+    """Summarises groups, the first axis, as a mean, a worst case and for accuracy a weighted mean."""
     summaries = {
-        f"group_mean_{name}": float(values.mean()),
-        f"worst_group_{name}": float(values.max() if METRICS[name].is_loss else values.min()),
+        f"group_mean_{name}": values.mean(axis=0),
+        f"worst_group_{name}": values.max(axis=0) if is_loss(name) else values.min(axis=0),
     }
     if name == "accuracy" and train_counts.any():
-        return {
-            "train_weighted_accuracy": float(values @ train_counts / train_counts.sum())
-        } | summaries
+        return {"train_weighted_accuracy": train_counts @ values / train_counts.sum()} | summaries
     return summaries
 
 

@@ -13,6 +13,7 @@ from dpshift.privacy.search import best_trial
 from dpshift.studies import metrics
 from dpshift.studies.shift.methods import SETTINGS
 
+EQUAL_WITHIN = 0.02
 SELECTIONS = ("validation", "oracle")
 # Settings compete with those of the same training set, method and noise level.
 CONTEST = ["scenario", "trained_by", "target_epsilon", "sigma"]
@@ -62,6 +63,22 @@ class Results:
             return self.record.get("metric", "accuracy")
         return metrics.base_of(self.verdict_metric)
 
+    @functools.cached_property
+    def metric_names(self) -> list[str]:
+        """The names of the stored metrics."""
+        names = self.table.metric[self.table.split == "test"].unique()
+        return list(dict.fromkeys(metrics.base_of(n) for n in names if n not in metrics.FACTS))
+
+    @property
+    def seeds(self) -> list[int]:
+        """The seeds that have run."""
+        return sorted(self.table.seed.dropna().unique().tolist())
+
+    @property
+    def equal_within(self) -> float:
+        """The margin within which a method is called equal to ERM. It is fixed before any run."""
+        return self.record["config"].get("equal_within", EQUAL_WITHIN)
+
     @property
     def selection(self) -> str:
         """How `selected` chooses among settings: "validation" or "oracle"."""
@@ -101,7 +118,8 @@ class Results:
             return self
         record = self.record
         if verdict_metric is not None:
-            stored = [name for name in metrics.SCORES if name in set(self.table.metric.unique())]
+            names = set(self.table.metric.unique())
+            stored = [name for name in metrics.scores_of(self.metric_names) if name in names]
             record = record | {
                 "verdict_metric": checks.one_of("stored metric", verdict_metric, stored)
             }
@@ -136,9 +154,9 @@ def selected(table: pd.DataFrame, metric: str, way: str = "validation") -> pd.Da
 
     "validation" reads no test score. "oracle" chooses anew on each test set, by that set's own
     score, and keeps the training and validation rows of every winner. The rows of a run's
-    corrections and checkpoints stay or go with the run.
+    corrections and checkpoints stay or go with the run. Runs on bootstrap draws are left out.
     """
-    table = _without_lost_trials(table)
+    table = _without_lost_trials(table[table.draw.isna()])
     keyed, point = with_keys(table), CONTEST + SETTINGS
     own = keyed[keyed.method == keyed.trained_by]
     scores = own[own.split == "validation"]

@@ -127,14 +127,14 @@ class Assignment(NamedTuple):
       runs: all the runs of the study.
       numbers: the places in `runs` of those to make.
       checkpoint: from a run's number, where it is saved while it trains.
-      is_all_left: whether all other runs have finished. Stacks are then as wide as if those were
+      peers: those and the finished runs of their round. Stacks are as wide as if all these were
         still to come, so that a resumed study rounds as an unbroken one does.
     """
 
     runs: Sequence[PlannedRun]
     numbers: Sequence[int]
     checkpoint: Callable[[int], Checkpoint]
-    is_all_left: bool
+    peers: Sequence[int]
 
 
 class _StoppedError(Exception):
@@ -161,7 +161,7 @@ def execute(work: Assignment, parallelism: Parallelism, on_share: OnShare, on_ro
 
     @with_jax_settings
     def on_device(device: jax.Device, share: list[int]) -> None:
-        part = work._replace(numbers=share, is_all_left=False)
+        part = work._replace(numbers=share, peers=share)
         with jax.default_device(device):
             for number, rows in _in_turn(part, parallelism.stack_size, None, report):
                 with lock:
@@ -187,7 +187,7 @@ def _in_turn(
 
     Runs that gain nothing from a stack keep their order, in which whole seeds finish first.
     """
-    kinds = by_kind(work.runs, range(len(work.runs)) if work.is_all_left else work.numbers)
+    kinds = by_kind(work.runs, work.peers)
     alike, left = {number: kind for kind in kinds for number in kind}, set(work.numbers)
     for first in work.numbers:
         if first not in left:

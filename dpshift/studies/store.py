@@ -15,11 +15,12 @@ from dpshift.checks import DpshiftError
 from dpshift.data.readers.records import ExportedCsv
 from dpshift.storage import files
 from dpshift.storage.files import as_text_cell, write_text
+from dpshift.studies import halves
 from dpshift.studies.results import Results
 from dpshift.studies.shift.methods import MARGIN
 from dpshift.version import __version__
 
-FORMAT_VERSION = 5
+FORMAT_VERSION = 6
 RESULTS, CONFIG = "results.csv", "config.json"
 COLUMNS = {
     **dict.fromkeys(("study", "dataset", "model", "scenario", "method"), "str"),
@@ -39,11 +40,14 @@ COLUMNS = {
     **dict.fromkeys(("step", "trial"), "Int64"),
     "search_epsilon": "float64",
     "search_accountant": "str",
+    "draw": "Int64",
+    "halves": "str",
 }
 _SINCE_VERSION = {
     **dict.fromkeys(("learning_rate", "batch_size", "clip_norm", "origin"), 2),
     **dict.fromkeys(("weight_decay", "target_epsilon", "step"), 3),
     **dict.fromkeys(("trial", "search_epsilon", "search_accountant"), 4),
+    **dict.fromkeys(("draw", "halves"), 6),
 }
 _TEXT = [name for name, kind in COLUMNS.items() if kind == "str"]
 _RESTORE = "restore it, or run the study again"
@@ -137,4 +141,6 @@ def _typed(table: pd.DataFrame) -> pd.DataFrame:
             table[name] = cells.str.removeprefix("'")
         else:
             table[name] = [float(cell.replace(",", ".") or "nan") for cell in cells.tolist()]
+    if not table.halves.str.fullmatch(halves.TEXT_PATTERN).all():
+        raise ValueError("a cell of halves was changed")
     return table.astype(COLUMNS)

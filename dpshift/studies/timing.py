@@ -16,7 +16,6 @@ from dpshift.data.lazy import LazyRows
 from dpshift.studies import schedule
 from dpshift.studies.base import PlannedRun
 from dpshift.studies.shift import grid, scoring
-from dpshift.studies.shift.methods import METHODS
 from dpshift.studies.shift.run import ShiftRun
 from dpshift.training import loop
 from dpshift.training.state import put
@@ -47,7 +46,7 @@ def seconds(runs: Sequence[PlannedRun], stack_size: int | None = None) -> float:
             continue
         batch = run.plan.batch_size
         timed = min(batch, _LARGEST_CPU_BATCH) if hardware.is_cpu() else batch
-        is_clipped = METHODS[run.point.method].is_clipped
+        is_clipped = run.point.is_clipped
         kind = (is_clipped, run.options.get("multiplicity"), timed, len(numbers))
         if kind not in step_seconds:
             start = monotonic()

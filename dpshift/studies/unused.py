@@ -10,7 +10,7 @@ from dpshift.studies import config as configs
 from dpshift.studies.base import CustomParts, PlannedStudy, Unused
 from dpshift.studies.registry import STUDIES
 from dpshift.studies.shift import corrections, grid
-from dpshift.studies.shift.methods import LEVELS, METHODS, SETTINGS, TITLES, is_like_erm
+from dpshift.studies.shift.methods import LEVELS, SETTINGS, TITLES, is_like_erm, known
 
 _SUBSETS = ("data.name", "data.seed", "data.train_examples", "data.test_examples")
 _TRAINED = ("model", "loss", "optimizer", "augment")
@@ -31,14 +31,8 @@ def find(
     """
     values = configs.flatten(config)
     defaults = configs.flatten(configs.defaults_under(values))
-    # A copy of the defaults names every setting, and only its changes were meant.
-    is_copy = len(given) > len(defaults) / 2
-    meant = [
-        name
-        for name in given
-        if not (is_copy and values[name] == defaults[name])
-        and (values[name] or name not in _OFF_AT_ZERO)
-    ]
+    chosen = configs.chosen_settings(given, values, defaults)
+    meant = [name for name in chosen if values[name] or name not in _OFF_AT_ZERO]
     meant += [f"the {part} given from Python" for part in custom.given()]
     is_shift = STUDIES[config.study].section == "shift"
     rules = _shift(config, custom, planned) if is_shift else _margin(config)
@@ -63,7 +57,7 @@ def _inputs(config: ConfigDict, dataset: Dataset | None) -> Unused:
 
 
 def _shift(config: ConfigDict, custom: CustomParts, planned: PlannedStudy) -> Unused:
-    networks = [name for name in config.methods if name in METHODS]
+    networks = [name for name in config.methods if name in known(config)]
     yield from _methods(config, networks)
     for name in corrections.DEFAULTS.keys() - config.corrections:
         yield [f"{name}."], f"{name} is not in corrections"
@@ -72,11 +66,17 @@ def _shift(config: ConfigDict, custom: CustomParts, planned: PlannedStudy) -> Un
         names += ["train.precision", *(f"the {part} given from Python" for part in _TRAINED)]
         names += ["corrections"] * ("last_layer" in config.corrections)
         yield names, "no method in methods trains a network"
-    elif config.erm.epochs and all(map(is_like_erm, networks)):
+    elif config.erm.epochs and all(is_like_erm(config, name) for name in networks):
         yield ["train.epochs"], "erm.epochs replaces it for every method"
+    if config.seeds:
+        yield ["max_seeds", "max_steps"], "seeds names the seeds to run"
+    for method, parts in custom.by_method.items():
+        if method not in networks:
+            names = [f"the {method}.{part} given from Python" for part in parts]
+            yield names, f"{method} is not in methods"
     if "erm" not in networks:
         yield ["train.checkpoints"], "erm is not in methods"
-    is_searched = [METHODS[name].role == "private" for name in networks]
+    is_searched = [known(config)[name].role == "private" for name in networks]
     if config.tuning == "private" and not any(is_searched):
         yield ["tuning"], "no private method in methods has settings to tune"
     if config.tuning == "private" and all(is_searched):
@@ -95,10 +95,11 @@ def _shift(config: ConfigDict, custom: CustomParts, planned: PlannedStudy) -> Un
 
 def _methods(config: ConfigDict, networks: list[str]) -> Unused:
     """Sections of methods that do not run, except the settings that another method inherits."""
-    read = {"erm.epochs"} if any(map(is_like_erm, networks)) else set()
+    read = {"erm.epochs"} if any(is_like_erm(config, name) for name in networks) else set()
     for method in networks:
         read |= {f"{grid.source(config, method, name)}.{name}" for name in (*SETTINGS, *LEVELS)}
-    for method in TITLES.keys() - config.methods:
+    own = {name.removesuffix(".like") for name in configs.flatten(config) if name.endswith(".like")}
+    for method in (TITLES.keys() | own) - {*config.methods}:
         names = configs.flatten(config[method], f"{method}.").keys() - read
         yield list(names), f"{method} is not in methods"
 

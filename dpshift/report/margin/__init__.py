@@ -7,7 +7,7 @@ import pandas as pd
 from dpshift.report import figures
 from dpshift.report.estimates import Estimate, margin_estimate
 from dpshift.report.margin import comparison
-from dpshift.report.parts import Parts, ReportTable, epsilon_text, privacy_cells, terms
+from dpshift.report.parts import Exhibits, Parts, ReportTable, epsilon_text, privacy_cells, terms
 from dpshift.studies.results import Results
 
 _ACCURACY_METHODS = {"default": "Default method", "adaptive_margin": "Paper's method"}
@@ -71,9 +71,9 @@ def _accuracy_parts(results: Results) -> Parts:
     header = ("Method", "Epsilon", "TV", "Train", "Test", "Median margin")
     summary = ReportTable("Accuracy", header, rows, (_MARGIN_NOTE, *terms(table, "margin search")))
     if not curves:
-        return Parts(summary, {}, [])
+        return Parts(summary, Exhibits({}, []))
     figure = figures.against_epsilon("Test accuracy", curves, references)
-    return Parts(summary, {"Test accuracy against epsilon": figure}, [])
+    return Parts(summary, Exhibits({"Test accuracy against epsilon": figure}, []))
 
 
 def _planted_parts(results: Results) -> Parts:
@@ -107,8 +107,7 @@ def _planted_parts(results: Results) -> Parts:
     header = ("Varied", "Value", *errors, "Stated rate")
     return Parts(
         ReportTable(caption, header, rows, (_RATE_NOTE, *terms(table, "fit", with_tv=False))),
-        plots,
-        [],
+        Exhibits(plots, []),
     )
 
 
@@ -148,7 +147,7 @@ def _outliers_parts(results: Results) -> Parts:
     header = ("Classes", "Removed", "Margin", "With shuffled labels", "Test accuracy")
     caption = f"Margin on the kept rows, out of {' or '.join(dict.fromkeys(sizes))}"
     plots = {"Margin against outliers removed": figures.margin_against_outliers(curves)}
-    return Parts(ReportTable(caption, header, rows, _OUTLIERS_NOTES), plots, [])
+    return Parts(ReportTable(caption, header, rows, _OUTLIERS_NOTES), Exhibits(plots, []))
 
 
 def _outliers_curve(runs: pd.DataFrame, method: str, metric: str) -> dict[float, Estimate]:

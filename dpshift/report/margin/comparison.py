@@ -7,7 +7,7 @@ import pandas as pd
 
 from dpshift.report import figures
 from dpshift.report.estimates import Estimate
-from dpshift.report.parts import Parts, ReportTable, epsilon_text, terms
+from dpshift.report.parts import Exhibits, Parts, ReportTable, epsilon_text, terms
 from dpshift.studies.results import Results
 
 _PRIVATE = {
@@ -115,7 +115,7 @@ def parts(results: Results) -> Parts:
         figure = figures.against_epsilon("Average test accuracy (%)", curves, references)
         plots["Average test accuracy against epsilon"] = figure
     further = [_leads(results, tasks), _sizes(table), _BOUNDS, _settings(table)]
-    return Parts(summary, plots, [shown for shown in further if shown.rows])
+    return Parts(summary, Exhibits(plots, [shown for shown in further if shown.rows]))
 
 
 def _leads(results: Results, tasks: list[str]) -> ReportTable:

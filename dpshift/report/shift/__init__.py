@@ -1,15 +1,16 @@
 """What a report says about a shift study.
 
-`comparison` arranges the results by method and shift, and `verdict` judges them. The other modules
-present them: `wording`, `tables`, `plots`, and `paper` for the source paper's published values.
+`studies.verdict` judges it, and `comparison` gives every other score its interval. The other modules
+present them: `wording`, `tables`, `plots`, and `paper` for the source paper's measure and values.
 """
 
-from dpshift.report.parts import Parts
-from dpshift.report.shift import paper, plots, tables, verdict, wording
-from dpshift.report.shift.comparison import ERM, ShiftResults
+from dpshift.report.parts import Exhibits, Parts
+from dpshift.report.shift import paper, plots, tables, wording
+from dpshift.report.shift.comparison import ShiftResults
 from dpshift.report.shift.wording import warnings as warnings
-from dpshift.studies.metrics import METRICS
 from dpshift.studies.results import Results
+from dpshift.studies.verdict.compared import ERM
+from dpshift.studies.verdict.judge import Judge
 
 
 def title(results: Results) -> str:
@@ -24,23 +25,34 @@ def parts(results: Results) -> Parts:
     validated = shown = ShiftResults.of(results, results.validated)
     if results.selection == "oracle":
         shown = ShiftResults.of(results, results.selected)
-    verdicts = verdict.judge(validated)
-    stored = [metric for metric in shown.tests.metric.unique() if metric in METRICS]
+    judge, stored = Judge(validated), results.metric_names
+    primary, secondary = judge.primary(), judge.secondary()
 
-    figures = plots.effective_robustness(validated) if verdicts else {}
-    figures |= plots.scores(shown) | plots.paper_figures(shown)
-    further = [tables.verdict_table(validated, verdicts)] if verdicts else []
-    if ERM in shown.methods and shown.other_methods:
-        further.append(tables.delta_g_table(shown))
-    if "accuracy" in stored:
-        further.append(tables.stability_table(validated))
-    further += [paper.table(shown, method) for method in shown.other_methods or shown.methods]
-    if verdicts and validated.corruptions:
+    headline, figures = plots.forests(validated, primary, secondary)
+    figures |= plots.beside_curves(validated, judge) if primary else {}
+    further = [tables.verdict_table(validated, judge, primary, is_primary=True)] if primary else []
+    if len(secondary) > len(primary):
+        further.append(tables.verdict_table(validated, judge, secondary, is_primary=False))
+    if primary and validated.corruptions:
         further.append(tables.corruption_table(validated))
     if shown.has_groups:
         further.append(tables.group_table(shown))
     further += [tables.test_set_table(shown, metric) for metric in stored]
+    has_training_scores = (shown.table.split == "train").any()
+    if "accuracy" in stored and has_training_scores:
+        further.append(tables.stability_table(validated))
     if results.record.get("format_version") != 1:  # that version stored no settings
         further.append(tables.settings_table(validated))
-    summary = tables.summary(shown, wording.under_summary(shown))
-    return Parts(summary, figures, further, wording.sentences(validated, verdicts))
+    return Parts(
+        tables.summary(shown, wording.under_summary(shown)),
+        Exhibits(figures | plots.scores(shown), further),
+        wording.findings(validated, judge, primary, secondary),
+        Exhibits(headline, []),
+        _like_the_paper(shown) if has_training_scores else Exhibits({}, []),
+    )
+
+
+def _like_the_paper(study: ShiftResults) -> Exhibits:
+    found = [paper.delta_g_table(study)] if ERM in study.methods and study.other_methods else []
+    found += [paper.table(study, method) for method in study.other_methods or study.methods]
+    return Exhibits(paper.paper_figures(study), found)

@@ -1,35 +1,43 @@
-"""A shift study in words: a sentence on each shift, the summary's notes, and warnings."""
+"""A shift study in words: each method's finding, the summary's notes, and warnings."""
 
+import math
 from collections.abc import Sequence
 
-from dpshift.report.estimates import INTERVALS, decimals
-from dpshift.report.parts import terms
-from dpshift.report.shift.comparison import (
-    ERM,
-    MethodLevel,
-    ShiftResults,
-    not_covered,
-    unfinished_folds,
-)
-from dpshift.report.shift.verdict import LESS, MORE, OPEN, SAME, Verdict, why_no_verdict
+from dpshift.privacy import guarantee
+from dpshift.report.estimates import INTERVALS, decimals, interval_cell, p_cell
+from dpshift.report.parts import Finding, quoted_epsilon, terms
+from dpshift.report.shift.comparison import ShiftResults
 from dpshift.studies import metrics
 from dpshift.studies.registry import STUDIES
-from dpshift.studies.results import Results
+from dpshift.studies.results import CONTEST, Results, with_keys
 from dpshift.studies.shift import corrections
-from dpshift.studies.shift.methods import MARGIN, METHODS, TITLES
-
-_MOST_NAMED = 2  # a sentence counts its methods where there are more
-_FEW_ROWS = 200
-_GAIN = (
-    "ERM is ordinary training, and DP-SGD is labelled SL. Gain is a method's {0} minus ERM's. "
-    "Delta_G also rises when it merely fits worse, so it does not show robustness."
+from dpshift.studies.shift.methods import MARGIN, METHODS, SETTINGS, title_of
+from dpshift.studies.verdict.compared import ERM, MethodLevel, not_covered, unfinished_folds
+from dpshift.studies.verdict.judge import (
+    EQUAL,
+    INCONCLUSIVE,
+    LESS,
+    MORE,
+    NONE,
+    Judge,
+    Verdict,
+    why_no_verdict,
 )
+
+_MOST_NAMED = 3  # a sentence counts its single results where there are more
+_FEW_ROWS = 200
+_GAIN = "ERM is ordinary training. Gain is a method's {0} minus ERM's."
 _TUNED = {
     "free": "Each method's settings were chosen by validation {0}; epsilon does not cover that "
     "search.",
     "private": "Private methods chose their settings for each seed by a noisy validation {0}, and "
     "did not stop early. The others chose by its plain mean over the seeds.",
 }
+_UNPAIRED = (
+    "These scores were stored without half-samples, so intervals allow for the worst that the test "
+    "rows could do, and a metric that has no such bound has none."
+)
+_DRAWS = "Intervals of effective robustness also cover the training rows, by {} bootstrap draws."
 _BY_PERSON = (
     "Private methods weigh each person alike, while ERM and the scores weigh each row alike, and "
     "one person has up to {rows_per_person} training rows. Part of a Gain may come from that."
@@ -44,78 +52,123 @@ _MARGIN = (
 )
 
 
-def sentences(study: ShiftResults, verdicts: Sequence[Verdict]) -> list[str]:
-    """The verdicts as one sentence for each shift.
-
-    A control is named only if it differs from ERM, or if nothing else was compared.
-    """
-    if not verdicts:
-        return [
-            f"No verdict: {why_no_verdict(study) or 'no seed has run both ERM and another method'}."
-        ]
-    shown = [
-        row for row in verdicts if row.method.kind != "controls" or row.verdict in (MORE, LESS)
-    ] or verdicts
-    if len(reasons := {row.reason for row in shown}) == 1 and shown[0].verdict == OPEN:
-        return [f"No verdict: {reasons.pop()}."]
-    return [
-        _sentence(study, severity, [row for row in shown if row.severity == severity])
-        for severity in sorted({row.severity for row in shown})
-    ]
+def findings(
+    study: ShiftResults, judge: Judge, primary: Sequence[Verdict], secondary: Sequence[Verdict]
+) -> list[Finding]:
+    """Each method's primary verdict in words."""
+    if not primary:
+        reason = why_no_verdict(study) or "no seed has run both ERM and another method"
+        return [Finding(f"No verdict: {reason}.")]
+    if len(reasons := {row.reason for row in primary}) == 1 and primary[0].verdict == NONE:
+        return [Finding(f"No verdict: {reasons.pop()}.")]
+    found = []
+    for row in primary:
+        parts = [part for part in secondary if part.method.name == row.method.name]
+        advice = f"{row.reason[0].upper()}{row.reason[1:]}." if row.verdict == INCONCLUSIVE else ""
+        context = (advice, _plain_gain(study, judge, row), _parts(study, row, parts))
+        found.append(Finding(_answer(study, row), " ".join(filter(None, context))))
+    return found
 
 
-def _sentence(study: ShiftResults, severity: int, rows: Sequence[Verdict]) -> str:
+def _answer(study: ShiftResults, row: Verdict) -> str:
+    name, effect = name_of(study, row.levels), interval_cell(row.effective, signed=True)
+    if row.verdict == NONE:
+        return f"There is no verdict on {name}, as {row.reason}."
+    p_value = p_cell(row.p_value)
+    evidence = f"its effective robustness is {effect}, p {'= ' * (p_value[0] != '<')}{p_value}"
+    evidence = evidence.replace("<", "< ")
+    if row.verdict == INCONCLUSIVE:
+        return f"Whether {name} is more robust than ERM is inconclusive: {evidence}."
+    if row.verdict == EQUAL:
+        return f"{name} is as robust as ERM, within {study.results.equal_within:g}: {evidence}."
+    return f"{name} is {row.verdict} than ERM: {evidence}."
+
+
+def _plain_gain(study: ShiftResults, judge: Judge, row: Verdict) -> str:
+    """The plain difference from ERM, and where that tells another story, why it does."""
+    if row.verdict == NONE:
+        return ""
+    gain, score = judge.gain(row, is_primary=True), study.results.verdict_metric
+    text = (
+        f"Under the shift its {metrics.label_of(score)} differs from the finished ERM's by "
+        f"{interval_cell(gain, signed=True)}."
+    )
+    if not (gain.low > 0 or gain.high < 0) or row.effective.low <= gain.mean <= row.effective.high:
+        return text
+    own, erm = (decimals(judge.home_score(levels)) for levels in (row.levels, [ERM]))
+    kind = "gain" if (gain.mean > 0) != metrics.is_loss(score) else "loss"
+    return (
+        f"{text} That {kind} is what a user of the method gets. Effective robustness is another "
+        f"question: in distribution it scores {own} and the finished ERM {erm}, so it is compared "
+        f"with ERM at the point of training where that scores {own} too."
+    )
+
+
+def _parts(study: ShiftResults, row: Verdict, parts: Sequence[Verdict]) -> str:
+    """Names the single results that are more or less robust, unless the primary one says so."""
     clauses = []
-    for verdict in (MORE, LESS):
-        if alike := [row for row in rows if row.verdict == verdict]:
-            names = _listed([_name(study, row.method) for row in alike], "and")
-            leads = _span([abs(row.effective.mean) for row in alike], signed=False)
-            gains = _span([row.gain.mean for row in alike], signed=True)
-            verb = "is" if len(alike) == 1 else "are"
-            clauses.append(
-                f"{names} {verb} {verdict} than ERM by {leads} (plain difference {gains})"
-            )
-    if same := [row for row in rows if row.verdict == SAME]:
-        ends = _span([end for row in same for end in row.effective[1:]], signed=True)
-        subject = _subject(study, same, len(rows))
-        clauses.append(f"there is {SAME} from ERM for {subject} (intervals from {ends})")
-    for reason in dict.fromkeys(row.reason for row in rows if row.reason):
-        subject = _subject(study, [row for row in rows if row.reason == reason], len(rows))
-        clauses.append(f"there is {OPEN} on {subject}, as {reason}")
-    name = study.levels[severity] if severity else "the groups of the held-out rows"
-    return f"{'On' if study.is_natural else 'At severity'} {name}, {'; '.join(clauses)}."
+    for verdict in {MORE: [LESS], LESS: [MORE]}.get(row.verdict, [MORE, LESS]):
+        if names := [part_of(study, part) for part in parts if part.verdict == verdict]:
+            where = f"in {len(names)} of its {len(parts)} single results"
+            named = f"at {' and at '.join(names)}" if len(names) <= _MOST_NAMED else where
+            clauses.append(f"{verdict} {named}")
+    return f"It is {', and '.join(clauses)}." if clauses and len(parts) > 1 else ""
 
 
-def _listed(names: Sequence[str], word: str) -> str:
-    return f" {word} ".join(filter(None, (", ".join(names[:-1]), names[-1])))
+def name_of(study: ShiftResults, levels: Sequence[MethodLevel]) -> str:
+    """A method's name, with the epsilon or the range of epsilons of these noise levels."""
+    first = levels[0]
+    name = title_of(first.trained_by)
+    name += f" with {corrections.TITLES[first.variant]}" if first.variant else ""
+    epsilons = [quoted_epsilon(study.runs(method)) for method in levels]
+    if not any(map(study.is_private, levels)):
+        return f"{name} (not private)"
+    span = " to ".join(dict.fromkeys(_epsilon(end(epsilons)) for end in (min, max)))
+    weak = ", weak" if min(epsilons) >= guarantee.WEAK_EPSILON else ""
+    is_search = study.runs(first).trial.notna().any()
+    scope = " for the whole search" * bool(is_search) + study.scope(first)
+    method = METHODS.get(first.trained_by)
+    scope += ", group sizes not covered" if method and method.not_covered else ""
+    return f"{name} (epsilon {span}{scope}{weak})"
 
 
-def _span(values: Sequence[float], signed: bool) -> str:
-    return " to ".join(dict.fromkeys(decimals(end(values), signed) for end in (min, max)))
+def _epsilon(epsilon: float) -> str:
+    return guarantee.rounded_up(epsilon, 3) if epsilon < math.inf else "inf"
 
 
-def _subject(study: ShiftResults, rows: Sequence[Verdict], total: int) -> str:
-    if len(rows) <= _MOST_NAMED:
-        return _listed([_name(study, row.method) for row in rows], "or")
-    if {row.method.name for row in rows} == {"sl"}:
-        levels = sum(method.name == "sl" for method in study.other_methods)
-        count = "any" if len(rows) == levels else len(rows)
-        return f"{TITLES['sl']} at {count} of its {levels} noise levels"
-    return f"{'any' if len(rows) == total else len(rows)} of the {total} methods and noise levels"
-
-
-def _name(study: ShiftResults, method: MethodLevel) -> str:
-    """A method's name with its epsilon. Commas stay in brackets, so names can be listed."""
-    name, _, level = method._replace(name=method.trained_by).title.partition(", ")
-    name += f" with {corrections.TITLES[method.variant]}" if method.variant else ""
-    if not study.is_private(method):
-        return f"{name} ({', '.join(filter(None, (level, 'not private')))})"
-    sigma = f"{level}, " if method.sigma >= 0 else ""
-    return f"{name} ({sigma}epsilon {study.privacy(method)[0].replace(' (weak)', ' [weak]')})"
+def part_of(study: ShiftResults, row: Verdict) -> str:
+    """What tells a single result from the others of its method: its noise level and its shift."""
+    method, severity, names = row.method, int(row.shifts[0]), []
+    if len(study.levels_of(method.name)) > 1:
+        level = f"sigma {method.sigma:g}" if method.sigma >= 0 else ""
+        names.append(level or f"epsilon {method.target_epsilon:g}")
+    if len(study.judged_severities) > 1 or not names:
+        shift = study.levels[severity] if severity else "held-out rows"
+        names.append(shift if study.is_natural else f"severity {shift}")
+    return ", ".join(names)
 
 
 def _is_tuned(results: Results) -> bool:
-    return len(results.validated) < len(results.table)
+    return len(results.validated) < results.table.draw.isna().sum()
+
+
+def _edges(results: Results) -> list[str]:
+    """Says where validation rows chose the least or the greatest value that was tried."""
+    table = results.table
+    runs = with_keys(table[(table.metric == "steps") & table.step.isna() & table.draw.isna()])
+    chosen, found = runs.index.isin(results.validated.index), []
+    for name in SETTINGS:
+        tried = runs.groupby(CONTEST)[name]
+        least, most = tried.transform("min"), tried.transform("max")
+        for words, edge in (("least", least), ("greatest", most)):
+            at_edge = runs.trained_by[chosen & (least < most) & (runs[name] == edge)]
+            if names := ", ".join(map(title_of, at_edge.unique())):
+                found.append(f"the {words} {name.replace('_', ' ')} for {names}")
+    if not found:
+        return []
+    return [
+        f"Validation rows chose an edge of the grid: {'; '.join(found)}. A wider grid may do better."
+    ]
 
 
 def under_summary(study: ShiftResults) -> tuple[str, ...]:
@@ -123,12 +176,17 @@ def under_summary(study: ShiftResults) -> tuple[str, ...]:
     results = study.results
     notes = [_GAIN.format(f"{'shifted' if study.severities else 'overall'} {study.score}")]
     notes += [INTERVALS] if study.table.seed.nunique() > 1 else []
+    if (study.tests.halves == "")[study.tests.metric == study.metric].all():
+        notes.append(_UNPAIRED)
+    if draws := results.table.draw.nunique():
+        notes.append(_DRAWS.format(draws))
     used = {part for method in study.methods for part in method.parts}
     notes += [_MARGIN] if MARGIN in used else []
     notes += [method.note for name, method in METHODS.items() if name in used and method.note]
     notes += not_covered(used)
     if _is_tuned(results) and results.selection == "validation":
         notes.append(_TUNED[results.tuning].format(metrics.label_of(results.verdict_metric)))
+    notes += _edges(results)
     if "persons" in (data := results.record["data"]) and data["rows_per_person"] > 1:
         notes.append(_BY_PERSON.format(**data))
     notes += terms(study.table, "private run")

@@ -17,9 +17,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from dpshift.data import lazy
-from dpshift.data.dataset import Split
+from dpshift.data.dataset import Dataset, Split
 from dpshift.storage.identity import Tolerance, differences
-from dpshift.studies.base import CustomParts, PlannedStudy, Scenario
+from dpshift.studies.base import CustomParts, OwnMetric, PlannedStudy, Scenario
 from dpshift.studies.shift.plan import checked_model
 from dpshift.studies.shift.run import ShiftRun
 from dpshift.training import network
@@ -37,15 +37,27 @@ _SCALES = np.array([[1e-7, 1], [1e-2, 1e3], [1, 1], [1e3, 1]], np.float32)
 
 def of(custom: CustomParts, planned: PlannedStudy) -> dict[str, Fingerprint]:
     """The fingerprint of each part. It is empty for one that fails on the fixed inputs."""
-    runs = [run.source for run in planned.runs if isinstance(run.source, ShiftRun)]
+    first = (run for run in planned.runs if not run.is_reserve)
+    runs = [run.source for run in first if isinstance(run.source, ShiftRun)]
     found: dict[str, Fingerprint] = (
         {"features": {"weights": planned.weights}} if planned.weights else {}
     )
     ways = {"model": _model, "loss": _loss, "optimizer": _optimizer, "augment": _augment}
+
+    def of_part(name: str) -> Fingerprint:
+        owner, _, part = name.rpartition(".")
+        if owner == "metrics":
+            return _metric(custom.metrics[part], planned.scenarios[0].dataset)
+        if part == "shift":
+            return _shift(planned.scenarios)
+        # The study's own part serves the methods that have none of theirs.
+        owners = {method: method for method, own in custom.by_method.items() if part in own}
+        return ways[part]([run for run in runs if owners.get(run.point.method, "") == owner])
+
     for part in custom.given():
         try:
             with jax.default_matmul_precision("highest"):
-                found[part] = _shift(planned.scenarios) if part == "shift" else ways[part](runs)
+                found[part] = of_part(part)
         except Exception:  # training reports a real fault, in better words
             found[part] = {}
     return found
@@ -56,7 +68,9 @@ def changed_parts(one: dict[str, Any], other: dict[str, Any]) -> list[str]:
     names = [record.get("own_parts") or {} for record in (one, other)]
     was, now = (record.get("probes", {}) for record in (one, other))
     changed = []
-    for part in names[0] | names[1]:
+    ran = [set(record["config"].get("methods", ())) for record in (one, other)]
+    owners = {"", "metrics", *set.intersection(*ran)}
+    for part in (name for name in names[0] | names[1] if name.rpartition(".")[0] in owners):
         if names[0].get(part) != names[1].get(part):
             changed.append(f"the {part} given from Python")
         elif not was.get(part, {}).keys() & now.get(part, {}).keys():
@@ -64,7 +78,7 @@ def changed_parts(one: dict[str, Any], other: dict[str, Any]) -> list[str]:
     return changed + [
         f"the {part} given from Python" if part in names[0] else "the features' weights"
         for part in was
-        if part in now and not _agree(was[part], now[part])
+        if part in now and part.rpartition(".")[0] in owners and not _agree(was[part], now[part])
     ]
 
 
@@ -152,6 +166,13 @@ def _loss(runs: Sequence[ShiftRun]) -> Fingerprint:
         for name, output in outputs.items()
         for what, found in zip(("value", "gradient"), measure(output, y), strict=True)
     }
+
+
+def _metric(metric: OwnMetric, dataset: Dataset) -> Fingerprint:
+    """Its values for made-up outputs of several sizes, at the labels of the test rows."""
+    y = dataset.test.y
+    usual = _normal(0, len(y), len(dataset.class_names) or 1).astype(float)
+    return {"values": _summary(np.array([metric(size * usual, y) for size in (0.3, 3, 30)]))}
 
 
 def _augment(runs: Sequence[ShiftRun]) -> Fingerprint:

@@ -14,8 +14,9 @@ from dpshift.checks import DpshiftError
 from dpshift.privacy.plan import Plan, steps_for
 from dpshift.privacy.search import Search
 from dpshift.studies.inputs import Protected
-from dpshift.studies.shift.methods import LEVELS, METHODS, SETTINGS, is_like_erm
+from dpshift.studies.shift.methods import LEVELS, SETTINGS, is_like_erm, known
 
+WIDENINGS, _WIDER = 2, 3  # how often a default grid may be widened, and by what factor
 _plan_for_epsilon = functools.lru_cache(maxsize=1024)(Plan.for_epsilon)
 
 
@@ -30,7 +31,8 @@ class GridPoint(NamedTuple):
     """One method at one noise level, with one value of each hyperparameter.
 
     Attributes:
-      method: its key in `METHODS`.
+      method: its name in the config.
+      is_clipped: whether the method runs DP-SGD's clipping and noise.
       nominal_plan: the plan that the config describes. The noise-only control has DP-SGD's here,
         but does not clip and has no guarantee; `plan` is what really runs.
       learning_rate: of the optimiser.
@@ -40,6 +42,7 @@ class GridPoint(NamedTuple):
     """
 
     method: str
+    is_clipped: bool
     nominal_plan: Plan
     learning_rate: float
     weight_decay: float
@@ -49,7 +52,7 @@ class GridPoint(NamedTuple):
     @property
     def plan(self) -> Plan:
         """The plan that runs and is accounted."""
-        if METHODS[self.method].is_clipped:
+        if self.is_clipped:
             return self.nominal_plan
         return dataclasses.replace(self.nominal_plan, noise_multiplier=0.0, clip_norm=math.inf)
 
@@ -88,8 +91,8 @@ def size(config: ConfigDict, method: str) -> int:
 
 def epochs(config: ConfigDict, method: str) -> float:
     """The epochs that a method trains for: `erm.epochs` if that applies, or else `train.epochs`."""
-    own = checks.number("erm.epochs", config.erm.epochs, at_least=0) * is_like_erm(method)
-    return own or config.train.epochs
+    own = checks.number("erm.epochs", config.erm.epochs, at_least=0)
+    return own * is_like_erm(config, method) or config.train.epochs
 
 
 def points(
@@ -98,15 +101,18 @@ def points(
     rows: int,
     group_sizes: tuple[float, ...],
     persons: Protected | None = None,
+    *,
+    is_widest: bool = False,
 ) -> list[GridPoint]:
     """Lists a method's grid, and calibrates the noise for each target epsilon.
 
     Args:
       config: the study's config.
-      method: a key of `METHODS`.
+      method: its name.
       rows: the size of the training set.
       group_sizes: the size of each group if the method is balanced, and otherwise empty.
       persons: if given, batches are drawn and counted in persons.
+      is_widest: also lists the values to which a default grid may be widened.
     """
     n = persons.units.count if persons else rows
     # No unit joins a batch twice, so the smallest group limits a balanced one.
@@ -114,7 +120,12 @@ def points(
 
     def positive(name: str, absent: float = math.nan) -> list[float]:
         source, values = _given(config, method, name)
-        return [checks.number(f"{source}.{name}", value, above=0) for value in values] or [absent]
+        found = [checks.number(f"{source}.{name}", value, above=0) for value in values]
+        if is_widest and f"{source}.{name}" in config.widen:
+            ends = [(min(found), 1 / _WIDER), (max(found), _WIDER)]
+            wider = (end * by**n for end, by in ends for n in range(1, WIDENINGS + 1))
+            found += [float(f"{value:.1g}") for value in wider]
+        return found or [absent]
 
     found = []
     for (sigma, epsilon), clip_norm, batch_size in itertools.product(
@@ -137,7 +148,7 @@ def points(
             else Plan(noise_multiplier=sigma, **shape)
         )
         found += [
-            GridPoint(method, plan, rate, decay, epsilon)
+            GridPoint(method, known(config)[method].is_clipped, plan, rate, decay, epsilon)
             for rate in positive("learning_rate")
             for decay in positive("weight_decay", 0.0)
         ]
@@ -163,7 +174,7 @@ def source(config: ConfigDict, method: str, name: str) -> str:
     """
     names = LEVELS if name in LEVELS else [name]
     is_given = any(config[method].get(n, ()) != () for n in names)
-    parent = METHODS[method].parents.get(name)
+    parent = known(config)[method].parents.get(name)
     return method if is_given or not parent else source(config, parent, name)
 
 

@@ -1,6 +1,6 @@
 """The training methods that a shift study compares, and the groups that some of them balance."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -83,10 +83,9 @@ def _augmented(section: ConfigDict, dataset: Dataset) -> dict[str, Any]:
 _LIKE_ERM = dict.fromkeys(("learning_rate", "batch_size"), "erm")
 _CLIPPED_LIKE_DP_SGD = dict.fromkeys(("learning_rate", "batch_size", "clip_norm"), "sl")
 _LIKE_DP_SGD = _CLIPPED_LIKE_DP_SGD | dict.fromkeys(LEVELS, "sl")
-# A title is part of the names of an unfinished study's files, so changing one repeats those runs.
 METHODS = {
     "erm": TrainingMethod("ERM", "baseline", {}),
-    "sl": TrainingMethod("SL", "private", {}, is_clipped=True),
+    "sl": TrainingMethod("DP-SGD", "private", {}, is_clipped=True),
     "clip_only": TrainingMethod("Clipping only", "control", _CLIPPED_LIKE_DP_SGD, is_clipped=True),
     # Its gradients are ERM's, for which DP-SGD's learning rate would be far too large.
     "noise_only": TrainingMethod(
@@ -108,7 +107,7 @@ METHODS = {
         "sizes of the groups, which epsilon does not cover.",
     ),
     "augmented": TrainingMethod(
-        "Augmented SL",
+        "Augmented DP-SGD",
         "private",
         _LIKE_DP_SGD,
         {"multiplicity": 4, "averaging": 0.99, "mirror": True},
@@ -129,19 +128,38 @@ MARGIN = "adaptive_margin"  # it trains no network, and plans its own runs
 TITLES = {name: method.title for name, method in METHODS.items()} | {MARGIN: "Adaptive margin"}
 
 
-def is_like_erm(method: str) -> bool:
+def own_method(name: str, like: str) -> TrainingMethod:
+    """A user's method, which is ERM or DP-SGD with parts of its own."""
+    if checks.one_of(f"{name}.like", like, ("erm", "sl")) == "erm":
+        return TrainingMethod(name, "reference", _LIKE_ERM, {"like": like})
+    return TrainingMethod(name, "private", _LIKE_DP_SGD, {"like": like}, is_clipped=True)
+
+
+def known(config: ConfigDict | Mapping[str, Any]) -> dict[str, TrainingMethod]:
+    """`METHODS`, and the user's own in this config."""
+    own = (name for name in config.get("methods", ()) if name not in TITLES and name in config)
+    return METHODS | {name: own_method(name, config[name].get("like")) for name in own}
+
+
+def is_like_erm(config: ConfigDict | Mapping[str, Any], method: str) -> bool:
     """Whether a method is ERM or inherits ERM's batch size, and so runs for `erm.epochs` too."""
-    parents = METHODS[method].parents if method in METHODS else {}
-    return "erm" in (method, parents.get("batch_size"))
+    found = known(config).get(method)
+    return "erm" in (method, found and found.parents.get("batch_size"))
+
+
+def title_of(method: str) -> str:
+    """A method's name in reports. A user's method keeps the name that it was given."""
+    return TITLES.get(method, method)
 
 
 def name_at(method: str, target_epsilon: float | None, sigma: float | None) -> str:
     """A method's title at one noise level, such as "DP-IS-SGD, sigma 1.5"."""
     if target_epsilon and method != MARGIN:
         aim = "as for" if method == "noise_only" else "target"
-        return f"{TITLES[method]}, {aim} epsilon {target_epsilon:g}"
+        return f"{title_of(method)}, {aim} epsilon {target_epsilon:g}"
     has_levels = method == "sl" or (method in METHODS and LEVELS[0] in METHODS[method].parents)
-    return f"{TITLES[method]}, sigma {sigma:g}" if has_levels else TITLES[method]
+    has_levels |= method not in TITLES and (sigma or 0) > 0
+    return f"{title_of(method)}, sigma {sigma:g}" if has_levels else title_of(method)
 
 
 def balance_groups(dataset: Dataset, split: Split) -> np.ndarray:

@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import functools
 import inspect
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,16 +19,20 @@ from dpshift import checks, limits
 from dpshift.checks import DpshiftError
 from dpshift.data.dataset import Dataset
 from dpshift.models import MODELS
+from dpshift.models.linear import is_linear
 from dpshift.studies import inputs, metrics, results
 from dpshift.studies.base import CustomParts, PlannedRun, PlannedStudy, Scenario, Shift, rng_for
 from dpshift.studies.inputs import PretrainedInputs
 from dpshift.studies.registry import STUDIES
-from dpshift.studies.shift import adaptive_margin, corrections, grid, methods, tuning
-from dpshift.studies.shift.methods import MARGIN, METHODS, TITLES
+from dpshift.studies.shift import adaptive_margin, corrections, grid, methods, rounds, tuning
+from dpshift.studies.shift.methods import MARGIN, TITLES
 from dpshift.studies.shift.run import OptimizerFactory, ShiftRun, optimizer_factory
 from dpshift.training import network
 from dpshift.training.network import Model
 from dpshift.training.objective import PRECISIONS
+
+# The default of `max_steps`. A linear model's step costs a hundredth of a small network's.
+_LINEAR_STEPS, _NETWORK_STEPS = 2_000_000, 100_000
 
 
 def plan_shift_study(
@@ -39,17 +44,27 @@ def plan_shift_study(
     scenarios = [s for fold in folds for s in _scenarios(shift, fold, config)]
     if len({scenario.name for scenario in scenarios}) < len(scenarios):
         raise DpshiftError("a shift must give each scenario its own name")
-    limits.check_runs(len(scenarios) * len(config.seeds) * _grid_size(config))
+    fewest = len(config.seeds) or min(rounds.FEWEST_SEEDS, config.max_seeds)
+    limits.check_runs(len(scenarios) * fewest * _grid_size(config))
     first = scenarios[0].dataset
-    metric = metrics.chosen_metrics(config.metrics, first, config.verdict_metric)[0]
+    metric = metrics.chosen_metrics(config.metrics, first, config.verdict_metric, custom.metrics)[0]
     verdict_metric = _verdict_metric(config, scenarios[0], metric)
     pretrained = PretrainedInputs.of(config)
-    optimizer = functools.cache(functools.partial(optimizer_factory, config, custom.optimizer))
-    runs = [
-        run
+    optimizer = functools.cache(
+        lambda method, rate: optimizer_factory(config, custom.for_method(method).optimizer, rate)
+    )
+    planners = [
+        _Planner(pretrained.scenario(scenario), config, custom, optimizer, verdict_metric)
         for scenario in scenarios
-        for run in _runs(pretrained.scenario(scenario), config, custom, optimizer, verdict_metric)
     ]
+    seeds = config.seeds or tuple(range(_most_seeds(config, planners)))
+    limits.check_runs(len(scenarios) * len(seeds) * _grid_size(config))
+    runs = [run for planner in planners for run in planner.runs(seeds)]
+    reserve = [run for planner in planners for run in planner.wider_runs(seeds)]
+    for planner, draw in itertools.product(planners, range(config.training_draws)):
+        again, few = planner.on_draw(draw), seeds[: rounds.SEEDS_A_DRAW]
+        reserve += [*again.runs(few), *again.wider_runs(few)]
+    runs += [run._replace(is_reserve=True) for run in reserve]
     return PlannedStudy(
         runs,
         custom.given().get("model", config.model)
@@ -61,6 +76,8 @@ def plan_shift_study(
         verdict_metric=verdict_metric,
         scenarios=scenarios,
         weights=pretrained.weights,
+        rounds=functools.partial(rounds.rounds, runs, config, seeds),
+        seeds=seeds,
     )
 
 
@@ -73,7 +90,12 @@ def _check_training(config: ConfigDict) -> None:
     for method in config.methods:
         if method in corrections.TITLES:
             raise DpshiftError(f"{method} follows training; move it from methods to corrections")
-        checks.one_of("method", method, TITLES)
+        if method not in methods.known(config):
+            checks.one_of("method", method, TITLES)
+    checks.integer("max_seeds", config.max_seeds, at_least=2)
+    checks.number("equal_within", config.equal_within, above=0)
+    if config.training_draws:
+        checks.integer("training_draws", config.training_draws, at_least=2, at_most=1000)
     checks.one_of("selection", config.selection, results.SELECTIONS)
     results.check_selection(
         config.selection, checks.one_of("tuning", config.tuning, tuning.TUNINGS)
@@ -137,7 +159,7 @@ def _verdict_metric(config: ConfigDict, scenario: Scenario, first: str) -> str:
     by_worst_group = getattr(STUDIES[config.study].load(), "IS_JUDGED_BY_WORST_GROUP", False)
     usual = f"worst_group_{first}" if has_groups and by_worst_group else first
     chosen = config.verdict_metric or usual
-    if chosen not in metrics.METRICS and not has_groups:
+    if chosen != metrics.base_of(chosen) and not has_groups:
         raise DpshiftError(
             f"verdict_metric {chosen} needs groups; name their column in data.groups, or choose "
             f"{metrics.base_of(chosen)}"
@@ -152,38 +174,112 @@ def _grid_size(config: ConfigDict) -> int:
     )
 
 
-def _runs(
-    scenario: Scenario,
-    config: ConfigDict,
-    custom: CustomParts,
-    optimizer: Callable[[float], OptimizerFactory],
-    verdict_metric: str,
-) -> list[PlannedRun]:
-    """One scenario's runs, a seed at a time."""
-    model, params = checked_model(config, custom, scenario.dataset)
-    corrections.check(config, scenario.dataset, params)
-    points, is_private = _points(config, scenario.dataset), config.tuning == "private"
-    if is_private and scenario.dataset.validation:
-        tuning.check_noisy_score(config, scenario, verdict_metric)
-    runs, slow = [], grid.slow_erm(points) if config.train.checkpoints else []
-    for seed in config.seeds:
-        for point in (*(tuning.trials(points, seed) if is_private else points), *slow):
-            parts = (scenario, model, optimizer(point.learning_rate), point, seed)
-            run = ShiftRun(config, custom, *parts, point in slow, verdict_metric)
-            runs.append(PlannedRun(run.label, run.work, None, run, tuple(point.settings.values())))
-        if MARGIN in config.methods:
-            runs += adaptive_margin.plan_runs(scenario, model, config, seed)
-    return runs
+@dataclasses.dataclass(frozen=True)
+class _Planner:
+    """Lists the runs on one training set: a scenario's own, or its bootstrap `draw` of that number."""
+
+    scenario: Scenario
+    config: ConfigDict
+    custom: CustomParts
+    optimizer: Callable[[str, float], OptimizerFactory]
+    verdict_metric: str
+    draw: int = -1
+
+    @functools.cached_property
+    def models(self) -> dict[str, Model]:
+        """Each method's model, checked against the data."""
+        config, dataset, built = self.config, self.scenario.dataset, {}
+        parts = {name: self.custom.for_method(name) for name in config.methods}
+        for custom in {id(custom.model): custom for custom in parts.values()}.values():
+            built[id(custom.model)], params = checked_model(config, custom, dataset)
+            corrections.check(config, dataset, params)
+        return {name: built[id(custom.model)] for name, custom in parts.items()}
+
+    @functools.cached_property
+    def points(self) -> list[grid.GridPoint]:
+        """The first grid of every method that trains a network."""
+        return _points(self.config, self.scenario.dataset)
+
+    @functools.cached_property
+    def slow(self) -> list[grid.GridPoint]:
+        """ERM's slow run, if one is needed."""
+        return grid.slow_erm(self.points) if self.config.train.checkpoints else []
+
+    def runs(self, seeds: Sequence[int]) -> list[PlannedRun]:
+        """The runs of the first grid, a seed at a time."""
+        config, scenario, models, found = self.config, self.scenario, self.models, []
+        is_private = config.tuning == "private"
+        if is_private and scenario.dataset.validation:
+            tuning.check_noisy_score(config, scenario, self.verdict_metric)
+        for seed in seeds:
+            points = tuning.trials(config, self.points, seed) if is_private else self.points
+            found += [self._run(point, seed) for point in (*points, *self.slow)]
+            if MARGIN in config.methods:
+                parts = (config, self.custom, seed, self.draw)
+                found += adaptive_margin.plan_runs(scenario, models[MARGIN], *parts)
+        return found
+
+    def wider_runs(self, seeds: Sequence[int]) -> list[PlannedRun]:
+        """The runs to which its default grids may be widened."""
+        if not self.config.widen:
+            return []
+        widest, first = _points(self.config, self.scenario.dataset, is_widest=True), {*self.points}
+        return [self._run(point, seed) for seed in seeds for point in widest if point not in first]
+
+    def on_draw(self, draw: int) -> "_Planner":
+        """The same for a draw with replacement of the training rows, or of their persons."""
+        dataset, rng = self.scenario.dataset, rng_for(self.config.data.seed, "training draw", draw)
+        train = dataset.train
+        owners = np.arange(len(train)) if train.units is None else train.units
+        order, sizes = np.argsort(owners, kind="stable"), np.unique_counts(owners).counts
+        drawn = rng.integers(len(sizes), size=len(sizes))
+        copy = np.repeat(np.arange(len(drawn)), sizes[drawn])
+        within = np.arange(len(copy)) - (np.cumsum(sizes[drawn]) - sizes[drawn])[copy]
+        train = train.take(order[(np.cumsum(sizes) - sizes)[drawn][copy] + within])
+        if train.units is not None:  # each copy is a person of its own, and no test row's
+            train = dataclasses.replace(train, units=-(2**62) - copy)
+        scenario = dataclasses.replace(
+            self.scenario, dataset=dataclasses.replace(dataset, train=train)
+        )
+        return dataclasses.replace(self, scenario=scenario, draw=draw)
+
+    def _run(self, point: grid.GridPoint, seed: int) -> PlannedRun:
+        method = point.method
+        run = ShiftRun(
+            self.config,
+            self.custom.for_method(method),
+            self.scenario,
+            self.models[method],
+            self.optimizer(method, point.learning_rate),
+            point,
+            seed,
+            point in self.slow,
+            self.verdict_metric,
+            self.draw,
+        )
+        return PlannedRun(run.label, run.work, None, run, tuple(point.settings.values()), run.key)
 
 
-def _points(config: ConfigDict, dataset: Dataset) -> list[grid.GridPoint]:
+def _most_seeds(config: ConfigDict, planners: Sequence[_Planner]) -> int:
+    """As many as `max_seeds` and `max_steps` allow; or the fewest, if there can be no verdict."""
+    are_linear = all(map(is_linear, planners[0].models.values()))
+    budget = config.max_steps or (_LINEAR_STEPS if are_linear else _NETWORK_STEPS)
+    steps = sum(point.plan.steps for one in planners for point in (*one.points, *one.slow))
+    is_judged = "erm" in config.methods and (len(config.methods) > 1 or config.corrections)
+    affordable = budget // steps if is_judged and config.train.checkpoints else 0
+    return min(max(affordable, rounds.FEWEST_SEEDS), config.max_seeds)
+
+
+def _points(
+    config: ConfigDict, dataset: Dataset, *, is_widest: bool = False
+) -> list[grid.GridPoint]:
     """The grid points of all the methods that train a network."""
-    points, protected = [], inputs.protected(config, dataset.train)
-    for name in filter(METHODS.__contains__, config.methods):
-        drawn = protected if protected.person and METHODS[name].is_by_person else None
+    points, protected, known = [], inputs.protected(config, dataset.train), methods.known(config)
+    for name in filter(known.__contains__, config.methods):
+        drawn = protected if protected.person and known[name].is_by_person else None
         units = drawn.units if drawn else None
-        sizes = methods.balance_group_sizes(dataset, units) if METHODS[name].is_balanced else ()
-        points += grid.points(config, name, len(dataset.train), sizes, drawn)
+        sizes = methods.balance_group_sizes(dataset, units) if known[name].is_balanced else ()
+        points += grid.points(config, name, len(dataset.train), sizes, drawn, is_widest=is_widest)
     rivals = collections.Counter((point.method, point.level) for point in points)
     if max(rivals.values(), default=1) > 1 and dataset.validation is None:
         raise DpshiftError(

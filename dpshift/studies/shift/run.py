@@ -17,10 +17,10 @@ from dpshift.privacy.noise import add_noise
 from dpshift.privacy.plan import Plan
 from dpshift.privacy.search import Search
 from dpshift.studies import metrics
-from dpshift.studies.base import CustomParts, Row, Scenario, key_for, rng_for
+from dpshift.studies.base import CustomParts, Row, RunKey, Scenario, key_for, rng_for
 from dpshift.studies.shift import corrections, methods, scoring, tuning
 from dpshift.studies.shift.grid import GridPoint
-from dpshift.studies.shift.methods import METHODS, name_at
+from dpshift.studies.shift.methods import name_at
 from dpshift.studies.shift.scoring import ScoredModel
 from dpshift.training import objective
 from dpshift.training.network import Model
@@ -99,6 +99,7 @@ class ShiftRun:
       is_slow: whether it is the extra ERM run at a low learning rate, which only adds checkpoints
         and is never selected.
       verdict_metric: the score of a trial in a private search.
+      draw: the number of the bootstrap draw that its training rows are, or -1 for the real ones.
     """
 
     config: ConfigDict
@@ -110,6 +111,7 @@ class ShiftRun:
     seed: int
     is_slow: bool = False
     verdict_metric: str = "accuracy"
+    draw: int = -1
 
     @property
     def plan(self) -> Plan:
@@ -124,13 +126,26 @@ class ShiftRun:
     @property
     def label(self) -> str:
         """Its scenario, name and seed, in words."""
-        return f"{self.scenario.name}, {self.name}, seed {self.seed}"
+        draw = f", draw {self.draw}" if self.draw >= 0 else ""
+        return f"{self.scenario.name}{draw}, {self.name}, seed {self.seed}"
+
+    @property
+    def contest(self) -> tuple[str, str, float, float]:
+        """What it shares with the other settings among which validation rows choose."""
+        target, sigma = (-1 if value is None else value for value in self.point.level)
+        return self.scenario.name, self.point.method, target, sigma
+
+    @property
+    def key(self) -> RunKey:
+        """Finds its rows in a table of results."""
+        trial = self.point.trial.number if self.point.trial else -1
+        return RunKey(*self.contest, self.seed, self.draw, trial, **self.point.settings)
 
     @functools.cached_property
     def options(self) -> dict[str, Any]:
         """The method's further arguments of `train`. The user's augmentation replaces its own."""
         name = self.point.method
-        options = METHODS[name].options(self.config[name], self.scenario.dataset)
+        options = methods.known(self.config)[name].options(self.config[name], self.scenario.dataset)
         options["augment"] = self.custom.augment or options.get("augment")
         if "multiplicity" in options and not options["augment"]:
             raise DpshiftError(
@@ -193,6 +208,7 @@ class ShiftRun:
             models,
             self.scenario,
             self.config,
+            self.custom,
             lambda share: on_share(training + (1 - training) * share),
         )
         run = {
@@ -201,6 +217,7 @@ class ShiftRun:
             "scenario": self.scenario.name,
             "noise_multiplier": self.point.nominal_plan.noise_multiplier,
             "target_epsilon": self.point.target_epsilon,
+            "draw": self.draw if self.draw >= 0 else None,
         }
         if trial := self.point.trial:
             whole = trial.search.guarantee
@@ -229,7 +246,8 @@ class ShiftRun:
             self.point.nominal_plan.noise_multiplier,
         )
         trial = [f"trial {self.point.trial.number}"] if self.point.trial else []
-        return key_for(*run, *settings, *trial, *purpose)
+        draw = [f"draw {self.draw}"] if self.draw >= 0 else []
+        return key_for(*run, *settings, *trial, *draw, *purpose)
 
     @functools.cached_property
     def stacked(self) -> StackedRun:

@@ -9,8 +9,8 @@ from ml_collections import ConfigDict
 from dpshift.data import lazy
 from dpshift.data.dataset import Split
 from dpshift.data.lazy import Inputs, LazyRows
-from dpshift.studies import metrics
-from dpshift.studies.base import Row, Scenario, rng_for
+from dpshift.studies import halves, metrics
+from dpshift.studies.base import CustomParts, Row, Scenario, rng_for
 
 # Gives each input a number for each class, or its one prediction.
 Outputs = Callable[[Inputs], np.ndarray]
@@ -48,6 +48,7 @@ def score(
     models: Sequence[ScoredModel],
     scenario: Scenario,
     config: ConfigDict,
+    custom: CustomParts,
     on_share: Callable[[float], None],
 ) -> list[Row]:
     """Returns the rows of measurements of all `models`, of which the first is the run's own.
@@ -57,31 +58,35 @@ def score(
     """
     dataset = scenario.dataset
     rows: list[Row] = []
-    names = metrics.chosen_metrics(config.metrics, dataset, config.verdict_metric)
+    names = metrics.chosen_metrics(config.metrics, dataset, config.verdict_metric, custom.metrics)
+    functions = {name: metrics.computed_by(name, custom.metrics) for name in names}
 
-    def measure(where: Row, model: ScoredModel, found: np.ndarray, split: Split) -> None:
+    def scorer(split: Split, blocks: np.ndarray | None = None) -> metrics.Scorer:
+        return metrics.Scorer(functions, split, scenario.group_names, dataset.train, blocks)
+
+    def measure(where: Row, model: ScoredModel, found: np.ndarray, by: metrics.Scorer) -> None:
         if model.adjust and np.isfinite(found).all():
             found = model.adjust(found)
         who = {"method": "+".join(filter(None, (method, model.variant))), "step": model.step}
-        for row in metrics.measurements(names, found, split, scenario.group_names, dataset.train):
-            if model.step is None or "group" not in row:
-                rows.append(who | where | row)
+        rows.extend(who | where | row for row in by(found, by_group=model.step is None))
 
     seen = dataset.train.sample(
         rng_for(config.data.seed, "scored training rows"), config.train.scored_examples
     )
+    on_seen, held = scorer(seen), dataset.validation
+    on_held = held and scorer(held, halves.blocks_in(held))
     for model in models:
         if model.step is None:
-            measure({"split": "train"}, model, model.outputs(seen.x), seen)
+            measure({"split": "train"}, model, model.outputs(seen.x), on_seen)
         # A correction has learnt from these rows, and would flatter itself on them.
-        if (held := dataset.validation) and not (model.variant and model.step is None):
-            measure({"split": "validation"}, model, model.outputs(held.x), held)
+        if held and on_held and not (model.variant and model.step is None):
+            measure({"split": "validation"}, model, model.outputs(held.x), on_held)
 
     loaded = None
     for number, test in enumerate(scenario.tests, start=1):
         if test.load is not loaded:
             loaded, base = test.load, test.load()
-            outputs = _all_outputs(models, base.x)
+            outputs, blocks = _all_outputs(models, base.x), halves.blocks_in(base)
         where = {
             "split": "test",
             "shift": test.name,
@@ -91,8 +96,9 @@ def score(
         split, kept = (
             (base, slice(None)) if test.rows is None else (base.take(test.rows), test.rows)
         )
+        on_test = scorer(split, blocks[kept])
         for model in models:
-            measure(where, model, outputs[model.outputs][kept], split)
+            measure(where, model, outputs[model.outputs][kept], on_test)
         if models[0].step is None and not dataset.is_regression:
             sizes = metrics.rarest_classes(split, scenario.group_names)
             rows += [{"method": method} | where | row for row in sizes]

@@ -23,12 +23,12 @@ from dpshift.privacy.units import Units
 from dpshift.studies import inputs, metrics
 from dpshift.studies.base import Scenario, rng_for
 from dpshift.studies.shift.grid import GridPoint, Trial
-from dpshift.studies.shift.methods import METHODS
+from dpshift.studies.shift.methods import known
 
 TUNINGS = ("free", "private")
 
 
-def trials(points: Sequence[GridPoint], seed: int) -> list[GridPoint]:
+def trials(config: ConfigDict, points: Sequence[GridPoint], seed: int) -> list[GridPoint]:
     """Replaces each private method's grid, at each noise level, by the trials of a search."""
     contests = collections.defaultdict(list)
     for point in points:
@@ -36,7 +36,7 @@ def trials(points: Sequence[GridPoint], seed: int) -> list[GridPoint]:
     searches = {
         (method, level): _search(level[0], tuple(point.nominal_plan for point in rivals))
         for (method, level), rivals in contests.items()
-        if METHODS[method].role == "private"
+        if known(config)[method].role == "private"
     }
     found = []
     for (method, level), rivals in contests.items():
@@ -75,7 +75,7 @@ def check_noisy_score(config: ConfigDict, scenario: Scenario, score: str) -> Non
     """Refuses a score or a dataset for which `measure_noisy_score` would have no guarantee."""
     dataset = scenario.dataset
     assert dataset.validation
-    if metrics.base_of(score) == "calibration_error":
+    if (name := metrics.base_of(score)) == "calibration_error" or name not in metrics.METRICS:
         raise DpshiftError(
             f"{score} has no private form; choose another verdict_metric, or set tuning=free"
         )
