@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from dpshift.studies import metrics
 from dpshift.studies.shift.methods import SETTINGS
 
 EQUAL_WITHIN = 0.02
+FIRST_SEEDS = 8  # of a study that adds seeds; these choose every method's settings
 SELECTIONS = ("validation", "oracle")
 # Settings compete with those of the same training set, method and noise level.
 CONTEST = ["scenario", "trained_by", "target_epsilon", "sigma"]
@@ -92,7 +94,7 @@ class Results:
     @functools.cached_property
     def validated(self) -> pd.DataFrame:
         """The rows of `table` for each method's best settings on the validation rows."""
-        return selected(self.table, self.verdict_metric)
+        return selected(self.table, self.verdict_metric, "validation", self._choosing_seeds)
 
     @functools.cached_property
     def selected(self) -> pd.DataFrame:
@@ -100,6 +102,10 @@ class Results:
         if self.selection == "validation":
             return self.validated
         return selected(self.table, self.verdict_metric, self.selection)
+
+    @property
+    def _choosing_seeds(self) -> list[int]:
+        return self.seeds if self.record["config"]["seeds"] else self.seeds[:FIRST_SEEDS]
 
     def judged(self, verdict_metric: str | None = None, way: str | None = None) -> "Results":
         """Returns the same measurements, with settings selected in another way.
@@ -149,10 +155,12 @@ def check_selection(way: str, tuning: str) -> None:
         )
 
 
-def selected(table: pd.DataFrame, metric: str, way: str = "validation") -> pd.DataFrame:
+def selected(
+    table: pd.DataFrame, metric: str, way: str = "validation", seeds: Collection[int] = ()
+) -> pd.DataFrame:
     """The rows of each method's best settings, at each noise level and for each training set.
 
-    "validation" reads no test score. "oracle" chooses anew on each test set, by that set's own
+    "validation" reads no test score, and only those of `seeds` if any are given. "oracle" chooses anew on each test set, by that set's own
     score, and keeps the training and validation rows of every winner. The rows of a run's
     corrections and checkpoints stay or go with the run. Runs on bootstrap draws are left out.
     """
@@ -163,7 +171,11 @@ def selected(table: pd.DataFrame, metric: str, way: str = "validation") -> pd.Da
     unlike = _unmatched_controls(scores, metric)
     own = own[~_keys(own, point).isin(unlike)] if unlike else own
     if way == "validation":
-        beaten = _points(scores) - _winners(own[own.split == "validation"], metric, CONTEST)
+        own = own[own.split == "validation"]
+        # A method that was added from another folder may have none of those seeds.
+        is_choosing = own.seed.isin(seeds)
+        is_choosing |= ~is_choosing.groupby([own[name] for name in CONTEST]).transform("any")
+        beaten = _points(scores) - _winners(own[is_choosing], metric, CONTEST)
         return table[~_keys(keyed, point).isin(beaten) | table.trial.notna()] if beaten else table
     winners = _winners(own[own.split == "test"], metric, _TEST_SET + CONTEST)
     won_here = _keys(keyed.fillna({"severity": -1}), _TEST_SET + point).isin(winners)

@@ -31,8 +31,8 @@ from dpshift.training import network
 from dpshift.training.network import Model
 from dpshift.training.objective import PRECISIONS
 
-# The default of `max_steps`. A linear model's step costs a hundredth of a small network's.
-_LINEAR_STEPS, _NETWORK_STEPS = 2_000_000, 100_000
+# The defaults of `max_steps`. A small model's step costs a hundredth of a CNN's.
+_SMALL_MODEL_STEPS, _OTHER_STEPS, _FEW_PARAMETERS = 2_000_000, 100_000, 20_000
 
 
 def plan_shift_study(
@@ -186,12 +186,13 @@ class _Planner:
     draw: int = -1
 
     @functools.cached_property
-    def models(self) -> dict[str, Model]:
-        """Each method's model, checked against the data."""
+    def models(self) -> dict[str, tuple[Model, int]]:
+        """Each method's model, checked against the data, and its number of parameters."""
         config, dataset, built = self.config, self.scenario.dataset, {}
         parts = {name: self.custom.for_method(name) for name in config.methods}
         for custom in {id(custom.model): custom for custom in parts.values()}.values():
-            built[id(custom.model)], params = checked_model(config, custom, dataset)
+            model, params = checked_model(config, custom, dataset)
+            built[id(custom.model)] = model, sum(leaf.size for leaf in jax.tree.leaves(params))
             corrections.check(config, dataset, params)
         return {name: built[id(custom.model)] for name, custom in parts.items()}
 
@@ -216,7 +217,7 @@ class _Planner:
             found += [self._run(point, seed) for point in (*points, *self.slow)]
             if MARGIN in config.methods:
                 parts = (config, self.custom, seed, self.draw)
-                found += adaptive_margin.plan_runs(scenario, models[MARGIN], *parts)
+                found += adaptive_margin.plan_runs(scenario, models[MARGIN][0], *parts)
         return found
 
     def wider_runs(self, seeds: Sequence[int]) -> list[PlannedRun]:
@@ -249,7 +250,7 @@ class _Planner:
             self.config,
             self.custom.for_method(method),
             self.scenario,
-            self.models[method],
+            self.models[method][0],
             self.optimizer(method, point.learning_rate),
             point,
             seed,
@@ -262,8 +263,12 @@ class _Planner:
 
 def _most_seeds(config: ConfigDict, planners: Sequence[_Planner]) -> int:
     """As many as `max_seeds` and `max_steps` allow; or the fewest, if there can be no verdict."""
-    are_linear = all(map(is_linear, planners[0].models.values()))
-    budget = config.max_steps or (_LINEAR_STEPS if are_linear else _NETWORK_STEPS)
+    is_flat = planners[0].scenario.dataset.train.x.ndim == 2
+    are_small = all(
+        is_linear(model) or (is_flat and parameters <= _FEW_PARAMETERS)
+        for model, parameters in planners[0].models.values()
+    )
+    budget = config.max_steps or (_SMALL_MODEL_STEPS if are_small else _OTHER_STEPS)
     steps = sum(point.plan.steps for one in planners for point in (*one.points, *one.slow))
     is_judged = "erm" in config.methods and (len(config.methods) > 1 or config.corrections)
     affordable = budget // steps if is_judged and config.train.checkpoints else 0

@@ -11,13 +11,12 @@ from collections.abc import Callable, Iterator, Sequence
 from ml_collections import ConfigDict
 
 from dpshift.studies.base import PlannedRun
-from dpshift.studies.results import CONTEST, Results, with_keys
+from dpshift.studies.results import CONTEST, FIRST_SEEDS, Results, with_keys
 from dpshift.studies.shift import grid
 from dpshift.studies.shift.run import ShiftRun
 from dpshift.studies.verdict.judge import Judge
 
-FEWEST_SEEDS, _FIRST_LOOK = 3, 8
-SEEDS_A_DRAW = 4
+FEWEST_SEEDS, SEEDS_A_DRAW = 3, 4
 # A balanced method's batch size depends on its training set, so it is left out.
 _CHOSEN_BY = ["learning_rate", "clip_norm", "weight_decay"]
 # The winning settings of each contest.
@@ -28,7 +27,7 @@ def looks(config: ConfigDict, seeds: Sequence[int]) -> list[Sequence[int]]:
     """The seeds that have run at each look at the verdict: 8, 16, 32 and so on, or those given."""
     if config.seeds:
         return [seeds]
-    doubled = (_FIRST_LOOK * 2**n for n in range(len(seeds).bit_length()))
+    doubled = (FIRST_SEEDS * 2**n for n in range(len(seeds).bit_length()))
     return [*(seeds[:count] for count in doubled if count < len(seeds)), seeds]
 
 

@@ -226,7 +226,8 @@ class ShiftRun:
             rows += (
                 [self._noisy_score(trained, trial.search)] if len(trial.search.plans) > 1 else []
             )
-        return [run | self.point.settings | _privacy_columns(self.plan) | row for row in rows]
+        run |= self.point.settings | _privacy_columns(self.plan)
+        return [run | row for row in rows]
 
     def _noisy_score(self, trained: Trained, search: Search) -> Row:
         value, held = math.nan, self.scenario.dataset.validation
