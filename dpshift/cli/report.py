@@ -15,13 +15,24 @@ _FLAGS = (
     Flag("out", "where to write (default DIR; several folders need it)"),
     Flag("verdict_metric", "judge by another stored score, such as worst_group_accuracy or auc"),
     Flag("selection", "validation, or oracle to choose settings on each test set"),
+    Flag(
+        "scores", "a table of scores that were computed elsewhere, to judge beside DIR's or alone"
+    ),
 )
 
 
 def _run(args: Arguments) -> None:
-    if not args.positional:
+    folders, options = args.positional, {flag.name: args[flag.name] or None for flag in _FLAGS}
+    if scores := options.pop("scores"):
+        if len(folders) > 1 or not options["out"]:
+            raise DpshiftError("--scores takes at most one DIR, and a new folder as --out")
+        from dpshift.studies.imported import import_scores
+
+        import_scores(scores, options["out"], beside=next(iter(folders), None))
+        folders = [options.pop("out")]
+    if not folders:
         raise DpshiftError("name the folder of results: dpshift report DIR")
-    publish(args.positional, **{flag.name: args[flag.name] or None for flag in _FLAGS})
+    publish(folders, **options)
 
 
 def publish(folders: Sequence[str | Path], **options: str | None) -> None:

@@ -10,7 +10,8 @@ from dpshift.studies.verdict.samples import Interval
 
 INTERVALS = (
     "Brackets are 95% intervals that cover the seeds and the draw of the test rows. Those of "
-    "differences from ERM hold together for all rows of one method, so a longer table has wider ones."
+    "differences from ERM hold together for all rows of one method, so a longer table has wider "
+    "ones."
 )
 
 

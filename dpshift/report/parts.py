@@ -8,6 +8,7 @@ import pandas as pd
 
 from dpshift.privacy import guarantee
 from dpshift.report.figures import Plot
+from dpshift.studies.imported import STATED
 
 _NOT_COVERED = (
     "These runs are seeded, so epsilon is that of the same run with a secret key. It does not "
@@ -87,7 +88,7 @@ def terms(table: pd.DataFrame, subject: str, with_tv: bool = True) -> tuple[str,
       subject: what one epsilon is for, such as "run".
       with_tv: whether the table also shows total variation.
     """
-    private = table[table.epsilon < math.inf]
+    private = table[(table.epsilon < math.inf) & (table.accountant != STATED)]
     if private.empty:
         return ()
     searched = private[private.search_epsilon.notna()]

@@ -204,7 +204,7 @@ def _settle_grids(config: ConfigDict, defaults: dict[str, Any], given: dict[str,
 def chosen_settings(
     given: Mapping[str, Any], values: Mapping[str, Any], defaults: Mapping[str, Any]
 ) -> list[str]:
-    """Those `given` that the user meant. A copy of the defaults names all, and means its changes."""
+    """Those `given` that the user meant. A copy of the defaults means only its changes."""
     is_copy = len(given) > len(defaults) / 2
     return [name for name in given if not (is_copy and values[name] == defaults[name])]
 
@@ -229,8 +229,8 @@ def defaults_under(given: Mapping[str, Any], *, is_from_python: bool = False) ->
     for name in (name.removesuffix(".like") for name in given if name.endswith(".like")):
         if name in (*config, *corrections.TITLES) or not re.fullmatch("[a-z][a-z0-9_]*", name):
             raise DpshiftError(
-                f"your method cannot be called {name!r}; choose a new name of small letters, digits "
-                "and underscores"
+                f"your method cannot be called {name!r}; choose a new name of small letters, "
+                "digits and underscores"
             )
         with config.unlocked():
             config[name] = own_method(name, given[f"{name}.like"]).section

@@ -10,10 +10,14 @@ from dpshift.studies.results import Results, with_keys
 from dpshift.studies.shift import methods
 
 _GROWS = ("seeds", "methods", "max_seeds", "max_steps", "widen")
-# Their defaults changed in version 6 of the folder.
-_CHANGED = ("seeds", "train.checkpoints", "sl.noise_multipliers", "sl.epsilons")
-_CHANGED_FOR_PYTHON_DATA = ("erm.learning_rate", "sl.learning_rate")
-_OLD_VALUES = ([0, 1, 2], 12, [0.5, 1.5, 4.0], [], 0.3, 0.1)
+# The defaults before version 6 of the folder. The learning rates were those of data from Python.
+_OLD_DEFAULTS = {
+    "seeds": [0, 1, 2],
+    "train.checkpoints": 12,
+    "sl.noise_multipliers": [0.5, 1.5, 4.0],
+    "erm.learning_rate": 0.3,
+    "sl.learning_rate": 0.1,
+}
 
 
 def began_in(stored: dict[str, Any]) -> int:
@@ -26,10 +30,9 @@ def with_old_defaults(given: Mapping[str, Any], stored: dict[str, Any]) -> dict[
     if began_in(stored) >= 6 or stored["config"]["study"] == "margin":
         return dict(given)
     was = configs.flatten(stored["config"])
-    names = _CHANGED + _CHANGED_FOR_PYTHON_DATA
-    kept = {n: old for n, old in zip(names, _OLD_VALUES, strict=True) if was.get(n) == old}
-    if any(name in given for name in _CHANGED[2:]):
-        kept = {name: value for name, value in kept.items() if name not in _CHANGED[2:]}
+    kept = {name: old for name, old in _OLD_DEFAULTS.items() if was.get(name) == old}
+    if given.get("sl.epsilons"):  # they replace the default sigmas
+        kept.pop("sl.noise_multipliers", None)
     return {"widen": ()} | kept | dict(given)
 
 

@@ -25,7 +25,7 @@ _NUMBERS = (*_WHOLE, "value", "learning_rate", "epsilon", "delta")
 _TEST_SET = ["scenario", "shift", "severity"]
 _SCORE = ["method", "epsilon", "learning_rate", "step", "seed", *_TEST_SET, "metric"]
 _OWN_STUDY = {"study": "covariate", "dataset": "your scores", "model": "trained elsewhere"}
-_STATED = "as stated"
+STATED = "as stated"
 
 
 def import_scores(
@@ -233,7 +233,7 @@ def _as_table(rows: pd.DataFrame, base: Results | None) -> pd.DataFrame:
         split="test",
         target_epsilon=rows.epsilon,
         epsilon=rows.epsilon.fillna(math.inf),
-        **dict.fromkeys(("unit", "relation", "accountant"), np.where(is_private, _STATED, "")),
+        **dict.fromkeys(("unit", "relation", "accountant"), np.where(is_private, STATED, "")),
         **{name: first.get(name, default) for name, default in _OWN_STUDY.items()},
     )
     if base is None:

@@ -34,6 +34,10 @@ _FILE_NAME = re.compile(
 PERSONS = "who is protected"
 # These settings join a study's identity only if changed, so that older journals keep their names.
 _UNLESS_SET = {"tuning": "free", "erm.epochs": 0, "shift.examples": 0}
+_WHOLE_NUMBERS = (
+    "if the table is unchanged, it was read with no whole numbers as codes; set data.numeric to "
+    "the columns that its report lists as standardised numbers, or choose another folder"
+)
 _OPTIONAL = (*_UNLESS_SET, PERSONS)
 
 
@@ -201,6 +205,9 @@ def check_folder(folder: Path, record: dict[str, Any]) -> Holds:
             holds, differing = Holds.SMALLER if differing else Holds.FINISHED, fixed
         elif not fixed:
             fix = "finish it as it began before you extend it, or choose another folder"
+        data = stored["config"]["data"]
+        if "the data" in differing and data.get("label") and "numeric" not in data:
+            fix = _WHOLE_NUMBERS
         check_same_run(folder, differing, fix=fix, holds="a study")
     return holds
 
@@ -227,7 +234,8 @@ def identity(record: dict[str, Any]) -> dict[str, Any]:
     data, found = record["data"], flatten(record["config"])
     found |= {"data.dir": None, "the data": data["fingerprint"]}
     found |= {PERSONS: data["persons_fingerprint"]} if "persons" in data else {}
-    found.pop("protect", None)
+    for name in ("protect", "data.numeric"):  # the fingerprints cover these
+        found.pop(name, None)
     return dict(setting for setting in found.items() if setting not in _UNLESS_SET.items())
 
 

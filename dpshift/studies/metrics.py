@@ -157,7 +157,7 @@ def limits_of_a_difference(score: str) -> tuple[float, float]:
 
 
 def scores_of(names: Sequence[str]) -> list[str]:
-    """The scores of these metrics that a verdict can use. Weighting as in training undoes a shift."""
+    """The scores of these metrics that can judge. One weighted as in training undoes the shift."""
     return [prefix + name for prefix in ("", "group_mean_", "worst_group_") for name in names]
 
 
@@ -277,7 +277,7 @@ class Scorer:
 def group_summaries(
     values: np.ndarray, train_counts: np.ndarray, name: str = "accuracy"
 ) -> dict[str, np.ndarray]:
-    """Summarises groups, the first axis, as a mean, a worst case and for accuracy a weighted mean."""
+    """Summarises groups, the first axis, as a mean, a worst case and a weighted accuracy."""
     summaries = {
         f"group_mean_{name}": values.mean(axis=0),
         f"worst_group_{name}": values.max(axis=0) if is_loss(name) else values.min(axis=0),

@@ -160,9 +160,10 @@ def selected(
 ) -> pd.DataFrame:
     """The rows of each method's best settings, at each noise level and for each training set.
 
-    "validation" reads no test score, and only those of `seeds` if any are given. "oracle" chooses anew on each test set, by that set's own
-    score, and keeps the training and validation rows of every winner. The rows of a run's
-    corrections and checkpoints stay or go with the run. Runs on bootstrap draws are left out.
+    "validation" reads no test score, and only the scores of `seeds` if any are given. "oracle"
+    chooses anew on each test set, by that set's own score, and keeps the training and validation
+    rows of every winner. The rows of a run's corrections and checkpoints stay or go with the run.
+    Runs on bootstrap draws are left out.
     """
     table = _without_lost_trials(table[table.draw.isna()])
     keyed, point = with_keys(table), CONTEST + SETTINGS

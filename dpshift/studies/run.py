@@ -54,9 +54,9 @@ def run_study(
 
     Args:
       config: from `default_config`, or a dictionary with `study` and the settings that differ from
-        the defaults. It may also hold the arguments from `dataset` to `augment`, by name. One method
-        gets its own under a name such as "sl.optimizer", and a section with "like" is a new method.
-        `metrics` may hold functions of `(outputs, labels)`.
+        the defaults. It may also hold the arguments from `dataset` to `augment`, by name. One
+        method gets its own under a name such as "sl.optimizer", and a section with "like" is a new
+        method. `metrics` may hold functions of `(outputs, labels)`.
       out: the folder for `results.csv` and `config.json`, which are saved as runs finish. If it
         holds the same study, that goes on where it stopped; more seeds or methods extend it.
       dataset: your own `Dataset`, in place of `config.data.name`.
@@ -251,13 +251,13 @@ def _run_rounds(
     on_progress: OnProgress | None,
     lock: contextlib.ExitStack,
 ) -> None:
-    """Makes the runs `mine`. The worker that then finds their round finished makes the later ones."""
+    """Makes the runs `mine`. The worker that finds their round finished makes the later ones."""
     study, progress = recorder.study, _Progress(recorder.study.runs, on_progress)
 
     def agreed(numbers: list[int]) -> list[int]:
         if parallelism.split != "batch":
             return numbers
-        is_left = np.isin(np.arange(len(study.runs)), numbers)
+        is_left = np.isin(np.arange(len(study.runs)), numbers).tolist()
         return np.flatnonzero(schedule.in_lockstep(journal.digest(study.record), is_left)).tolist()
 
     def keep(number: int, measured: list[Row]) -> None:

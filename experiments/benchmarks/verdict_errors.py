@@ -3,9 +3,9 @@
     python experiments/benchmarks/verdict_errors.py --out verdicts.jsonl [--part 0/2] [--power]
 
 Each study is `run_study` at its defaults, on new Gaussian data. Its truth is the lead over the best
-ERM run on endless test rows: the same settings are trained with 16 other seeds, and a linear model's
-scores on Gaussian classes have a closed form. Finished studies are kept in `--out`, so the command
-goes on where it stopped, and several parts can share that file.
+ERM run on endless test rows: the same settings are trained with 16 other seeds, and a linear
+model's scores on Gaussian classes have a closed form. Finished studies are kept in `--out`, so the
+command goes on where it stopped, and several parts can share that file.
 """
 
 import functools
@@ -155,7 +155,7 @@ class Reference(NamedTuple):
     @classmethod
     def of(cls, results: Results, config: dict[str, Any], dataset: dpshift.Dataset) -> "Reference":
         """Trains every ERM rate that the study ran, and the settings that any score chooses."""
-        wanted = {("erm", -1, rate) for rate in _rates(results.table, "erm")[-1]}
+        wanted = {("erm", -1.0, rate) for rate in _rates(results.table, "erm")[-1]}
         method = config["methods"][1]
         for score in _SCORES:
             chosen = _rates(results.judged(score).validated, method)

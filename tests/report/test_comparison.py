@@ -3,8 +3,9 @@ import math
 import pytest
 
 from dpshift.report import sections
-from dpshift.report.shift import comparison
+from dpshift.report.shift.comparison import ShiftResults
 from dpshift.studies import results, store
+from dpshift.studies.verdict.compared import ERM
 
 PRIVATE = {"noise_multiplier": 1.5, "epsilon": 2.38711, "tv_replace_one": 0.3921, "delta": 1e-5}
 RECORD = {
@@ -25,15 +26,16 @@ def run(method, seed, train, tests, severity=1, scenario="original"):
     ]
 
 
-def against_erm(runs, method="sl"):
-    table = store.as_table([row for rows in runs for row in rows])
-    return comparison.against_erm(
-        table[table.method == "erm"], table[table.method == method], "accuracy"
-    )
+def study(*runs):
+    found = results.Results(store.as_table([row for rows in runs for row in rows]), RECORD)
+    return ShiftResults.of(found, found.table)
 
 
-def cells(*runs):
-    return comparison.over_seeds(against_erm(runs))
+def cells(*runs, severity=1):
+    """Each sample's mean, and its deviation over seeds."""
+    found = study(*runs)
+    row = found.beside_erm(found.methods[-1], severity)
+    return {name: (one.interval(found.level).mean, one.deviation) for name, one in row.items()}
 
 
 def test_gain_and_delta_g_by_hand():
@@ -42,32 +44,29 @@ def test_gain_and_delta_g_by_hand():
         run("sl", 0, 0.7, [0.6, 0.6]),
         run("erm", 1, 0.9, [0.7, 0.5]),
         run("sl", 1, 0.6, [0.5, 0.5]),
-    )[1]
-    assert row["erm_test"].text() == "0.650 ± 0.071"
-    assert row["gain"].text(signed=True) == "-0.100 ± 0.000"  # paired by seed
-    assert row["fit_lost"].mean == pytest.approx(0.3)
-    assert row["delta_g"].text(signed=True) == "+0.200 ± 0.000"
+    )
+    assert row["erm_test"] == pytest.approx((0.65, 0.0707), abs=1e-4)
+    assert row["gain"] == pytest.approx((-0.1, 0))  # paired by seed
+    assert row["fit_lost"] == pytest.approx((0.3, 0))
+    assert row["delta_g"] == pytest.approx((0.2, 0))
 
 
 def test_a_test_set_is_set_against_its_own_training_set():
-    rows = cells(
-        *(run(m, 0, 0.8, [0.8], 0, "even") for m in ("erm", "sl")),
-        *(run(m, 0, 0.99, [0.5], 5, "skewed") for m in ("erm", "sl")),
-    )
-    assert (rows[0]["erm_train"].text(), rows[5]["erm_train"].text()) == ("0.800", "0.990")
+    runs = [run(m, 0, 0.8, [0.8], 0, "even") for m in ("erm", "sl")]
+    runs += [run(m, 0, 0.99, [0.5], 5, "skewed") for m in ("erm", "sl")]
+    assert [cells(*runs, severity=s)["erm_train"][0] for s in (0, 5)] == [0.8, 0.99]
 
 
 def test_delta_g_net_of_its_value_with_no_shift():
     erm = [run("erm", 0, 1.0, [test], s, f"set {s}") for s, test in enumerate((0.9, 0.6))]
     sl = [run("sl", 0, 0.7, [test], s, f"set {s}") for s, test in enumerate((0.7, 0.45))]
-    rows = cells(*erm, *sl)
-    assert [rows[s]["delta_g"].mean for s in (0, 1)] == pytest.approx([0.1, 0.15])
-    assert rows[1]["net_delta_g"].mean == pytest.approx(0.05)
+    rows = sections.describe(study(*erm, *sl).results).paper.tables[0].rows
+    assert [(row[2], row[-1]) for row in rows] == [("+0.100", ""), ("+0.150", "+0.050")]
 
 
-def test_a_seed_that_only_one_method_finished_is_left_out():
-    row = cells(run("erm", 0, 1, [0.8]), run("sl", 0, 1, [0.7]), run("erm", 1, 1, [0.1]))[1]
-    assert (row["erm_test"].mean, row["gain"].seeds) == (0.8, 1)
+def test_a_seed_that_only_one_method_finished_is_left_out_of_differences():
+    row = cells(run("erm", 0, 1, [0.8]), run("sl", 0, 1, [0.7]), run("erm", 1, 1, [0.1]))
+    assert row["gain"][0] == pytest.approx(-0.1)
 
 
 def test_the_summary_pools_severities_within_a_seed_and_skips_unfinished_seeds():
@@ -76,9 +75,12 @@ def test_the_summary_pools_severities_within_a_seed_and_skips_unfinished_seeds()
         for seed, values in enumerate([(0.9, 0.8, 0.6), (0.9, 0.6, 0.4), (0.9, 0.9)])
         for severity, value in enumerate(values)
     ]
-    frame = against_erm(runs, "erm")
-    assert comparison.pooled(frame, [1, 2])["erm_test"].text() == "0.600 ± 0.141"
-    assert comparison.pooled(frame, [3])["erm_test"].text() == "n/a"
+    found = study(*runs)
+    pooled, absent = (
+        found.cell(found.sample(ERM, "accuracy", s), "accuracy") for s in ([1, 2], [3])
+    )
+    assert (pooled.values[""], pooled.values["sd"]) == pytest.approx((0.6, 0.1414), abs=1e-4)
+    assert absent == "n/a"
 
 
 def test_a_diverged_seed_is_not_averaged_away():
@@ -86,8 +88,9 @@ def test_a_diverged_seed_is_not_averaged_away():
         *(run("erm", seed, 1, [0.8, 0.8]) for seed in (0, 1)),
         run("sl", 0, 1, [0.7, 0.7]),
         run("sl", 1, 1, [0.7, math.nan]),
-    )[1]
-    assert row["sl_test"].text() == row["gain"].text() == "n/a"
+    )
+    assert math.isnan(row["test"][0])
+    assert math.isnan(row["gain"][0])
 
 
 @pytest.mark.parametrize("methods", [("erm", "sl"), ("sl",), ("erm",)])
@@ -113,7 +116,7 @@ def test_an_unfinished_fold_is_left_out_of_both_methods():
     ]
     rows += [row | {"metric": "steps"} for row in rows if row["split"] == "train"]
     section = sections.describe(results.Results(store.as_table(rows), RECORD | {"runs_planned": 4}))
-    assert section.summary.rows[1][-2] == "+0.000"
+    assert section.summary.rows[1][-1] == "+0.000"
     assert "fold B is unfinished, so scores are of fold A alone." in section.warnings
     # A balanced method can have fewer points on one fold, and a finished study loses none.
     section = sections.describe(results.Results(store.as_table(rows), RECORD))
@@ -125,4 +128,4 @@ def test_the_gap_beside_the_tv_bound_weighs_equal_test_groups_as_in_training():
     test |= {"origin": "resampled"}
     rows = [train, test, test | {"metric": "train_weighted_accuracy", "value": 0.88}]
     tables = sections.describe(results.Results(store.as_table(rows), RECORD)).tables
-    assert tables[0].rows[0][1:] == ("0.900", "0.880", "0.020", "0.393")
+    assert tables[1].rows[0][1:] == ("0.900", "0.880", "+0.020", "0.393")

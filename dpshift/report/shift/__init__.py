@@ -1,6 +1,6 @@
 """What a report says about a shift study.
 
-`studies.verdict` judges it, and `comparison` gives every other score its interval. The other modules
+`studies.verdict` judges it, and `comparison` gives every other score its interval. The others
 present them: `wording`, `tables`, `plots`, and `paper` for the source paper's measure and values.
 """
 

@@ -58,7 +58,7 @@ def delta_g_table(study: ShiftResults) -> ReportTable:
             whole, *net = (interval_cell(study.difference(s, method), signed=True) for s in delta_g)
             parts = (_gain(study, method, row[name]) for name in ("gain", "fit_lost"))
             rows.append(
-                (study.labels[method], study.levels[severity], whole, *parts, *(net or [""]))
+                (study.labels[method], study.levels[severity], whole, *parts, net[0] if net else "")
             )
     header = ("Method", study.level_header, "Delta_G", "Gain", "Fit lost", "Net of no shift")
     note = "A model that learns nothing has nothing to lose, so even the net value can favour it."

@@ -54,7 +54,7 @@ def score_curve(study: ShiftResults, score: str, shift: str = "") -> Callable[[M
 def forests(
     study: ShiftResults, primary: Sequence[Verdict], secondary: Sequence[Verdict]
 ) -> tuple[dict[str, Plot], dict[str, Plot]]:
-    """The first screen's forest plot, and further ones for the single results that it leaves out."""
+    """The first screen's forest plot, and others for the single results that it leaves out."""
 
     def rows(shown: Sequence[Verdict], *, with_parts: bool) -> list[ForestRow]:
         found = []

@@ -8,6 +8,7 @@ from dpshift.report.estimates import INTERVALS, decimals, interval_cell, p_cell
 from dpshift.report.parts import Finding, quoted_epsilon, terms
 from dpshift.report.shift.comparison import ShiftResults
 from dpshift.studies import metrics
+from dpshift.studies.imported import STATED
 from dpshift.studies.registry import STUDIES
 from dpshift.studies.results import CONTEST, Results, with_keys
 from dpshift.studies.shift import corrections
@@ -129,6 +130,7 @@ def name_of(study: ShiftResults, levels: Sequence[MethodLevel]) -> str:
     scope = " for the whole search" * bool(is_search) + study.scope(first)
     method = METHODS.get(first.trained_by)
     scope += ", group sizes not covered" if method and method.not_covered else ""
+    scope += f", {STATED}" * bool((study.runs(first).accountant == STATED).any())
     return f"{name} (epsilon {span}{scope}{weak})"
 
 
@@ -166,9 +168,7 @@ def _edges(results: Results) -> list[str]:
                 found.append(f"the {words} {name.replace('_', ' ')} for {names}")
     if not found:
         return []
-    return [
-        f"Validation rows chose an edge of the grid: {'; '.join(found)}. A wider grid may do better."
-    ]
+    return [f"Validation rows chose an edge of the grid: {'; '.join(found)}."]
 
 
 def under_summary(study: ShiftResults) -> tuple[str, ...]:
@@ -189,7 +189,10 @@ def under_summary(study: ShiftResults) -> tuple[str, ...]:
     notes += _edges(results)
     if "persons" in (data := results.record["data"]) and data["rows_per_person"] > 1:
         notes.append(_BY_PERSON.format(**data))
+    is_stated = study.table.accountant == STATED
     notes += terms(study.table, "private run")
+    for (name, delta), _ in study.table[is_stated].groupby(["method", "delta"]):
+        notes.append(f"The epsilon of {name}, at delta = {delta:g}, is {STATED} with its scores.")
     if study.runs(ERM).tv_replace_one.max() <= 0.999:
         notes.append("ERM's TV is below 1 only because so short a run may never draw a given row.")
     notes += _suggested_remedy(study)

@@ -176,7 +176,7 @@ def _grid_size(config: ConfigDict) -> int:
 
 @dataclasses.dataclass(frozen=True)
 class _Planner:
-    """Lists the runs on one training set: a scenario's own, or its bootstrap `draw` of that number."""
+    """Lists the runs on one training set: a scenario's own, or a bootstrap `draw` of it."""
 
     scenario: Scenario
     config: ConfigDict

@@ -139,7 +139,7 @@ class ShiftRun:
     def key(self) -> RunKey:
         """Finds its rows in a table of results."""
         trial = self.point.trial.number if self.point.trial else -1
-        return RunKey(*self.contest, self.seed, self.draw, trial, **self.point.settings)
+        return RunKey(*self.contest, self.seed, self.draw, trial, *self.point.settings.values())
 
     @functools.cached_property
     def options(self) -> dict[str, Any]:

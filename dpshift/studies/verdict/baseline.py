@@ -134,7 +134,7 @@ class Baseline:
         return self._placed(runs[runs.scenario == self.scenario].assign(model=0), 1)
 
     def points(self, shifts: Sequence[int | str]) -> np.ndarray:
-        """The curves' points, as (in-distribution, shifted) scores averaged over seeds and shifts."""
+        """The curves' (in-distribution, shifted) scores, averaged over seeds and shifts."""
         return samples.Moments.of(self._erm.at(self._places(shifts))).mean
 
     def point(self, method: Placed, shifts: Sequence[int | str]) -> np.ndarray:

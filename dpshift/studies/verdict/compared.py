@@ -178,7 +178,7 @@ class Compared:
 
     @property
     def judged_severities(self) -> list[int]:
-        """Those that get a verdict. Judged by group, a natural unshifted test set is a shift too."""
+        """Those that get a verdict. By group, a natural unshifted test set is a shift too."""
         score = self.results.verdict_metric
         is_over_groups = score != metrics.base_of(score)
         return list(self.levels) if self.is_natural and is_over_groups else self.severities
@@ -186,7 +186,7 @@ class Compared:
     def sample(
         self, method: MethodLevel, score: str, severities: Sequence[int], shift: str = ""
     ) -> Sample:
-        """A method's test score, averaged over `severities`; of one `shift` alone if it is named."""
+        """A method's test score, averaged over `severities`; of one `shift` if it is named."""
         runs = self.runs(method)
         runs = runs[(runs.metric == score) & (runs.split == "test")]
         runs = runs[runs.severity.isin(severities)]

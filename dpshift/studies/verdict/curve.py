@@ -46,7 +46,7 @@ class Lead(NamedTuple):
         return cls(found._replace(mean=sign * found.mean), found.seeds - 1.0, run, steps)
 
     def borrowing(self, others: Sequence["Lead"]) -> "Lead":
-        """Shares the seeds' variance with other leads over the same points, as far as they agree."""
+        """Shares the seeds' variance with other leads over these points, as far as they agree."""
         if not others:
             return self
         own = self.moments.by_seed
@@ -108,9 +108,7 @@ class Reading:
         ellipses = t**2 * moments.by_seed / growth.seeds + level.of_rows() ** 2 * by_row
         if not np.isfinite(ellipses).all():
             return Interval(self.estimate, math.nan, math.nan)
-        points = np.c_[
-            moments.mean, ellipses[:, 0, 0] + 1e-24, ellipses[:, 1, 1], ellipses[:, 0, 1]
-        ]
+        points = np.c_[moments.mean, ellipses[:, 0, 0], ellipses[:, 1, 1], ellipses[:, 0, 1]]
         starts, ends = [points[first]], [points[first + 1]]
         for end, way, slope in self._rays:
             length = way * (abs(points[end, 0]) + 2 * math.sqrt(points[end, 2]))
@@ -134,13 +132,14 @@ def _cuts(starts: np.ndarray, ends: np.ndarray, bend: np.ndarray) -> tuple[float
     A point is (x, y, xx, yy, xy). `bend` is the logarithm of the ratio of a line's steps.
     """
     change = ends - starts
-    reach = np.sqrt(np.maximum(starts[:, 2], ends[:, 2]))[:, None] * [-1, 1]
+    reach = np.sqrt(np.maximum(starts[:, 2], ends[:, 2]) + 1e-24)[:, None] * [-1, 1]
     # Only the part of a line that is within reach of x = 0 is searched.
     run = np.where(change[:, 0] == 0, 1e-300, change[:, 0])[:, None]
     near = np.clip((reach - starts[:, :1]) / run, 0, 1)
     share = near[:, :1] + (near[:, 1:] - near[:, :1]) * _ALONG
     share = np.c_[share, np.clip(-starts[:, :1] / run, 0, 1)]
     x, y, xx, yy, xy = starts.T[..., None] + change.T[..., None] * share
+    xx = np.maximum(xx, 1e-24)
     centre, is_cut = y - xy / xx * x, x**2 <= xx
     half = np.sqrt(np.abs((1 - np.minimum(x**2 / xx, 1)) * (yy - xy**2 / xx)))
     # Between two checkpoints the curve may bend, but not past either of them.

@@ -217,8 +217,8 @@ class Judge:
                 weights.append(len(here))
                 seeds.append(int(is_shared.sum()))
                 places = [baseline.shifts.index(shift) for shift in here]
-                scores = [samples.values(one.at(places))[0, is_shared] for one in (placed, erm)]
-                faults.append(_fault(*scores, readings[-1]))
+                own, rival = (samples.values(one.at(places))[0, is_shared] for one in (placed, erm))
+                faults.append(_fault(own, rival, readings[-1]))
         if not readings:
             return None
         again = (judge._question(levels, shifts) for judge in self._draws)

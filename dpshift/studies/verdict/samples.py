@@ -1,4 +1,4 @@
-"""Scores with their two errors, that of the seeds and that of the test rows; and their intervals."""
+"""Scores with their two errors, from the seeds and from the test rows, and their intervals."""
 
 import math
 from collections.abc import Sequence
@@ -148,7 +148,7 @@ class Moments(NamedTuple):
 
     @classmethod
     def of(cls, scores: np.ndarray) -> Self:
-        """From packed scores, as (..., seed, score, packed). A seed with a NaN value is left out."""
+        """From packed scores, as (..., seed, score, packed). A seed with a NaN is left out."""
         is_kept = np.isfinite(values(scores)).all(axis=-1)
         has_halves = is_kept & np.isfinite(scores[..., -1]).all(axis=-1)
         seeds, each = is_kept.sum(axis=-1), np.eye(scores.shape[-2])
