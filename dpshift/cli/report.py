@@ -15,9 +15,7 @@ _FLAGS = (
     Flag("out", "where to write (default DIR; several folders need it)"),
     Flag("verdict_metric", "judge by another stored score, such as worst_group_accuracy or auc"),
     Flag("selection", "validation, or oracle to choose settings on each test set"),
-    Flag(
-        "scores", "a table of scores that were computed elsewhere, to judge beside DIR's or alone"
-    ),
+    Flag("scores", "a table of scores from elsewhere, to judge beside DIR's or alone"),
 )
 
 

@@ -62,7 +62,7 @@ def may_differ(name: str, stored: dict[str, Any]) -> bool:
     read = {*config["methods"]}
     read |= {p for one in read & known.keys() for p in known[one].parents.values()}
     section, dot, _ = name.partition(".")
-    is_method = section in methods.TITLES or section not in config
+    is_method = section in methods.TITLES or (section.isidentifier() and section not in config)
     return name in _GROWS or bool(dot and is_method and section not in read)
 
 

@@ -32,16 +32,21 @@ _OVER_GROUPS = re.compile(f"(?:({'|'.join(OVER_GROUPS)}|group)_)?(.*)")
 Compute = Callable[[np.ndarray, np.ndarray, Subsets], np.ndarray]
 
 
+def _is_right(outputs: np.ndarray, y: np.ndarray) -> np.ndarray:
+    # NumPy is slow along a short last axis.
+    return (outputs[:, 1] > outputs[:, 0] if outputs.shape[1] == 2 else outputs.argmax(axis=1)) == y
+
+
 def accuracy(outputs: np.ndarray, y: np.ndarray, subsets: Subsets) -> np.ndarray:
     """The share of rows whose highest output is their label's."""
-    return subsets.mean(outputs.argmax(axis=1) == y)
+    return subsets.mean(_is_right(outputs, y))
 
 
 def balanced_accuracy(outputs: np.ndarray, y: np.ndarray, subsets: Subsets) -> np.ndarray:
     """The mean of the accuracies within each class that occurs."""
     by_class = (y, outputs.shape[1])
     hits, sizes = (
-        subsets.sums(outputs.argmax(axis=1) == y, *by_class),
+        subsets.sums(_is_right(outputs, y), *by_class),
         subsets.sums(None, *by_class),
     )
     return (hits / np.maximum(sizes, 1)).sum(axis=1) / (sizes > 0).sum(axis=1)
@@ -52,23 +57,24 @@ def auc(outputs: np.ndarray, y: np.ndarray, subsets: Subsets) -> np.ndarray:
 
     It is NaN unless both classes occur. A half's score is to first order, as in DeLong's test.
     """
+    if y.min() == y.max():
+        return subsets.sizes * math.nan
     margins = outputs[:, 1] - outputs[:, 0]
-    order = np.argsort(margins)
-    negatives, positives = order[y[order] == 0], order[y[order] == 1]
-    wins = np.empty(len(y))
-    for own, rivals in ((positives, negatives), (negatives, positives)):
-        below = sum(margins[rivals].searchsorted(margins[own], side) for side in ("left", "right"))
-        wins[own] = below / np.float64(2 * len(rivals))
-    lost, won = (subsets.sums(wins, y, 2) / subsets.sums(None, y, 2)).T
+    order, ranks = np.argsort(margins), np.empty(len(y), int)
+    ranks[order] = np.cumsum(np.diff(margins[order], prepend=margins[order[0]]) > 0)
+    tied = np.bincount(2 * ranks + y, minlength=2 * len(y)).reshape(-1, 2)
+    below = (tied.cumsum(axis=0) - tied / 2).ravel()[2 * ranks + 1 - y]  # rows of the other class
+    sizes = subsets.sums(None, y, 2)
+    lost, won = (subsets.sums(below, y, 2) / sizes / sizes[0, ::-1]).T
     return won - (lost - lost[0])
 
 
 def calibration_error(outputs: np.ndarray, y: np.ndarray, subsets: Subsets) -> np.ndarray:
     """The expected distance of the likeliest class's probability from its rate of being right."""
-    by_class = np.ascontiguousarray(outputs.T)  # NumPy is slow along a short last axis
+    by_class = np.ascontiguousarray(outputs.T)
     confidence = 1 / np.exp(by_class - by_class.max(axis=0)).sum(axis=0)
     bins = np.ceil(confidence * _CONFIDENCE_BINS).astype(int)
-    excess = subsets.sums(confidence - (outputs.argmax(axis=1) == y), bins, _CONFIDENCE_BINS + 1)
+    excess = subsets.sums(confidence - (_is_right(outputs, y)), bins, _CONFIDENCE_BINS + 1)
     return np.abs(excess).sum(axis=1) / subsets.sizes
 
 
@@ -256,7 +262,9 @@ class Scorer:
     def __call__(self, outputs: np.ndarray, *, by_group: bool = True) -> list[Row]:
         """One row of results for each score; without `by_group`, none for a single group."""
         rows, outputs = [], outputs.astype(float)
-        parts = [(outputs[kept], self._y[kept], subsets) for _, kept, subsets in self._groups]
+        parts = [
+            (outputs.take(kept, 0), self._y[kept], subsets) for _, kept, subsets in self._groups
+        ]
         for name, compute in self._metrics.items():
             scores = np.array([_scores(compute, *part) for part in parts])
             overall = {name: _scores(compute, outputs, self._y, self._whole)}

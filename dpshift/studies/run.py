@@ -1,6 +1,7 @@
 """Runs a study: makes the runs that its folder lacks, and stores each one as it finishes."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
@@ -176,7 +177,8 @@ class _Recorder:
         self.round: list[int] = []
         self.is_shared, self._is_done, self._next_save = False, bool(stored.results), 0.0
         self._wanted: set[int] = set()
-        self._rounds = study.rounds(lambda: self._results(self._wanted))
+        so_far = functools.lru_cache(maxsize=1)(self._results)
+        self._rounds = study.rounds(lambda: so_far(frozenset(self._wanted)))
         self._journal = Journal(study.folder, study.record, study.runs)
 
     def begin(self, *, is_shared: bool) -> None:

@@ -25,20 +25,21 @@ from scipy import optimize, special
 import dpshift
 from dpshift.cli import compile_cache
 from dpshift.studies import plan
-from dpshift.studies.results import Results
 from dpshift.studies.shift.run import ShiftRun
 from dpshift.training import loop
 
 _OUT = flags.DEFINE_string("out", None, "the file of finished studies", required=True)
 _PART = flags.DEFINE_string("part", "0/1", "K/N makes every Nth study, from the Kth")
 _POWER = flags.DEFINE_bool("power", False, "also run other sizes of test set")
-_TRAINING_ROWS, _TEST_ROWS, _OTHER_SEEDS, _PILOTS = 5000, 3000, range(1000, 1016), 4
+_TRAINING_ROWS, _TEST_ROWS, _OTHER_SEEDS = 5000, 3000, range(1000, 1016)
 _SCORES = ("accuracy", "auc", "worst_group_accuracy")
 
 # Three fragile features, four sturdy ones, and five faint ones that are learnt late.
 _FRAGILE, _FAINT = np.arange(12) < 3, np.arange(12) >= 7
 _SPREAD = np.where(_FAINT, 0.2, 1.0)
 _SIGNAL = _SPREAD * np.where(_FRAGILE, 0.22, np.where(_FAINT, 0.27, 0.4))
+# The learning rates at each target epsilon, which is -1 without noise.
+Settings = dict[float, list[float]]
 
 
 class World(NamedTuple):
@@ -146,42 +147,30 @@ def _study(case: Case, worlds: Sequence[World]) -> tuple[dict[str, Any], dpshift
     return {"study": "covariate", "methods": ("erm", case.method)} | _METHODS[case.method], dataset
 
 
-class Reference(NamedTuple):
-    """Linear models of other seeds: each ERM run's as (point, seed, weight), and the method's."""
+class Reference:
+    """The same runs as a study's, with other seeds. Each is trained when it is first wanted."""
 
-    curves: list[np.ndarray]
-    finished: dict[tuple[float, float], np.ndarray]
+    def __init__(self, config: dict[str, Any], dataset: dpshift.Dataset) -> None:
+        self._method = config["methods"][1]
+        self._runs = plan.prepare(config | {"seeds": _OTHER_SEEDS}, None, dataset).runs
+        self._models = functools.cache(self._train)
 
-    @classmethod
-    def of(cls, results: Results, config: dict[str, Any], dataset: dpshift.Dataset) -> "Reference":
-        """Trains every ERM rate that the study ran, and the settings that any score chooses."""
-        wanted = {("erm", -1.0, rate) for rate in _rates(results.table, "erm")[-1]}
-        method = config["methods"][1]
-        for score in _SCORES:
-            chosen = _rates(results.judged(score).validated, method)
-            wanted |= {(method, level, rate) for level, (rate,) in chosen.items()}
-        runs = plan.prepare(config | {"seeds": _OTHER_SEEDS}, None, dataset).runs
-        found: dict[tuple, list[np.ndarray]] = {}
-        for name in config["methods"]:
-            alike: list[ShiftRun] = [
-                run.source
-                for run in runs
-                if run.key.method == name
-                and (name, run.key.target_epsilon, run.key.learning_rate) in wanted
-            ]
-            stacked = [run.stacked for run in alike]
-            for place, trained in loop.run(
-                alike[0].problem(), alike[0].optimizer, stacked, stack_size=len(_OTHER_SEEDS)
-            ):
-                run = alike[place]
-                along = [trained.checkpoints.get(step) for step in run.checkpoint_steps[1:]]
-                models = [_linear(one or trained.variables, name) for one in (*along, None)]
-                key = (name, run.key.target_epsilon, run.key.learning_rate)
-                found.setdefault(key, []).append(np.array(models))
-        curves = [np.stack(seeds, axis=1) for key, seeds in found.items() if key[0] == "erm"]
-        return cls(curves, {k[1:]: np.stack(v)[:, -1] for k, v in found.items() if k[0] != "erm"})
+    def _train(self, *wanted: Any) -> np.ndarray:
+        """The linear models of a method, epsilon and learning rate, as (point, seed, weight)."""
+        alike: list[ShiftRun] = [
+            run.source
+            for run in self._runs
+            if (run.key.method, run.key.target_epsilon, run.key.learning_rate) == wanted
+        ]
+        first, found = alike[0], []
+        for _, trained in loop.run(
+            first.problem(), first.optimizer, [run.stacked for run in alike]
+        ):
+            along = [trained.checkpoints.get(step) for step in first.checkpoint_steps[1:]]
+            found.append([_linear(one or trained.variables, wanted[0]) for one in (*along, None)])
+        return np.stack(found, axis=1)
 
-    def leads(self, settings: dict[float, list[float]], worlds: Sequence[World], score: str) -> Any:
+    def leads(self, erm: Settings, own: Settings, worlds: Sequence[World], score: str) -> Any:
         """The lead over the best and over the worst ERM model of equal home score."""
 
         def place(models: np.ndarray) -> np.ndarray:
@@ -189,9 +178,9 @@ class Reference(NamedTuple):
             away = np.mean([world.scores(models, score) for world in worlds], axis=0)
             return np.stack([home, away]).mean(axis=-1)
 
-        curves, leads = list(map(place, self.curves)), []
-        for level, (rate,) in settings.items():
-            x, y = place(self.finished[level, rate])
+        curves, leads = [place(self._models("erm", -1, rate)) for rate in erm[-1]], []
+        for level, (rate,) in own.items():
+            x, y = place(self._models(self._method, level, rate)[-1])
             met = []
             for home, away in curves:
                 at = np.flatnonzero((home[:-1] > x) != (home[1:] > x))
@@ -203,7 +192,7 @@ class Reference(NamedTuple):
         return np.mean(leads, axis=0)
 
 
-def _rates(table: pd.DataFrame, method: str) -> dict[float, list[float]]:
+def _rates(table: pd.DataFrame, method: str) -> Settings:
     runs = table[table.method == method]
     by_level = runs.groupby(runs.target_epsilon.fillna(-1)).learning_rate.unique()
     return {level: list(rates) for level, rates in by_level.items()}
@@ -215,39 +204,34 @@ def _linear(variables: Any, method: str) -> np.ndarray:
     return np.r_[(kernel[:, 1] - kernel[:, 0]) * seen, bias[1] - bias[0]]
 
 
-def _strengths() -> dict[str, float]:
-    """The strength of each shift at which the blind method leads by 3 and 10 points, on average."""
-    pilots = []
-    for number in range(_PILOTS):
-        config, dataset = _study(Case("blind", "pilot", 0, number), [World()])
-        results = dpshift.run_study(config | {"seeds": range(8)}, dataset=dataset)
-        pilots.append((Reference.of(results, config, dataset), _rates(results.validated, "blind")))
+def _strength(case: Case, reference: Reference) -> float:
+    """That of the shift at which the blind method leads by `case.points`, at usual settings."""
+    usual = ({-1.0: [0.003, 0.03, 0.3]}, {epsilon: [0.1] for epsilon in (1.0, 3.0, 8.0)})
 
-    def shortfall(strength: float, shift: str, points: int) -> float:
-        worlds = _SHIFTS[shift](strength)
-        return np.mean([on.leads(at, worlds, "accuracy")[0] for on, at in pilots]) - points / 100
+    def shortfall(strength: float) -> float:
+        worlds = _SHIFTS[case.shift](strength)
+        return reference.leads(*usual, worlds, "accuracy")[0] - case.points / 100
 
-    return {
-        f"{shift} {points}": round(optimize.brentq(shortfall, 0, 6, (shift, points)), 3)
-        for shift in ("fade", "offset", "corruptions", "steep")
-        for points in (3, 10)
-    }
+    if not case.points:
+        return 1.0
+    return optimize.brentq(shortfall, 0, 6) if shortfall(0) < 0 else 0.0
 
 
-def _measure(case: Case, strengths: dict[str, float]) -> dict[str, Any]:
-    worlds = _SHIFTS[case.shift](strengths.get(f"{case.shift} {case.points}", 1.0))
+def _measure(case: Case) -> dict[str, Any]:
+    reference = Reference(*_study(case, [World()]))
+    worlds = _SHIFTS[case.shift](_strength(case, reference))
     (config, dataset), start = _study(case, worlds), time.monotonic()
     results = dpshift.run_study(config, dataset=dataset)
     found: dict[str, Any] = {"case": case, "seconds": time.monotonic() - start, "scores": {}}
     is_main = case.test_rows == _TEST_ROWS
-    reference = Reference.of(results, config, dataset) if is_main else None
     for score in _SCORES if is_main else _SCORES[:1]:
         judged = results.judged(score)
         (row,) = dpshift.verdicts(judged, primary=True).to_dict("records")
         kept = ("verdict", "effective", "effective_low", "effective_high", "seeds")
         found["scores"][score] = {name: row[name] for name in kept}
-        if reference:
-            least, most = reference.leads(_rates(judged.validated, case.method), worlds, score)
+        if is_main:
+            settings = _rates(results.table, "erm"), _rates(judged.validated, case.method)
+            least, most = reference.leads(*settings, worlds, score)
             found["scores"][score] |= {"truth": least, "most": most}
     return found
 
@@ -289,16 +273,12 @@ def main(_: list[str]) -> None:
     def stored() -> list[dict[str, Any]]:
         return list(map(json.loads, out.read_text().splitlines())) if out.is_file() else []
 
-    def add(line: dict[str, Any]) -> None:
-        with out.open("a") as file:
-            file.write(json.dumps(line) + "\n")
-
-    if not stored():
-        add({"strengths": _strengths()})
     for case in list(_cases())[part::parts]:
-        if list(case) not in [line.get("case") for line in stored()]:
-            add(_measure(case, stored()[0]["strengths"]))
-    for table in _tables([line for line in stored() if "case" in line]):
+        if list(case) not in [line["case"] for line in stored()]:
+            line = json.dumps(_measure(case))
+            with out.open("a") as file:
+                file.write(line + "\n")
+    for table in _tables(stored()):
         print(table.round(2).to_string(), end="\n\n")
 
 

@@ -185,6 +185,24 @@ def test_an_inconclusive_verdict_names_what_is_lacking_and_that_settles_it(optio
     )
 
 
+@pytest.mark.parametrize(
+    ("lift", "rows", "noise", "is_wanted"),
+    [(0, 20_000, 0.02, True), (0.2, 20_000, 0.02, False), (0, 300, 0.001, False)],
+)
+def test_seeds_are_wanted_only_while_the_answer_is_open_and_they_help(lift, rows, noise, is_wanted):
+    results = planted(np.random.default_rng(0), {1: (0.85, lift)}, 8, noise, rows)
+    assert Judge.of(results).wants_more_seeds() == is_wanted
+
+
+def test_by_worst_group_the_primary_question_of_a_covariate_study_leaves_out_the_home_set():
+    results = planted(np.random.default_rng(0), {1: (0.85, 0.1)})
+    table = results.table.assign(origin="natural")
+    table = pd.concat([table, table.assign(metric="worst_group_accuracy")], ignore_index=True)
+    results = Results(table, results.record).judged("worst_group_accuracy")
+    assert dpshift.verdicts(results).severity.tolist() == [0, 1, 2, 3]
+    assert dpshift.verdicts(results, primary=True).effective.item() == pytest.approx(0.1, abs=0.01)
+
+
 def test_intervals_stay_within_what_the_metric_allows():
     found = verdicts({1: (0.5, 0)}, seeds=2, noise=0.1)
     ends = found[["effective_low", "effective_high", "gain_low", "gain_high"]].to_numpy()

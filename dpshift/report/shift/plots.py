@@ -111,7 +111,8 @@ def beside_curves(study: ShiftResults, judge: Judge) -> dict[str, Plot]:
     """Each method's shifted and in-distribution score, beside the curves of ERM's checkpoints."""
     # The curves of different training sets cannot be averaged, so the last set's are drawn.
     baseline = judge.baselines[-1]
-    points, shifts = baseline.points(baseline.shifts), baseline.shifts
+    shifts = [shift for shift in baseline.shifts if shift in judge.pooled_shifts]
+    points = baseline.points(shifts)
     rates = [f", learning rate {rate:g}" if np.isfinite(rate) else "" for rate in baseline.rates]
     curves = {f"ERM's checkpoints{rate}": points[baseline.run == n] for n, rate in enumerate(rates)}
     where = "averaged over the shifts"

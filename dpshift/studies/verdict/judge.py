@@ -129,6 +129,12 @@ class Judge:
         """No verdict may rest on a choice that read the test rows, whatever the `selection`."""
         return cls(Compared.of(results, results.validated), by)
 
+    @property
+    def pooled_shifts(self) -> list[int | str]:
+        """Those of the primary question. Only a subpopulation study asks it of held-out groups."""
+        is_asked = self.study.results.study == "subpopulation"
+        return [shift for shift in self.shifts if shift or is_asked] or self.shifts
+
     def primary(self) -> list[Verdict]:
         """One verdict for each method, on the mean over its noise levels and all the shifts."""
         return [self._verdict(*asked) for asked in self._primary_questions()]
@@ -181,7 +187,7 @@ class Judge:
 
     def _primary_questions(self) -> list[_Asked]:
         names = dict.fromkeys(method.name for method in self.study.other_methods)
-        asked = [(self.study.levels_of(name), self.shifts) for name in names]
+        asked = [(self.study.levels_of(name), self.pooled_shifts) for name in names]
         return [(question, *one) for one in asked if (question := self._question(*one))]
 
     @functools.cached_property
