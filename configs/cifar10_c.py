@@ -20,6 +20,7 @@ def get_config() -> ConfigDict:
         {
             "data": {"name": "cifar10_c"},
             "model": "cifar_cnn",
+            "seeds": (0, 1, 2),
             "train": {"epochs": 100, "patience": 10},
             "erm": grid,
             "sl": grid | privacy,

@@ -19,6 +19,7 @@ def get_config() -> ConfigDict:
         {
             "data": {"name": "cifar10"},
             "model": "cifar_cnn",
+            "seeds": (0, 1, 2),
             "train": {"epochs": 100, "patience": 10},
             "erm": grid,
             "sl": grid | privacy,

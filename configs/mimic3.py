@@ -16,6 +16,7 @@ def get_config() -> ConfigDict:
         {
             "data": {"name": "mimic3"},
             "model": "logistic",
+            "seeds": (0, 1, 2),
             "train": {"epochs": 100, "patience": 10},
             "erm": grid,
             "sl": grid | privacy,

@@ -16,6 +16,7 @@ def get_config() -> ConfigDict:
         {
             "data": {"name": "povertymap"},
             "model": "resnet18",
+            "seeds": (0, 1, 2),
             "train": {"epochs": 100, "patience": 10},
             "erm": grid,
             "sl": grid | privacy,

@@ -17,6 +17,7 @@ def get_config() -> ConfigDict:
         {
             "data": {"name": "waterbirds"},
             "model": "logistic",
+            "seeds": (0, 1, 2),
             "train": {"epochs": 100, "patience": 10},
             "erm": grid,
             "sl": grid | privacy,

@@ -64,7 +64,7 @@ def test_a_page_s_examples_run(name, tmp_path, monkeypatch):
 
 def test_the_quick_starts_commands_run(visits):
     run_commands("quickstart.md")
-    assert "no detectable difference" in Path("runs/label/report.html").read_text("utf-8").lower()
+    assert "its effective robustness is" in Path("runs/label/report.html").read_text("utf-8")
     risks = pd.read_csv("risks.csv")
     assert risks.patient.equals(visits.patient)
     assert ((risks.probability_yes > 0.5) == (visits.readmitted == "yes")).mean() > 0.9

@@ -7,7 +7,11 @@ from dpshift.checks import DpshiftError
 from dpshift.cli import compile_cache, progress, report
 from dpshift.cli.arguments import Arguments, Command, Flag
 
-_EVERY_METHOD = {"methods": "erm,sl,adaptive_margin", "adaptive_margin.epsilons": "4"}
+_EVERY_METHOD = {
+    "methods": "erm,sl,adaptive_margin",
+    "adaptive_margin.epsilons": "4",
+    "max_seeds": 4,
+}
 _SETTINGS = {
     "covariate": _EVERY_METHOD,
     "label": _EVERY_METHOD,

@@ -9,7 +9,7 @@ from dpshift.studies.base import PlannedRun, Row, RunKey
 from dpshift.studies.results import Results, with_keys
 from dpshift.studies.shift import methods
 
-_GROWS = ("seeds", "methods", "max_seeds", "max_steps", "widen")
+_GROWS = ("seeds", "methods", "max_seeds", "max_steps")
 # The defaults before version 6 of the folder. The learning rates were those of data from Python.
 _OLD_DEFAULTS = {
     "seeds": [0, 1, 2],

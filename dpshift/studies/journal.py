@@ -234,7 +234,7 @@ def identity(record: dict[str, Any]) -> dict[str, Any]:
     data, found = record["data"], flatten(record["config"])
     found |= {"data.dir": None, "the data": data["fingerprint"]}
     found |= {PERSONS: data["persons_fingerprint"]} if "persons" in data else {}
-    for name in ("protect", "data.numeric"):  # the fingerprints cover these
+    for name in ("protect", "data.numeric", "widen"):  # the fingerprints and the grids cover these
         found.pop(name, None)
     return dict(setting for setting in found.items() if setting not in _UNLESS_SET.items())
 

@@ -20,7 +20,7 @@ from dpshift.studies.shift.methods import LEVELS, SETTINGS, TITLES, is_like_erm
 Folder = str | os.PathLike[str]
 _LISTS = ("seeds", "methods", "corrections")
 _FREE: tuple[str, ...] = (*_LISTS, "data.dir", "selection", "verdict_metric", "protect")
-_FREE += ("max_seeds", "max_steps", "widen")
+_FREE += ("max_seeds", "max_steps", "widen", "data.numeric")
 _RUN = ["scenario", "method", "seed", "noise_multiplier", "target_epsilon", "trial", "draw"]
 _RUN += SETTINGS
 _MEASUREMENT = [*_RUN, "step", "split", "shift", "severity", "group", "metric"]

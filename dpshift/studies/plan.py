@@ -143,6 +143,8 @@ def _plan(
     planned = (plan_shift_study if is_shift else margin.plan_margin_study)(folds, config, custom)
     fingerprint = "+".join(fold.fingerprint() for fold in folds)
     facts: dict[str, Any] = {"name": folds[0].name, "fingerprint": fingerprint}
+    if planned.scenarios and not (tested := planned.scenarios[0].dataset).is_regression:
+        facts["classes"] = len(set(tested.test.y.tolist()))
     facts |= {"is_from_python": True} if dataset else {}
     return planned, facts | inputs.person_facts(config, folds[0].train)
 

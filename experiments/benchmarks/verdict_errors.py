@@ -162,10 +162,8 @@ class Reference:
             for run in self._runs
             if (run.key.method, run.key.target_epsilon, run.key.learning_rate) == wanted
         ]
-        first, found = alike[0], []
-        for _, trained in loop.run(
-            first.problem(), first.optimizer, [run.stacked for run in alike]
-        ):
+        first, found, stacked = alike[0], [], [run.stacked for run in alike]
+        for _, trained in loop.run(first.problem(), first.optimizer, stacked):
             along = [trained.checkpoints.get(step) for step in first.checkpoint_steps[1:]]
             found.append([_linear(one or trained.variables, wanted[0]) for one in (*along, None)])
         return np.stack(found, axis=1)

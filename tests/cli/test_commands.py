@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 
 import dpshift
-from dpshift.cli import main, progress
+from dpshift.cli import demo, main, progress
 from dpshift.studies import run
 from dpshift.studies.registry import STUDIES, StudyKind
 
@@ -23,6 +23,9 @@ EPSILON = "epsilon --sampling_rate 0.01 --steps 100"
 def test_the_demo_runs_four_studies_offline_into_one_page(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(socket.socket, "connect", lambda *_: pytest.fail("it used the network"))
     monkeypatch.chdir(tmp_path)
+    # Each corruption is compiled anew, and has tests of its own.
+    few = demo._SETTINGS["covariate"] | {"shift.corruptions": "brightness,gaussian_noise"}
+    monkeypatch.setitem(demo._SETTINGS, "covariate", few)
     assert main.run(["demo"]) == 0
     folder, printed = tmp_path / "dpshift-demo", capsys.readouterr().out
     assert printed.rstrip().endswith(str(folder / "report.html"))
@@ -32,7 +35,9 @@ def test_the_demo_runs_four_studies_offline_into_one_page(tmp_path, capsys, monk
         assert f"{title} on digits" in page
     assert "n/a" not in printed
     assert page.count("<img") == len(list((folder / "exports").glob("*.png"))) > 15
-    assert page.index("At severity 5, ") < page.index("<table>")
+    assert page.index("its effective robustness is") < page.index("<img") < page.index("<table>")
+    assert page.index("<table>") < page.index("In the source paper") < page.index("its Figure 3")
+    assert not re.search(r"\bSL\b", re.sub('src=".*?"', "", page))
     assert all(url.startswith(("data:", "#")) for url in re.findall('(?:src|href)="(.*?)"', page))
     assert all((folder / study / "report.html").is_file() for study in ("label", "margin"))
     own_page = (folder / "label/report.html").read_bytes()

@@ -12,10 +12,11 @@ import dpshift
 from dpshift import Dataset, DpshiftError, Split, run_study
 from dpshift.cli import main
 from dpshift.report import exports, sections
-from dpshift.report.estimates import Estimate
+from dpshift.report.estimates import Estimate, interval_cell
 from dpshift.report.parts import ReportTable
 from dpshift.report.shift import paper
 from dpshift.studies import results, store
+from dpshift.studies.verdict.samples import Interval
 
 HOSTILE = ["<script>", "=1+1", r"$\frac{$ & 5%_#|[a](b)"]
 
@@ -114,8 +115,9 @@ def test_a_report_is_judged_anew_and_replaces_only_its_own_exports(folders, tmp_
     (tmp_path / "exports/mine.csv").write_text("kept")
     assert main.run([*command, "--verdict_metric=balanced_accuracy"]) == 0
     names = [path.name for path in (tmp_path / "exports").iterdir()]
-    assert [name for name in names if re.search(r"verdicts.*csv", name)] == [
-        "table-02-verdicts-by-balanced-accuracy.csv"
+    assert sorted(name for name in names if re.search(r"verdicts.*csv", name)) == [
+        "table-02-primary-verdicts-by-balanced-accuracy.csv",
+        "table-03-verdicts-by-balanced-accuracy-for-each-shift-and-noise.csv",
     ]
     assert "mine.csv" in names
     assert main.run([*command, "--verdict_metric=auc"]) == 2
@@ -160,7 +162,10 @@ def test_a_csv_holds_numbers_with_a_column_for_each_part():
     table = ReportTable(
         "",
         ("Name", "Score", "Gain"),
-        [("a", loss.text(), loss.interval(1, 1e6).text()), ("-b", "n/a", "")],
+        [
+            ("a", loss.text(), interval_cell(Interval(-0.12345, -0.14829, -0.09861))),
+            ("-b", "n/a", ""),
+        ],
     )
     frame = pd.read_csv(io.StringIO(exports.as_csv(table)))
     assert list(frame) == ["Name", "Score", "Score sd", "Gain", "Gain low", "Gain high"]
@@ -180,7 +185,7 @@ def test_users_names_stay_text_in_every_export(quick, tmp_path):
     run_study(quick | {"study": "subpopulation", "erm.learning_rate": 0.3}, tmp_path, dataset=data)
     page = dpshift.write_report(tmp_path).read_text(encoding="utf-8")
     assert "<script" not in page
-    assert "On &lt;script&gt;, " in page
+    assert "&lt;script&gt;" in page
 
     def joined(kind):
         return "".join(

@@ -89,7 +89,7 @@ def test_lists_of_text_keep_their_brackets_and_quoted_commas(typed, items):
         ({"train.epochs": "many"}, "train.epochs must be a number"),
         ({"sl.batch_size": "1.5"}, "whole number"),
         ({"seeds": "1,1"}, "repeats"),
-        ({"seeds": ""}, "empty"),
+        ({"methods": ""}, "empty"),
         ({"train.nesterov": "maybe"}, "true or false"),
         ({"delta": "nan"}, "delta"),
     ],

@@ -167,9 +167,11 @@ def test_a_folder_of_version_3_opens_whole_and_pools_with_new_seeds(tmp_path):
         results.table[numbers].astype(float), stored[numbers].astype(float)
     )
     # As that version printed it.
-    assert sections.describe(results).summary.rows[1][1:5] == (
-        *("4", "0.645", "0.546 ± 0.009", "0.399 ± 0.017"),
-    )
+    row = sections.describe(results).summary.rows[1]
+    scores = [
+        "{:.3f} ± {sd:.3f}".format(cell.values[""], sd=cell.values["sd"]) for cell in row[3:5]
+    ]
+    assert (*row[1:3], *scores) == ("4", "0.645", "0.546 ± 0.009", "0.399 ± 0.017")
     run_study(STUDY | {"seeds": "2,3"}, tmp_path / "new")
     assert set(dpshift.load_results(tmp_path).table.seed) == {0, 1, 2, 3}
     assert (folder / store.RESULTS).read_bytes() == before

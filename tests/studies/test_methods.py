@@ -29,8 +29,8 @@ def test_a_sweep_by_epsilon_replaces_the_sigmas_and_batch_sizes_compete_within_i
     assert (runs.epsilon / runs.target_epsilon).between(0.99, 1).all()
     assert results.selected.query("metric == 'steps'").target_epsilon.tolist() == [2, 8]
     assert [row[0] for row in sections.describe(results).summary.rows] == [
-        "SL, target epsilon 2",
-        "SL, target epsilon 8",
+        "DP-SGD, target epsilon 2",
+        "DP-SGD, target epsilon 8",
     ]
 
 
@@ -169,7 +169,7 @@ def test_a_dry_run_prints_runs_epsilons_and_a_time_and_writes_nothing(tmp_path, 
     )
     assert main.run(["label", "--dry_run", f"--out={tmp_path}/o", *flags.split()]) == 0
     printed = capsys.readouterr().out
-    assert printed.startswith("label on digits: 12 runs")
+    assert printed.startswith("label on digits: 32 runs, then more as needed, up to 32 seeds")
     for batch, steps in ((1213, 2), (600, 5)):
         epsilon = dpshift.epsilon(
             noise_multiplier=1.5, sampling_rate=batch / 1213, steps=steps, delta=1e-5

@@ -5,7 +5,7 @@ from scipy import stats
 from sklearn.metrics import accuracy_score, balanced_accuracy_score, roc_auc_score
 
 from dpshift import Split
-from dpshift.studies import metrics
+from dpshift.studies import halves, metrics
 
 
 def test_three_means_each_under_its_own_name():
@@ -19,7 +19,8 @@ def test_three_means_each_under_its_own_name():
 
 def scores(names, outputs, y, groups, group_names=("a", "b")):
     split = Split(np.ones((len(y), 1)), y, groups)
-    rows = metrics.measurements(names, np.array(outputs, float), split, group_names, split)
+    functions = {name: metrics.computed_by(name, {}) for name in names}
+    rows = metrics.Scorer(functions, split, group_names, split)(np.array(outputs, float))
     return {(row["metric"], row.get("group")): row["value"] for row in rows}
 
 
@@ -36,9 +37,34 @@ def test_a_diverged_output_is_not_a_score(name):
     assert np.isnan(metrics.measure(name, outputs, y))
 
 
+@pytest.mark.parametrize("name", metrics.METRICS)
+def test_a_half_s_score_is_that_of_its_rows_and_is_stored_to_three_digits(name):
+    rng = np.random.default_rng(0)
+    y = rng.integers(2, size=3000)
+    outputs = (rng.normal(size=(3000, 2)) + y[:, None] * [0.3, 1]).round(1)
+    subsets = halves.Subsets(halves.blocks_of(np.arange(3000)))
+    found = metrics.computed_by(name, {})(outputs, y, subsets)
+    expected = np.array([metrics.measure(name, outputs[kept], y[kept]) for kept in subsets])
+    assert found == pytest.approx(expected, abs=expected.std() / 5 if name == "auc" else 1e-12)
+    stored = halves.from_text(["", halves.as_text(found)])
+    assert np.isnan(stored[0]).all()
+    assert stored[1] == pytest.approx(found[1:] - found[0], rel=2**-8)
+
+
+def test_halves_keep_a_person_whole_and_their_hash_never_changes():
+    """Twenty equal rows a person make the error of a mean the square root of 20 times as large."""
+    values = np.random.default_rng(0).normal(size=1000).repeat(20)
+    split = Split(values[:, None], values, units=np.arange(1000).repeat(20))
+    means = halves.Subsets(halves.blocks_in(split)).mean(values)
+    assert np.sqrt(np.mean((means[1:] - means[0]) ** 2)) == pytest.approx(1000**-0.5, rel=0.2)
+    assert halves.blocks_of(np.arange(1)).item() == 0xE220A8397B1DCDAF >> 58  # SplitMix64's first
+
+
 def test_calibration_error_by_hand():
     probabilities = np.array([[0.9, 0.1]] * 4 + [[0.3, 0.7]] * 2)
-    error = metrics.calibration_error(np.log(probabilities) + 5, np.array([0, 0, 1, 1, 1, 1]))
+    error = metrics.measure(
+        "calibration_error", np.log(probabilities) + 5, np.array([0, 0, 1, 1, 1, 1])
+    )
     assert error == pytest.approx((4 * (0.9 - 0.5) + 2 * (1 - 0.7)) / 6)
 
 

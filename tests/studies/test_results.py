@@ -56,7 +56,7 @@ def test_a_grid_stores_every_run_and_reports_the_chosen_ones(quick, trainings):
     best = erm.query("learning_rate == 0.3 and severity == 0").value.mean()
     assert section.summary.rows[0][3].startswith(f"{best:.3f}")
     assert "epsilon does not cover that search" in " ".join(section.summary.notes)
-    assert section.tables[-1].rows[0][2:8] == ("0.3", "128", "none", "none", "none", "2")
+    assert section.body.tables[-1].rows[0][2:8] == ("0.3", "128", "none", "none", "none", "2")
 
 
 def test_a_grid_needs_validation_rows(quick):

@@ -120,7 +120,7 @@ def test_own_data_model_shift_and_optimiser_are_plain_values(quick, tmp_path):
         return [Scenario(dataset, tests)]
 
     results = run_study(
-        quick | {"study": "covariate"},
+        quick | {"study": "covariate", "erm.learning_rate": 0.3},
         tmp_path,
         dataset=Dataset("<script>", rows, rows, ["low", "high"]),
         model=nn.Dense,

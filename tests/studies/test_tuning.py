@@ -60,7 +60,7 @@ def test_a_stored_search_opens_whole_and_shows_both_epsilons(tmp_path):
     section = sections.describe(results)
     row = dict(zip(section.summary.header, section.summary.rows[1], strict=True))
     assert (row["Epsilon, whole search"], row["Epsilon, this run"]) == ("7.997", "4.184")
-    assert "epsilon 7.997)" in section.findings[0]
+    assert "(epsilon 8 for the whole search)" in section.findings[0].answer
     page = dpshift.write_report(folder).read_text(encoding="utf-8")
     assert "epsilon 7.997 (whole search)" in page
     with pytest.raises(DpshiftError, match="oracle selection reads test rows"):
@@ -111,16 +111,19 @@ RNG = np.random.default_rng(0)
 LABELS, SETTINGS = RNG.integers(2, size=4000), config.resolve({"study": "label"})
 GROUPS = RNG.integers(2, size=(4000, 2)) + np.array([0, 2])
 LOGITS = np.eye(2)[LABELS] * (1 + GROUPS[:, :1]) + RNG.normal(size=(4000, 2))
-SCORES = [s for s in metrics.SCORES if metrics.base_of(s).endswith(("accuracy", "auc"))]
+SCORES = [
+    s
+    for s in metrics.scores_of(list(metrics.METRICS))
+    if metrics.base_of(s).endswith(("accuracy", "auc"))
+]
 
 
 @pytest.mark.parametrize("score", SCORES)
 def test_with_little_noise_a_score_is_its_metric(score):
     scenario = validated(LABELS, GROUPS)
     held, name = scenario.dataset.validation, metrics.base_of(score)
-    plain = {
-        r["metric"]: r["value"] for r in metrics.measurements([name], LOGITS, held, "wxyz", held)
-    }
+    scorer = metrics.Scorer({name: metrics.computed_by(name, {})}, held, "wxyz", held)
+    plain = {row["metric"]: row["value"] for row in scorer(LOGITS)}
     found = tuning.measure_noisy_score(jax.random.key(0), SETTINGS, scenario, score, LOGITS, 100.0)
     assert found == pytest.approx(plain[score], abs=0.005)
 

@@ -75,14 +75,11 @@ def score(
     )
     on_seen, held = scorer(seen), dataset.validation
     on_held = held and scorer(held, halves.blocks_in(held))
-    # Without such a test set, validation rows may have to stand for the training distribution.
-    has_home = any(test.origin == "held out" and not test.severity for test in scenario.tests)
     for model in models:
         if model.step is None:
             measure({"split": "train"}, model, model.outputs(seen.x), on_seen)
         # A correction has learnt from these rows, and would flatter itself on them.
-        is_wanted = not model.variant if model.step is None else not has_home
-        if held and on_held and is_wanted:
+        if held and on_held and not (model.variant and model.step is None):
             measure({"split": "validation"}, model, model.outputs(held.x), on_held)
 
     loaded = None

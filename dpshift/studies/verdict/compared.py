@@ -110,9 +110,9 @@ class Compared:
     @classmethod
     def of(cls, results: Results, chosen: pd.DataFrame) -> Self:
         """Takes the `chosen` rows of `results`, without those of unfinished folds."""
-        table = results.table
+        table, data = results.table, results.record["data"]
         kept = table[table.draw.isna() & ~table.scenario.isin(unfinished_folds(results))]
-        grid = samples.with_rows(kept, results.record["data"].get("rows_per_person", 1))
+        grid = samples.with_rows(kept, data.get("rows_per_person", 1), data.get("classes", 1))
         return cls(results, grid, grid[grid.index.isin(chosen.index)])
 
     @property

@@ -61,10 +61,11 @@ class Level(NamedTuple):
         return self._replace(error_rate=self.error_rate / max(comparisons, 1))
 
 
-def with_rows(table: pd.DataFrame, rows_per_person: int = 1) -> pd.DataFrame:
+def with_rows(table: pd.DataFrame, rows_per_person: int = 1, classes: int = 1) -> pd.DataFrame:
     """Adds two columns, with the size of the smallest group or class that each score rests on.
 
-    `rows` counts its rows. `units` is a least number of independent ones, or NaN if none is known.
+    One row moves the score by at most 1 / `rows`. `units` is a least number of independent rows, or
+    NaN if that would bound nothing.
     """
     test_set = table.groupby(_TEST_SET, dropna=False, sort=False).ngroup().to_numpy()
     counts = table["count"].to_numpy(float, na_value=math.nan)
@@ -88,8 +89,10 @@ def with_rows(table: pd.DataFrame, rows_per_person: int = 1) -> pd.DataFrame:
     is_bounded = marked([base in _BOUNDED for base in bases])
     # A squared error or a user's metric has units, and no step of one row.
     has_step = marked([metrics.metric_of(base).limits[1] == 1 for base in bases])
+    # Balanced accuracy divides each class's share by the number of classes.
+    shares = np.where(marked([name == "balanced_accuracy" for name in names]), classes, 1)
     return table.assign(
-        rows=np.where(has_step, np.fmin(np.fmin(units, rows), counts), math.inf),
+        rows=np.where(has_step, np.fmin(units * shares, rows), math.inf),
         units=np.where(is_bounded, np.maximum(units / rows_per_person, 1), math.nan),
     )
 
