@@ -141,7 +141,7 @@ def fixture_parts():
 
 
 @pytest.mark.filterwarnings("ignore:not used")
-@pytest.mark.parametrize("version", [1, 2, 3, 4, 5])
+@pytest.mark.parametrize("version", [1, 2, 3, 4, 5, 6])
 def test_a_finished_study_of_other_versions_is_returned_untouched(version, tmp_path, trainings):
     folder = shutil.copytree(HERE / f"version_{version}", tmp_path / "old")
     record = json.loads((folder / store.CONFIG).read_text())

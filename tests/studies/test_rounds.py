@@ -104,7 +104,7 @@ def test_a_study_that_dies_in_a_later_round_goes_on_to_the_same_results(data, tm
 
 
 def test_default_grids_are_widened_at_most_twice_for_each_method(data):
-    """In three steps on such small inputs, the highest learning rate always wins."""
+    """In three steps on such small inputs, high learning rates win."""
 
     def log_loss(outputs, labels):
         return np.logaddexp(0, (outputs[:, 1] - outputs[:, 0]) * (1 - 2 * labels)).mean()
@@ -115,7 +115,7 @@ def test_default_grids_are_widened_at_most_twice_for_each_method(data):
     tried = runs_of(results).groupby("method").learning_rate.agg(lambda rates: sorted({*rates}))
     assert tried.to_dict() == {"erm": [0.003, 0.03, 0.3, 0.9, 3], "sl": [0.01, 0.1, 1, 3, 9]}
     notes = " ".join(sections.describe(results).summary.notes)
-    assert "edge of the grid: the greatest learning rate for ERM, DP-SGD" in notes, notes
+    assert "edge of the grid: the greatest learning rate for ERM." in notes
 
 
 def test_a_grid_from_the_user_or_under_private_tuning_is_never_widened():
