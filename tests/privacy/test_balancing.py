@@ -7,7 +7,7 @@ import pytest
 from dp_accounting import pld, rdp
 
 from dpshift import DpshiftError, Plan
-from dpshift.privacy import balancing, search
+from dpshift.privacy import balancing, keys, search
 from dpshift.privacy.balancing import GroupWeights
 
 PLAIN = Plan(num_examples=1000, batch_size=100, steps=40, noise_multiplier=2.0, clip_norm=3.0)
@@ -85,6 +85,13 @@ def test_a_person_in_several_groups_adds_one_to_the_counts_in_all():
     assert balancing.exact_counts(groups, None, 4).tolist() == [3, 1, 2, 0]
     tenths = balancing.exact_counts(np.arange(10) % 2, np.zeros(10, int), 2)
     assert 1 - 1e-6 < tenths.sum() <= 1
+
+
+def test_the_counts_key_is_that_of_no_step():
+    key, steps = keys.secret_key(), np.array([0, 1, 2**31 - 2])
+    of_steps = jax.jit(jax.vmap(lambda step: keys.of_step(key, 7, step)[::2]))(steps)
+    own = jax.random.key_data(keys.of_counts(key, 7))
+    assert not np.isin(own, [jax.random.key_data(each) for each in of_steps]).any()
 
 
 def test_a_row_s_errors_are_bounded_whatever_its_loss():
