@@ -13,8 +13,10 @@ def get_config() -> ConfigDict:
         {
             "data": {"name": "adult"},
             "shift": {"kind": "resampled", "severities": (3, 5)},
-            "methods": ("erm", "sl", "dp_is_sgd", "reweighting", "group_dro"),
+            "methods": ("erm", "sl", "dp_is_sgd", "dp_balanced", "reweighting", "group_dro"),
             "corrections": ("last_layer",),
             "sl": {"epsilons": (3.0,)},
+            # Chosen on rows of the training file; the smallest group has too few validation rows.
+            "dp_balanced": {"batch_size": 1024, "clip_norm": 0.5, "learning_rate": 1.5},
         }
     )

@@ -13,9 +13,10 @@ def get_config() -> ConfigDict:
         {
             "data": {"name": "fashion_mnist", "train_examples": 10_000, "test_examples": 2000},
             "shift": {"severities": (5,)},
-            "methods": ("erm", "sl", "dp_is_sgd", "reweighting", "group_dro"),
+            "methods": ("erm", "sl", "dp_is_sgd", "dp_balanced", "reweighting", "group_dro"),
             "corrections": ("last_layer",),
             "train": {"epochs": 15},
             "sl": {"epsilons": (3.0,), "batch_size": 512, "learning_rate": (0.3, 1.0)},
+            "dp_balanced": {"learning_rate": 1.5},
         }
     )

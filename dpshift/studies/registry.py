@@ -46,7 +46,7 @@ STUDIES = {
     "subpopulation": StudyKind(
         "shift.subpopulation",
         "compare them on groups, and when an attribute stops predicting the label",
-        remedy="--config.methods=erm,sl,dp_is_sgd or --config.corrections=last_layer",
+        remedy="--config.methods=erm,sl,dp_balanced or --config.corrections=last_layer",
     ),
     "margin": StudyKind("margin", "run the adaptive-margin classifier's experiments"),
 }

@@ -9,8 +9,9 @@ import pytest
 import dpshift
 from dpshift import Dataset, DpshiftError, Split, run_study
 from dpshift.cli import main
+from dpshift.privacy import accounting
 from dpshift.report import sections
-from dpshift.studies import plan, timing
+from dpshift.studies import config, plan, timing
 from dpshift.studies.results import selected
 from dpshift.studies.shift import methods, subpopulation
 from dpshift.training import loop
@@ -120,6 +121,24 @@ def test_dp_is_sgd_lifts_the_worst_group_at_equal_epsilon_and_says_what_it_read(
     assert "sizes of the groups, which epsilon does not" in " ".join(
         sections.describe(results).summary.notes
     )
+
+
+def test_balanced_dp_sgd_stores_an_epsilon_that_covers_its_counts(quick, trainings):
+    settings = {"study": "subpopulation", "methods": "dp_balanced", "seeds": 0}
+    settings |= {"shift.severities": 5, "dp_balanced.balance": 1, "sl.noise_multipliers": 5}
+    settings = config.flatten(quick) | settings
+    table = run_study(settings, shift=lambda *given: subpopulation.scenarios(*given)[1:]).table
+    ((problem, run),) = trainings
+    assert (run.plan.balance, problem.averaging, problem.patience) == (1, 0.99, None)
+    mu = math.hypot(math.sqrt(20) / 5, 1 / run.plan.count_stddev)
+    assert table.epsilon.unique() == pytest.approx([accounting.gaussian_epsilon(mu, 1e-5)])
+
+
+def test_no_row_has_a_say_in_the_groups_that_balanced_dp_sgd_counts():
+    rows = Split(np.ones((4, 1)), np.array([0, 0, 1, 1]), np.array([2, 2, 0, -1]))
+    dataset = Dataset("few", rows, rows, "ab", group_names=("x", "empty", "z"))
+    numbers, count = methods.listed_groups(dpshift.Scenario(dataset, []))
+    assert (numbers.tolist(), count) == ([2, 2, 0, 3], 4)
 
 
 def test_a_balanced_batch_is_no_larger_than_the_smallest_group_allows(quick):

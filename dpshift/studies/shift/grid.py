@@ -102,6 +102,7 @@ def points(
     group_sizes: tuple[float, ...],
     persons: Protected | None = None,
     *,
+    num_groups: int = 0,
     is_widest: bool = False,
 ) -> list[GridPoint]:
     """Lists a method's grid, and calibrates the noise for each target epsilon.
@@ -112,6 +113,7 @@ def points(
       rows: the size of the training set.
       group_sizes: the size of each group if the method is balanced, and otherwise empty.
       persons: if given, batches are drawn and counted in persons.
+      num_groups: the number of groups if the method counts them with noise, and otherwise 0.
       is_widest: also lists the values to which a default grid may be widened.
     """
     n = persons.units.count if persons else rows
@@ -142,6 +144,11 @@ def points(
             "group_sizes": group_sizes,
             "unit": persons and persons.person,
         }
+        if num_groups:
+            balance = checks.number(
+                f"{method}.balance", config[method].balance, at_least=0, at_most=1
+            )
+            shape |= {"num_groups": num_groups, "balance": balance}
         plan = (
             _plan_for_epsilon(epsilon, **shape)
             if epsilon

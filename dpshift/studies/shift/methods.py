@@ -9,8 +9,10 @@ from ml_collections import ConfigDict
 from dpshift import checks
 from dpshift.checks import DpshiftError
 from dpshift.data.dataset import NO_GROUP, Dataset, Split
+from dpshift.privacy.balancing import BALANCE
 from dpshift.privacy.units import Units
 from dpshift.shifts import augmentation
+from dpshift.studies.base import Scenario
 
 
 class Numbers(tuple[float, ...]):
@@ -35,6 +37,7 @@ class TrainingMethod(NamedTuple):
       defaults: its further settings, with their default values.
       is_clipped: whether it runs DP-SGD's clipping and noise. Only then can its epsilon be finite.
       is_balanced: whether every group fills an equal share of a batch.
+      counts_groups: whether it is Balanced DP-SGD, which learns of the groups only with noise.
       options: from its section of the config and the dataset, further keyword arguments of `train`,
         such as `loss` or `augment`. Epsilon does not cover what this reads of the rows.
       note: a sentence that the report prints wherever the method ran.
@@ -47,6 +50,7 @@ class TrainingMethod(NamedTuple):
     defaults: dict[str, Any] = {}  # noqa: RUF012
     is_clipped: bool = False
     is_balanced: bool = False
+    counts_groups: bool = False
     options: Callable[[ConfigDict, Dataset], dict[str, Any]] = lambda *_: {}
     note: str = ""
     not_covered: str = ""
@@ -64,6 +68,12 @@ class TrainingMethod(NamedTuple):
 
 def _group_dro(section: ConfigDict, dataset: Dataset) -> dict[str, Any]:
     return {"group_step_size": checks.number("group_dro.step_size", section.step_size, above=0)}
+
+
+def _dp_balanced(section: ConfigDict, dataset: Dataset) -> dict[str, Any]:
+    return {
+        "averaging": checks.number("dp_balanced.averaging", section.averaging, at_least=0, below=1)
+    }
 
 
 def _augmented(section: ConfigDict, dataset: Dataset) -> dict[str, Any]:
@@ -105,6 +115,17 @@ METHODS = {
         is_balanced=True,
         not_covered="DP-IS-SGD is accounted at its smallest group's sampling rate. It reads the "
         "sizes of the groups, which epsilon does not cover.",
+    ),
+    "dp_balanced": TrainingMethod(
+        "Balanced DP-SGD",
+        "private",
+        _LIKE_DP_SGD,
+        {"balance": BALANCE, "averaging": 0.99},
+        is_clipped=True,
+        counts_groups=True,
+        options=_dp_balanced,
+        note="Balanced DP-SGD's epsilon covers the groups' sizes and errors. It takes the list of "
+        "groups as public, and does not stop early.",
     ),
     "augmented": TrainingMethod(
         "Augmented DP-SGD",
@@ -162,14 +183,32 @@ def name_at(method: str, target_epsilon: float | None, sigma: float | None) -> s
     return f"{title_of(method)}, sigma {sigma:g}" if has_levels else title_of(method)
 
 
+def _groups_or_classes(dataset: Dataset, split: Split) -> np.ndarray:
+    if split.groups is None and dataset.is_regression:
+        raise DpshiftError(f"{dataset} has no groups or classes to balance; set data.groups")
+    return split.y if split.groups is None else split.groups.reshape(len(split), -1)[:, 0]
+
+
+def listed_groups(scenario: Scenario) -> tuple[np.ndarray, int]:
+    """Each training row's group for Balanced DP-SGD, and the number of groups.
+
+    Unlike in `balance_groups`, no row has a say in another's number. Empty groups keep theirs, and
+    rows of no group form a last one.
+    """
+    dataset = scenario.dataset
+    numbers = _groups_or_classes(dataset, dataset.train)
+    if dataset.train.groups is None:
+        return numbers, len(dataset.class_names)
+    listed = len(scenario.group_names) or int(numbers.max()) + 1
+    return np.where(numbers == NO_GROUP, listed, numbers), listed + 1
+
+
 def balance_groups(dataset: Dataset, split: Split) -> np.ndarray:
     """The group in which each row is balanced, or its class if there are no groups.
 
     They are numbered from 0 with no gap. Of several ways of grouping, the first counts.
     """
-    if split.groups is None and dataset.is_regression:
-        raise DpshiftError(f"{dataset} has no groups or classes to balance; set data.groups")
-    numbers = split.y if split.groups is None else split.groups.reshape(len(split), -1)[:, 0]
+    numbers = _groups_or_classes(dataset, split)
     # A few rows of no group would otherwise set the sampling rate of all.
     largest = np.bincount(numbers[numbers != NO_GROUP], minlength=1).argmax()
     return np.unique(np.where(numbers == NO_GROUP, largest, numbers), return_inverse=True)[1]

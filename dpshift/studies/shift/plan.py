@@ -199,7 +199,7 @@ class _Planner:
     @functools.cached_property
     def points(self) -> list[grid.GridPoint]:
         """The first grid of every method that trains a network."""
-        return _points(self.config, self.scenario.dataset)
+        return _points(self.config, self.scenario)
 
     @functools.cached_property
     def slow(self) -> list[grid.GridPoint]:
@@ -224,7 +224,7 @@ class _Planner:
         """The runs to which its default grids may be widened."""
         if not self.config.widen:
             return []
-        widest, first = _points(self.config, self.scenario.dataset, is_widest=True), {*self.points}
+        widest, first = _points(self.config, self.scenario, is_widest=True), {*self.points}
         return [self._run(point, seed) for seed in seeds for point in widest if point not in first]
 
     def on_draw(self, draw: int) -> "_Planner":
@@ -276,15 +276,19 @@ def _most_seeds(config: ConfigDict, planners: Sequence[_Planner]) -> int:
 
 
 def _points(
-    config: ConfigDict, dataset: Dataset, *, is_widest: bool = False
+    config: ConfigDict, scenario: Scenario, *, is_widest: bool = False
 ) -> list[grid.GridPoint]:
     """The grid points of all the methods that train a network."""
+    dataset = scenario.dataset
     points, protected, known = [], inputs.protected(config, dataset.train), methods.known(config)
     for name in filter(known.__contains__, config.methods):
         drawn = protected if protected.person and known[name].is_by_person else None
         units = drawn.units if drawn else None
         sizes = methods.balance_group_sizes(dataset, units) if known[name].is_balanced else ()
-        points += grid.points(config, name, len(dataset.train), sizes, drawn, is_widest=is_widest)
+        count = methods.listed_groups(scenario)[1] if known[name].counts_groups else 0
+        points += grid.points(
+            config, name, len(dataset.train), sizes, drawn, num_groups=count, is_widest=is_widest
+        )
     rivals = collections.Counter((point.method, point.level) for point in points)
     if max(rivals.values(), default=1) > 1 and dataset.validation is None:
         raise DpshiftError(

@@ -164,8 +164,12 @@ class ShiftRun:
 
     @property
     def patience(self) -> int | None:
-        """None for a private trial, whose budget does not cover early stopping."""
-        return None if self.point.trial else self.config.train.patience or None
+        """None for a private trial, whose budget does not cover early stopping.
+
+        Balanced DP-SGD does without it too, and keeps an average of its iterates instead.
+        """
+        is_whole = self.point.trial or self.plan.num_groups
+        return None if is_whole else self.config.train.patience or None
 
     @property
     def models_scored(self) -> int:
@@ -279,6 +283,8 @@ class ShiftRun:
             )
             # Stopping watches the loss that the method lowers.
             validation = validation and methods.with_equal_groups(rng, dataset, validation)
+        elif self.plan.num_groups:
+            groups = methods.listed_groups(self.scenario)[0]
         usual_loss = objective.squared_error if dataset.is_regression else objective.cross_entropy
         options: dict[str, Any] = {"loss": self.custom.loss or usual_loss, **self.options}
         return Problem.of(
