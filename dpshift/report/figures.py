@@ -13,6 +13,7 @@ import numpy as np
 from matplotlib import font_manager
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.transforms import blended_transform_factory
 
 from dpshift.report.estimates import Estimate, interval_cell
 from dpshift.studies.verdict.samples import Interval
@@ -174,7 +175,7 @@ def forest(xlabel: str, rows: Sequence[ForestRow], margin: float) -> Plot:
     axes.axvline(0, color="grey", linewidth=0.8)
     text: dict[str, Any] = {"parse_math": False, "family": _fonts(), "va": "center", "size": 9}
     text["transform"] = axes.get_yaxis_transform()
-    start = -0.55 if any(row.is_part for row in rows) else 0.0
+    from_the_edge = {"transform": blended_transform_factory(figure.transFigure, axes.transData)}
     for row, own, end in zip(rows, lines, np.cumsum(heights), strict=True):
         (mean, low, high), y = row.interval, end - 0.5
         colour = {"more robust": _COLOURS[0], "less robust": _COLOURS[1]}.get(row.verdict, "black")
@@ -189,7 +190,11 @@ def forest(xlabel: str, rows: Sequence[ForestRow], margin: float) -> Plot:
             axes.text(-0.02, y, textwrap.shorten(row.label, 34), ha="right", **text)
         else:
             title = axes.text(
-                start, y - 0.6 - 0.4 * len(own), "\n".join(own), weight="bold", **text
+                0.01,
+                y - 0.6 - 0.4 * len(own),
+                "\n".join(own),
+                weight="bold",
+                **text | from_the_edge,
             )
             title.set(in_layout=False, bbox={"facecolor": "white", "linewidth": 0, "pad": 1})
             axes.text(-0.02, y, interval_cell(row.interval, signed=True), ha="right", **text)

@@ -10,7 +10,7 @@ import dpshift
 from dpshift import Dataset, DpshiftError, Split, run_study
 from dpshift.report import sections
 from dpshift.studies import config as configs
-from dpshift.studies import plan
+from dpshift.studies import plan, run, schedule
 from dpshift.studies.verdict.judge import Judge
 
 # Full batches keep the accountant quick, and one width of stack is compiled once.
@@ -101,6 +101,23 @@ def test_a_study_that_dies_in_a_later_round_goes_on_to_the_same_results(data, tm
     pd.testing.assert_frame_equal(
         study(data, settings, tmp_path).table, study(data, settings).table
     )
+
+
+def test_of_two_workers_the_last_to_finish_makes_the_later_rounds(data, tmp_path, wanting):
+    wanting(10)
+    settings, found = FIXED | {"max_seeds": 10}, []
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(schedule, "workers_sharing", lambda *_: [0, 1])
+        # Both deal the first round before either has written a run.
+        shares = schedule.deal(plan.prepare(settings, None, data).runs, range(32), 2)
+        patch.setattr(schedule, "deal", lambda *_: shares)
+        for worker in (0, 1):
+            patch.setattr(run.jax, "process_index", lambda worker=worker: worker)
+            found.append(study(data, settings, tmp_path, split="runs"))
+    assert [one.is_complete for one in found] == [False, True]
+    assert [one.record["runs_done"] for one in found] == [len(shares[0]), 38]
+    assert dpshift.load_results(tmp_path).seeds == list(range(10))
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["config.json", "results.csv"]
 
 
 def test_default_grids_are_widened_at_most_twice_for_each_method(data):
