@@ -22,12 +22,12 @@ _FLAGS = (
 def _run(args: Arguments) -> None:
     folders, options = args.positional, {flag.name: args[flag.name] or None for flag in _FLAGS}
     if scores := options.pop("scores"):
-        if len(folders) > 1 or not options["out"]:
+        if len(folders) > 1 or not (out := options.pop("out")):
             raise DpshiftError("--scores takes at most one DIR, and a new folder as --out")
         from dpshift.studies.imported import import_scores
 
-        import_scores(scores, options["out"], beside=next(iter(folders), None))
-        folders = [options.pop("out")]
+        import_scores(scores, out, beside=next(iter(folders), None))
+        folders = [out]
     if not folders:
         raise DpshiftError("name the folder of results: dpshift report DIR")
     publish(folders, **options)
