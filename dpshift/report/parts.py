@@ -113,4 +113,7 @@ def quoted_epsilon(runs: pd.DataFrame) -> float:
 
 def privacy_cells(runs: pd.DataFrame) -> tuple[str, str]:
     """The text of these runs' `quoted_epsilon`, and of their largest total variation."""
-    return epsilon_text(quoted_epsilon(runs)), guarantee.rounded_up(runs.tv_replace_one.max(), 3)
+    tv = runs.tv_replace_one.max()
+    return epsilon_text(quoted_epsilon(runs)), "n/a" if math.isnan(tv) else guarantee.rounded_up(
+        tv, 3
+    )

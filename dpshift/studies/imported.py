@@ -84,6 +84,7 @@ def import_scores(
         raise DpshiftError(f"{beside} holds no finished shift study; name one, or finish it")
     source = _read(scores)
     given = _on_test_sets(_columns(source), source, base)
+    _check_complete(given, source)
     rows = _by_score(given, source) if "row" in source.names else _checked(given, source)
     table = _as_table(rows, base)
     results = Results(table, _record(table, list(rows.method.unique()), base))
@@ -156,7 +157,10 @@ def _columns(source: JoinedTables) -> pd.DataFrame:
 
 def _on_test_sets(given: pd.DataFrame, source: JoinedTables, base: Results | None) -> pd.DataFrame:
     """Gives each row the names, and the size, of its test set: one of `base`, or a new one."""
-    given["shift"] = given["shift"].mask(given["shift"].map(fold) == "none", "none")
+    folded = given["shift"].map(fold)
+    given["shift"] = (
+        given["shift"].groupby(folded).transform("first").mask(folded == "none", "none")
+    )
     if base is None:
         numbers = {name: n for n, name in enumerate(dict.fromkeys(["none", *given["shift"]]))}
         is_home = given["shift"] == "none"
@@ -187,6 +191,17 @@ def _on_test_sets(given: pd.DataFrame, source: JoinedTables, base: Results | Non
         fix = "count the rows of each test set from 0"
         _refuse(source, given.row >= found["count"].astype(float), "row", fix)
     return given.assign(**found)
+
+
+def _check_complete(given: pd.DataFrame, source: JoinedTables) -> None:
+    """A misspelt name would otherwise pass for another test set."""
+    model = given.groupby(
+        [name for name in _SCORE if name not in (*_TEST_SET, "metric")], dropna=False
+    ).ngroup()
+    on_set = model.groupby([given[name] for name in _TEST_SET]).transform("nunique")
+    is_lacking = on_set < model.groupby(given.scenario).transform("nunique")
+    fix = "not every model is scored on that test set, so correct its name or add their scores"
+    _refuse(source, is_lacking & (on_set == on_set[is_lacking].min()), "shift", fix)
 
 
 def _checked(given: pd.DataFrame, source: JoinedTables) -> pd.DataFrame:

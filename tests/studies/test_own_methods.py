@@ -187,6 +187,7 @@ def test_the_report_command_takes_scores_as_a_spreadsheet_saves_them(
         ({"value": 85}, "give a share, not a percentage"),
         ({"shift": "near"}, "the study's test sets are none, far"),
         ({"method": "erm"}, "has that method"),
+        ({"shift": ["far", "none"]}, "not every model is scored on that test set"),
         ({"seed": 0}, "an earlier row has the same"),
         ({"seed": 0.5}, "give a whole number"),
         ({"epsilon": 1}, "with its delta"),

@@ -5,9 +5,8 @@ from collections.abc import Sequence
 
 import pandas as pd
 
-from dpshift.privacy import guarantee
 from dpshift.report.estimates import INTERVALS, Cell, interval_cell, p_cell
-from dpshift.report.parts import ReportTable, epsilon_text, quoted_epsilon
+from dpshift.report.parts import ReportTable, epsilon_text, privacy_cells, quoted_epsilon
 from dpshift.report.shift import wording
 from dpshift.report.shift.comparison import ShiftResults, on_tests
 from dpshift.studies import metrics
@@ -132,7 +131,7 @@ def stability_table(study: ShiftResults) -> ReportTable:
             home = Sample.of(in_distribution(runs, "accuracy"))
             cells = [study.cell(sample, "accuracy") for sample in (train, home)]
             cells.append(interval_cell(train.minus(home).interval(study.level), signed=True))
-            bound = guarantee.rounded_up(runs.tv_replace_one.max(), 3)
+            bound = privacy_cells(runs)[1]
             rows.append((study.labels[method], *[scenario] * several, *cells, bound))
     header = ("Method", *["Training set"] * several, "Train", "In distribution", "Gap", "TV bound")
     caption = "The in-distribution gap in accuracy, beside its replace-one TV bound"
