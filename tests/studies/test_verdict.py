@@ -203,6 +203,15 @@ def test_by_worst_group_the_primary_question_of_a_covariate_study_leaves_out_the
     assert dpshift.verdicts(results, primary=True).effective.item() == pytest.approx(0.1, abs=0.01)
 
 
+def test_the_seeds_that_would_settle_it_allow_for_the_second_look_that_they_take():
+    found = []
+    for looks in (1, 6):
+        results = planted(np.random.default_rng(0), {1: (0.85, 0)}, 8, 0.02, 20_000)
+        results.record["looks"] = looks
+        found.append(dpshift.verdicts(results, primary=True).seeds_needed.item())
+    assert 8 < found[0] < found[1]
+
+
 def test_intervals_stay_within_what_the_metric_allows():
     found = verdicts({1: (0.5, 0)}, seeds=2, noise=0.1)
     ends = found[["effective_low", "effective_high", "gain_low", "gain_high"]].to_numpy()
@@ -213,7 +222,7 @@ def test_a_model_that_learns_nothing_has_a_large_delta_g_and_is_not_more_robust(
     section = sections.describe(planted(np.random.default_rng(0), {1: (0.1, 0)}))
     assert section.paper.tables[0].rows[-1][2].values["low"] > 0.2
     assert "is more robust than ERM:" not in str(section.findings[0])
-    assert "That loss is what a user of the method gets" in section.findings[0].context
+    assert "compares it with an ERM that scores 0.1" in section.findings[0].context
 
 
 def test_past_erm_s_best_a_lead_must_beat_the_curve_at_slopes_0_and_1():

@@ -86,22 +86,20 @@ def _answer(study: ShiftResults, row: Verdict) -> str:
 
 
 def _plain_gain(study: ShiftResults, judge: Judge, row: Verdict) -> str:
-    """The plain difference from ERM, and where that tells another story, why it does."""
+    """The plain difference from ERM, and where there is one, why it is not the verdict."""
     if row.verdict == NONE:
         return ""
     gain, score = judge.gain(row, is_primary=True), study.results.verdict_metric
     text = (
-        f"Under the shift its {metrics.label_of(score)} differs from the finished ERM's by "
-        f"{interval_cell(gain, signed=True)}."
+        f"Its Gain in {metrics.label_of(score)}, the plain difference from the finished ERM under "
+        f"the shift, is {interval_cell(gain, signed=True)}."
     )
-    if not (gain.low > 0 or gain.high < 0) or row.effective.low <= gain.mean <= row.effective.high:
+    if not (gain.low > 0 or gain.high < 0):
         return text
     own, erm = (decimals(judge.home_score(levels)) for levels in (row.levels, [ERM]))
-    kind = "gain" if (gain.mean > 0) != metrics.is_loss(score) else "loss"
     return (
-        f"{text} That {kind} is what a user of the method gets. Effective robustness is another "
-        f"question: in distribution it scores {own} and the finished ERM {erm}, so it is compared "
-        f"with ERM at the point of training where that scores {own} too."
+        f"{text} That is what its user gets. Effective robustness instead compares it with an ERM "
+        f"that scores {own} in distribution, as it does, and not {erm}."
     )
 
 

@@ -262,15 +262,17 @@ class Judge:
         """Finds the fewest test rows, and then seeds, of a study that is just large enough."""
 
         def is_settled(seeds: int, rows: int) -> bool:
-            grown = question.interval(growth=Growth(2**seeds, 2**rows))
+            # More seeds are a further look at this folder, and more rows are a new study.
+            level = question.level._replace(looks=1 if rows else question.level.looks + 1)
+            grown = question._replace(level=level).interval(growth=Growth(2**seeds, 2**rows))
             return self._answer(grown) != INCONCLUSIVE
 
         both = bisect.bisect_left(_DOUBLINGS, True, key=lambda n: is_settled(n, n))
         if both == len(_DOUBLINGS):
             return verdict._replace(reason=self._why_never(question))
-        # One more doubling of the seeds is cheaper than one of the rows.
-        rows = bisect.bisect_left(_DOUBLINGS, True, key=lambda n: is_settled(both + 1, n))
-        seeds = bisect.bisect_left(range(both + 2), True, key=lambda n: is_settled(n, rows))
+        # Seeds are easier to come by than rows.
+        rows = bisect.bisect_left(_DOUBLINGS, True, key=lambda n: is_settled(both + 2, n))
+        seeds = bisect.bisect_left(range(both + 3), True, key=lambda n: is_settled(n, rows))
         tests = self.study.tests
         size = int(tests["count"][tests.metric == self.study.results.verdict_metric].min())
         needs = [f"{verdict.seeds * 2**seeds:,} seeds"] * bool(seeds)
@@ -294,8 +296,8 @@ class Judge:
                 "settle it"
             )
         return (
-            "ERM's own models at its in-distribution score differ by more than its lead; more "
-            "train.checkpoints, or one ERM learning rate, may settle it"
+            "ERM's own models of that in-distribution score lie on both sides of it; settling it "
+            "takes more seeds, which smooth their curves, or a narrower grid for ERM"
         )
 
 
