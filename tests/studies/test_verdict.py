@@ -205,11 +205,11 @@ def test_by_worst_group_the_primary_question_of_a_covariate_study_leaves_out_the
 
 def test_the_seeds_that_would_settle_it_allow_for_the_second_look_that_they_take():
     found = []
-    for looks in (1, 6):
-        results = planted(np.random.default_rng(0), {1: (0.85, 0)}, 8, 0.02, 20_000)
+    for looks in (1, 1000):
+        results = planted(np.random.default_rng(0), {1: (0.85, 0.04)}, 3, 0.02, 20_000)
         results.record["looks"] = looks
         found.append(dpshift.verdicts(results, primary=True).seeds_needed.item())
-    assert 8 < found[0] < found[1]
+    assert 3 < found[0] < found[1]
 
 
 def test_intervals_stay_within_what_the_metric_allows():
