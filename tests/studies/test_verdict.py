@@ -208,8 +208,10 @@ def test_the_seeds_that_would_settle_it_allow_for_the_second_look_that_they_take
     for looks in (1, 1000):
         results = planted(np.random.default_rng(0), {1: (0.85, 0.04)}, 3, 0.02, 20_000)
         results.record["looks"] = looks
-        found.append(dpshift.verdicts(results, primary=True).seeds_needed.item())
-    assert 3 < found[0] < found[1]
+        row = dpshift.verdicts(results, primary=True).iloc[0]
+        found.append((row.test_rows_needed, row.seeds_needed))
+    assert found[0] == (20_000, 12)  # a new study would need 6
+    assert found[1] > found[0]
 
 
 def test_intervals_stay_within_what_the_metric_allows():
