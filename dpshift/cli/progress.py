@@ -55,7 +55,7 @@ def showing(title: str) -> Iterator[Callable[[str, float], None]]:
         with tqdm(total=1.0, bar_format=layout(0), leave=False, smoothing=0, miniters=0) as bar:
 
             def draw(label: str, share: float) -> None:
-                if share < bar.n - 1e-9:  # a study's next round
+                if share == 0 < bar.n:  # a study's next round
                     bar.reset()
                 bar.bar_format = layout(share)
                 bar.set_postfix_str(label, refresh=False)
@@ -69,7 +69,7 @@ def showing(title: str) -> Iterator[Callable[[str, float], None]]:
 
     def log(label: str, share: float) -> None:
         nonlocal start, logged, last
-        start, last = monotonic() if share < last - 1e-9 else start, share
+        start, last = monotonic() if share == 0 < last else start, share
         if (now := monotonic()) - logged >= _LOG_SECONDS:
             logged = now
             counts = tqdm.format_meter(min(share, 1), 1, now - start, bar_format=_counts(share))

@@ -36,7 +36,7 @@ class ReportTable(NamedTuple):
     is_detail: bool = False
 
 
-class Finding(NamedTuple):
+class Conclusion(NamedTuple):
     """A primary verdict in words: a sentence with the answer, and what a reader should know too."""
 
     answer: str
@@ -66,7 +66,7 @@ class Parts(NamedTuple):
 
     summary: ReportTable
     body: Exhibits
-    findings: Sequence[Finding] = ()
+    findings: Sequence[Conclusion] = ()
     headline: Exhibits = Exhibits({}, [])
     paper: Exhibits = Exhibits({}, [])
 

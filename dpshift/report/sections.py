@@ -7,7 +7,7 @@ from typing import NamedTuple
 from dpshift.privacy.guarantee import ROW
 from dpshift.report import margin, shift
 from dpshift.report.figures import Plot
-from dpshift.report.parts import Exhibits, Finding, ReportTable, terms
+from dpshift.report.parts import Conclusion, Exhibits, ReportTable, terms
 from dpshift.studies import metrics
 from dpshift.studies.results import Results
 
@@ -19,7 +19,7 @@ class Section(NamedTuple):
     warnings: list[str]
     summary: ReportTable
     body: Exhibits
-    findings: Sequence[Finding]
+    findings: Sequence[Conclusion]
     headline: Exhibits
     paper: Exhibits
     results: Results

@@ -40,7 +40,6 @@ def import_scores(
 
     Args:
       scores: a DataFrame, or a CSV or Parquet file, with one score a row, in these columns:
-
         - `method`, `seed` and `value`. Ordinary training is the method "erm".
         - `shift`: the test set's name, which is "none" for the one without a shift.
         - `count`: the rows of the test set, or of the smallest group or class that the score rests

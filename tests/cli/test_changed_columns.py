@@ -215,7 +215,7 @@ def test_a_study_reads_one_unit_as_numbers_and_several_as_categories():
         table = pd.DataFrame({"a": cells * 20, "y": ["no", "yes"] * 30})
         return dpshift.load_dataset(table, label="y").train.x.shape[1]
 
-    assert (width(["1 kg", "2 kg", "9 kg"]), width(["3 months", "6 months", "1 year"])) == (1, 3)
+    assert (width(["1.5 kg", "2 kg", "9 kg"]), width(["3 months", "6 months", "1 year"])) == (1, 3)
 
 
 RUSSIAN = {"no": "нет", "yes": "да", "cellular": "сотовый", "unknown": "неизвестно"}

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from dpshift.privacy import guarantee
 from dpshift.report.estimates import INTERVALS, decimals, interval_cell, p_cell
-from dpshift.report.parts import Finding, quoted_epsilon, terms
+from dpshift.report.parts import Conclusion, quoted_epsilon, terms
 from dpshift.report.shift.comparison import ShiftResults
 from dpshift.studies import metrics
 from dpshift.studies.imported import STATED
@@ -55,19 +55,19 @@ _MARGIN = (
 
 def findings(
     study: ShiftResults, judge: Judge, primary: Sequence[Verdict], secondary: Sequence[Verdict]
-) -> list[Finding]:
+) -> list[Conclusion]:
     """Each method's primary verdict in words."""
     if not primary:
         reason = why_no_verdict(study) or "no seed has run both ERM and another method"
-        return [Finding(f"No verdict: {reason}.")]
+        return [Conclusion(f"No verdict: {reason}.")]
     if len(reasons := {row.reason for row in primary}) == 1 and primary[0].verdict == NONE:
-        return [Finding(f"No verdict: {reasons.pop()}.")]
+        return [Conclusion(f"No verdict: {reasons.pop()}.")]
     found = []
     for row in primary:
         parts = [part for part in secondary if part.method.name == row.method.name]
         advice = f"{row.reason[0].upper()}{row.reason[1:]}." if row.verdict == INCONCLUSIVE else ""
         context = (advice, _plain_gain(study, judge, row), _parts(study, row, parts))
-        found.append(Finding(_answer(study, row), " ".join(filter(None, context))))
+        found.append(Conclusion(_answer(study, row), " ".join(filter(None, context))))
     return found
 
 
@@ -123,7 +123,8 @@ def name_of(study: ShiftResults, levels: Sequence[MethodLevel]) -> str:
     if not any(map(study.is_private, levels)):
         return f"{name} (not private)"
     span = " to ".join(dict.fromkeys(_epsilon(end(epsilons)) for end in (min, max)))
-    weak = ", weak" if min(epsilons) >= guarantee.WEAK_EPSILON else ""
+    are_weak = [epsilon >= guarantee.WEAK_EPSILON for epsilon in epsilons]
+    weak = ", weak" if all(are_weak) else ", in part weak" if any(are_weak) else ""
     is_search = study.runs(first).trial.notna().any()
     scope = " for the whole search" * bool(is_search) + study.scope(first)
     method = METHODS.get(first.trained_by)
