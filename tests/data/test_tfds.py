@@ -168,7 +168,7 @@ def test_tfrecord_shards_read_like_array_records(built, folder):
     [
         (F.Tensor(shape=(2, 3), dtype=np.float64), lambda y: np.full((2, 3), float(y)), (2, 3)),
         (F.Text(), lambda y: f"this one is class{y}", (3,)),
-        ({"size": np.float32, "kind": LABEL}, lambda y: {"size": y, "kind": y}, (4,)),
+        ({"size": np.float32, "kind": LABEL}, lambda y: {"size": y / 2, "kind": y}, (4,)),
         (F.Image(), lambda y: picture(y, (3 + y, 4)), (224, 224, 3)),
     ],
     ids=["tensor", "text", "table", "images of many sizes"],

@@ -98,7 +98,7 @@ def test_under_slurm_a_lost_worker_loses_no_finished_run(
     assert f"{len(kept)} of 8" in dpshift.write_report(tmp_path).read_text(encoding="utf-8")
 
     assert main.run(command(tmp_path)[1:]) == 0
-    assert f"of which {len(kept)} have finished" in capsys.readouterr().err
+    assert f"8 runs; {len(kept)} have finished" in capsys.readouterr().err
     assert len(trainings) == len(runs) - len(kept)
     assert_finished(tmp_path, one_by_one)
 
