@@ -2,7 +2,7 @@
 
 dpshift subpopulation --config configs/adult_spurious.py --data_dir DIR --out runs/adult_spurious
 
-About 5 minutes on one CPU core.
+Under 10 minutes on one CPU core.
 """
 
 from ml_collections import ConfigDict

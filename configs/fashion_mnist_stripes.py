@@ -2,7 +2,7 @@
 
 dpshift subpopulation --config configs/fashion_mnist_stripes.py --data_dir DIR --out runs/stripes
 
-About 20 minutes on one CPU core.
+About 6 minutes a seed on one CPU core.
 """
 
 from ml_collections import ConfigDict
