@@ -16,6 +16,7 @@ def get_config() -> ConfigDict:
             "data": {"name": "cifar10"},
             "model": "wrn16_4",
             "methods": ("erm", "augmented"),
+            "seeds": (0, 1, 2),
             "train": {
                 "epochs": 71.65,  # 875 steps
                 "patience": 0,

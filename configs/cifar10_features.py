@@ -2,7 +2,7 @@
 
 dpshift covariate --config configs/cifar10_features.py --data_dir DIR --out runs/cifar10_features
 
-About 25 minutes on one CPU core, most of it for features, which are cached.
+Its features take about 20 minutes on one CPU core, and are cached.
 """
 
 from ml_collections import ConfigDict

@@ -13,6 +13,7 @@ def get_config() -> ConfigDict:
     return ConfigDict(
         {
             "data": {"name": "fashion_mnist", "test_examples": 1000},
+            "seeds": (0, 1, 2),
             "train": {"epochs": 20},
             # For the controls, which `--config.methods` adds.
             "noise_only": {"learning_rate": 0.2, "noise_multipliers": (1.5,)},
