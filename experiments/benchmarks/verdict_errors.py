@@ -120,7 +120,7 @@ def _cases() -> Iterator[Case]:
     for number in range(max(counts.values())):
         yield from (Case(*kind, number) for kind, count in counts.items() if number < count)
     sizes = ((400, 3), (400, 10), (1000, 3), (1000, 10), (10_000, 3)) if _POWER.value else ()
-    for number in range(8):
+    for number in range(10):
         for rows, points in sizes:
             yield from (Case("blind", shift, points, number, rows) for shift in ("fade", "offset"))
 
