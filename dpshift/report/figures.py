@@ -175,7 +175,9 @@ def forest(xlabel: str, rows: Sequence[ForestRow], margin: float) -> Plot:
     axes.axvline(0, color="grey", linewidth=0.8)
     text: dict[str, Any] = {"parse_math": False, "family": _fonts(), "va": "center", "size": 9}
     text["transform"] = axes.get_yaxis_transform()
-    from_the_edge = {"transform": blended_transform_factory(figure.transFigure, axes.transData)}
+    from_the_edge: dict[str, Any] = {
+        "transform": blended_transform_factory(figure.transFigure, axes.transData)
+    }
     for row, own, end in zip(rows, lines, np.cumsum(heights), strict=True):
         (mean, low, high), y = row.interval, end - 0.5
         colour = {"more robust": _COLOURS[0], "less robust": _COLOURS[1]}.get(row.verdict, "black")

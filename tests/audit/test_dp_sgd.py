@@ -56,6 +56,7 @@ def test_a_planted_bug_is_caught(audit_with, bug, trials, attack):
     assert attack in found.second.attack
 
 
+@pytest.mark.optimised
 @pytest.mark.parametrize("name", ["chunked", "bfloat16"])
 def test_an_accelerator_s_code_passes_the_quick_audit(name, monkeypatch):
     monkeypatch.setenv("DPSHIFT_TUNE_FOR", "accelerator")
@@ -141,6 +142,7 @@ def test_the_sharded_audit_gets_itself_two_devices(short_run):
     assert 0 < shares[0] < shares[-1] == 1
 
 
+@pytest.mark.optimised
 @pytest.mark.parametrize(
     ("name", "bug", "trials", "attack"),
     [
@@ -157,6 +159,7 @@ def test_a_fault_in_the_keys_or_the_arithmetic_is_caught(plant, name, bug, trial
     assert attack in found.second.attack
 
 
+@pytest.mark.optimised
 @pytest.mark.parametrize("name", ["reused-key", "low-bits", "many-rows"])
 def test_the_real_keys_and_arithmetic_pass(name):
     assert audited(name, trials=256).verdict == "not refuted"

@@ -19,7 +19,6 @@ EPSILON = "epsilon --sampling_rate 0.01 --steps 100"
 
 
 @pytest.mark.optimised
-@pytest.mark.exported_figures
 def test_the_demo_runs_four_studies_offline_into_one_page(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(socket.socket, "connect", lambda *_: pytest.fail("it used the network"))
     monkeypatch.chdir(tmp_path)

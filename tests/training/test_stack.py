@@ -55,7 +55,7 @@ def numbers(trained):
     return jax.tree.leaves((kept, trained.history))
 
 
-def test_each_run_stops_by_itself_and_frees_its_seat():
+def test_each_run_stops_by_itself_and_frees_its_slot():
     runs, model, steps = grid(7, checkpoint_steps=(0, 3, 20)), nn.Dense(2), []
     options = {"validation": HELD, "patience": 2, "averaging": 0.5}
     found = dpshift.train_stacked(
