@@ -44,7 +44,7 @@ def is_extensible(stored: dict[str, Any]) -> bool:
 def add_stored(config: Any, stored: dict[str, Any]) -> None:
     """Puts a finished study's methods and seeds before those that `config` adds."""
     was, seeds = stored["config"], stored.get("seeds", stored["config"]["seeds"])
-    if lost := [name for name in was["methods"] if name not in config and name != methods.MARGIN]:
+    if lost := [name for name in was["methods"] if name not in config]:
         raise DpshiftError(
             f"the folder's study has your method {lost[0]}; describe it again, or choose another "
             "folder"

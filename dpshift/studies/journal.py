@@ -59,12 +59,14 @@ class Journal:
     def begin(self) -> None:
         """Stores the study's record, unless the journal is under way."""
         if not holds_work(self.folder):
-            (self.folder / FOLDER).mkdir(exist_ok=True)
-            store.save_record(record_path(self.folder), self._record | {"runs_done": 0}, 0)
+            self._save_record()
 
     def expect(self, runs: int) -> None:
         """Stores how many runs are planned, now that a further round has begun."""
         self._record = self._record | {"runs_planned": runs}
+        self._save_record()
+
+    def _save_record(self) -> None:
         (self.folder / FOLDER).mkdir(exist_ok=True)
         store.save_record(record_path(self.folder), self._record | {"runs_done": 0}, 0)
 

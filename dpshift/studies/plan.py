@@ -66,7 +66,8 @@ def prepare(
     is_alike = stored and stored["config"]["study"] == config.study
     if stored and is_alike and is_complete(stored) and extension.is_extensible(stored):
         extension.add_stored(config, stored)
-    for method in custom.by_method.keys() - {*config}:
+    if unknown := custom.by_method.keys() - {*config}:
+        method = min(unknown)
         raise DpshiftError(f'there is no method {method}; for your own, set {method}.like="sl"')
     planned, facts = _plan(config, dataset, custom)
     rounds = planned.rounds or (lambda _: iter([list(range(len(planned.runs)))]))

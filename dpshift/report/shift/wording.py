@@ -1,6 +1,5 @@
 """A shift study in words: each method's finding, the summary's notes, and warnings."""
 
-import math
 from collections.abc import Sequence
 
 from dpshift.privacy import guarantee
@@ -76,8 +75,8 @@ def _answer(study: ShiftResults, row: Verdict) -> str:
     if row.verdict == NONE:
         return f"There is no verdict on {name}, as {row.reason}."
     p_value = p_cell(row.p_value)
-    evidence = f"its effective robustness is {effect}, p {'= ' * (p_value[0] != '<')}{p_value}"
-    evidence = evidence.replace("<", "< ")
+    p = f"< {p_value[1:]}" if p_value.startswith("<") else f"= {p_value}"
+    evidence = f"its effective robustness is {effect}, p {p}"
     if row.verdict == INCONCLUSIVE:
         return f"Whether {name} is more robust than ERM is inconclusive: {evidence}."
     if row.verdict == EQUAL:
@@ -122,7 +121,7 @@ def name_of(study: ShiftResults, levels: Sequence[MethodLevel]) -> str:
     epsilons = [quoted_epsilon(study.runs(method)) for method in levels]
     if not any(map(study.is_private, levels)):
         return f"{name} (not private)"
-    span = " to ".join(dict.fromkeys(_epsilon(end(epsilons)) for end in (min, max)))
+    span = " to ".join(dict.fromkeys(guarantee.rounded_up(end(epsilons), 3) for end in (min, max)))
     are_weak = [epsilon >= guarantee.WEAK_EPSILON for epsilon in epsilons]
     weak = ", weak" if all(are_weak) else ", in part weak" if any(are_weak) else ""
     is_search = study.runs(first).trial.notna().any()
@@ -131,10 +130,6 @@ def name_of(study: ShiftResults, levels: Sequence[MethodLevel]) -> str:
     scope += ", group sizes not covered" if method and method.not_covered else ""
     scope += f", {STATED}" * bool((study.runs(first).accountant == STATED).any())
     return f"{name} (epsilon {span}{scope}{weak})"
-
-
-def _epsilon(epsilon: float) -> str:
-    return guarantee.rounded_up(epsilon, 3) if epsilon < math.inf else "inf"
 
 
 def part_of(study: ShiftResults, row: Verdict) -> str:

@@ -23,7 +23,7 @@ _CHOSEN_BY = ["learning_rate", "clip_norm", "weight_decay"]
 _Winners = dict[tuple, dict[str, float]]
 
 
-def looks(config: ConfigDict, seeds: Sequence[int]) -> list[Sequence[int]]:
+def _seeds_by_look(config: ConfigDict, seeds: Sequence[int]) -> list[Sequence[int]]:
     """The seeds that have run at each look at the verdict: 8, 16, 32 and so on, or those given."""
     if config.seeds:
         return [seeds]
@@ -38,7 +38,7 @@ def rounds(
     results_so_far: Callable[[], Results],
 ) -> Iterator[list[int]]:
     """Yields the places in `runs` of each round. It must have finished before the next is asked."""
-    first, *later = looks(config, seeds)
+    first, *later = _seeds_by_look(config, seeds)
     places = {place: run for place, run in enumerate(runs) if run.key.seed in first}
     made = {place for place, run in places.items() if not run.is_reserve}
     yield sorted(made)
