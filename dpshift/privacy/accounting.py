@@ -29,6 +29,7 @@ _SIGMA_RANGE = (1e-4, 1e6)
 _LARGEST_PLD_EPSILON = 600
 # dp-accounting's root-finders land on either side of the root, by up to 1e-11.
 _SAFETY = 1 + 1e-9
+_MOST_SPENT = 0.85  # of a target, so that even the RDP bound can still meet it
 
 
 def gaussian_epsilon(mu: float, delta: float) -> float:
@@ -64,12 +65,14 @@ class GaussianSteps(NamedTuple):
     """A DP-SGD run as the accountant sees it: noise multiplier, sampling rate and steps.
 
     `count_sigma` is the noise on the group counts that come before the steps, if there are any.
+    `spent_mu` is the Gaussian-DP cost of anything else that came before them.
     """
 
     sigma: float
     rate: float
     steps: int
     count_sigma: float | None = None
+    spent_mu: float = 0.0
 
     @classmethod
     def of(cls, sigma: float, rate: float, steps: int, count_share: float = 0.0) -> Self:
@@ -82,7 +85,8 @@ class GaussianSteps(NamedTuple):
     def parts(self) -> list[tuple[float, float, int]]:
         """The sigma, rate and steps of each mechanism in the run. Counts are one full batch."""
         counts = [] if self.count_sigma is None else [(self.count_sigma, 1.0, 1)]
-        return [(self.sigma, self.rate, self.steps), *counts]
+        spent = [(min(1 / self.spent_mu, 1e12), 1.0, 1)] if self.spent_mu else []
+        return [(self.sigma, self.rate, self.steps), *counts, *spent]
 
     @property
     def divergences(self) -> np.ndarray:
@@ -250,17 +254,27 @@ def calibrate_noise(*, epsilon: float, delta: float, sampling_rate: float, steps
 
 
 def least_noise(
-    epsilon: float, delta: float, rate: float, steps: int, count_share: float = 0.0
+    epsilon: float,
+    delta: float,
+    rate: float,
+    steps: int,
+    count_share: float = 0.0,
+    spent_mu: float = 0.0,
 ) -> float:
-    """As `calibrate_noise`, for a run that may also pay for counts; see `GaussianSteps.of`."""
+    """As `calibrate_noise`, for a run that may pay for more than steps; see `GaussianSteps`."""
     target = checks.number("epsilon", epsilon, above=0)
     delta = checks.number("delta", delta, above=0, below=1)
     rate = checks.number("sampling_rate", rate, above=0, at_most=1)
     steps = checks.integer("steps", steps, at_least=1, at_most=10**12)
+    if spent_mu and (spent := gaussian_epsilon(spent_mu, delta)) > _MOST_SPENT * target:
+        raise DpshiftError(
+            f"statistics of the data have spent epsilon {spent:.3g} before training, which leaves "
+            f"too little of {target:g}; raise epsilon, or give them more noise"
+        )
 
     def epsilon_at(log_sigma: float) -> float:
         run = GaussianSteps.of(math.exp(log_sigma), rate, steps, count_share)
-        return composition_bound({run: 1}, delta).epsilon
+        return composition_bound({run._replace(spent_mu=spent_mu): 1}, delta).epsilon
 
     def excess(of: Callable[[float], float]) -> Callable[[float], float]:
         return lambda log_sigma: math.log(max(of(log_sigma) / target, 1e-9))
@@ -276,10 +290,10 @@ def least_noise(
             "raise epsilon or delta, or take fewer steps"
         )
     # The quick bound is never the lower one, so its root starts the search from above. It leaves
-    # out the counts, which may take more noise.
+    # out the counts and what was spent, which may take more noise.
     high = lowest if quick(lowest) <= 0 else optimize.brentq(quick, lowest, highest, xtol=1e-2)
     high, stride = high + 2e-2, 0.15
-    while count_share and exact(high) > 0:
+    while (count_share or spent_mu) and exact(high) > 0:
         high += stride
     while exact(high - stride) <= 0:
         high, stride = high - stride, 2 * stride

@@ -53,6 +53,8 @@ class Plan:
       count_share: what the groups' counts cost, as a share of what the steps do.
       error_share: what their errors cost, as a share of what the gradients do. With 0, the weights
         stay as they start.
+      spent_mu: the Gaussian-DP cost of what was learnt from the same units before training, such
+        as a noisy mean that normalises the inputs. The guarantee covers it.
 
     Raises:
       DpshiftError: if a value is out of range, a batch cannot be filled, or there is noise without
@@ -81,6 +83,7 @@ class Plan:
     balance: float = BALANCE
     count_share: float = COUNT_SHARE
     error_share: float = ERROR_SHARE
+    spent_mu: float = 0.0
 
     def __post_init__(self) -> None:
         checked = {
@@ -102,6 +105,7 @@ class Plan:
             "balance": checks.number("balance", self.balance, at_least=0, at_most=1),
             "count_share": checks.number("count_share", self.count_share, at_least=1e-6, at_most=1),
             "error_share": checks.number("error_share", self.error_share, at_least=0, at_most=1),
+            "spent_mu": checks.number("spent_mu", self.spent_mu, at_least=0, at_most=1e6),
         }
         for name, value in checked.items():
             object.__setattr__(self, name, value)
@@ -147,6 +151,7 @@ class Plan:
         """Returns the arguments that make this plan, for JSON."""
         fields = dataclasses.asdict(self).items()
         unused = () if self.num_groups else ("num_groups", *_OF_BALANCING)
+        unused += () if self.spent_mu else ("spent_mu",)
         return {name: value for name, value in fields if name not in unused}
 
     @classmethod
@@ -165,6 +170,7 @@ class Plan:
         balance: float = BALANCE,
         count_share: float = COUNT_SHARE,
         error_share: float = ERROR_SHARE,
+        spent_mu: float = 0.0,
     ) -> Self:
         """Makes the plan with the least noise that meets a target epsilon.
 
@@ -181,10 +187,11 @@ class Plan:
           balance: from 0, where all units weigh alike, to 1, where all those groups do.
           count_share: what their counts cost, as a share of what the steps do.
           error_share: what their errors cost, as a share of what the gradients do.
+          spent_mu: the Gaussian-DP cost of statistics taken before training. The target covers it.
 
         Returns:
           A plan whose noise multiplier is that of `dpshift.calibrate_noise`, or with `num_groups`
-          a little more.
+          or `spent_mu` a little more.
 
         Examples:
           >>> import dpshift
@@ -205,8 +212,11 @@ class Plan:
             balance=balance,
             count_share=count_share,
             error_share=error_share,
+            spent_mu=spent_mu,
         )
-        sigma = accounting.least_noise(epsilon, delta, plan.sampling_rate, steps, plan.paid_share)
+        sigma = accounting.least_noise(
+            epsilon, delta, plan.sampling_rate, steps, plan.paid_share, plan.spent_mu
+        )
         return dataclasses.replace(plan, noise_multiplier=sigma)
 
     @property
@@ -239,7 +249,8 @@ class Plan:
     def mechanism(self) -> GaussianSteps:
         """The run as the accountant sees it. No unit of any group is less private than this."""
         sigma, rate = self.noise_multiplier, self.sampling_rate
-        return GaussianSteps.of(sigma, rate, self.steps, self.paid_share)
+        run = GaussianSteps.of(sigma, rate, self.steps, self.paid_share)
+        return run._replace(spent_mu=self.spent_mu)
 
     @property
     def count_stddev(self) -> float | None:

@@ -111,8 +111,9 @@ class Search:
         """Returns a search among `plans`, with the least noise at which it meets `epsilon`."""
         target, search = checks.number("epsilon", epsilon, above=0), cls(tuple(plans))
         delta, count = search.plans[0].delta, len(search.plans)
+        spent = math.hypot(*(plan.spent_mu for plan in search.plans))
         sigmas = [
-            _sigma(target, delta, p.sampling_rate, count * p.steps, p.paid_share)
+            _sigma(target, delta, p.sampling_rate, count * p.steps, p.paid_share, spent)
             for p in search.plans
         ]
 
