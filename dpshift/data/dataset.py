@@ -6,12 +6,13 @@ import hashlib
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
+import jax
 import numpy as np
 
 from dpshift.checks import DpshiftError
-from dpshift.data import lazy
-from dpshift.data.lazy import Inputs
+from dpshift.data import indexed, lazy
 from dpshift.data.persons import lasting_numbers
+from dpshift.privacy.clipping import count_rows
 
 NO_GROUP = -1
 
@@ -21,8 +22,9 @@ class Split:
     """A set of labelled rows, such as the training or the test rows.
 
     Args:
-      x: the inputs, shaped (rows, ...). Images are uint8 and NHWC. A `np.memmap` is read a few rows
-        at a time, so it need not fit in memory.
+      x: the inputs, shaped (rows, ...). Images are uint8 and NHWC. A `np.memmap`, or a source
+        with `__len__` and `__getitem__`, is read a few rows at a time, so it need not fit in
+        memory. For a model with several inputs, give a dict or tuple of these.
       y: class numbers from 0, or floats to regress on.
       groups: each row's subpopulation, as a number, or -1 for none. To group in several ways, such
         as by sex and by age, give a column for each, and use no number in two columns.
@@ -47,13 +49,15 @@ class Split:
     units: np.ndarray | None = None
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "x", lazy.as_rows(self.x))
-        if self.x.ndim < 2 or self.x.dtype.kind not in "fiub":
-            raise DpshiftError(
-                f"x must be numbers shaped (rows, ...), not {self.x.dtype} of shape "
-                f"{self.x.shape}; convert it, as with .to_numpy('float32'), or give load_dataset "
-                "the DataFrame"
-            )
+        object.__setattr__(self, "x", jax.tree.map(lazy.as_rows, indexed.as_tree("x", self.x)))
+        for x in jax.tree.leaves(self.x):
+            if x.ndim < 1 + lazy.is_single(self.x) or x.dtype.kind not in "fiub":
+                raise DpshiftError(
+                    f"x must be numbers shaped (rows, ...), not {x.dtype} of shape {x.shape}; "
+                    "convert it, as with .to_numpy('float32'), or give load_dataset the DataFrame"
+                )
+        count_rows(self.x, "x")
+        object.__setattr__(self, "y", indexed.as_tree("y", self.y))
         self._convert(
             "y", "iubf", 1, np.float32 if np.asarray(self.y).dtype.kind == "f" else np.int32
         )
@@ -66,10 +70,10 @@ class Split:
 
     def _convert(self, name: str, kinds: str, most_axes: int, dtype: type) -> None:
         numbers = np.asarray(getattr(self, name))
-        fits = numbers.shape[:1] == (len(self.x),) and numbers.ndim <= most_axes
+        fits = numbers.shape[:1] == (lazy.count(self.x),) and numbers.ndim <= most_axes
         if not fits or numbers.dtype.kind not in kinds:
             raise DpshiftError(
-                f"{name} must be {len(self.x)} integers, one for each row of x, not "
+                f"{name} must be {lazy.count(self.x)} integers, one for each row of x, not "
                 f"{numbers.dtype} of shape {numbers.shape}"
             )
         object.__setattr__(self, name, numbers.astype(dtype))
@@ -115,7 +119,7 @@ class Split:
             return self
         return self.take(np.sort(rng.choice(len(self), size, replace=False)))
 
-    def with_inputs(self, x: Inputs) -> Self:
+    def with_inputs(self, x: Any) -> Self:
         """Replaces the inputs, as a shift does.
 
         Args:
@@ -178,6 +182,10 @@ class ShiftedSet:
     rows: np.ndarray | None = None
     origin: str = ""
     examples: int = 0
+
+
+def _layout(x: Any) -> Any:
+    return jax.tree.structure(x), [(array.shape[1:], array.dtype) for array in jax.tree.leaves(x)]
 
 
 def natural_sets(splits: dict[str, Split]) -> tuple[ShiftedSet, ...]:
@@ -298,7 +306,7 @@ class Dataset:
                 f"{self}: {role} labels run from {y.min()} to {y.max()}, but "
                 f"{classes} classes need labels from 0 to {classes - 1}"
             )
-        if (split.x.shape[1:], split.x.dtype) != (self.train.x.shape[1:], self.train.x.dtype):
+        if _layout(split.x) != _layout(self.train.x):
             raise DpshiftError(f"{self}: {role} and train inputs differ in shape or type")
         named = len(self.group_names)
         if (
@@ -313,8 +321,9 @@ class Dataset:
         seen = None if split is self.train else self.train.units
         if seen is not None and split.units is not None and np.isin(split.units, seen).any():
             raise DpshiftError(f"{self}: a person has both train and {role} rows; split by person")
-        if isinstance(split.x, np.ndarray):
-            lazy.check_finite(f"{self}: {role}", split.x)
+        for x in jax.tree.leaves(split.x):
+            if isinstance(x, np.ndarray):
+                lazy.check_finite(f"{self}: {role}", x)
 
     def _splits(self) -> dict[str, Split]:
         splits = {"train": self.train, "test": self.test, "validation": self.validation}

@@ -1,13 +1,19 @@
-"""Inputs that are read or made a few rows at a time, so that they need not fit in memory."""
+"""Inputs that are read or made a few rows at a time, so that they need not fit in memory.
+
+A model's inputs may be a pytree of such arrays, such as token numbers with their mask. `count`,
+`take`, `read`, `blank`, `blocks` and `update_digest` take one array or a pytree of them.
+"""
 
 import dataclasses
 import functools
 import hashlib
 import math
 import mmap
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 
+import jax
 import numpy as np
 
 from dpshift.checks import DpshiftError
@@ -26,6 +32,8 @@ class LazyRows:
       numbers: which of the source's rows this array holds, in order.
       source_digest: a hash of the source's content, if one is known without reading it.
       is_kept: whether the first use reads every row and keeps it in memory.
+      is_indexed: whether the source is a user's, which gives a row by its index. It is never read
+        whole again, since its size is no guide to what that costs.
     """
 
     read: Callable[[np.ndarray], np.ndarray]
@@ -34,6 +42,7 @@ class LazyRows:
     dtype: np.dtype
     source_digest: str | None = None
     is_kept: bool = False
+    is_indexed: bool = False
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -70,9 +79,31 @@ class LazyRows:
 Inputs = np.ndarray | LazyRows
 
 
-def take(x: Inputs, rows: np.ndarray) -> Inputs:
-    """Selects rows of an array or of `LazyRows`, which stay lazy."""
-    return x.subset(rows) if isinstance(x, LazyRows) else x[rows]
+def is_single(x: Any) -> bool:
+    """Says whether `x` is one array, and no pytree of several."""
+    return jax.tree_util.treedef_is_leaf(jax.tree.structure(x))
+
+
+def count(x: Any) -> int:
+    """Returns the number of rows."""
+    return len(jax.tree.leaves(x)[0])
+
+
+def take(x: Any, rows: np.ndarray) -> Any:
+    """Selects rows. `LazyRows` stay lazy."""
+    return jax.tree.map(lambda a: a.subset(rows) if isinstance(a, LazyRows) else a[rows], x)
+
+
+def read(x: Any, rows: np.ndarray | slice) -> Any:
+    """Returns those rows as NumPy arrays."""
+    return jax.tree.map(lambda array: np.asarray(array[rows]), x)
+
+
+def blank(x: Any) -> Any:
+    """Returns a batch of one row of zeros, in the shapes and types in which JAX would hold `x`."""
+    return jax.tree.map(
+        lambda a: np.zeros((1, *a.shape[1:]), jax.dtypes.canonicalize_dtype(a.dtype)), x
+    )
 
 
 def transformed(x: Inputs, change: Callable[[np.ndarray, np.ndarray], np.ndarray]) -> Inputs:
@@ -91,11 +122,11 @@ def block_rows(row_shape: tuple[int, ...], dtype: Any) -> int:
     return max(_BLOCK_BYTES // max(math.prod(row_shape) * np.dtype(dtype).itemsize, 1), 1)
 
 
-def blocks(x: Any) -> Iterator[np.ndarray]:
+def blocks(x: Any) -> Iterator[Any]:
     """Yields consecutive rows of anything that can be sliced, a few megabytes at a time."""
-    size = block_rows(x.shape[1:], x.dtype)
-    for start in range(0, len(x), size):
-        yield x[start : start + size]
+    size = min(block_rows(array.shape[1:], array.dtype) for array in jax.tree.leaves(x))
+    for start in range(0, count(x), size):
+        yield jax.tree.map(operator.itemgetter(slice(start, start + size)), x)
 
 
 def padded(rows: np.ndarray, size: int) -> np.ndarray:
@@ -138,11 +169,12 @@ def check_finite(source: object, rows: np.ndarray) -> None:
         raise DpshiftError(f"{source} inputs hold NaN or inf; fill or drop them")
 
 
-def update_digest(digest: "hashlib._Hash", source: str, x: Inputs) -> None:
+def update_digest(digest: "hashlib._Hash", source: str, x: Any) -> None:
     """Adds `x` to a hash. Unless its source has a digest, this reads and checks every row."""
-    if isinstance(x, LazyRows) and x.source_digest:
-        digest.update(x.source_digest.encode() + x.numbers.astype("<i8").tobytes())
-        return
-    for block in blocks(x):
-        check_finite(source, block)
-        digest.update(np.ascontiguousarray(block).data)
+    for array in jax.tree.leaves(x):
+        if isinstance(array, LazyRows) and array.source_digest:
+            digest.update(array.source_digest.encode() + array.numbers.astype("<i8").tobytes())
+            continue
+        for block in blocks(array):
+            check_finite(source, block)
+            digest.update(np.ascontiguousarray(block).data)

@@ -18,6 +18,7 @@ from dpshift.privacy.clipping import summation
 from dpshift.privacy.guarantee import Guarantee, unit_name
 
 MOST_GROUPS = 1000
+_UNSET: Any = None
 _OF_BALANCING = {"balance": BALANCE, "count_share": COUNT_SHARE, "error_share": ERROR_SHARE}
 
 
@@ -37,6 +38,7 @@ class Plan:
       num_examples: the number of rows, or of persons if `unit` is set. It is taken to be public.
       batch_size: the expected size of a Poisson batch, and the divisor of every noisy sum.
       steps: the number of updates.
+      epochs: in place of `steps`: how often a unit is drawn, on average. Only the steps are kept.
       noise_multiplier: sigma, the noise's standard deviation over the clip norm.
       clip_norm: the bound on the L2 norm of one example's gradient. `inf`, with a noise multiplier
         of 0, is ordinary SGD.
@@ -73,7 +75,8 @@ class Plan:
 
     num_examples: int
     batch_size: float
-    steps: int
+    steps: int = _UNSET
+    epochs: dataclasses.InitVar[float | None] = None
     noise_multiplier: float
     clip_norm: float = 1.0
     delta: float = 1e-5
@@ -85,11 +88,17 @@ class Plan:
     error_share: float = ERROR_SHARE
     spent_mu: float = 0.0
 
-    def __post_init__(self) -> None:
+    def __post_init__(self, epochs: float | None) -> None:
+        if (self.steps is None) == (epochs is None):
+            raise DpshiftError("a plan needs its length as steps or as epochs; give one of the two")
+        count = checks.integer("num_examples", self.num_examples, at_least=1)
+        size, steps = checks.number("batch_size", self.batch_size, above=0), self.steps
+        if epochs is not None:
+            steps = steps_for(checks.number("epochs", epochs, above=0), count, size)
         checked = {
-            "num_examples": checks.integer("num_examples", self.num_examples, at_least=1),
-            "batch_size": checks.number("batch_size", self.batch_size, above=0),
-            "steps": checks.integer("steps", self.steps, at_least=1, at_most=2**31 - 1),
+            "num_examples": count,
+            "batch_size": size,
+            "steps": checks.integer("steps", steps, at_least=1, at_most=2**31 - 1),
             "noise_multiplier": checks.number(
                 "noise_multiplier", self.noise_multiplier, at_least=0, at_most=1e12
             ),
@@ -161,7 +170,8 @@ class Plan:
         *,
         num_examples: int,
         batch_size: float,
-        steps: int,
+        steps: int = _UNSET,
+        epochs: float | None = None,
         clip_norm: float = 1.0,
         delta: float = 1e-5,
         group_sizes: Sequence[float] = (),
@@ -179,6 +189,7 @@ class Plan:
           num_examples: the number of rows, or of persons if `unit` is set.
           batch_size: the expected size of a Poisson batch.
           steps: the number of updates.
+          epochs: in place of `steps`: how often a unit is drawn, on average.
           clip_norm: the bound on the L2 norm of one example's gradient.
           delta: the delta at which the target holds.
           group_sizes: the public size of each group, for batches that balance the groups.
@@ -203,6 +214,7 @@ class Plan:
             num_examples=num_examples,
             batch_size=batch_size,
             steps=steps,
+            epochs=epochs,
             noise_multiplier=1.0,
             clip_norm=clip_norm,
             delta=delta,
@@ -215,7 +227,7 @@ class Plan:
             spent_mu=spent_mu,
         )
         sigma = accounting.least_noise(
-            epsilon, delta, plan.sampling_rate, steps, plan.paid_share, plan.spent_mu
+            epsilon, delta, plan.sampling_rate, plan.steps, plan.paid_share, plan.spent_mu
         )
         return dataclasses.replace(plan, noise_multiplier=sigma)
 

@@ -12,12 +12,14 @@ import numpy as np
 
 from dpshift import checks, limits
 from dpshift.checks import DpshiftError
-from dpshift.data.lazy import Inputs
+from dpshift.data import lazy
 from dpshift.data.readers import arrays, images
 from dpshift.data.readers.delimited import Dialect
 from dpshift.data.readers.images import Layout
+from dpshift.privacy.clipping import leaf_paths
 from dpshift.release.rows import as_inputs
 from dpshift.release.tables.spec import TableSpec
+from dpshift.storage import archive
 
 
 class NewRows(NamedTuple):
@@ -42,21 +44,31 @@ class InputSpec:
       shape: the shape of one row.
       dtype: its type. Inputs of type uint8 are pixels.
       table: for a model of a table, how cells become such rows.
+      parts: where a row is a pytree of arrays, that pytree of their specs. `shape` is then empty.
     """
 
     shape: tuple[int, ...]
     dtype: np.dtype
     table: TableSpec | None = None
+    parts: Any = None
 
     @classmethod
-    def of(cls, x: Inputs) -> Self:
+    def of(cls, x: Any) -> Self:
         """Describes rows like those of `x`."""
+        if not lazy.is_single(x):
+            return cls((), np.dtype(np.float32), parts=jax.tree.map(cls.of, x))
         return cls(x.shape[1:], jax.dtypes.canonicalize_dtype(x.dtype))
 
     @classmethod
     def of_table(cls, table: TableSpec) -> Self:
         """Describes the features that `table` makes."""
         return cls((table.encoder.size,), np.dtype(np.float32), table)
+
+    @property
+    def batch(self) -> Any:
+        """The shapes and types of a batch of one row, to trace with."""
+        specs = self if self.parts is None else self.parts
+        return jax.tree.map(lambda spec: jax.ShapeDtypeStruct((1, *spec.shape), spec.dtype), specs)
 
     def read(
         self,
@@ -83,8 +95,12 @@ class InputSpec:
                 )
             files = images.list_images(path)
             return NewRows(images.read_pixels(files, self._image_layout()), files=files)
-        x = arrays.read_inputs(path, self.dtype)
-        return NewRows(x, [(name, array_cells(path, name, len(x))) for name in keep])
+        if self.parts is None:
+            x = arrays.read_inputs(path, self.dtype)
+        else:  # an array for each part, under its name
+            parts = map(arrays.open_npz(path).read, leaf_paths(self.parts))
+            x = jax.tree.unflatten(jax.tree.structure(self.parts), parts)
+        return NewRows(x, [(name, array_cells(path, name, lazy.count(x))) for name in keep])
 
     def rows(self, x: Any, accept: Collection[str] = ()) -> Any:
         """Returns the rows that `x` stands for: those of a file if it is a path, and else `x`."""
@@ -97,9 +113,18 @@ class InputSpec:
             raise DpshiftError("this model reads tables; give it the path of a CSV or TSV file")
         return x
 
-    def checked(self, x: Any) -> Inputs:
+    def checked(self, x: Any) -> Any:
         """Returns `x` as dense rows for a network, if they are finite and match this spec."""
         x = as_inputs(x)
+        if (given := leaf_paths(x)) != (wanted := leaf_paths(self.batch)):
+            names = [", ".join(paths) or "one array" for paths in (wanted, given)]
+            raise DpshiftError(
+                f"the model takes {names[0]}, not {names[1]}; lay the inputs out as in training"
+            )
+        if self.parts is not None:
+            leaves, structure = jax.tree.flatten(x)
+            specs = jax.tree.leaves(self.parts)
+            return jax.tree.unflatten(structure, map(InputSpec.checked, specs, leaves))
         # Grey images come with and without an axis for their one channel.
         if (*x.shape[1:], 1) == self.shape or x.shape[1:] == (*self.shape, 1):
             x = np.asarray(x).reshape(len(x), *self.shape)
@@ -118,7 +143,8 @@ class InputSpec:
     def as_record(self) -> dict[str, Any]:
         """Returns the spec as JSON values for a model file."""
         table = self.table and self.table.as_record()
-        return {"shape": self.shape, "dtype": self.dtype.name, "table": table}
+        parts = archive.outline(self.parts, InputSpec.as_record)
+        return {"shape": self.shape, "dtype": self.dtype.name, "table": table, "parts": parts}
 
     @classmethod
     def from_record(cls, record: dict[str, Any]) -> Self:
@@ -130,7 +156,8 @@ class InputSpec:
         table = record["table"] and TableSpec.from_record(record["table"])
         if table and shape != (table.encoder.size,):
             raise ValueError("its columns do not match its inputs")
-        return cls(shape, dtype, table)
+        parts = archive.from_outline(record.get("parts"), cls.from_record)  # from version 4
+        return cls(shape, dtype, table, parts)
 
     def _image_layout(self) -> Layout:
         if self.dtype != np.uint8 or len(self.shape) != 3 or self.shape[2] not in (1, 3):

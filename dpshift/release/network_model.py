@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from scipy import special
 
 from dpshift import checks, limits, models
 from dpshift.checks import DpshiftError
-from dpshift.data.lazy import Inputs
 from dpshift.privacy.balancing import GroupSetting
 from dpshift.privacy.guarantee import Guarantee
 from dpshift.release import model_files
@@ -28,7 +28,7 @@ from dpshift.training import network as networks
 from dpshift.training.network import Model, Network
 from dpshift.training.trained import batched_outputs
 
-FORMAT, FORMAT_VERSION = "dpshift released model", 3
+FORMAT, FORMAT_VERSION = "dpshift released model", 4
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -97,8 +97,28 @@ class ReleasedModel(PrivateModel):
 
     @property
     def variables(self) -> dict[str, Any]:
-        """The network's trained variables, by Flax collection, such as "params"."""
+        """The network's trained variables, by collection, such as "params"."""
         return self._weights()[1]
+
+    def load_into(self, model: Any) -> Any:
+        """Puts the released values into your own model, to use it without dpshift.
+
+        Args:
+          model: built as it was for training. An NNX or Keras model is changed in place.
+
+        Returns:
+          That model; a copy of an Equinox one; or a linen model or function, bound to the values.
+
+        Example:
+          >>> import numpy as np, dpshift
+          >>> x = np.random.default_rng(0).normal(size=(200, 4)).astype("float32")
+          >>> data = x, (x[:, 0] > 0).astype(int)
+          >>> network = dpshift.models.LogisticRegression(2)
+          >>> released = dpshift.release_model(network, data, epsilon=8, epochs=10)
+          >>> released.load_into(network)(x[:3]).shape
+          (3, 2)
+        """
+        return networks.with_values(model, self.variables)
 
     def outputs(self, x: Any, *, accept: Collection[str] = ()) -> np.ndarray:
         """Applies the network to each row on its own. This spends no privacy budget.
@@ -195,11 +215,11 @@ class _RowByRow:
 
     network: Network
 
-    def __call__(self, variables: Any, x: jax.Array, key: jax.Array | None) -> jax.Array:
+    def __call__(self, variables: Any, x: Any, key: jax.Array | None) -> jax.Array:
         return jax.vmap(lambda row: self.network.of_one(variables, row))(x)
 
 
-def separate_outputs(network: Network, variables: Any, x: Inputs) -> np.ndarray:
+def separate_outputs(network: Network, variables: Any, x: Any) -> np.ndarray:
     """Applies a network to each row on its own, as in training.
 
     A search needs this for its privacy: through a model that mixes the rows of a batch, one
@@ -219,29 +239,20 @@ def class_count(output: jax.ShapeDtypeStruct) -> int:
     return max(output.size, 2)
 
 
-def trace_shapes(model: Model, input_spec: InputSpec) -> tuple[Network, Any, jax.ShapeDtypeStruct]:
-    """Returns a model's network, and the shapes of its variables and of one row's output.
-
-    Nothing is computed, and no row is read.
-    """
-    found = []
-
-    def run(x: jax.Array) -> tuple[Any, jax.Array]:
-        network, variables = networks.split(jax.random.key(0), model, x)
-        found.append(network)
-        return variables, network.of_one(variables, networks.as_inputs(x[0]))
-
-    batch = jax.ShapeDtypeStruct((1, *input_spec.shape), input_spec.dtype)
-    variables, output = jax.eval_shape(run, batch)
-    return found[0], variables, output
-
-
 def describe_model(model: Model) -> dict[str, Any]:
     """Returns a model's name, and the arguments from which `rebuild_model` makes it without code.
 
     The arguments are None for a model that is not in `dpshift.models`, whose fields could hold
-    anything, and for one whose fields are not all positive integers.
+    anything, and for one whose fields are not all positive integers. A plain function has
+    no variables of its own, so the outline of those is added.
     """
+    if isinstance(model, networks.Function):
+        name = getattr(model.apply, "__name__", type(model.apply).__name__)
+        return {
+            "name": name,
+            "arguments": None,
+            "outline": archive.outline(model.variables, _type_of),
+        }
     kind: Any = type(model)
     if kind in models.ARCHITECTURES.values():
         fields = [f.name for f in dataclasses.fields(kind) if f.name not in ("parent", "name")]
@@ -281,17 +292,29 @@ def load(path: Path, model: Model | None) -> ReleasedModel:
         released = _without_weights(stored.header)
         _check_arrays(stored.arrays)
         shipped = rebuild_model(released.architecture, len(stored.arrays))
+        if model is not None and not networks.is_model(model):
+            like = archive.from_outline(released.architecture.get("outline"), _zeros)
+            model = model if like is None else (model, like)
     if model is not None:  # what the user's own model raises is no fault of the file
-        network, template, output = trace_shapes(model, released.input_spec)
+        network, template, output = networks.trace(model, released.input_spec.batch)
     elif shipped is not None:
         with model_files.reporting_damage(path, FORMAT):
-            network, template, output = trace_shapes(shipped, released.input_spec)
+            network, template, output = networks.trace(shipped, released.input_spec.batch)
     else:
         return released
     variables = stored.like(template)
     if released.classes and class_count(output) != len(released.classes):
         raise model_files.damaged(path, FORMAT, "its classes do not match the model's outputs")
     return dataclasses.replace(released, weights=(network, variables))
+
+
+def _type_of(array: Any) -> tuple[tuple[int, ...], str]:
+    return np.shape(array), jnp.result_type(array).name
+
+
+def _zeros(stored: list[Any]) -> np.ndarray:
+    shape, dtype = stored
+    return np.broadcast_to(np.zeros((), jnp.dtype(dtype)), shape)  # which takes no memory
 
 
 def _check_size(path: Path) -> None:
@@ -322,7 +345,7 @@ def _without_weights(header: dict[str, Any]) -> ReleasedModel:
         checks.number("threshold", threshold, above=0, below=1)
         if len(classes or ()) != 2:
             raise ValueError("its threshold needs two classes")
-    architecture = {name: header["model"][name] for name in ("name", "arguments")}
+    architecture = header["model"] | {name: header["model"][name] for name in ("name", "arguments")}
     parts = header.get("parts") or {}
     account = Account.from_record(header | parts.get("training", {}))
     input_spec = InputSpec.from_record(header["inputs"])

@@ -6,14 +6,14 @@ import hashlib
 from collections.abc import Sequence
 from typing import Any, Self
 
+import jax
 import numpy as np
-from scipy import sparse
 
 from dpshift.checks import DpshiftError
-from dpshift.data import lazy
-from dpshift.data.lazy import Inputs, LazyRows
+from dpshift.data import indexed, lazy
 from dpshift.data.persons import person_numbers
 from dpshift.margin.classes import class_numbers
+from dpshift.privacy.clipping import count_rows
 from dpshift.privacy.units import Units
 from dpshift.release.groups import Groups
 
@@ -24,86 +24,64 @@ Label = str | int | float
 class PrivateRows:
     """Inputs, labels, and the unit that each row belongs to. Classes are stored as indices.
 
-    `groups` are those that training balances, if it does.
+    Inputs and labels may be pytrees. `groups` are those that training balances, if it does.
     """
 
-    x: Inputs
-    y: np.ndarray
+    x: Any
+    y: Any
     units: Units
     groups: Groups | None = None
 
     @classmethod
     def checked(cls, data: Any, ids: Any, classes: Sequence[Label] | None) -> Self:
         """Checks `data`, `units` (here `ids`) and the declared classes of `release_model`."""
-        if not isinstance(data, tuple | list) or len(data) != 2:
-            raise DpshiftError("data must be a pair (inputs, labels)")
-        x, y = as_inputs(data[0]), np.asarray(data[1])
+        x, y = jax.tree.map(lazy.as_rows, indexed.as_pair("data", data))
+        x, count = as_inputs(x), lazy.count(y)
         owners = None if ids is None else person_numbers(ids, "units")
-        if not len(x) or y.shape[:1] != x.shape[:1]:
-            raise DpshiftError(
-                f"inputs have shape {x.shape} and labels {y.shape}; give one or more rows, each "
-                "with a label"
-            )
-        if owners is not None and len(owners) != len(x):
-            raise DpshiftError(f"units has {len(owners)} ids; give one for each of {len(x)} rows")
-        if classes is not None:
-            if y.ndim != 1:
-                raise DpshiftError(
-                    f"labels have shape {y.shape}; with classes, give one for each row"
-                )
-            y = class_numbers(y, classes)
-        if y.dtype.kind not in "fiub" or not np.isfinite(y).all():
-            raise DpshiftError(
-                "labels hold text, NaN or inf; declare named labels in classes, and drop rows "
-                "that have none"
-            )
-        units = Units(len(y)) if owners is None else Units.of_persons(owners)
-        return cls(x, y.astype(np.int32) if y.dtype == bool else y, units)
+        if not count:
+            raise DpshiftError("data has no rows; give one or more rows, each with a label")
+        if owners is not None and len(owners) != count:
+            raise DpshiftError(f"units has {len(owners)} ids; give one for each of {count} rows")
+        if lazy.is_single(y) and y.ndim == 1:
+            y = _checked_labels(np.asarray(y), classes)
+        elif classes is not None:
+            shapes = jax.tree.map(np.shape, y)
+            raise DpshiftError(f"labels have shape {shapes}; with classes, give one for each row")
+        indexed.check_rows("the labels of data", y)
+        return cls(x, y, Units(count) if owners is None else Units.of_persons(owners))
 
     def of_units(self, chosen: np.ndarray) -> "PrivateRows":
         """Returns all rows of the units that the mask `chosen` marks."""
         rows, index = np.flatnonzero(self.units.per_row(chosen)), self.units.index
         units = Units(len(rows)) if index is None else Units.of_persons(index[rows])
         groups = self.groups and self.groups._replace(numbers=self.groups.numbers[rows])
-        return PrivateRows(lazy.take(self.x, rows), self.y[rows], units, groups)
+        return PrivateRows(lazy.take(self.x, rows), lazy.take(self.y, rows), units, groups)
 
     @functools.cached_property
     def digest(self) -> str:
         """A hash of the rows. It tells neighbours apart, so only a checkpoint may hold it."""
-        digest = hashlib.sha256(repr((self.x.shape, self.y.shape)).encode())
-        for part in (self.x, self.y, self.units.index, self.groups and self.groups.numbers):
-            if part is not None:
-                lazy.update_digest(digest, "the", part)
+        digest = hashlib.sha256(repr(jax.tree.map(np.shape, (self.x, self.y))).encode())
+        parts = (self.x, self.y, self.units.index, self.groups and self.groups.numbers)
+        lazy.update_digest(digest, "the", parts)
         return digest.hexdigest()
 
 
-def as_inputs(x: Any) -> Inputs:
-    """Checks that `x` is rows of finite numbers. A sparse matrix is made dense as rows are read."""
-    try:
-        rows = _densified(sparse.csr_matrix(x)) if sparse.issparse(x) else lazy.as_rows(x)
-    except (TypeError, ValueError) as error:
-        raise DpshiftError("inputs must be numbers, in rows of one shape") from error
-    if rows.ndim == 0 or rows.dtype.kind not in "fiubV":  # bfloat16 is of kind V
+def _checked_labels(y: np.ndarray, classes: Sequence[Label] | None) -> np.ndarray:
+    y = y if classes is None else class_numbers(y, classes)
+    if y.dtype.kind not in "fiub" or not np.isfinite(y).all():
         raise DpshiftError(
-            f"inputs are {rows.dtype} of shape {rows.shape}; give numbers shaped (rows, ...)"
+            "labels hold text, NaN or inf; declare named labels in classes, and drop rows that "
+            "have none"
         )
-    if not getattr(rows, "source_digest", None):
-        for block in lazy.blocks(rows):
-            lazy.check_finite("the", block)
+    return y.astype(np.int32) if y.dtype == bool else y
+
+
+def as_inputs(x: Any) -> Any:
+    """Checks that `x` is rows of finite numbers. A sparse matrix is made dense as rows are read."""
+    rows = jax.tree.map(lazy.as_rows, indexed.as_tree("inputs", x))
+    count_rows(rows, "the inputs")
+    indexed.check_rows("the inputs", rows)
     return rows
-
-
-def _densified(matrix: sparse.csr_matrix) -> LazyRows:
-    matrix, digest = matrix.astype(np.float32, copy=False), hashlib.sha256()
-    for part in (matrix.indptr, matrix.indices, matrix.data):
-        digest.update(np.ascontiguousarray(part).data)
-    return LazyRows(
-        lambda rows: matrix[rows].toarray(),
-        np.arange(matrix.shape[0]),
-        matrix.shape[1:],
-        matrix.dtype,
-        digest.hexdigest() if np.isfinite(matrix.data).all() else None,
-    )
 
 
 def declared_classes(classes: Any) -> tuple[Label, ...]:

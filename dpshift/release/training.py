@@ -5,7 +5,7 @@ import functools
 import math
 import os
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -28,12 +28,11 @@ from dpshift.release.network_model import (
     class_count,
     describe_model,
     separate_outputs,
-    trace_shapes,
 )
 from dpshift.release.rows import Label, PrivateRows, declared_classes
 from dpshift.release.tuning import CandidateGrid, Optimizer, momentum_sgd, score_name
 from dpshift.training import loop
-from dpshift.training.network import Model
+from dpshift.training.network import Model, trace, with_variables
 from dpshift.training.objective import Augment, Loss, check_labels, cross_entropy
 from dpshift.training.problem import Problem, StackedRun
 from dpshift.training.trained import Keys, Trained
@@ -45,7 +44,7 @@ _MOST_DROPPED = 0.5  # the share of examples without a finite gradient, above wh
 
 def release_model(
     model: Model,
-    data: tuple[Any, Any],
+    data: Any,
     *,
     epsilon: float,
     delta: float = 1e-5,
@@ -66,13 +65,13 @@ def release_model(
     augment: Augment | None = None,
     multiplicity: int = 1,
     averaging: float = 0.99,
-    variables: Mapping[str, Any] | None = None,
+    variables: Any = None,
     frozen: Callable[[str], bool] | None = None,
     precision: str = "float32",
     checkpoint: str | os.PathLike[str] | None = None,
     on_progress: Callable[[float], None] | None = None,
 ) -> ReleasedModel:
-    """Trains a Flax model by DP-SGD to a target epsilon, as a model to hand to others.
+    """Trains a model by DP-SGD to a target epsilon, as a model to hand to others.
 
     Several values of `batch_size`, `learning_rate` or `clip_norm` start a private search among all
     their combinations. It trains on 85% of the units, and picks the winner by a noisy score on the
@@ -86,8 +85,8 @@ def release_model(
     stored nowhere.
 
     Args:
-      model: a linen or NNX model that maps a batch of inputs to outputs. It is not changed.
-      data: `(inputs, labels)`, as in `train`. The inputs may also be a sparse matrix.
+      model: as in `train`: linen, NNX, Equinox, Keras, or a function with its parameters.
+      data: as in `train`: `(inputs, labels)`, as arrays, pytrees or sources, or one source of both.
       epsilon: the whole privacy budget.
       delta: should be well below 1 / the number of units.
       classes: the label of each output. Without them, labels are the outputs' indices.
@@ -155,9 +154,10 @@ def release_model(
         raise DpshiftError("unit only names a person; pass each row's id as units")
     grid = CandidateGrid.checked(learning_rate, clip_norm, batch_size, optimizer)
     classes = None if classes is None else declared_classes(classes)
+    model, variables = with_variables(model, variables)
     rows = PrivateRows.checked(data, units, classes)
     input_spec = InputSpec.of(rows.x)
-    _, _, output = trace_shapes(model, input_spec)
+    _, _, output = trace(model, input_spec.batch)
     classes = _classes(classes, output, loss, rows.y)
     grouping = checked_groups(groups, group_names, balance_by, rows.y, classes)
     rows, names = dataclasses.replace(rows, groups=grouping), grouping.names if grouping else ()
@@ -235,7 +235,7 @@ def _check_winner(trained: Trained) -> None:
 
 
 def _classes(
-    given: tuple[Label, ...] | None, output: jax.ShapeDtypeStruct, loss: Loss, y: np.ndarray
+    given: tuple[Label, ...] | None, output: jax.ShapeDtypeStruct, loss: Loss, y: Any
 ) -> tuple[Label, ...] | None:
     """Returns the declared classes or the outputs' indices. They never come from the labels."""
     if not hasattr(output, "shape") and (given or loss is cross_entropy):

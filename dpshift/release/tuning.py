@@ -10,18 +10,19 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 
 from dpshift import checks
 from dpshift.checks import DpshiftError
+from dpshift.data import lazy
 from dpshift.privacy import keys, scores
 from dpshift.privacy.plan import Plan, steps_for
 from dpshift.privacy.search import Search
 from dpshift.release.account import MOST_CANDIDATES, Candidate
 from dpshift.release.network_model import as_logits
 from dpshift.release.rows import PrivateRows
+from dpshift.training import batches
 
 _MOMENTUM = 0.9
 _BATCHES_AN_EPOCH, _SMALLEST_BATCH, _LARGEST_BATCH = 25, 256, 4096
@@ -138,7 +139,7 @@ def checked_score(
       rows: of which only the labels' shape and type are used, and whether there are groups.
     """
     if callable(score):
-        merit = jax.eval_shape(score, output, np.zeros_like(rows.y[0]))
+        merit = jax.eval_shape(score, output, batches.example(rows.y))
         if getattr(merit, "shape", None) != ():
             raise DpshiftError("score must return one number from 0 to 1, for one example")
         return score
@@ -168,7 +169,9 @@ def noisy_score(score: Score, outputs: np.ndarray, rows: PrivateRows, mu: float)
     key = keys.secret_key()
     if callable(score):
         # Under `vmap` a row's merit cannot depend on any other row.
-        merits = np.asarray(jax.vmap(score)(jax.device_put(outputs), jnp.asarray(rows.y)))
+        merits = np.asarray(
+            jax.vmap(score)(*jax.device_put((outputs, lazy.read(rows.y, slice(None)))))
+        )
     elif score == "auc":
         with np.errstate(invalid="ignore"):
             log_odds = np.diff(as_logits(outputs))[:, 0]

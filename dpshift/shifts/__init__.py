@@ -20,13 +20,14 @@ def check_severity(severity: Any) -> int:
 
 def is_images(x: Any) -> bool:
     """Returns whether `x` is a uint8 NHWC batch."""
-    return x.ndim == 4 and x.dtype == np.uint8
+    return getattr(x, "ndim", 0) == 4 and x.dtype == np.uint8
 
 
 def check_images(images: Any) -> None:
     """Raises an error unless `images` is a uint8 NHWC batch."""
     if not is_images(images):
+        is_one = hasattr(images, "shape")
         raise DpshiftError(
             "this shift needs uint8 images shaped (n, height, width, channels), not "
-            f"{images.dtype} of shape {images.shape}"
+            + (f"{images.dtype} of shape {images.shape}" if is_one else "several inputs")
         )

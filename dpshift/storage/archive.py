@@ -1,10 +1,13 @@
 """A pytree in one versioned file: a zip of `header.json` and a `.npy` for each leaf. No pickle."""
 
+import collections
 import dataclasses
 import io
 import json
+import re
 import zipfile
 import zlib
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +37,8 @@ class Archive:
         """The stored leaves in the structure of `template`, which may hold only shapes."""
         leaves, structure = jax.tree.flatten(template)
         names = _names(template)
+        if set(names) != set(self.arrays) and _uncounted(names) == _uncounted(list(self.arrays)):
+            names = list(self.arrays)
         if extra := sorted(set(self.arrays) - set(names)):
             raise self._mismatch(f"it also has {extra[0]}")
         return jax.tree.unflatten(structure, list(map(self._leaf, names, leaves)))
@@ -58,6 +63,37 @@ class Archive:
 def _names(tree: Any) -> list[str]:
     names = leaf_paths(tree)
     return names if len(set(names)) == len(names) else [f"{n}#{i}" for i, n in enumerate(names)]
+
+
+def _uncounted(names: list[str]) -> list[str]:
+    """Keras numbers its layers across a process, so a model that is built again gets new names."""
+    return [re.sub(r"_\d+(?=/)", "", name) for name in names]
+
+
+def outline(tree: Any, of_leaf: Callable[[Any], Any]) -> Any:
+    """A pytree's structure as JSON values, with `of_leaf` of each leaf."""
+    if jax.tree_util.all_leaves([tree]):
+        return {"leaf": of_leaf(tree)}
+    children = jax.tree.leaves_with_path(tree, is_leaf=lambda node: node is not tree)
+    if isinstance(tree, Mapping):
+        keys = [getattr(path[0], "key", str(path[0])) for path, _ in children]
+    else:
+        keys = [getattr(path[0], "name", None) for path, _ in children]
+    kind = "dict" if isinstance(tree, Mapping) else "list" if isinstance(tree, list) else "tuple"
+    items = [outline(child, of_leaf) for _, child in children]
+    return None if tree is None else {"kind": kind, "keys": keys, "items": items}
+
+
+def from_outline(record: Any, leaf: Callable[[Any], Any]) -> Any:
+    """Undoes `outline`. A file holds no code, so a class of the user's becomes a named tuple."""
+    if record is None or "leaf" in record:
+        return record and leaf(record["leaf"])
+    keys, items = record["keys"], [from_outline(item, leaf) for item in record["items"]]
+    if record["kind"] == "dict":
+        return dict(zip(keys, items, strict=True))
+    if keys and all(keys):
+        return collections.namedtuple("Fields", keys)(*items)
+    return items if record["kind"] == "list" else tuple(items)
 
 
 def save(

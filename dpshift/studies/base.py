@@ -67,8 +67,8 @@ def unshifted(dataset: Dataset) -> ShiftedSet:
 
 
 # The parts that one method can have for itself, and those that a whole study can be given.
-METHOD_PARTS = ("model", "loss", "optimizer", "augment")
-PARTS = (*METHOD_PARTS, "shift")
+METHOD_PARTS = ("model", "loss", "optimizer", "augment", "frozen")
+PARTS = (*METHOD_PARTS, "shift", "variables")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,6 +85,8 @@ class CustomParts:
     loss: Loss | None = None
     optimizer: Callable[[float], optax.GradientTransformation] | None = None
     augment: Augment | None = None
+    variables: Any = None
+    frozen: Callable[[str], bool] | None = None
     by_method: Mapping[str, Mapping[str, Any]] = dataclasses.field(default_factory=dict)
     metrics: Mapping[str, OwnMetric] = dataclasses.field(default_factory=dict)
 
@@ -94,7 +96,7 @@ class CustomParts:
         for section, own in (*self.by_method.items(), ("metrics", self.metrics)):
             parts |= {f"{section}.{name}": part for name, part in own.items()}
         return {
-            name: getattr(part, "__name__", type(part).__name__)
+            name: _name_of(part[0] if isinstance(part, tuple) else part)
             for name, part in parts.items()
             if part is not None
         }
@@ -102,6 +104,10 @@ class CustomParts:
     def for_method(self, method: str) -> "CustomParts":
         """The parts with which one method trains."""
         return dataclasses.replace(self, **self.by_method.get(method, {}))
+
+
+def _name_of(part: Any) -> str:
+    return getattr(part, "__name__", type(part).__name__)
 
 
 class RunKey(NamedTuple):

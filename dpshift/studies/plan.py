@@ -19,6 +19,7 @@ from dpshift.studies.registry import STUDIES
 from dpshift.studies.results import is_complete
 from dpshift.studies.shift import fingerprints
 from dpshift.studies.shift.plan import plan_shift_study
+from dpshift.training.network import is_model
 
 
 class PreparedStudy(NamedTuple):
@@ -103,14 +104,14 @@ def _split(
     dataset = dataset or objects.get("dataset")
     if dataset is not None and not isinstance(dataset, Dataset):
         raise DpshiftError("dataset must be a dpshift.Dataset; a name or a path goes in data.name")
-    parts = {name: getattr(custom, name) or objects.get(name) for name in PARTS}
+    parts = objects | {name: part for name in PARTS if (part := getattr(custom, name)) is not None}
     # A model given as text is a setting.
     taken = {name for name in ("dataset", *PARTS) if not isinstance(given.get(name), str)}
     by_method: dict[str, dict[str, Any]] = {}
     for name, value in given.items():
         method, _, part = name.partition(".")
         if part in METHOD_PARTS and method != "features":
-            if not callable(value):
+            if not (callable(value) or (part == "model" and is_model(value))):
                 raise DpshiftError(
                     f"{name} must be a function or a model from Python, not {value!r}"
                 )
@@ -127,7 +128,11 @@ def _split(
     for name in {"metrics", "verdict_metric"} & settings.keys():
         is_list = isinstance(settings[name], list | tuple)
         settings[name] = list(map(named, settings[name])) if is_list else named(settings[name])
-    return settings, dataset, CustomParts(**parts, by_method=by_method, metrics=own)
+    return (
+        settings,
+        dataset,
+        CustomParts(**{name: parts.get(name) for name in PARTS}, by_method=by_method, metrics=own),
+    )
 
 
 def _plan(

@@ -40,6 +40,8 @@ def run_study(
     loss: Loss | None = None,
     optimizer: Callable[[float], optax.GradientTransformation] | None = None,
     augment: Augment | None = None,
+    variables: Any = None,
+    frozen: Callable[[str], bool] | None = None,
     on_progress: OnProgress | None = None,
     split: str | None = None,
     stack_size: int | None = None,
@@ -55,17 +57,20 @@ def run_study(
 
     Args:
       config: from `default_config`, or a dictionary with `study` and the settings that differ from
-        the defaults. It may also hold the arguments from `dataset` to `augment`, by name. One
-        method gets its own under a name such as "sl.optimizer", and a section with "like" is a new
-        method. `metrics` may hold functions of `(outputs, labels)`.
+        the defaults. It may also hold the arguments from `dataset` to `augment`, and `frozen`, by
+        name. One method gets its own under a name such as "sl.optimizer", and a section with
+        "like" is a new method. `metrics` may hold functions of `(outputs, labels)`.
       out: the folder for `results.csv` and `config.json`, which are saved as runs finish. If it
         holds the same study, that goes on where it stopped; more seeds or methods extend it.
       dataset: your own `Dataset`, in place of `config.data.name`.
-      model: your own Flax model, or a function from the number of classes to one.
+      model: your own model, as `train` takes it, or a function from the number of classes to one.
+        Of several outputs, "logits" or the first is scored.
       shift: your own function from a dataset and the config to a list of `Scenario`.
       loss: `loss(output, label)` of one example, in place of cross-entropy or squared error.
       optimizer: a function from a learning rate to an optax optimiser, in place of SGD.
       augment: `augment(key, x)`, applied to one training input.
+      variables: where every run starts, such as pretrained weights.
+      frozen: whether a parameter stays fixed, from its path, such as "Dense_0/kernel".
       on_progress: called with the current run's label and the share of its round that is done.
       split: what all processes and their devices divide: the "runs", or each "batch". By default
         this process works alone, and its devices divide the runs.
@@ -89,7 +94,7 @@ def run_study(
       (6, True)
     """
     custom, parallelism = (
-        CustomParts(model, shift, loss, optimizer, augment),
+        CustomParts(model, shift, loss, optimizer, augment, variables, frozen),
         Parallelism(split, stack_size),
     )
     return execute(prepare(config, out, dataset, custom), on_progress, parallelism)

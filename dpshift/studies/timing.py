@@ -136,10 +136,12 @@ def _row_seconds(run: ShiftRun) -> tuple[float, float]:
     trained = Trained(problem.network, problem.start(run.stacked)[1], run.plan, ())
     tests = run.scenario.tests
     sample = _without_features(tests[len(tests) // 2].load()).x
-    size = min(len(sample), _SCORED_ROWS, 4 * lazy.block_rows(sample.shape[1:], sample.dtype))
-    trained.outputs(rows := sample[:size])
+    fitting = min(lazy.block_rows(x.shape[1:], x.dtype) for x in jax.tree.leaves(sample))
+    size = min(lazy.count(sample), _SCORED_ROWS, 4 * fitting)
+    trained.outputs(rows := lazy.read(sample, slice(size)))
     start = monotonic()
     trained.outputs(rows)
     passed = monotonic()
-    _without_features(tests[len(tests) // 2 - 1].load()).x[:size]  # the other is kept by now
+    # The other set is kept by now.
+    lazy.read(_without_features(tests[len(tests) // 2 - 1].load()).x, slice(size))
     return (passed - start) / size, (monotonic() - passed) / size

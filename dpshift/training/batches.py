@@ -32,10 +32,12 @@ def placed(x: Any) -> jax.Array | LazyRows:
 
 
 def placed_for_a_run(x: Any) -> jax.Array | LazyRows:
-    """As `placed`, but an accelerator also gets the streamed rows that it has room for."""
+    """As `placed`, but single values never stream, nor a file that an accelerator has room for."""
     x = placed(x if isinstance(x, jax.Array) else lazy.as_rows(x))
+    if not isinstance(x, LazyRows) or x.is_indexed:
+        return x
     fits = math.prod(x.shape) * x.dtype.itemsize <= _RESIDENT_BYTES
-    return jnp.asarray(x[:]) if fits and not hardware.is_cpu() else x
+    return jnp.asarray(x[:]) if x.ndim == 1 or (fits and not hardware.is_cpu()) else x
 
 
 def split(data: Any) -> tuple[Any, Any]:

@@ -13,7 +13,7 @@ from sklearn.linear_model import LogisticRegression
 
 from dpshift import checks
 from dpshift.checks import DpshiftError
-from dpshift.data import lazy
+from dpshift.data import indexed, lazy
 from dpshift.privacy.clipping import leaf_paths
 from dpshift.training.network import Network
 from dpshift.training.objective import check_labels
@@ -149,10 +149,10 @@ def retrain_last_layer(
     >>> bool((logits_of(x).argmax(axis=1) == y).mean() > 0.9)
     True
     """
-    x, y, groups = lazy.as_rows(data[0]), np.asarray(data[1]), np.asarray(groups)
-    if not len(x) == len(y) == groups.size > 0:
+    x, y, groups = indexed.as_tree("inputs", data[0]), np.asarray(data[1]), np.asarray(groups)
+    if not lazy.count(x) == len(y) == groups.size > 0:
         raise DpshiftError("inputs, labels and groups must each have one entry for every row")
-    classes = trained.outputs(x[:1]).shape[-1]
+    classes = trained.outputs(lazy.blank(x)).shape[-1]
     check_labels(y, classes)
     body = _Body(trained.network, find_kernel(trained.variables["params"], classes, kernel))
     features = batched_outputs(Network(body), trained.variables, x)
@@ -194,7 +194,7 @@ class _Body:
             changed = list(leaves)
             changed[self.kernel] = leaves[self.kernel].at[:, 0].set(column)
             params = jax.tree.unflatten(structure, changed)
-            logits = self.network.apply(variables | {"params": params}, row[None])[0]
+            logits = self.network.of_one(variables | {"params": params}, row)
             return logits[0] - logits[1]
 
         features = jax.vmap(jax.grad(log_odds), (None, 0))(leaves[self.kernel][:, 0], x)

@@ -87,11 +87,17 @@ def gathered(mesh: Mesh | None, tree: Any) -> Any:
     return jax.tree.map(functools.partial(_as_numbers, lambda x: x.addressable_data(0)), tree)
 
 
-def read_locally(mesh: Mesh, rows: jax.Array, read: Callable[[np.ndarray], Any]) -> jax.Array:
+def read_locally(mesh: Mesh, rows: jax.Array, read: Callable[[np.ndarray], Any]) -> Any:
     """`read(rows)`, where each process reads only the rows that are on its own devices."""
-    parts = [jax.device_put(read(np.asarray(s.data)), s.device) for s in rows.addressable_shards]
-    shape = (len(rows), *parts[0].shape[1:])
-    return jax.make_array_from_single_device_arrays(shape, NamedSharding(mesh, SPLIT), parts)
+
+    def joined(*parts: jax.Array) -> jax.Array:
+        shape, sharding = (len(rows), *parts[0].shape[1:]), NamedSharding(mesh, SPLIT)
+        return jax.make_array_from_single_device_arrays(shape, sharding, list(parts))
+
+    shards = rows.addressable_shards
+    return jax.tree.map(
+        joined, *(jax.device_put(read(np.asarray(s.data)), s.device) for s in shards)
+    )
 
 
 def agreed(mesh: Mesh | None, tree: Any) -> Any:

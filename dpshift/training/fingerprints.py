@@ -120,13 +120,14 @@ def _loss(problem: Problem) -> ExampleLoss:
     return dataclasses.replace(problem.loss, precision="float32")
 
 
-def _rows(problem: Problem) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+def _rows(problem: Problem) -> Iterator[Any]:
     """One training row of each label, for as many labels as are probed."""
-    x, y = problem.data[0], np.asarray(problem.data[1])
+    y = jax.tree.leaves(problem.data[1])[0]
+    y = y[:_PROBED_ROWS] if isinstance(y, lazy.LazyRows) and y.is_indexed else np.asarray(y)
     firsts = np.unique(y.reshape(len(y), -1)[:, 0], return_index=True)[1]
     places = np.unique(np.linspace(0, len(firsts) - 1, _PROBED_ROWS).astype(int))
     for row in firsts[places]:
-        yield np.asarray(x[np.array([row])])[0], y[row]
+        yield jax.tree.map(lambda x: x[0], lazy.read(problem.data, np.array([row])))
 
 
 def _weighed(leaf: jax.Array) -> float:
@@ -147,7 +148,9 @@ def _pattern(like: Any) -> np.ndarray:
 def _digest(tree: Any) -> str:
     digest = hashlib.sha256()
     for leaf in jax.tree.leaves(tree):
-        if not is_key(leaf):
+        if isinstance(leaf, lazy.LazyRows) and leaf.is_indexed:
+            lazy.update_digest(digest, "the", leaf)
+        elif not is_key(leaf):
             for block in lazy.blocks(leaf) if isinstance(leaf, lazy.LazyRows) else [leaf]:
                 digest.update(np.asarray(block).tobytes())
     return digest.hexdigest()[:16]

@@ -19,6 +19,7 @@ from jax.sharding import Mesh
 
 from dpshift import hardware
 from dpshift.checks import DpshiftError
+from dpshift.data import lazy
 from dpshift.privacy.clipping import count_rows, summation
 from dpshift.privacy.keys import is_key
 from dpshift.privacy.plan import Plan
@@ -31,6 +32,7 @@ from dpshift.training.optimizers import OptimizerOf
 from dpshift.training.state import Hyperparameters, StepInfo, TrainState
 
 _MAX_THREADS = 8
+_Read = Callable[[], Any]
 _join = jax.jit(dp_sgd.join, static_argnums=2, donate_argnums=0)
 
 
@@ -131,7 +133,8 @@ def take_step(
     if kernel.has_python_loop or is_traced:
         drawn, chunks, _ = kernel.draw(key, state.step, data.membership, hyper)
         if not isinstance(chunks, jax.core.Tracer):
-            sums = _sum_from_python(kernel, state.params, data.rows, drawn, int(chunks), hyper)
+            reads = _reads(kernel, data.rows, drawn, int(chunks))
+            sums = _sum_from_python(kernel, state.params, data.rows, drawn, reads, hyper)
             return kernel.update(state, sums, drawn, hyper)
         if batches.is_streamed(data.rows):
             raise DpshiftError("streamed data cannot be read under jit; call the step as it is")
@@ -154,14 +157,23 @@ def take_steps(
         for taken in range(1, count + 1):
             on_step(taken)
         return state
-    ahead = kernel.draw(key, state.step, data.membership, hyper)
-    for taken in range(1, count + 1):
-        drawn, chunks, following = ahead
-        if taken < count:  # drawn a step early, so that its rows are read while the device works
-            ahead = kernel.draw(key, following, data.membership, hyper)
-        sums = _sum_from_python(kernel, state.params, data.rows, drawn, int(chunks), hyper)
-        state, _ = kernel.update(state, sums, drawn, hyper)
-        on_step(taken)
+    with ThreadPoolExecutor(1) as reader:
+
+        def prepared(number: jax.Array) -> tuple[StepDraw, list[_Read], jax.Array]:
+            """Draws a step early, so that its first rows are read while the device works."""
+            drawn, chunks, following = kernel.draw(key, number, data.membership, hyper)
+            reads = _reads(kernel, data.rows, drawn, int(chunks))
+            if reads and batches.is_streamed(data.rows):
+                reads[0] = reader.submit(devices.with_jax_settings(reads[0])).result
+            return drawn, reads, following
+
+        ahead = prepared(state.step)
+        for taken in range(1, count + 1):
+            drawn, reads, following = ahead
+            ahead = prepared(following) if taken < count else ahead
+            sums = _sum_from_python(kernel, state.params, data.rows, drawn, reads, hyper)
+            state, _ = kernel.update(state, sums, drawn, hyper)
+            on_step(taken)
     return state
 
 
@@ -243,22 +255,34 @@ def _fingerprint(config: StepConfig, params: Any, example: Any, settings: Any) -
     return digest.hexdigest()
 
 
+def _reads(kernel: Kernel, rows: Any, drawn: StepDraw, chunks: int) -> list[_Read]:
+    """For each chunk of a batch, a function that reads its rows of the arrays that stream."""
+    mesh, streams = kernel.config.mesh, batches.split(rows)[1]
+    if not jax.tree.leaves(streams):
+        return [lambda: streams] * chunks
+
+    def read(numbers: jax.Array) -> Any:
+        if mesh:
+            return devices.read_locally(mesh, numbers, functools.partial(lazy.read, streams))
+        return lazy.read(streams, np.asarray(numbers))
+
+    # Listed before any chunk is launched, or each list would wait behind the chunk before it.
+    return [functools.partial(read, kernel.chunk_rows(n, drawn)) for n in range(chunks)]
+
+
 def _sum_from_python(
-    kernel: Kernel, params: Any, rows: Any, drawn: StepDraw, chunks: int, hyper: Hyperparameters
+    kernel: Kernel,
+    params: Any,
+    rows: Any,
+    drawn: StepDraw,
+    reads: list[_Read],
+    hyper: Hyperparameters,
 ) -> Sums:
     """The sums of a batch, with one call for each chunk. Streamed rows are read on the way."""
-    config, (resident, streams) = kernel.config, batches.split(rows)
-    # Listed before any chunk is launched, or each list would wait behind the chunk before it.
-    listed = [kernel.chunk_rows(n, drawn) for n in range(chunks) if jax.tree.leaves(streams)]
-
-    def read(number: int, stream: Any) -> Any:
-        if config.mesh:
-            return devices.read_locally(config.mesh, listed[number], stream.__getitem__)
-        return stream[np.asarray(listed[number])]
+    config, resident, chunks = kernel.config, batches.split(rows)[0], len(reads)
 
     def add(number: int, sums: Sums) -> Sums:
-        fetched = jax.tree.map(functools.partial(read, number), streams)
-        if listed:
+        if jax.tree.leaves(fetched := reads[number]()):
             jax.block_until_ready(sums)  # one chunk is read ahead, and no more pile up
         return kernel.add_chunk(sums, fetched, (number, params, resident, drawn, hyper))
 

@@ -27,13 +27,14 @@ from dpshift.training import batches, devices, dp_sgd, group_dro, optimizers, si
 from dpshift.training.batches import Population
 from dpshift.training.checkpoint import Checkpoint, Clock, open_checkpoints
 from dpshift.training.kernel import Kernel, build, take_steps
-from dpshift.training.network import Network
+from dpshift.training.logs import MetricsLog
+from dpshift.training.network import Network, as_inputs
 from dpshift.training.objective import Frozen, Loss
 from dpshift.training.optimizers import OptimizerOf
 from dpshift.training.problem import Problem, StackedRun
 from dpshift.training.progress import Progress
 from dpshift.training.state import Hyperparameters, Stack, TrainState, put, take, where
-from dpshift.training.trained import Epoch, Keys, Trained, batched_outputs, dropped_share
+from dpshift.training.trained import Epoch, Keys, Trained, dropped_share, in_batches
 
 # (a run's place in the list, the steps that it has taken)
 OnStep = Callable[[int, int], None]
@@ -50,6 +51,7 @@ def run(
     stack_size: int | None = None,
     is_padded: bool = False,
     on_step: OnStep | None = None,
+    log: MetricsLog | None = None,
     checkpoints: Sequence[Checkpoint | None] | None = None,
 ) -> Iterator[tuple[int, Trained]]:
     """Trains the runs. Every check is made before any of them takes a step.
@@ -62,6 +64,7 @@ def run(
       is_padded: keeps `stack_size` slots even for fewer runs. The width decides the rounding, so a
         study that is resumed with few runs left then gives the same numbers.
       on_step: called after each step of each run.
+      log: gets each run's losses and epsilon.
       checkpoints: one for each run, in place of the files that the runs name. The caller then
         answers for their locks, and for their being these runs'.
 
@@ -84,7 +87,7 @@ def run(
         for alike in kinds.values():
             width = stack_size or default_width(problem, alike[0].run, len(alike))
             width = width if is_padded else min(width, len(alike))
-            yield from _run_stack(problem, optimizer_of, alike, width, checkpoints, on_step)
+            yield from _run_stack(problem, optimizer_of, alike, width, checkpoints, on_step, log)
 
 
 def default_width(problem: Problem, like: StackedRun, count: int) -> int:
@@ -160,6 +163,7 @@ def _run_stack(
     width: int,
     checkpoints: Sequence[Checkpoint | None],
     on_step: OnStep | None,
+    log: MetricsLog | None,
 ) -> Iterator[tuple[int, Trained]]:
     """Takes runs of one kind through their epochs, `width` of them at a time."""
     like, waiting, clock = alike[0].run, collections.deque(alike), Clock()
@@ -193,16 +197,23 @@ def _run_stack(
                 kernel = build_kernel(problem, optimizer_of, like, width)
 
             stack, slots = _stopping_at_epoch_end(stack, slots), _with_snapshots(stack, slots)
-            while count := min(_steps_to_pause(slots), steps_per_call(width)):
+            while count := min(_steps_to_pause(slots, log), steps_per_call(width)):
                 stack = advance(kernel, stack, data, count, _reporter(slots, on_step))
                 slots = {slot: progress.after_steps(count) for slot, progress in slots.items()}
                 slots = _with_snapshots(stack, slots)
+                if log and log.every:
+                    totals = np.array(stack.state.totals).reshape(width, -1)
+                    for slot, progress in slots.items():
+                        log.after_steps(progress, *totals[slot, :2].tolist())
                 if any(checkpoints) and clock.is_due():
                     for slot, progress in slots.items():
                         if checkpoint := checkpoints[progress.number]:
                             checkpoint.save(take(stack.state, slot, width), progress)
                     clock.saved()
             stack, slots = _end_epoch(problem, kernel, stack, slots)
+            if log:
+                for progress in slots.values():
+                    log.after_epoch(progress, stops_early=bool(problem.patience))
 
         for slot in [slot for slot in slots if slots[slot].is_finished(problem.patience)]:
             state, progress = take(stack.state, slot, width), slots.pop(slot)
@@ -268,10 +279,11 @@ def _stopping_at_epoch_end(stack: Stack, slots: _Slots) -> Stack:
     return stack._replace(hyper=stack.hyper._replace(stop=stop))
 
 
-def _steps_to_pause(slots: _Slots) -> int:
-    """Until some run wants a snapshot, or all have finished their epochs."""
+def _steps_to_pause(slots: _Slots, log: MetricsLog | None) -> int:
+    """Until some run wants a snapshot or has to report, or all have finished their epochs."""
     to_end = max(progress.epoch_end - progress.steps for progress in slots.values())
-    return int(min(to_end, *(p.next_snapshot - p.steps for p in slots.values())))
+    to_report = map(log.steps_to_next, slots.values()) if log else ()
+    return int(min(to_end, *to_report, *(p.next_snapshot - p.steps for p in slots.values())))
 
 
 def _reporter(slots: _Slots, on_step: OnStep | None) -> Callable[[int], None]:
@@ -335,11 +347,9 @@ def _with_clip_shares(problem: Problem, stack: Stack, slots: _Slots) -> Stack:
 def _validation_losses(problem: Problem, network: Network, stack: Stack) -> np.ndarray:
     """The mean loss of each slot's model."""
     assert problem.validation
-    (x, y), is_stacked = problem.validation, stack.width > 1
-    models = Network(_EachSlot(network)) if is_stacked else network
-    outputs = batched_outputs(models, _variables(stack.state), x, models=stack.width)
-    outputs = outputs if is_stacked else jax.tree.map(lambda x: x[:, None], outputs)
-    losses = _mean_losses(problem.loss.loss, network.fingerprint, outputs, y)
+    parts = (network, problem.loss.loss, stack.width > 1, _variables(stack.state))
+    of_rows = in_batches(functools.partial(_losses, *parts), problem.validation, models=stack.width)
+    losses = of_rows.mean(axis=0, dtype=float).astype(np.float32)
     # Processes that disagreed in the last digit could stop apart, and wait for ever.
     return np.asarray(devices.agreed(problem.mesh, losses), float)
 
@@ -378,21 +388,14 @@ def _variables(state: TrainState) -> dict[str, Any]:
     return jax.tree.map(jnp.copy, variables)
 
 
-@dataclasses.dataclass(frozen=True)
-class _EachSlot:
-    """Gives each row one output for each slot of a stack."""
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _losses(network: Network, loss: Loss, is_stacked: bool, variables: Any, rows: Any) -> jax.Array:
+    """Each row's loss under each slot's model."""
 
-    network: Network
+    def of_model(variables: Any) -> jax.Array:
+        return jax.vmap(loss)(network.of_each(variables, as_inputs(rows[0])), rows[1]).ravel()
 
-    def __call__(self, variables: Any, x: jax.Array, key: jax.Array | None) -> Any:
-        return jax.vmap(self.network.of_each, (0, None), 1)(variables, x)
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _mean_losses(loss: Loss, fingerprint: str, outputs: Any, y: jax.Array) -> jax.Array:
-    """The `fingerprint` makes JAX compile again for a loss that now computes something else."""
-    losses = jax.vmap(jax.vmap(loss), (1, None))(outputs, y)
-    return losses.reshape(len(losses), -1).mean(axis=1)
+    return jax.vmap(of_model, out_axes=1)(variables) if is_stacked else of_model(variables)[:, None]
 
 
 _chosen = jax.jit(jax.vmap(where))

@@ -19,10 +19,10 @@ from dpshift.training.batches import WeightedRows
 from dpshift.training.network import Network, as_inputs
 
 PRECISIONS = ("float32", "bfloat16")
-# (one example's output or pytree of outputs, its label) -> scalar
-Loss = Callable[[Any, jax.Array], jax.Array]
+# (one example's output, its label) -> scalar. Inputs, outputs and labels may all be pytrees.
+Loss = Callable[[Any, Any], jax.Array]
 # (key, one input) -> input
-Augment = Callable[[jax.Array, jax.Array], jax.Array]
+Augment = Callable[[jax.Array, Any], Any]
 
 
 def cross_entropy(logits: jax.Array, label: jax.Array) -> jax.Array:
@@ -30,9 +30,10 @@ def cross_entropy(logits: jax.Array, label: jax.Array) -> jax.Array:
     return optax.softmax_cross_entropy_with_integer_labels(logits.astype(jnp.float32), label)
 
 
-def check_labels(y: np.ndarray, classes: int) -> None:
+def check_labels(y: Any, classes: int) -> None:
     """Refuses labels that are not class numbers of a model with so many outputs."""
-    if y.ndim != 1 or y.dtype.kind not in "iu" or not np.all((y >= 0) & (y < classes)):
+    y = np.asarray(y) if getattr(y, "ndim", 0) == 1 else None
+    if y is None or y.dtype.kind not in "iu" or not np.all((y >= 0) & (y < classes)):
         raise DpshiftError(
             f"the model has {classes} outputs, so each label must be one integer from 0 to "
             f"{classes - 1}; recode the labels, or pass your own loss"
@@ -69,9 +70,7 @@ class ExampleLoss:
             x = self.augment(augment_key, x)
         return self.loss(self._outputs(self.network.of_one, variables, x, model_key), y)
 
-    def _outputs(
-        self, apply: Callable[..., Any], variables: Any, x: jax.Array, key: jax.Array
-    ) -> Any:
+    def _outputs(self, apply: Callable[..., Any], variables: Any, x: Any, key: jax.Array) -> Any:
         if self.precision == "float32":
             return apply(variables, x, key)
         # Flax layers compute in the type that their inputs and parameters share.

@@ -7,14 +7,15 @@ import os
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Self
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 from jax.sharding import Mesh
 
 from dpshift import checks
 from dpshift.checks import DpshiftError
+from dpshift.data import indexed, lazy
 from dpshift.privacy import clipping, keys
 from dpshift.privacy.clipping import batchnorm
 from dpshift.privacy.plan import Plan
@@ -84,7 +85,7 @@ class Problem:
     """The model, the data and the options of `train`. Make it with `Problem.of`.
 
     Attributes:
-      data: `(inputs, labels)`, on the device unless they stream, like `validation`.
+      data: `(inputs, labels)`, as pytrees of arrays that are on the device unless they stream.
       loss: of one example under the model.
       variables: where every run starts; None if each run initialises the model.
       frozen: which of the model's "params" stay fixed.
@@ -94,8 +95,8 @@ class Problem:
     """
 
     model: Model
-    data: tuple[Any, jax.Array]
-    validation: tuple[Any, jax.Array] | None
+    data: tuple[Any, Any]
+    validation: tuple[Any, Any] | None
     membership: Membership
     loss: ExampleLoss
     variables: dict[str, Any] | None
@@ -113,7 +114,7 @@ class Problem:
     def of(
         cls,
         model: Model,
-        data: tuple[Any, Any],
+        data: Any,
         *,
         loss: Loss = cross_entropy,
         augment: Augment | None = None,
@@ -122,9 +123,9 @@ class Problem:
         groups: Any = None,
         units: Any = None,
         group_step_size: float = 0.0,
-        variables: Mapping[str, Any] | None = None,
+        variables: Any = None,
         frozen: Callable[[str], bool] | None = None,
-        validation: tuple[Any, Any] | None = None,
+        validation: Any = None,
         patience: int | None = None,
         method: str = "auto",
         precision: str = "float32",
@@ -148,14 +149,18 @@ class Problem:
         checks.one_of("precision", precision, PRECISIONS)
         mesh, groups = mesh_of(devices), None if groups is None else np.asarray(groups)
         membership = Membership(groups, batches.owners_of(units))
-        arrays = row_checks.as_arrays("data", data)
-        held_out = row_checks.as_arrays("validation", validation) if validation else None
+        model, variables = network.with_variables(model, variables)
+        given = indexed.as_pair("data", data)
+        held = None if validation is None else indexed.as_pair("validation", validation)
+        arrays = row_checks.as_arrays("data", given)
+        held_out = held and row_checks.as_arrays("validation", held)
+        if held_out and len(set(map(jax.tree.structure, (held_out, arrays)))) > 1:
+            raise DpshiftError("validation must have the same fields as data; lay it out alike")
 
-        structure, initial = network.split(jax.random.key(0), model, jnp.zeros_like(arrays[0][:1]))
-        shapes = functools.partial(jax.tree.map, jnp.shape)
-        if variables is not None and shapes(dict(variables)) != shapes(initial):
-            raise DpshiftError("variables must be shaped like the result of model.init")
+        started = model if variables is None else (model, variables)
+        structure, initial = network.split(jax.random.key(0), started, lazy.blank(arrays[0]))
         if loss is cross_entropy:
+            network.check_gives_logits(model)
             _check_labels(structure, initial, arrays, held_out)
         params = initial.get("params", {})
         frozen_params = Frozen.resolve(frozen, params)
@@ -176,7 +181,7 @@ class Problem:
             patience=patience,
             method=method,
             mesh=mesh,
-            shares_rows=bool(patience and validation and _is_view(data[0], validation[0])),
+            shares_rows=bool(patience and held and (data is validation or _is_view(given, held))),
         )
 
     @property
@@ -192,7 +197,7 @@ class Problem:
 
     def batch_rows(self, plan: Plan) -> float:
         """The expected number of rows in a batch, whose `batch_size` may count persons."""
-        return plan.batch_size * (len(self.data[1]) / plan.num_examples)
+        return plan.batch_size * (lazy.count(self.data) / plan.num_examples)
 
     def start(self, run: StackedRun) -> tuple[jax.Array, dict[str, Any]]:
         """The key of a run's steps, and the variables that they start from.
@@ -201,8 +206,7 @@ class Problem:
         """
         default_init_key, key = jax.random.split(keys.fresh(run.key))
         init_key = keys.ordinary(default_init_key if run.init_key is None else run.init_key)
-        row = batches.example(self.data[0])
-        blank = jnp.zeros((1, *row.shape), row.dtype)
+        blank = lazy.blank(self.data[0])
         variables = self.variables or network.split(init_key, self.model, blank)[1]
         if self.group_step_size:
             variables = variables | {group_dro.WEIGHTS: jnp.zeros(len(run.plan.group_sizes))}
@@ -210,7 +214,7 @@ class Problem:
 
     def has_given_start(self, run: StackedRun) -> bool:
         """Whether the caller, and not the run's key, decides how the model is initialised."""
-        return run.init_key is not None or isinstance(self.model, nnx.Module)
+        return run.init_key is not None or not isinstance(self.model, nn.Module)
 
     def objective(self, run: StackedRun) -> tuple[Objective, dict[str, Any]]:
         """What the steps of this run differentiate, and the shapes of its variables."""
@@ -227,7 +231,7 @@ class Problem:
     def check_run(self, run: StackedRun) -> None:
         """Refuses a run whose plan does not fit the data."""
         plan, groups = run.plan, self.membership.groups
-        self.membership.check(plan, len(self.data[1]))
+        self.membership.check(plan, lazy.count(self.data))
         count = plan.num_groups or len(plan.group_sizes)
         if groups is not None and not np.isin(groups, range(count)).all():
             raise DpshiftError(
@@ -260,13 +264,18 @@ class Problem:
 
 
 def _check_labels(structure: Network, variables: Any, *pairs: Any) -> None:
-    logits = jax.eval_shape(structure.apply, variables, network.as_inputs(pairs[0][0][:1]))
+    logits = jax.eval_shape(structure.apply, variables, network.as_inputs(lazy.blank(pairs[0][0])))
     if not hasattr(logits, "shape"):
         raise DpshiftError("the model has several outputs; pass a loss that takes them all")
     for _, labels in filter(None, pairs):
-        check_labels(np.asarray(labels), logits.shape[-1])
+        check_labels(labels, logits.shape[-1])
 
 
-def _is_view(one: Any, other: Any) -> bool:
-    are_arrays = isinstance(one, np.ndarray) and isinstance(other, np.ndarray)
-    return one is other or (are_arrays and np.shares_memory(one, other))
+def _is_view(data: tuple[Any, Any], validation: tuple[Any, Any]) -> bool:
+    """Whether the inputs share memory. A part that is the same for all rows may be shared."""
+
+    def shares(one: Any, other: Any) -> bool:
+        are_arrays = isinstance(one, np.ndarray) and isinstance(other, np.ndarray)
+        return one is other or (are_arrays and np.shares_memory(one, other))
+
+    return all(jax.tree.leaves(jax.tree.map(shares, data[0], validation[0])))

@@ -10,8 +10,7 @@ import numpy as np
 from scipy import stats
 
 from dpshift.checks import DpshiftError
-from dpshift.data import lazy
-from dpshift.privacy.clipping import count_rows
+from dpshift.data import indexed, lazy
 from dpshift.training import batches
 from dpshift.training.objective import Frozen
 
@@ -19,40 +18,13 @@ _MADE_UP_ROWS = 8
 _CHANCE = 1e-4  # that rows which were truly held out are taken for training rows
 
 
-def as_arrays(name: str, pair: Any) -> tuple[Any, jax.Array]:
-    """Checks that a pair holds finite inputs and labels, and puts them where a run reads them."""
-    try:
-        x, y = pair
-        with np.errstate(over="ignore"):
-            y = jnp.asarray(y if isinstance(y, jax.Array) else np.asarray(y))
-            arrays = (batches.placed_for_a_run(x), y)
-    except DpshiftError:
-        raise
-    except (TypeError, ValueError):
-        # NumPy's own message would quote a cell.
-        raise DpshiftError(f"{name} must be a pair (inputs, labels) of numeric arrays") from None
-    if count_rows(arrays, name) == 0:
+def as_arrays(name: str, pair: tuple[Any, Any]) -> tuple[Any, Any]:
+    """Checks that inputs and labels are finite numbers, and puts them where a run reads them."""
+    if not lazy.count(pair):
         raise DpshiftError(f"{name} has no rows")
-    for part, rows in zip(("inputs", "labels"), arrays, strict=True):
-        _check_finite(f"the {part} of {name}", rows)
-    return arrays
-
-
-def _check_finite(subject: str, rows: Any) -> None:
-    # Rows with a digest were checked when it was taken.
-    if not jnp.issubdtype(rows.dtype, jnp.floating) or getattr(rows, "source_digest", None):
-        return
-    dtype, start = jax.dtypes.canonicalize_dtype(rows.dtype), 0
-    for block in lazy.blocks(lazy.as_rows(rows)):
-        with np.errstate(over="ignore"):
-            is_finite = np.isfinite(block.astype(dtype, copy=False))
-        if not is_finite.all():
-            row = start + is_finite.reshape(len(block), -1).all(axis=1).argmin()
-            raise DpshiftError(
-                f"{subject} hold NaN, inf or a number too large for {dtype}, first in row {row}; "
-                "fill those cells, or drop their rows"
-            )
-        start += len(block)
+    for part, rows in zip(("inputs", "labels"), pair, strict=True):
+        indexed.check_rows(f"the {part} of {name}", rows)
+    return jax.tree.map(batches.placed_for_a_run, pair)
 
 
 def _made_up(like: Any, row: int) -> np.ndarray:
@@ -112,11 +84,14 @@ def overlap_error() -> DpshiftError:
 def _digests(pair: tuple[Any, Any]) -> np.ndarray:
     """For each row, a hash of its input and a hash of its label."""
 
+    def flat(block: Any) -> np.ndarray:
+        return np.hstack([x.reshape(len(x), -1) for x in jax.tree.leaves(block)], dtype=np.float32)
+
     def of(rows: Any, part: bytes) -> np.ndarray:
         digests = (
             hashlib.blake2b(row.tobytes(), digest_size=8, person=part).digest()
-            for block in lazy.blocks(lazy.as_rows(rows))
-            for row in block.astype(np.float32)
+            for block in lazy.blocks(jax.tree.map(lazy.as_rows, rows))
+            for row in flat(block)
         )
         return np.frombuffer(b"".join(digests), np.uint64)
 

@@ -5,20 +5,22 @@ import enum
 import functools
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
 
 from dpshift import hardware
-from dpshift.data import lazy
+from dpshift.data import indexed, lazy
 from dpshift.privacy.balancing import GroupSetting
+from dpshift.privacy.clipping import count_rows
 from dpshift.privacy.guarantee import Guarantee
 from dpshift.privacy.plan import Plan
-from dpshift.training.network import Network, as_inputs
+from dpshift.training.network import Network, as_inputs, with_values
 
 _PREDICT_VALUES = 2**17  # input values in one evaluation batch on a CPU
+_TOKEN_VALUES = 32  # what a token number counts as there, since it becomes a whole vector
 _CLEAR = 5  # a noisy count is believed once it is this many deviations above zero
 
 
@@ -125,6 +127,14 @@ class Trained:
         """Returns the most likely class of each row of `x`. A single logit is that of class 1."""
         return jax.tree.map(_likeliest, self.outputs(x))
 
+    def load_into(self, model: Any) -> Any:
+        """Returns `model` with the trained values, to use without dpshift.
+
+        An NNX or Keras model is changed in place. An Equinox model is copied, and a linen model or
+        a function is bound to the values.
+        """
+        return with_values(model, self.variables)
+
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"history": ()}
 
@@ -150,22 +160,33 @@ def _likeliest(logits: np.ndarray) -> np.ndarray:
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _apply(network: Network, variables: Any, x: jax.Array) -> Any:
+def _apply(network: Network, variables: Any, x: Any) -> Any:
     return network.of_each(variables, as_inputs(x))
 
 
-def batched_outputs(network: Network, variables: Any, x: Any, *, models: int = 1) -> Any:
-    """The outputs for any number of rows, as NumPy arrays. `models` is how many a row goes through.
+def batched_outputs(network: Network, variables: Any, x: Any) -> Any:
+    """The outputs for any number of rows, as NumPy arrays."""
+    return in_batches(functools.partial(_apply, network, variables), indexed.as_tree("inputs", x))
+
+
+def in_batches(f: Callable[[Any], Any], rows: Any, *, models: int = 1) -> Any:
+    """Applies `f` to a pytree of rows, a batch at a time. `models` is how many a row goes through.
 
     The last batch is padded, so that sets of all sizes share a few compiled functions.
     """
-    x = lazy.as_rows(x)
+
+    def values(x: Any) -> int:
+        is_tokens = x.ndim > 1 and x.dtype.kind in "iu" and x.dtype != np.uint8
+        return math.prod(x.shape[1:]) * (_TOKEN_VALUES if is_tokens else 1)
+
+    rows, count = jax.tree.map(lazy.as_rows, rows), count_rows(rows, "the inputs")
     budget = _PREDICT_VALUES * (1 if hardware.is_cpu() else max(32 // models, 1))
-    enough = next((rows for rows in (16, 128) if rows >= len(x)), 1024)
-    size = min(max(budget // math.prod(x.shape[1:]), 1), enough)
+    enough = next((size for size in (16, 128) if size >= count), 1024)
+    size = min(max(budget // max(map(values, jax.tree.leaves(rows))), 1), enough)
     parts = []
-    for start in range(0, max(len(x), 1), size):
-        parts.append(_apply(network, variables, lazy.padded(x[start : start + size], size)))
+    for start in range(0, max(count, 1), size):
+        batch = lazy.read(rows, slice(start, start + size))
+        parts.append(f(jax.tree.map(lambda x: lazy.padded(x, size), batch)))
         # Batches that wait their turn would pile up in memory.
         jax.block_until_ready(parts[-2:-1])
-    return jax.tree.map(lambda *outputs: np.concatenate(outputs)[: len(x)], *parts)
+    return jax.tree.map(lambda *outputs: np.concatenate(outputs)[:count], *parts)

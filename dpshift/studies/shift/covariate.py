@@ -80,10 +80,11 @@ def _subset(test: Split, config: ConfigDict) -> Split:
 
 def _generated(dataset: Dataset, config: ConfigDict) -> list[ShiftedSet]:
     if not is_images(dataset.test.x):
+        x = dataset.test.x
+        has = f"{x.dtype} rows of shape {x.shape[1:]}" if lazy.is_single(x) else "several inputs"
         raise DpshiftError(
-            f"corruptions need uint8 images, but {dataset} has {dataset.test.x.dtype} rows of "
-            f"shape {dataset.test.x.shape[1:]}; for a natural shift set data.domain and "
-            "data.train_domains"
+            f"corruptions need uint8 images, but {dataset} has {has}; for a natural shift set "
+            "data.domain and data.train_domains"
         )
     made = TemporaryCache()
     test = _subset(dataset.test, config)

@@ -23,6 +23,7 @@ from dpshift.studies.base import CustomParts, OwnMetric, PlannedStudy, Scenario
 from dpshift.studies.shift.plan import checked_model
 from dpshift.studies.shift.run import ShiftRun
 from dpshift.training import network
+from dpshift.training.objective import Frozen
 
 # For each thing that was measured: a digest, or numbers that may differ by rounding.
 Fingerprint = dict[str, str | list[float]]
@@ -43,6 +44,7 @@ def of(custom: CustomParts, planned: PlannedStudy) -> dict[str, Fingerprint]:
         {"features": {"weights": planned.weights}} if planned.weights else {}
     )
     ways = {"model": _model, "loss": _loss, "optimizer": _optimizer, "augment": _augment}
+    ways |= {"variables": _variables, "frozen": _frozen}
 
     def of_part(name: str) -> Fingerprint:
         owner, _, part = name.rpartition(".")
@@ -113,15 +115,25 @@ def _key() -> jax.Array:
     return jax.random.key(0, impl="threefry2x32")
 
 
-def _inputs(run: ShiftRun, count: int) -> jax.Array:
-    x = run.scenario.dataset.train.x
-    return jnp.asarray(x[np.linspace(0, len(x) - 1, count).astype(int)])
+def _inputs(run: ShiftRun, count: int) -> Any:
+    train = run.scenario.dataset.train
+    return jax.device_put(lazy.read(train.x, np.linspace(0, len(train) - 1, count).astype(int)))
+
+
+def _variables(runs: Sequence[ShiftRun]) -> Fingerprint:
+    return {"values": _summary(jax.tree.map(jnp.asarray, runs[0].custom.variables))}
+
+
+def _frozen(runs: Sequence[ShiftRun]) -> Fingerprint:
+    first = runs[0]
+    params = checked_model(first.config, first.custom, first.scenario.dataset)[1]
+    return {"flags": _digest(np.array(Frozen.resolve(first.custom.frozen, params).flags))}
 
 
 def _model(runs: Sequence[ShiftRun]) -> Fingerprint:
     """Its initial parameters, and its outputs and gradient norms on a few training rows."""
     x = _inputs(runs[0], _ROWS)
-    structure, variables = network.split(_key(), runs[0].model, x[:1])
+    structure, variables = network.split(_key(), runs[0].model, lazy.take(x, np.arange(1)))
     start = variables["params"]
     # A layer that starts at zero would hide those before it.
     moved = jax.tree.map(
@@ -157,9 +169,10 @@ def _loss(runs: Sequence[ShiftRun]) -> Fingerprint:
     labels = np.unique(np.concatenate([s.dataset.train.y for s in {run.scenario for run in runs}]))
     places = np.linspace(0, len(labels) - 1, max(_LABELS, 2 * len(dataset.class_names)))
     y = labels[places.round().astype(int)]
-    usual = _normal(0, len(y), len(dataset.class_names) or 1)
-    outputs = {f"outputs of {size:g}": size * usual for size in (0.3, 3, 30)}
-    outputs["probabilities"] = 1 / (1 + np.exp(usual))
+    of_one = network.trace(runs[0].model, dataset.train.x)[2]
+    usual = _normal_like(0, jax.tree.map(lambda x: np.empty((len(y), *x.shape), "f"), of_one))
+    outputs = {f"outputs of {n:g}": jax.tree.map(lambda x, n=n: n * x, usual) for n in (0.3, 3, 30)}
+    outputs["probabilities"] = jax.tree.map(lambda x: 1 / (1 + np.exp(x)), usual)
     measure = jax.jit(jax.vmap(jax.value_and_grad(loss)))
     return {
         f"{what} at {name}": _summary(found)

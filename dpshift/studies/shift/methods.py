@@ -83,7 +83,7 @@ def _augmented(section: ConfigDict, dataset: Dataset) -> dict[str, Any]:
         else augmentation.random_translation
     )
     return {
-        "augment": views if dataset.train.x.ndim == 4 else None,
+        "augment": views if getattr(dataset.train.x, "ndim", 0) == 4 else None,
         "multiplicity": checks.integer("augmented.multiplicity", section.multiplicity, at_least=1),
         "averaging": checks.number("augmented.averaging", section.averaging, at_least=0, below=1),
     }

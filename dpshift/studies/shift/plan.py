@@ -9,7 +9,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import flax.errors
-import flax.linen as nn
 import jax
 import numpy as np
 from flax import nnx
@@ -17,6 +16,7 @@ from ml_collections import ConfigDict
 
 from dpshift import checks, limits
 from dpshift.checks import DpshiftError
+from dpshift.data import lazy
 from dpshift.data.dataset import Dataset
 from dpshift.models import MODELS
 from dpshift.models.linear import is_linear
@@ -26,10 +26,10 @@ from dpshift.studies.inputs import PretrainedInputs
 from dpshift.studies.registry import STUDIES
 from dpshift.studies.shift import adaptive_margin, corrections, grid, methods, rounds, tuning
 from dpshift.studies.shift.methods import MARGIN, TITLES
-from dpshift.studies.shift.run import OptimizerFactory, ShiftRun, optimizer_factory
+from dpshift.studies.shift.run import OptimizerFactory, ShiftRun, optimizer_factory, scored_output
 from dpshift.training import network
 from dpshift.training.network import Model
-from dpshift.training.objective import PRECISIONS
+from dpshift.training.objective import PRECISIONS, Frozen
 
 # The defaults of `max_steps`. A small model's step costs a hundredth of a CNN's.
 _SMALL_MODEL_STEPS, _OTHER_STEPS, _FEW_PARAMETERS = 2_000_000, 100_000, 20_000
@@ -194,6 +194,8 @@ class _Planner:
             model, params = checked_model(config, custom, dataset)
             built[id(custom.model)] = model, sum(leaf.size for leaf in jax.tree.leaves(params))
             corrections.check(config, dataset, params)
+        if not lazy.is_single(dataset.train.x) and MARGIN in config.methods:
+            raise DpshiftError(f"{MARGIN} needs one array of inputs; take it out of methods")
         return {name: built[id(custom.model)] for name, custom in parts.items()}
 
     @functools.cached_property
@@ -263,7 +265,7 @@ class _Planner:
 
 def _most_seeds(config: ConfigDict, planners: Sequence[_Planner]) -> int:
     """As many as `max_seeds` and `max_steps` allow; or the fewest, if there can be no verdict."""
-    is_flat = planners[0].scenario.dataset.train.x.ndim == 2
+    is_flat = getattr(planners[0].scenario.dataset.train.x, "ndim", 0) == 2
     are_small = all(
         is_linear(model) or (is_flat and parameters <= _FEW_PARAMETERS)
         for model, parameters in planners[0].models.values()
@@ -307,20 +309,19 @@ def checked_model(config: ConfigDict, custom: CustomParts, dataset: Dataset) -> 
         else custom.model
     )
 
-    def first_output(model: Model, x: jax.Array) -> tuple[jax.Array, Any]:
-        structure, variables = network.split(jax.random.key(0), model, x)
-        return structure.apply(variables, network.as_inputs(x)), variables.get("params", {})
-
-    built = _built(model, wanted)
+    built = _built(model, wanted, custom.variables)
     try:
-        row = jax.ShapeDtypeStruct((1, *x.shape[1:]), jax.dtypes.canonicalize_dtype(x.dtype))
-        output, params = jax.eval_shape(functools.partial(first_output, built), row)
-        shape = output.shape[1:]
+        _, variables, output = network.trace(built, x)
+        params, shape = variables.get("params", {}), scored_output(output).shape
     except (TypeError, AttributeError, flax.errors.FlaxError) as error:
+        shapes = jax.tree.map(lambda array: array.shape[1:], x)
         raise DpshiftError(
-            f"the model cannot take inputs of shape {x.shape[1:]} ({type(error).__name__}: "
+            f"the model cannot take inputs of shape {shapes} ({type(error).__name__}: "
             f"{error}); fit its first layer to them"
         ) from error
+    if not (custom.loss or lazy.is_single(output)):
+        raise DpshiftError("the model has several outputs; pass a loss that takes them all")
+    Frozen.resolve(custom.frozen, params)
     if shape != (wanted,):
         task = "is regression" if dataset.is_regression else f"has {wanted} classes"
         raise DpshiftError(
@@ -330,15 +331,31 @@ def checked_model(config: ConfigDict, custom: CustomParts, dataset: Dataset) -> 
     return built, params
 
 
-def _built(model: Any, outputs: int) -> Model:
-    if isinstance(model, nn.Module | nnx.Module):
+def _built(model: Any, outputs: int, variables: Any) -> Model:
+    """The model itself, or what a function of the number of `outputs` makes, with `variables`."""
+    if variables is not None:
+        is_ready = network.is_model(model) or _takes_variables(model)
+        model, start = network.with_variables(
+            model if is_ready else _built(model, outputs, None), variables
+        )
+        return model if start is None else (model, start)
+    if network.is_model(model):
         return model
     try:
         builder = inspect.getattr_static(model, "__init__") if isinstance(model, type) else model
-        takes_rngs = "rngs" in inspect.signature(builder).parameters
-        return model(outputs, rngs=nnx.Rngs(0)) if takes_rngs else model(outputs)
+        names = inspect.signature(builder).parameters
+        sources = {"rngs": lambda: nnx.Rngs(0), "key": lambda: jax.random.key(0)}
+        return model(outputs, **{name: make() for name, make in sources.items() if name in names})
     except TypeError as error:
         raise DpshiftError(
-            f"cannot build the model from its number of outputs ({error}); give a Flax model, or "
-            "a function such as `lambda outputs: Mine(64, outputs)`"
+            f"cannot build the model from its number of outputs ({error}); give a model, or a "
+            "function such as `lambda outputs: Mine(64, outputs)`"
         ) from error
+
+
+def _takes_variables(f: Any) -> bool:
+    """Whether a function is a model, `f(variables, batch)`, where a builder needs one argument."""
+    if isinstance(f, type) or not callable(f):
+        return False
+    given = inspect.signature(f).parameters.values()
+    return sum(p.default is p.empty and p.name not in ("rngs", "key") for p in given) > 1

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -23,7 +23,7 @@ from dpshift.studies.shift.grid import GridPoint
 from dpshift.studies.shift.methods import name_at
 from dpshift.studies.shift.scoring import ScoredModel
 from dpshift.training import objective
-from dpshift.training.network import Model
+from dpshift.training.network import Model, Network
 from dpshift.training.problem import Problem, StackedRun
 from dpshift.training.trained import Trained
 
@@ -89,6 +89,23 @@ def _after_noise(
         return add_noise(noise_key, grads, stddev), key
 
     return optax.chain(optax.GradientTransformation(lambda _: key, update), optimizer)
+
+
+def scored_output(outputs: Any) -> Any:
+    """The one of a model's several outputs that metrics read: "logits", or else the first."""
+    if isinstance(outputs, Mapping) and "logits" not in outputs and len(outputs) > 1:
+        raise DpshiftError('a study scores one of the model\'s outputs; name that one "logits"')
+    if isinstance(outputs, Mapping) and "logits" in outputs:
+        return outputs["logits"]
+    return getattr(outputs, "logits", jax.tree.leaves(outputs)[0])
+
+
+@dataclasses.dataclass(frozen=True)
+class _Scored:
+    network: Network
+
+    def __call__(self, variables: Any, x: Any, key: jax.Array | None) -> jax.Array:
+        return scored_output(self.network.apply(variables, x, key))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -193,6 +210,7 @@ class ShiftRun:
         `on_share` is called with the share of the whole run's work that is done.
         """
         training, dataset = self.training_work / self.work, self.scenario.dataset
+        trained = dataclasses.replace(trained, network=Network(_Scored(trained.network)))
         variant = "slow" if self.is_slow else "checkpoint"
         models = [
             ScoredModel(trained.at(step).outputs, variant, step=step)
@@ -294,6 +312,7 @@ class ShiftRun:
             units=dataset.train.units if self.plan.unit else None,
             validation=(validation.x, validation.y) if validation else None,
             patience=patience,
+            frozen=self.custom.frozen,
             precision=self.config.train.precision,
             devices=devices,
             **options,

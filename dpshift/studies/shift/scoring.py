@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import jax
 import numpy as np
 from ml_collections import ConfigDict
 
@@ -109,7 +110,8 @@ def score(
 def _all_outputs(models: Sequence[ScoredModel], x: Inputs) -> dict[Outputs, np.ndarray]:
     """Every model's outputs, in one pass, so that lazy rows such as corruptions are made once."""
     parts: dict[Outputs, list[np.ndarray]] = {model.outputs: [] for model in models}
-    for block in lazy.blocks(x) if isinstance(x, LazyRows) else [x]:
+    is_lazy = any(isinstance(array, LazyRows) for array in jax.tree.leaves(x))
+    for block in lazy.blocks(x) if is_lazy else [x]:
         for outputs, found in parts.items():
             found.append(outputs(block))
     return {outputs: np.concatenate(found) for outputs, found in parts.items()}
