@@ -27,7 +27,7 @@ def placed(x: Any) -> jax.Array | LazyRows:
         return x
     x = lazy.as_rows(x) if isinstance(x, np.memmap) else x
     if isinstance(x, LazyRows):
-        return jnp.asarray(x[:]) if x.is_kept else x
+        return jax.device_put(x[:]) if x.is_kept else x  # on a CPU, without a copy if aligned
     return jnp.asarray(x)
 
 
