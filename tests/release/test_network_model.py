@@ -91,7 +91,7 @@ def scale_noise(factor):
         (lambda h: h["model"].update(name="CifarCNN"), "damaged.*needs images"),
         (lambda h: h["model"]["arguments"].update(blocks=10**9), "blocks must be"),
         (lambda h: h.update(threshold=0.2, classes=None), "threshold needs two"),
-        (lambda h: h.update(format_version=4), "upgrade dpshift"),
+        (lambda h: h.update(format_version=5), "upgrade dpshift"),
     ],
 )
 def test_a_file_that_does_not_add_up_is_refused(edited, change, message):
@@ -148,7 +148,7 @@ def test_rows_unlike_the_training_rows_are_refused(release, data):
     for x, message in (
         (data[0][0], "rows of shape"),
         (data[0].astype(np.uint8), "read as pixels"),
-        (data[0] * np.inf, "NaN or inf"),
+        (data[0] * np.inf, "NaN, inf"),
     ):
         with pytest.raises(DpshiftError, match=message):
             released.predict(x)

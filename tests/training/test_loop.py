@@ -231,7 +231,7 @@ def test_every_random_stream_gets_keys_of_its_own():
         ({"model": "cnn"}, "Flax"),
         ({"model": nn.Sequential([nn.Dense(2), nn.Dropout(0.5, deterministic=False)])}, "`train`"),
         ({"key": 0}, "secret_key"),
-        ({"data": (X, Y.astype(str))}, "numeric arrays"),
+        ({"data": (X, Y.astype(str))}, "labels of data hold text"),
         ({"optimizer": optax.adam}, "optax optimiser"),
         ({"frozen": ["kernel"]}, "function of a path"),
         ({"frozen": lambda path: path == "params/Dense_0/bias"}, "look like 'Dense_0/bias'"),
