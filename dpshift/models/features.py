@@ -1,16 +1,17 @@
-"""Frozen features of a pretrained ResNet, and their cache on disk.
+"""Frozen features of images and texts, by the name of their model.
 
-An image's features depend on that image alone, so taking them spends no privacy budget.
+A row's features depend on that row alone, so taking them spends no privacy budget.
 """
 
-import collections
-import contextlib
+import dataclasses
+import difflib
 import functools
 import hashlib
-import sqlite3
-from collections.abc import Callable
+import math
+import threading
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -21,98 +22,295 @@ from dpshift.checks import DpshiftError
 from dpshift.data import cache, lazy
 from dpshift.data.lazy import Inputs, LazyRows
 from dpshift.data.progress import ProgressLog
-from dpshift.models import pretrained_resnet
-from dpshift.storage import files
+from dpshift.models import pretrained, pretrained_resnet, scatternet
+from dpshift.models.feature_cache import FeatureCache
+from dpshift.models.pretrained.architectures import VISION, family_of
+from dpshift.models.pretrained.hub import CONFIG, ModelFiles
 
+SCATTERNET = "scatternet"
 DEFAULT_MODEL, DEFAULT_SIZE = "timm/resnet18.a1_in1k", 224
-_CPU_BATCH_PIXELS = 4 * 224**2
+TEXT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+_SCATTERNET_SIZE = 32
+# On a CPU, larger batches leave the cache.
+_CPU_BATCH_PIXELS, _CPU_SCATTER_PIXELS = 4 * 224**2, 8 * 32**2
+_ROWS_A_READ = 256
+_RESIDENT_BYTES, _COPIED_BYTES = 4 * 2**30, 2**30  # of all rows' features, and of a subset's
+_ALIGNMENT = 64  # bytes; JAX on a CPU uses such an array without a copy
 
 
 def pretrained_features(
-    images: Any, *, model: str = DEFAULT_MODEL, size: int = DEFAULT_SIZE
+    images: Any, *, model: str = DEFAULT_MODEL, size: int | None = None
 ) -> np.ndarray:
-    """Returns the pooled features that a pretrained ResNet gives each image.
+    """Returns the features that a frozen model gives each image or text.
 
-    An image's features depend on no other image, so they can feed a private fit at no cost in
-    epsilon. They are cached on disk under `DPSHIFT_CACHE`, and are as private as the images. This
-    needs `pip install 'dpshift[features]'`, and downloads the model on first use.
+    A row's features depend on no other row, so they can feed a private fit at no cost in epsilon.
+    They are as private as the rows. Those of a pretrained network are cached on disk under
+    `DPSHIFT_CACHE`; it needs `pip install 'dpshift[pretrained]'`, and is downloaded on first use.
 
     Args:
-      images: (n, height, width, channels) uint8 pixels, or floats that are already standardised.
-        Unless there are three channels, each is taken as a grey image and their features are
-        concatenated.
-      model: the Hugging Face name of one of timm's plain ResNets, or a folder with its
-        `config.json` and `model.safetensors`.
-      size: the side, at least 32, to which images are resized. Time grows with its square.
+      images: (n, height, width, channels) uint8 pixels, or a list of texts for a text encoder.
+        Float pixels must be standardised for a ResNet, and else in [0, 1]. Unless there are three
+        channels, each is taken as a grey image and their features are concatenated.
+      model: "scatternet", which needs no download; or the Hugging Face name, or the folder, of one
+        of timm's plain ResNets, a vision transformer such as "facebook/dinov2-small", or a text
+        encoder such as "sentence-transformers/all-MiniLM-L6-v2".
+      size: the side to which images are resized, or the most tokens of a text; by default 224.
+        ScatterNet only shrinks images, by default to 32. Time grows with the square of a side.
 
     Returns:
-      (n, features) float32; the default model gives 512 features for an RGB image.
+      (n, features) float32. The default model gives 512 features for an RGB image. A
+      transformer's have length 1.
 
     Raises:
-      DpshiftError: if the extra is missing, or the model cannot be fetched or read.
+      DpshiftError: if the extra is missing, the model cannot be fetched or read, or it takes
+        another kind of input.
 
     Example:
-      >>> import numpy as np
       >>> import dpshift
-      >>> images = np.zeros((2, 32, 32, 3), np.uint8)
-      >>> dpshift.pretrained_features(images, size=64).shape  # doctest: +SKIP
-      (2, 512)
+      >>> images = dpshift.load_dataset("digits").test.x[:5]
+      >>> dpshift.pretrained_features(images, model="scatternet").shape
+      (5, 324)
     """
-    return np.asarray(FeatureExtractor(model, size).features_of(lazy.as_rows(images)))
+    return np.asarray(FeatureExtractor(model, size).features_of(images))
+
+
+def default_size(model: str) -> int:
+    """The `size` of this model's inputs, unless the user gives one."""
+    return _SCATTERNET_SIZE if model == SCATTERNET else DEFAULT_SIZE
+
+
+class _Encoder(NamedTuple):
+    """A loaded model.
+
+    Attributes:
+      digest: a hash of its weights.
+      compute: from any number of images, or of rows of tokens, to their features.
+      width: from the shape of one such input to the number of its features.
+      tokens: for a model of texts, from texts to rows of tokens.
+    """
+
+    digest: str
+    compute: Callable[[np.ndarray], np.ndarray]
+    width: Callable[[tuple[int, ...]], int]
+    tokens: Callable[[Any], np.ndarray] | None = None
 
 
 class FeatureExtractor:
-    """One pretrained model at one image size, with its cache. See `pretrained_features`."""
+    """One model at one size, whose weights are loaded on first use. See `pretrained_features`.
 
-    def __init__(self, model: str, size: int) -> None:
-        self._size = checks.integer("features.size", size, at_least=32)
-        limits.IMAGE_SIDE.check("features.size", self._size, "is")
-        self._weights = pretrained_resnet.load_weights(model)
-        self._layers = jax.device_put(self._weights.layers)
-        self._cache = FeatureCache(cache.subfolder("features"), f"{self.digest}-{size}")
+    Without `is_cached` it writes nothing to disk. Without `is_normalized`, ScatterNet leaves out
+    its GroupNorm.
+
+    Attributes:
+      model: the name as it was given.
+      source: the same, with the revision or the absolute path that finds these weights again.
+      size: the side of its images, or the most tokens of a text.
+      reads_texts: whether its inputs are texts, and not images.
+    """
+
+    def __init__(
+        self,
+        model: str,
+        size: int | None = None,
+        *,
+        is_cached: bool = True,
+        is_normalized: bool = True,
+    ) -> None:
+        self.model, self.source, self.reads_texts = model, model, False
+        size = default_size(model) if size is None else size
+        # ScatterNet's features are twenty times an image's size, and take a millisecond to make.
+        self._is_cached, least = is_cached and model != SCATTERNET, scatternet.STRIDE
+        self._load = functools.partial(_scatternet, is_normalized)
+        if model != SCATTERNET:
+            found = _model_files(model)
+            self.source, config = str(found), found.settings(CONFIG)
+            if "architecture" in config:  # as timm writes it
+                self._load, least = functools.partial(_resnet, found), 32
+            else:
+                self.reads_texts = family_of(found.name, config).kind != VISION
+                self._load = functools.partial(_transformer, self.source, self.reads_texts)
+        self.size = checks.integer("the features' size", size, at_least=least)
+        limits.IMAGE_SIDE.check("the features' size", self.size, "is")
+
+    @functools.cached_property
+    def _encoder(self) -> _Encoder:
+        return self._load(self.size)
+
+    @functools.cached_property
+    def _cache(self) -> FeatureCache:
+        return FeatureCache(cache.subfolder("features"), f"{self.digest}-{self.size}")
 
     @property
     def digest(self) -> str:
         """A hash of the model's weights."""
-        return self._weights.digest
+        return self._encoder.digest
 
-    def features_of(self, images: Inputs) -> LazyRows:
-        """Returns the images' features as lazy rows, which are computed when first read."""
-        if images.ndim != 4:
-            raise DpshiftError(
-                "pretrained features need images shaped (n, height, width, channels), not "
-                f"{images.shape}; leave features.model out"
+    def features_of(self, rows: Any) -> LazyRows:
+        """Returns the features of images or texts as lazy rows. A subset computes only its own."""
+        digest = None
+        if self._encoder.tokens:
+            x: Inputs = self._encoder.tokens(self._single(rows))
+            digest = f"{self.digest} {hashlib.sha256(np.asarray(x).data).hexdigest()}"
+        else:
+            x = self._images(rows)
+        width = self._encoder.width((*x.shape[1:], 1)[:3])
+        limits.ROW_VALUES.check("one row's features", width)
+
+        def read(numbers: np.ndarray) -> np.ndarray:
+            found, status = (
+                _aligned_empty((len(numbers), width)),
+                ProgressLog("features", len(numbers)),
             )
-        width = jax.eval_shape(
-            self._forward, jax.ShapeDtypeStruct((1, *images.shape[1:]), images.dtype)
-        ).shape[1:]
-        read = functools.partial(self._read, images, width)
-        return LazyRows(read, np.arange(len(images)), width, np.dtype(np.float32), is_kept=True)
+            for start in range(0, len(numbers), _ROWS_A_READ):
+                some = x[numbers[start : start + _ROWS_A_READ]]
+                if x.ndim == 3:
+                    some = some[..., None]
+                found[start : start + len(some)] = (
+                    self._cache.get_or_compute(some, self._compute)
+                    if self._is_cached
+                    else self._compute(some)
+                )
+                status.show(start + len(some))
+            return found
 
-    def _read(self, images: Inputs, width: tuple[int, ...], rows: np.ndarray) -> np.ndarray:
-        found = np.empty((len(rows), *width), np.float32)
-        status, step = ProgressLog("pretrained features", len(rows)), 256
-        for start in range(0, len(rows), step):
-            some = images[rows[start : start + step]]
-            found[start : start + step] = self._cache.get_or_compute(some, self._compute)
-            status.show(start + len(some))
-        return found
+        return LazyRows(read, np.arange(len(x)), (width,), np.dtype(np.float32), digest, True)
 
-    def _compute(self, images: np.ndarray) -> np.ndarray:
-        """Runs the model in padded batches of one size, so that it compiles once."""
-        budget = _CPU_BATCH_PIXELS * (1 if hardware.is_cpu() else 64)
-        planes = 1 if images.shape[-1] == 3 else images.shape[-1]
-        size = 2 ** min(max(budget // (planes * self._size**2), 1).bit_length() - 1, 8)
-        batches = (lazy.padded(images[i : i + size], size) for i in range(0, len(images), size))
-        return np.concatenate([self._forward(batch) for batch in batches])[: len(images)]
+    def _single(self, rows: Any) -> Any:
+        parts = rows if isinstance(rows, tuple) else ()
+        if isinstance(rows, Mapping) or any(not isinstance(part, str) for part in parts):
+            raise DpshiftError(
+                f"{self.model} takes one array of {'texts' if self.reads_texts else 'images'}, and "
+                "these inputs have several parts; pass that part alone, or put its features from "
+                "dpshift.pretrained_features in its place"
+            )
+        return rows
 
-    def _forward(self, images: Any) -> jax.Array:
-        scale = np.array([self._weights.mean, self._weights.stddev], np.float32)
-        return _features(self._layers, scale, images, self._size)
+    def _images(self, rows: Any) -> Inputs:
+        try:
+            x = lazy.as_rows(self._single(rows))
+        except DpshiftError:
+            raise
+        except ValueError:
+            raise DpshiftError("the images differ in shape; scale them to one size") from None
+        is_pixels = x.dtype == np.uint8 or x.dtype.kind == "f"
+        # Channels that come first, or a lone image, would show as a side of 1 or 3.
+        if not (is_pixels and x.ndim in (3, 4) and min(x.shape[1:3]) > 3 and x.shape[-1]):
+            raise DpshiftError(
+                f"{self.model} needs images of uint8 or floats, shaped (n, height, width, "
+                f"channels) with sides of 4 or more, not {x.dtype.name} of shape {x.shape}; "
+                f"convert them, or for texts name a text encoder such as {TEXT_MODEL}"
+            )
+        return x
+
+    def _compute(self, x: np.ndarray) -> np.ndarray:
+        if x.dtype.kind == "f" and not np.isfinite(x).all():
+            raise DpshiftError("the images hold NaN or inf; fill those pixels, or drop their rows")
+        return self._encoder.compute(x)
 
 
-@functools.partial(jax.jit, static_argnums=3)
-def _features(
+class SharedRows(LazyRows):
+    """Training rows' features, which are all computed at the first read and serve every subset."""
+
+    @classmethod
+    def of(cls, features: LazyRows, finish: Callable[[Inputs], Inputs] = lambda x: x) -> Self:
+        """Holds `features` in memory, or if large in a file without a name. `finish` edits them."""
+        fits, lock = _bytes(features) <= _RESIDENT_BYTES, threading.Lock()
+
+        def blocks() -> Iterator[np.ndarray]:
+            status = ProgressLog("features", len(features))
+            for start in range(0, len(features), _ROWS_A_READ):
+                yield features.read(features.numbers[start : start + _ROWS_A_READ])
+                status.show(start)
+
+        @functools.cache
+        def whole() -> Inputs:
+            if fits:
+                return finish(features.read(features.numbers))
+            return finish(cache.temporary_rows(blocks(), len(features)))
+
+        def read(numbers: np.ndarray) -> np.ndarray:
+            with lock:  # each device has a thread
+                found = whole()
+            return found[:] if np.array_equal(numbers, places) else found[numbers]
+
+        places, digest = np.arange(len(features)), features.source_digest
+        return cls(read, places, features.row_shape, features.dtype, digest, fits)
+
+    def subset(self, rows: np.ndarray) -> Self:
+        """Selects rows. Many are streamed, so that memory holds no second copy of them."""
+        found = super().subset(rows)
+        return dataclasses.replace(found, is_kept=_bytes(found) <= _COPIED_BYTES)
+
+
+def _bytes(x: LazyRows) -> int:
+    return math.prod(x.shape) * x.dtype.itemsize
+
+
+def _model_files(model: str) -> ModelFiles:
+    """Finds a model. What was surely meant to be ScatterNet is not looked for elsewhere."""
+    is_near = difflib.get_close_matches(str(model).lower(), [SCATTERNET], cutoff=0.7)
+    if is_near and "/" not in str(model) and not Path(model).exists():
+        raise DpshiftError(f"there are no features called {model!r}; did you mean {SCATTERNET}?")
+    return ModelFiles.of(model)
+
+
+def _aligned_empty(shape: tuple[int, ...]) -> np.ndarray:
+    raw = np.empty(4 * math.prod(shape) + _ALIGNMENT, np.uint8)
+    return np.ndarray(shape, np.float32, raw, -raw.ctypes.data % _ALIGNMENT)
+
+
+def _in_batches(forward: Callable[[Any], jax.Array], fit: int, images: np.ndarray) -> np.ndarray:
+    """Runs a model in padded batches of one size, so that it compiles once. `fit` suit a CPU."""
+    fit *= 1 if hardware.is_cpu() else 64
+    size = min(2 ** (max(fit, 1).bit_length() - 1), _ROWS_A_READ)
+    batches = (lazy.padded(images[i : i + size], size) for i in range(0, len(images), size))
+    return np.concatenate([forward(batch) for batch in batches])[: len(images)]
+
+
+def _planes(shape: tuple[int, ...]) -> int:
+    """How many images a network for RGB sees in one of this shape."""
+    return 1 if shape[-1] == 3 else shape[-1]
+
+
+def _scatternet(is_normalized: bool, size: int) -> _Encoder:
+    forward = functools.partial(_scattered, size=size, is_normalized=is_normalized)
+
+    def width(shape: tuple[int, ...]) -> int:
+        return jax.eval_shape(forward, jax.ShapeDtypeStruct((1, *shape), np.uint8)).size
+
+    def compute(images: np.ndarray) -> np.ndarray:
+        height, across, channels = images.shape[1:]
+        pixels = min(height, size) * min(across, size) * channels
+        return _in_batches(forward, _CPU_SCATTER_PIXELS // pixels, images)
+
+    return _Encoder("scatternet-1", compute, width)
+
+
+@functools.partial(jax.jit, static_argnames=("size", "is_normalized"))
+def _scattered(images: jax.Array, *, size: int, is_normalized: bool) -> jax.Array:
+    n, height, width, channels = images.shape
+    x = images.astype(jnp.float32) / (255 if images.dtype == jnp.uint8 else 1)
+    x = jax.image.resize(x, (n, min(height, size), min(width, size), channels), "linear")
+    found = scatternet.scatter(x)
+    return (scatternet.normalized_by_group(found) if is_normalized else found).reshape(n, -1)
+
+
+def _resnet(found: ModelFiles, size: int) -> _Encoder:
+    weights = pretrained_resnet.load_weights(found)
+    scale = np.array([weights.mean, weights.stddev], np.float32)
+    forward = functools.partial(_pooled, jax.device_put(weights.layers), scale, size=size)
+
+    def width(shape: tuple[int, ...]) -> int:
+        return jax.eval_shape(forward, jax.ShapeDtypeStruct((1, *shape), np.uint8)).size
+
+    def compute(images: np.ndarray) -> np.ndarray:
+        return _in_batches(forward, _CPU_BATCH_PIXELS // (_planes(images.shape) * size**2), images)
+
+    return _Encoder(weights.digest, compute, width)
+
+
+@functools.partial(jax.jit, static_argnames="size")
+def _pooled(
     layers: pretrained_resnet.Layers, scale: jax.Array, images: jax.Array, size: int
 ) -> jax.Array:
     n, height, width, channels = images.shape
@@ -127,74 +325,19 @@ def _features(
     return pretrained_resnet.pooled_features(layers, x).reshape(n, -1)
 
 
-class FeatureCache:
-    """Features on disk by the hash of each image, so that no image goes through a model twice.
+def _transformer(source: str, reads_texts: bool, size: int) -> _Encoder:
+    model = pretrained.load(source, image_size=None if reads_texts else size)
 
-    One cache serves one model at one size: it is the SQLite files in `folder` that begin with
-    `name`. SQLite's locks are unsafe on a network disk, so nothing is locked. Instead each batch
-    gets a file of its own, which is written whole and never changed.
-    """
+    def width(shape: tuple[int, ...]) -> int:
+        return model.width * (1 if reads_texts else _planes(shape))
 
-    def __init__(self, folder: Path, name: str) -> None:
-        self._folder, self._name = folder, name
-        self._indexed: set[Path] = set()
-        self._file_of: dict[bytes, Path] = {}
+    def compute(x: np.ndarray) -> np.ndarray:
+        planes = x
+        if not reads_texts and _planes(x.shape) > 1:
+            planes = np.moveaxis(x, 3, 1).reshape(-1, *x.shape[1:3], 1)
+        found = model.features(planes).reshape(len(x), -1)
+        # At one length, the same clip norm and learning rates suit every model.
+        return found / np.linalg.norm(found, axis=1, keepdims=True).clip(1e-12)
 
-    def get_or_compute(
-        self, images: np.ndarray, compute: Callable[[np.ndarray], np.ndarray]
-    ) -> np.ndarray:
-        """Returns the images' features. `compute` is called only on those that no file holds."""
-        kind = f"{images.shape[1:]} {images.dtype}".encode()
-        keys = [hashlib.sha256(kind + image.tobytes()).digest()[:16] for image in images]
-        known = self._read(keys)
-        if new := {key: row for row, key in enumerate(keys) if key not in known}:
-            values = compute(images[list(new.values())]).astype("<f4")
-            found = {key: value.tobytes() for key, value in zip(new, values, strict=True)}
-            self._write(found)
-            known |= found
-        return np.stack([np.frombuffer(known[key], "<f4") for key in keys])
-
-    def _read(self, keys: list[bytes]) -> dict[bytes, bytes]:
-        if not all(key in self._file_of for key in keys):  # another worker may have added them
-            for path in set(self._folder.glob(f"{self._name}.*sqlite")) - self._indexed:
-                self._file_of |= {
-                    row[0]: path for row in _query(path, "SELECT image FROM features")
-                }
-                self._indexed.add(path)
-        wanted = collections.defaultdict(list)
-        for key in filter(self._file_of.__contains__, keys):
-            wanted[self._file_of[key]].append(key)
-        query = "SELECT image, value FROM features WHERE image IN ({})"
-        return {
-            key: value
-            for path, some in wanted.items()
-            for key, value in _query(path, query.format(",".join("?" * len(some))), *some)
-        }
-
-    def _write(self, found: dict[bytes, bytes]) -> None:
-        batch = hashlib.sha256(b"".join(found)).hexdigest()[:16]
-        path = self._folder / f"{self._name}.{batch}.sqlite"
-        try:
-            with files.replacing(path) as draft, _connect(Path(draft.name), "nolock=1") as file:
-                file.execute("PRAGMA journal_mode = OFF")
-                file.execute("CREATE TABLE features (image BLOB PRIMARY KEY, value BLOB)")
-                file.executemany("INSERT INTO features VALUES (?, ?)", found.items())
-                file.commit()
-        except (sqlite3.Error, OSError) as error:
-            raise DpshiftError(
-                f"cannot write to the cache in {self._folder} ({error}); free some space, or set "
-                "DPSHIFT_CACHE to another folder"
-            ) from error
-        self._file_of |= dict.fromkeys(found, path)
-        self._indexed.add(path)
-
-
-def _connect(path: Path, option: str) -> contextlib.closing[sqlite3.Connection]:
-    return contextlib.closing(sqlite3.connect(f"{path.absolute().as_uri()}?{option}", uri=True))
-
-
-def _query(path: Path, query: str, *values: bytes) -> list[tuple[bytes, ...]]:
-    """Runs a query. A damaged or missing file gives no rows, so its features are computed again."""
-    with contextlib.suppress(sqlite3.Error), _connect(path, "mode=ro&immutable=1") as file:
-        return file.execute(query, values).fetchall()
-    return []
+    tokens = functools.partial(model.tokens, length=size) if reads_texts else None
+    return _Encoder(model.digest[:16], compute, width, tokens)

@@ -5,18 +5,15 @@ The weights go by timm's and torchvision's names, in a safetensors file, which h
 
 import functools
 import hashlib
-import importlib
-import json
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from dpshift import limits
 from dpshift.checks import DpshiftError
 from dpshift.data.readers import files
+from dpshift.models.pretrained.hub import CONFIG, WEIGHTS, ModelFiles
 from dpshift.models.resnet import padding_for, stem_pool
 
 _ARCHITECTURES = ("resnet18", "resnet34", "resnet50", "resnet101", "resnet152")
@@ -41,53 +38,22 @@ class ResNetWeights(NamedTuple):
     digest: str
 
 
-def load_weights(model: str) -> ResNetWeights:
-    """Loads a model by its name on Hugging Face, or from a folder that holds its two files."""
-    path = _model_file(model, "config.json")
-    limits.CONFIG_BYTES.check_file(path)
+def load_weights(model: ModelFiles) -> ResNetWeights:
+    """Loads a model from its files."""
+    config = model.settings(CONFIG)
+    if config.get("architecture") not in _ARCHITECTURES:
+        raise DpshiftError(f"{model.name} is not a plain ResNet; {_FIX}")
     try:
-        config = json.loads(path.read_bytes())
-        if config.get("architecture") not in _ARCHITECTURES:
-            raise DpshiftError(f"{model} is not a plain ResNet; {_FIX}")
         mean, stddev = (config["pretrained_cfg"][name] for name in ("mean", "std"))
-    except (json.JSONDecodeError, UnicodeError, KeyError, TypeError, AttributeError) as error:
-        raise files.damaged(path, repr(error)) from error
-    path, safetensors = _model_file(model, "model.safetensors"), _import_extra("safetensors")
-    limits.FILE_BYTES.check_file(path)
-    raw = path.read_bytes()
+    except (KeyError, TypeError) as error:
+        raise files.damaged(model.path(CONFIG), repr(error)) from error
     try:
-        layers = fold_batch_norms(_import_extra("safetensors.numpy").load(raw))
+        layers = fold_batch_norms(dict(model.tensors()))
         layers["conv1"]  # a file without it holds no ResNet
-    except (safetensors.SafetensorError, KeyError) as error:
-        raise files.damaged(path, repr(error)) from error
-    digest = hashlib.sha256(raw + repr((mean, stddev)).encode()).hexdigest()
-    return ResNetWeights(layers, mean, stddev, digest[:16])
-
-
-def _model_file(model: str, name: str) -> Path:
-    """Returns the path of one of the model's files, and downloads it if needed."""
-    if (folder := Path(model).expanduser()).exists():
-        if not (folder / name).is_file():
-            raise DpshiftError(f"there is no {folder / name}; {_FIX}")
-        return folder / name
-    hub = _import_extra("huggingface_hub")
-    try:
-        return Path(hub.hf_hub_download(model, name))
-    except Exception as error:  # the client raises its HTTP library's errors too
-        raise DpshiftError(
-            f"cannot get {name} of {model} from Hugging Face ({type(error).__name__}); check the "
-            f"connection, and {_FIX}"
-        ) from error
-
-
-def _import_extra(module: str) -> Any:
-    """Imports a module that only the `features` extra installs."""
-    try:
-        return importlib.import_module(module)
-    except ImportError as error:
-        raise DpshiftError(
-            f"pretrained features need {module}; run `pip install 'dpshift[features]'`"
-        ) from error
+    except KeyError as error:
+        raise files.damaged(model.path(WEIGHTS), repr(error)) from error
+    digest = hashlib.sha256(model.path(WEIGHTS).read_bytes() + repr((mean, stddev)).encode())
+    return ResNetWeights(layers, mean, stddev, digest.hexdigest()[:16])
 
 
 def fold_batch_norms(weights: Mapping[str, np.ndarray]) -> Layers:

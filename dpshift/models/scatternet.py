@@ -32,6 +32,9 @@ _GROUPS = 27
 _USUAL_SIZES = np.array([0.5, 0.02, 0.0025])
 # In those units, the root mean square to which one image's means, and mean squares, are clipped.
 _BOUNDS = (2.0, 8.0)
+# The standard deviation that each order is given. At 1 for all, the many weak channels of order 2
+# would take up most of a clipped gradient. These were chosen on training images of CIFAR-10.
+_WEIGHTS = np.array([2, 1, 1 / 3])
 
 
 @jax.jit
@@ -41,7 +44,7 @@ def scatter(images: jax.Array) -> jax.Array:
     rows, columns = _axis(height), _axis(width)
     x = jnp.moveaxis(images, 3, 1).reshape(-1, 1, height, width)
     x = x[:, :, rows.source][..., columns.source]
-    fine, coarse = (_wavelets(*x.shape[2:], scale) for scale in (1, 2))
+    fine, coarse = (_wavelets(len(rows.source), len(columns.source), scale) for scale in (1, 2))
 
     def blurred(u: jax.Array, step: int) -> jax.Array:
         # Two small products are far cheaper than FFTs here, since few outputs are kept.
@@ -63,14 +66,16 @@ def scatter(images: jax.Array) -> jax.Array:
 def normalized_by_group(features: jax.Array) -> jax.Array:
     """GroupNorm: standardises each of 27 groups of an image's channels, by that image alone."""
     groups = features.reshape(len(features), -1, _GROUPS, features.shape[-1] // _GROUPS)
-    return jax.nn.standardize(groups, (1, 3), algorithm="stable").reshape(features.shape)
+    mean, variance = groups.mean((1, 3), keepdims=True), groups.var((1, 3), keepdims=True)
+    return ((groups - mean) / jnp.sqrt(variance + 1e-5)).reshape(features.shape)
 
 
 def private_moments(
     key: jax.Array, features: Inputs, channels: int, units: Units, mu: float
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Returns each channel's mean and standard deviation over all images, which is mu-GDP.
+    """Returns what to subtract from each channel, and what to divide it by. This is mu-GDP.
 
+    They are its mean over all images, and its standard deviation over its order's weight.
     `features` are those of `scatter`, flattened. There are two noisy sums at equal cost: of each
     image's channel means, and of its mean squares.
     """
@@ -88,7 +93,8 @@ def private_moments(
     mean, square = moments
     # A variance below its own noise would blow the channel up.
     variance = np.maximum(square - mean**2, bounds[1] / (share * units.count))
-    return (mean * usual).astype(np.float32), (np.sqrt(variance) * usual).astype(np.float32)
+    scale = np.sqrt(variance) / np.resize(_WEIGHTS[ORDERS], channels)
+    return (mean * usual).astype(np.float32), (scale * usual).astype(np.float32)
 
 
 def _modulus(spectrum: jax.Array, wavelets: np.ndarray, step: int) -> jax.Array:

@@ -11,6 +11,8 @@ from safetensors.numpy import load_file, save_file
 
 from dpshift import DpshiftError, pretrained_features, run_study
 from dpshift.models import features, pretrained_resnet
+from dpshift.models.feature_cache import FeatureCache
+from dpshift.models.pretrained.hub import ModelFiles
 
 IMAGES = np.random.default_rng(0).integers(256, size=(6, 9, 9, 3), dtype=np.uint8)
 
@@ -89,7 +91,7 @@ def test_bad_models_are_named(model, tmp_path, monkeypatch):
     with pytest.raises(DpshiftError, match=r"model\.safetensors is damaged"):
         pretrained_features(IMAGES, model=model)
     monkeypatch.setitem(sys.modules, "safetensors", None)
-    with pytest.raises(DpshiftError, match=r"dpshift\[features\]"):
+    with pytest.raises(DpshiftError, match=r"dpshift\[pretrained\]"):
         pretrained_features(IMAGES, model=model)
     (tmp_path / "config.json").write_text('{"architecture": "resnet18d"}')
     with pytest.raises(DpshiftError, match="not a plain ResNet"):
@@ -98,7 +100,7 @@ def test_bad_models_are_named(model, tmp_path, monkeypatch):
 
 def test_the_real_resnet_gives_timm_s_features():
     try:
-        pretrained_resnet.load_weights(features.DEFAULT_MODEL)
+        pretrained_resnet.load_weights(ModelFiles.of(features.DEFAULT_MODEL))
     except DpshiftError as error:
         if "cannot get" not in str(error):
             raise
@@ -120,8 +122,8 @@ def never(images):
 
 def test_the_store_takes_no_lock_changes_no_file_and_outlives_a_damaged_one(tmp_path):
     one, other = (
-        features.FeatureCache(tmp_path, "model-32"),
-        features.FeatureCache(tmp_path, "model-32"),
+        FeatureCache(tmp_path, "model-32"),
+        FeatureCache(tmp_path, "model-32"),
     )
     one.get_or_compute(IMAGES[:2], means)
     (first,) = tmp_path.iterdir()
@@ -133,16 +135,14 @@ def test_the_store_takes_no_lock_changes_no_file_and_outlives_a_damaged_one(tmp_
     np.testing.assert_allclose(one.get_or_compute(IMAGES, never), means(IMAGES), rtol=1e-6)
     assert first.read_bytes() == before
     first.write_bytes(before[:100])
-    found = features.FeatureCache(tmp_path, "model-32").get_or_compute(IMAGES, means)
+    found = FeatureCache(tmp_path, "model-32").get_or_compute(IMAGES, means)
     np.testing.assert_allclose(found, means(IMAGES), rtol=1e-6)
 
 
 def test_a_store_of_one_file_is_still_read(tmp_path):
     shutil.copy(Path(__file__).with_name("version_1.sqlite"), tmp_path / "model-32.sqlite")
     images = np.arange(24, dtype=np.uint8).reshape(2, 2, 2, 3)
-    assert (
-        features.FeatureCache(tmp_path, "model-32").get_or_compute(images, never) == means(images)
-    ).all()
+    assert (FeatureCache(tmp_path, "model-32").get_or_compute(images, never) == means(images)).all()
 
 
 def test_the_whole_image_counts_where_timm_would_cut_its_edge_off(model):
