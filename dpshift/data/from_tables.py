@@ -104,6 +104,8 @@ def from_joined(
     source = joined.tables[0].path
 
     def encode(train: np.ndarray) -> tuple[Inputs, str]:
+        if options.text_encoder and (inputs is not None or options.images):
+            raise DpshiftError(f"{source} has no texts to encode; name a model of images, or none")
         if inputs is not None:
             return inputs, ""
         if options.images:
@@ -118,6 +120,7 @@ def from_joined(
             categorical=categorical,
             numeric=numeric,
             vocabulary=options.vocabulary,
+            text_encoder=options.text_encoder,
         )
 
     return assembly.assemble(name, source, info, options, encode)

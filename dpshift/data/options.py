@@ -1,8 +1,11 @@
 """What the user says about a dataset. In a study these are the `data.` settings."""
 
 import dataclasses
+from collections.abc import Callable
+from typing import Any
 
 from dpshift import checks, limits
+from dpshift.checks import DpshiftError
 from dpshift.data.readers.delimited import Dialect
 
 
@@ -40,6 +43,7 @@ class DataOptions:
     categorical: tuple[str, ...] = TEXTS
     numeric: tuple[str, ...] = TEXTS
     vocabulary: int = 10_000
+    text_encoder: Callable[[Any], Any] | None = None  # in a study, `features.model` sets it
     columns: tuple[str, ...] = TEXTS
     delimiter: str = ""
     decimal: str = ""
@@ -61,6 +65,8 @@ class DataOptions:
         checks.integer("data.min_group_rows", self.min_group_rows, at_least=0)
         checks.integer("data.vocabulary", self.vocabulary, at_least=1)
         checks.one_of("data.task", self.task, ("classification", "regression"))
+        if not (self.text_encoder is None or callable(self.text_encoder)):
+            raise DpshiftError("text_encoder must be a function from texts to a row for each")
 
     @property
     def dialect(self) -> Dialect:
@@ -79,6 +85,7 @@ class DataOptions:
 ALWAYS = ("seed", "validation_fraction")
 DIVISION = ("test_fraction", "classes", "train_domains", "test_domains")
 COLUMN_ROLES = ("label", "task", "groups", "min_group_rows", "domain", "unit", "split")
-INPUT_COLUMNS = ("exclude", "drop", "text", "categorical", "numeric", "vocabulary")
+TEXT_ENCODING = ("vocabulary", "text_encoder")
+INPUT_COLUMNS = ("exclude", "drop", "text", "categorical", "numeric", *TEXT_ENCODING)
 TABLE = (*DIVISION, *COLUMN_ROLES, *INPUT_COLUMNS)
 LAYOUT = ("columns", "delimiter", "decimal", "dates", "quoting", "encoding")

@@ -1,4 +1,4 @@
-"""Turns a table's columns into a study's inputs: standard scores, one-hot codes and tf-idf.
+"""Turns a table's columns into a study's inputs: standard scores, one-hot codes and text features.
 
 Each column's kind, scale and vocabulary are learnt from the training rows, without privacy. A
 release must not do that, and has its own encoder in `release.tables`.
@@ -8,13 +8,15 @@ import functools
 import hashlib
 import unicodedata
 import warnings
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from scipy import sparse
 
 from dpshift import limits
 from dpshift.checks import DpshiftError
+from dpshift.data import lazy
 from dpshift.data.categories import likeness
 from dpshift.data.lazy import Inputs, LazyRows
 from dpshift.data.readers.cells import MISSING, fold
@@ -42,6 +44,7 @@ def encode(
     categorical: Collection[str],
     numeric: Collection[str],
     vocabulary: int,
+    text_encoder: Callable[[np.ndarray], Any] | None = None,
 ) -> tuple[Inputs, str]:
     """Encodes every row, with statistics from the training rows alone.
 
@@ -53,6 +56,7 @@ def encode(
       categorical: columns to read as categories, likewise.
       numeric: columns to read as quantities, and not also as codes, unless they are named above.
       vocabulary: the most words to keep for one column.
+      text_encoder: from a column's texts to a row of features for each, in place of tf-idf.
 
     Returns:
       The inputs, and a note that says what became of each column.
@@ -70,7 +74,13 @@ def encode(
     codes = _codes({name: v for name, v in quantities.items() if name not in numeric}, train)
     blocks: list[sparse.csr_matrix] = []
     kinds: dict[str, list[str]] = {}
+    encoded: list[Inputs] = []
     for name in names:
+        if name in text and text_encoder:
+            encoded.append(_encoded(text_encoder, joined.cells(name)))
+            kinds.setdefault("Texts, by a frozen encoder", []).append(name)
+            width += encoded[-1].shape[1]
+            continue
         if name in text:
             kind, block = "Words, by tf-idf", _words(joined.cells(name), train, vocabulary)
         elif name in quantities:
@@ -93,10 +103,40 @@ def encode(
             f"{joined.tables[0].path} has no column to learn from; add one, take one out of "
             "data.drop, or name a column of image files in data.images"
         )
-    matrix = sparse.hstack(blocks, format="csr", dtype=np.float32)
+    if text_encoder and not encoded:
+        raise DpshiftError(
+            f"{joined.tables[0].path} has no column of text to encode; name one in data.text"
+        )
+    parts = [_as_inputs(sparse.hstack(blocks, format="csr", dtype=np.float32))] if blocks else []
     notes = [f"{kind}: {', '.join(columns)}." for kind, columns in sorted(kinds.items())]
-    summary = f"There are {matrix.shape[1]:,} inputs, fitted on the training rows without privacy."
-    return _as_inputs(matrix), " ".join([summary, *notes])
+    fitted = ", fitted on the training rows without privacy" if blocks else ""
+    summary = f"There are {width:,} inputs{fitted}."
+    return _side_by_side([*parts, *encoded]), " ".join([summary, *notes])
+
+
+def _encoded(encoder: Callable[[np.ndarray], Any], texts: np.ndarray) -> Inputs:
+    found = lazy.as_rows(encoder(texts))
+    if found.ndim != 2 or len(found) != len(texts) or found.dtype.kind != "f":
+        raise DpshiftError(
+            f"text_encoder gave {found.dtype} of shape {found.shape} for {len(texts):,} texts; "
+            "return a row of floats for each"
+        )
+    return found
+
+
+def _side_by_side(parts: Sequence[Inputs]) -> Inputs:
+    """Joins the columns of several inputs. Lazy ones are read only for the rows that are used."""
+    if len(parts) == 1:
+        return parts[0]
+    digest, numbers = hashlib.sha256(), np.arange(len(parts[0]))
+    for part in parts:
+        lazy.update_digest(digest, "the table's", part)
+
+    def read(rows: np.ndarray) -> np.ndarray:
+        return np.hstack([lazy.take(part, rows)[:] for part in parts], dtype=np.float32)
+
+    width = sum(part.shape[1] for part in parts)
+    return LazyRows(read, numbers, (width,), np.dtype(np.float32), digest.hexdigest(), True)
 
 
 def _point_out_changes(

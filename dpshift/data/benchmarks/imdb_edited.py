@@ -10,7 +10,7 @@ from dpshift.checks import DpshiftError
 from dpshift.data import assembly, from_tables
 from dpshift.data.benchmarks.base import Benchmark
 from dpshift.data.dataset import Dataset
-from dpshift.data.options import LAYOUT, DataOptions
+from dpshift.data.options import LAYOUT, TEXT_ENCODING, DataOptions
 from dpshift.data.readers import files
 from dpshift.data.readers.delimited import Dialect, Table
 from dpshift.data.readers.tables import JoinedTables
@@ -123,7 +123,7 @@ BENCHMARKS = {
         "film reviews, and their edits to the opposite sentiment",
         load,
         find,
-        reads=("test_fraction", "vocabulary", *LAYOUT),
+        reads=("test_fraction", *TEXT_ENCODING, *LAYOUT),
         presets=OPTIONS,
         by_hand=f"in the data folder, git clone https://github.com/acmi-lab/{_REPOSITORY}",
     )
