@@ -24,7 +24,12 @@ _COMMON = {
     "seeds": (0, 1, 2),
     "delta": 1e-5,
     "protect": "person",
-    "features": {"model": "", "size": features.DEFAULT_SIZE},
+    "features": {
+        "model": "",
+        "size": features.DEFAULT_SIZE,
+        "normalization": "row",
+        "noise_multiplier": 8.0,
+    },
 }
 _TRAINING = {
     "seeds": (),
@@ -66,6 +71,12 @@ _SEARCHED = {
     "erm": {"learning_rate": (0.003, 0.03, 0.3)},
     "sl": {"learning_rate": (0.01, 0.1, 1.0), "noise_multipliers": Numbers()},
 }
+# Its thousands of features each have a variance of 1, so gradients are long.
+_ON_SCATTERNET = {
+    "max_steps": 100_000,  # as for a CNN, since a step costs about as much
+    "erm": {"learning_rate": (0.0001, 0.001, 0.01)},
+    "sl": {"learning_rate": (0.001, 0.01, 0.1), "noise_multipliers": Numbers()},
+}
 _ROUND_EPSILONS = (1.0, 3.0, 8.0)  # the noise levels where no sigma is a default
 # Accuracy hides everything on a rare label.
 _FOR_RARE_LABELS = {"metrics": ("auc", "accuracy", "balanced_accuracy", "calibration_error")}
@@ -106,13 +117,16 @@ _TASK_BY_DATASET = {
 _WIDENABLE = ("erm.learning_rate", "sl.learning_rate", "weight_decay.weight_decay")
 
 
-def default_config(study: str, dataset: str = "digits", *, on_features: bool = False) -> ConfigDict:
+def default_config(
+    study: str, dataset: str = "digits", *, on_features: bool | str = False
+) -> ConfigDict:
     """Returns every setting of a study, with a model and learning rates that suit the dataset.
 
     Args:
       study: the kind of study: "covariate", "label", "subpopulation" or "margin".
       dataset: a dataset's name, or the path of your own data.
-      on_features: whether to train a linear model on pretrained features of the images.
+      on_features: to train a linear model on frozen features, the name of their model, such as
+        "scatternet". True stands for a pretrained ResNet-18.
 
     Returns:
       A new config to edit and pass to `run_study`. It is locked, so a misspelt name is an error.
@@ -127,11 +141,12 @@ def default_config(study: str, dataset: str = "digits", *, on_features: bool = F
       ('cifar_cnn', 1024)
       >>> config.seeds = (0, 1, 2, 3, 4)
     """
-    return _defaults(study, dataset, on_features=on_features)
+    model = features.DEFAULT_MODEL if on_features is True else on_features or ""
+    return _defaults(study, dataset, model)
 
 
 def _defaults(
-    study: str, dataset: str, *, on_features: bool, is_from_python: bool = False
+    study: str, dataset: str, on_features: str, *, is_from_python: bool = False
 ) -> ConfigDict:
     kind = STUDIES[checks.one_of("study", study, STUDIES)]
     module = kind.load()
@@ -141,11 +156,13 @@ def _defaults(
     if kind.section == "shift":
         is_known = dataset in _TRAINING_BY_DATASET and not (on_features or is_from_python)
         training = _TRAINING_BY_DATASET[dataset] if is_known else _SEARCHED
+        training = _ON_SCATTERNET if on_features == features.SCATTERNET else training
         layers += [_TRAINING, training, _TASK_BY_DATASET.get(dataset, {})]
         values = flatten(_merged(layers))
         layers.append({"widen": Texts(n for n in _WIDENABLE if isinstance(values[n], tuple))})
     if on_features:
-        layers.append({"features": {"model": features.DEFAULT_MODEL}})
+        size = features.default_size(on_features)
+        layers.append({"features": {"model": on_features, "size": size}})
     # `resolve` checks types, with clearer messages and without refusing 1 for (1,).
     return ConfigDict(_merged(layers), type_safe=False).lock()
 
@@ -222,10 +239,8 @@ def flatten(settings: Mapping[str, Any] | ConfigDict, prefix: str = "") -> dict[
 
 def defaults_under(given: Mapping[str, Any], *, is_from_python: bool = False) -> ConfigDict:
     """The default config for the study, dataset, features and own methods in dotted settings."""
-    dataset, on_features = str(given.get("data.name", "digits")), bool(given.get("features.model"))
-    config = _defaults(
-        given["study"], dataset, on_features=on_features, is_from_python=is_from_python
-    )
+    dataset, model = str(given.get("data.name", "digits")), str(given.get("features.model") or "")
+    config = _defaults(given["study"], dataset, model, is_from_python=is_from_python)
     for name in (name.removesuffix(".like") for name in given if name.endswith(".like")):
         if name in (*config, *corrections.TITLES) or not re.fullmatch("[a-z][a-z0-9_]*", name):
             raise DpshiftError(
@@ -239,7 +254,7 @@ def defaults_under(given: Mapping[str, Any], *, is_from_python: bool = False) ->
 
 def _data_section(dataset: str) -> dict[str, Any]:
     options = dataclasses.asdict(default_options(dataset))
-    del options["validation_fraction"], options["fold"]
+    del options["validation_fraction"], options["fold"], options["text_encoder"]
     folds = DATASETS[dataset].folds if dataset in DATASETS else ()
     section = {"name": dataset, "dir": "", "train_examples": 0, "test_examples": 0, "folds": folds}
     return {k: Texts(v) if isinstance(v, tuple) else v for k, v in (section | options).items()}

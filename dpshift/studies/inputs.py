@@ -2,19 +2,27 @@
 
 import dataclasses
 import hashlib
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
 from ml_collections import ConfigDict
 
-from dpshift.data import load_dataset
+from dpshift import checks
+from dpshift.checks import DpshiftError
+from dpshift.data import DATASETS, lazy, load_dataset
+from dpshift.data.cache import TemporaryCache
 from dpshift.data.dataset import Dataset, Split, changed_sets
+from dpshift.data.lazy import Inputs
 from dpshift.data.options import DataOptions
-from dpshift.models.features import FeatureExtractor
+from dpshift.models.features import SCATTERNET, FeatureExtractor, SharedRows
+from dpshift.models.scatternet import ORDERS, private_moments
+from dpshift.privacy.accounting import gaussian_mu
 from dpshift.privacy.units import Units
-from dpshift.studies.base import Scenario, rng_for
+from dpshift.studies.base import Scenario, key_for, rng_for
 
 PROTECTED = ("person", "row")
+NORMALIZATIONS = ("row", "private")
 
 
 def load_folds(config: ConfigDict, own: Dataset | None) -> list[Dataset]:
@@ -28,6 +36,13 @@ def load_folds(config: ConfigDict, own: Dataset | None) -> list[Dataset]:
         options["validation_fraction"] = config.train.validation_fraction
     else:
         options["validation_fraction"] = 0
+    if (extractor := PretrainedInputs.of(config).extractor) and extractor.reads_texts:
+        if own or (data.name in DATASETS and "text_encoder" not in DATASETS[data.name].reads):
+            raise DpshiftError(
+                f"{extractor.model} reads texts, and {own or data.name} holds numbers; name a "
+                "model of images, or study a table with a column of text"
+            )
+        options["text_encoder"] = extractor.features_of
 
     def some_tests(split: Split) -> Split:
         # Released corruptions keep the same images as the clean set.
@@ -50,42 +65,132 @@ def load_folds(config: ConfigDict, own: Dataset | None) -> list[Dataset]:
 
 @dataclasses.dataclass(frozen=True)
 class PretrainedInputs:
-    """Replaces images by their pretrained features. Without an `extractor` it changes nothing."""
+    """Replaces images by their features. Texts have theirs already, from `load_folds`."""
 
-    extractor: FeatureExtractor | None
-    about: str = ""
+    config: ConfigDict
+    extractor: FeatureExtractor | None = None
 
     @classmethod
     def of(cls, config: ConfigDict) -> "PretrainedInputs":
         """Loads the extractor that `config.features` names, if any."""
         model, size = config.features.model, config.features.size
-        if not model:
-            return cls(None)
-        extractor = FeatureExtractor(model, size)
-        about = (
-            f"Inputs are the frozen features of {model} (weights {extractor.digest}) at {size} "
-            "pixels. Epsilon does not cover the data that it was trained on."
+        is_normalized = not spent_mu(config)
+        return cls(
+            config, FeatureExtractor(model, size, is_normalized=is_normalized) if model else None
         )
-        return cls(extractor, about)
 
     @property
     def weights(self) -> str:
-        """The digest of the extractor's weights, or ""."""
-        return self.extractor.digest if self.extractor else ""
+        """The digest of a model of images, or "". The data's fingerprint has a text encoder's."""
+        return self.extractor.digest if self.extractor and not self.extractor.reads_texts else ""
 
-    def _split(self, split: Split) -> Split:
-        return split.with_inputs(self.extractor.features_of(split.x)) if self.extractor else split
+    @property
+    def about(self) -> str:
+        """What the inputs are, for the report."""
+        model, size = self.config.features.model, self.config.features.size
+        if spent_mu(self.config):
+            return (
+                "Inputs are ScatterNet features, standardised by a noisy mean and variance of each "
+                "channel. Every epsilon covers these, and all runs share one draw of them."
+            )
+        if model == SCATTERNET:
+            return "Inputs are ScatterNet features, each image's normalised by itself."
+        if not self.extractor:
+            return ""
+        what = (
+            f"Inputs are the frozen features of {model} (weights {self.weights}) at {size} pixels"
+        )
+        if self.extractor.reads_texts:
+            what = f"Texts are the frozen features of {model}, from their first {size} tokens"
+        return f"{what}. Epsilon does not cover the data that it was trained on."
 
     def dataset(self, dataset: Dataset) -> Dataset:
         """The dataset with features in all its splits."""
-        return dataset.changed(self._split) if self.extractor else dataset
+        return self.scenario(Scenario(dataset, ())).dataset
 
     def scenario(self, scenario: Scenario) -> Scenario:
         """The scenario with features in its dataset and its test sets."""
-        if not self.extractor:
+        if not (extractor := self.extractor) or extractor.reads_texts:
             return scenario
-        tests = changed_sets(scenario.tests, self._split)
-        return dataclasses.replace(scenario, dataset=self.dataset(scenario.dataset), tests=tests)
+
+        def plain(split: Split) -> Split:
+            return split.with_inputs(extractor.features_of(split.x))
+
+        is_wide = extractor.model == SCATTERNET
+        change = _Scattered(extractor, scenario, self.config) if is_wide else plain
+        dataset, tests = scenario.dataset.changed(change), changed_sets(scenario.tests, change)
+        return dataclasses.replace(scenario, dataset=dataset, tests=tests)
+
+
+class _Scattered:
+    """Gives one scenario's splits their ScatterNet features, which take 62 kB for a colour image.
+
+    So the training rows' are held once and standardised in place, and test sets wait on disk.
+    """
+
+    def __init__(self, extractor: FeatureExtractor, scenario: Scenario, config: ConfigDict) -> None:
+        self._extractor, self._scenario, self._config = extractor, scenario, config
+        features = extractor.features_of(scenario.dataset.train.x)
+        self._train, self._made = SharedRows.of(features, self._draw_moments), TemporaryCache()
+        self._moments: tuple[np.ndarray, np.ndarray] | None = None
+
+    def __call__(self, split: Split) -> Split:
+        if split is self._scenario.dataset.train:
+            return split.with_inputs(self._train)
+        features = self._extractor.features_of(split.x)
+
+        def compute(numbers: np.ndarray) -> np.ndarray:
+            self._train.read(np.arange(1))  # which draws the moments
+            return self._standardized(features.read(numbers))
+
+        def read(numbers: np.ndarray) -> np.ndarray:
+            return self._made.get((features, numbers.tobytes()), lambda: compute(numbers))
+
+        is_kept = split is self._scenario.dataset.validation  # it is read in every epoch
+        rows = dataclasses.replace(features, read=compute if is_kept else read, is_kept=is_kept)
+        return split.with_inputs(rows)
+
+    def _draw_moments(self, features: Inputs) -> Inputs:
+        train, config = self._scenario.dataset.train, self._config
+        if mu := spent_mu(config):
+            key = key_for(config.data.seed, self._scenario.name, "channel moments")
+            channels = len(ORDERS) * (*train.x.shape, 1)[3]
+            units = protected(config, train).units
+            self._moments = private_moments(key, features, channels, units, mu)
+        return lazy.transformed(features, lambda rows, _: self._standardized(rows))
+
+    def _standardized(self, found: np.ndarray) -> np.ndarray:
+        if self._moments:
+            mean, scale = self._moments
+            maps = found.reshape(len(found), -1, len(mean))  # a view, changed in place
+            maps -= mean
+            maps /= scale
+        return found
+
+
+def spent_mu(config: ConfigDict) -> float:
+    """The Gaussian-DP cost of normalising the features, which every private run must cover."""
+    features = config.features
+    if checks.one_of("features.normalization", features.normalization, NORMALIZATIONS) == "row":
+        return 0.0
+    if features.model != SCATTERNET or config.get("tuning") != "free":
+        raise DpshiftError(
+            f"features.normalization=private is for a shift study with features.model={SCATTERNET} "
+            "and tuning=free; set those, or leave it out"
+        )
+    sigma = features.noise_multiplier
+    return math.sqrt(2) / checks.number("features.noise_multiplier", sigma, at_least=1e-3)
+
+
+def mu_left(config: ConfigDict, epsilon: float) -> float:
+    """The Gaussian-DP budget that `epsilon` leaves for a fit, once the features are paid for."""
+    whole, spent = gaussian_mu(epsilon, config.delta), spent_mu(config)
+    if spent >= whole:
+        raise DpshiftError(
+            f"normalising the features spends all of epsilon {epsilon:g}; raise it, or raise "
+            "features.noise_multiplier"
+        )
+    return whole * math.sqrt(1 - (spent / whole) ** 2)
 
 
 class Protected(NamedTuple):

@@ -33,7 +33,13 @@ _FILE_NAME = re.compile(
 )
 PERSONS = "who is protected"
 # These settings join a study's identity only if changed, so that older journals keep their names.
-_UNLESS_SET = {"tuning": "free", "erm.epochs": 0, "shift.examples": 0}
+_UNLESS_SET = {
+    "tuning": "free",
+    "erm.epochs": 0,
+    "shift.examples": 0,
+    "features.normalization": "row",
+    "features.noise_multiplier": 8.0,
+}
 _WHOLE_NUMBERS = (
     "if the table is unchanged, it was read with no whole numbers as codes; set data.numeric to "
     "the columns that its report lists as standardised numbers, or choose another folder"

@@ -2,12 +2,14 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from time import monotonic
 from typing import Any
 
 import jax
 import numpy as np
+from ml_collections import ConfigDict
 
 from dpshift import hardware
 from dpshift.data import lazy
@@ -65,15 +67,16 @@ def seconds(runs: Sequence[PlannedRun], stack_size: int | None = None) -> float:
     return total
 
 
-def _without_features(split: Split) -> Split:
+def _without_features(config: ConfigDict, split: Split) -> Split:
     """Zeros in place of features, which could take an hour to compute."""
-    is_features = isinstance(split.x, LazyRows) and split.x.is_kept
+    is_features = isinstance(split.x, LazyRows) and config.features.model
     return split.with_inputs(np.zeros(split.x.shape, split.x.dtype)) if is_features else split
 
 
 def _stripped(run: ShiftRun, batch: float, steps: int) -> ShiftRun:
     """The run with this batch size and length, and with no validation, checkpoints or features."""
-    dataset = dataclasses.replace(run.scenario.dataset, validation=None).changed(_without_features)
+    dataset = dataclasses.replace(run.scenario.dataset, validation=None)
+    dataset = dataset.changed(functools.partial(_without_features, run.config))
     config = run.config.copy_and_resolve_references()
     config.train.update(patience=0, checkpoints=0)
     return dataclasses.replace(
@@ -135,7 +138,7 @@ def _row_seconds(run: ShiftRun) -> tuple[float, float]:
     problem = _stripped(run, run.plan.batch_size, 1).problem()
     trained = Trained(problem.network, problem.start(run.stacked)[1], run.plan, ())
     tests = run.scenario.tests
-    sample = _without_features(tests[len(tests) // 2].load()).x
+    sample = _without_features(run.config, tests[len(tests) // 2].load()).x
     fitting = min(lazy.block_rows(x.shape[1:], x.dtype) for x in jax.tree.leaves(sample))
     size = min(lazy.count(sample), _SCORED_ROWS, 4 * fitting)
     trained.outputs(rows := lazy.read(sample, slice(size)))
@@ -143,5 +146,5 @@ def _row_seconds(run: ShiftRun) -> tuple[float, float]:
     trained.outputs(rows)
     passed = monotonic()
     # The other set is kept by now.
-    lazy.read(_without_features(tests[len(tests) // 2 - 1].load()).x, slice(size))
+    lazy.read(_without_features(run.config, tests[len(tests) // 2 - 1].load()).x, slice(size))
     return (passed - start) / size, (monotonic() - passed) / size

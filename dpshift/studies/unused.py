@@ -50,6 +50,10 @@ def _data_but(config: ConfigDict, *read: str) -> list[str]:
 def _inputs(config: ConfigDict, dataset: Dataset | None) -> Unused:
     if not config.features.model:
         yield ["features.size"], "features.model is not set"
+    if config.features.normalization != "private":
+        yield ["features.noise_multiplier"], "features.normalization is not private"
+    if config.features.model:
+        yield ["data.vocabulary"], "features.model takes the place of tf-idf"
     if dataset:  # a unit only names the persons
         yield _data_but(config, *_SUBSETS, "data.unit"), "the dataset is given from Python"
     if dataset.validation if dataset else config.data.name in _WITH_VALIDATION:

@@ -11,7 +11,6 @@ from dpshift.data import lazy
 from dpshift.data.lazy import Inputs
 from dpshift.margin.fit import fit_linear
 from dpshift.models.linear import is_linear
-from dpshift.privacy.accounting import gaussian_mu
 from dpshift.studies import inputs
 from dpshift.studies.base import CustomParts, PlannedRun, Row, RunKey, Scenario, key_for
 from dpshift.studies.margin import learners
@@ -53,7 +52,7 @@ def plan_runs(
                 config,
                 custom,
                 epsilon,
-                gaussian_mu(epsilon, config.delta),
+                inputs.mu_left(config, epsilon),
                 seed,
                 draw,
             ),

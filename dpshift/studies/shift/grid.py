@@ -13,7 +13,7 @@ from dpshift import checks
 from dpshift.checks import DpshiftError
 from dpshift.privacy.plan import Plan, steps_for
 from dpshift.privacy.search import Search
-from dpshift.studies.inputs import Protected
+from dpshift.studies.inputs import Protected, spent_mu
 from dpshift.studies.shift.methods import LEVELS, SETTINGS, is_like_erm, known
 
 WIDENINGS, _WIDER = 2, 3  # how often a default grid may be widened, and by what factor
@@ -143,6 +143,7 @@ def points(
             "delta": config.delta,
             "group_sizes": group_sizes,
             "unit": persons and persons.person,
+            "spent_mu": spent_mu(config),
         }
         if num_groups:
             balance = checks.number(
