@@ -5,11 +5,14 @@ import runpy
 from pathlib import Path
 
 import jax
+import numpy as np
 import pytest
 from hypothesis import settings
 
 from dpshift import hardware
 from dpshift.cli import main
+from dpshift.models import pretrained
+from dpshift.models.pretrained.texts import checked_texts
 from dpshift.report.figures import Plot
 from dpshift.studies import store
 from dpshift.training import loop
@@ -90,3 +93,28 @@ def run_preset(tmp_path, capsys):
         return store.load(out), (out / "report.html").read_text(encoding="utf-8")
 
     return run
+
+
+class _Letters:
+    """Stands in for a pretrained text encoder. A text's features tell its first letter."""
+
+    width = 8
+
+    def __init__(self, folder, image_size):
+        self.digest = (Path(folder) / "weights").read_text()
+
+    def tokens(self, texts, length):
+        return np.array([[ord(text[:1] or " ")] for text in checked_texts(texts)], np.int32)
+
+    def features(self, tokens):
+        return np.eye(self.width, dtype=np.float32)[tokens[:, 0] % self.width]
+
+
+@pytest.fixture
+def text_model(tmp_path, monkeypatch):
+    """The folder of a text encoder that needs no Keras."""
+    (folder := tmp_path / "encoder").mkdir()
+    (folder / "config.json").write_text('{"model_type": "bert"}')
+    (folder / "weights").write_text("1")
+    monkeypatch.setattr(pretrained, "load", _Letters)
+    return str(folder)
