@@ -25,6 +25,16 @@ CLASS/IMAGE, or with --unit of CLASS/PERSON/IMAGE. Several learning rates, clip 
 start a search, which --epsilon covers. After an interruption, the same command goes on."""
 _FLAGS = fitting.flags(
     Flag("model", "logistic, grey_cnn, cifar_cnn, resnet18, wrn16_4 (default: by the inputs)"),
+    Flag(
+        "features",
+        "fit a linear model to frozen features: of images, scatternet or facebook/dinov2-small; of "
+        "the --text columns, sentence-transformers/all-MiniLM-L6-v2; or such a model's folder",
+    ),
+    Flag(
+        "feature_size",
+        "the side of its images, or its most tokens (default 224; 32 for scatternet)",
+        "integer",
+    ),
     Flag("epochs", "how often a unit is drawn, on average (default 20)", "number"),
     Flag("learning_rate", "one or more (default: the highest that the noise allows)", "list"),
     Flag("clip_norm", "one or more (default 1, or for a table by its number of columns)", "list"),
@@ -100,6 +110,10 @@ def _settings(args: Arguments) -> dict[str, Any]:
             "--score chooses among the trials of a search; give several values of "
             "--learning_rate, --clip_norm or --batch_size, or leave it out"
         )
+    if args.features is None and args.feature_size is not None:
+        raise DpshiftError("--feature_size needs --features; name their model, or leave it out")
+    if args.features is not None and args.model not in (None, "logistic"):
+        raise DpshiftError("--features are for the model logistic; leave --model out")
     return settings | _balancing(args)
 
 
@@ -141,7 +155,7 @@ def _target(args: Arguments) -> "LabelSpec":
 def _source(request: Request, target: "LabelSpec") -> "Source":
     """Reads the training data, and refuses the flags that do not apply to its kind."""
     from dpshift.data.readers import arrays
-    from dpshift.release import sources
+    from dpshift.release import features, sources
     from dpshift.release.tables.labelled import GroupSpec
 
     args, train, test, _ = request
@@ -155,27 +169,41 @@ def _source(request: Request, target: "LabelSpec") -> "Source":
         raise DpshiftError("--unit is blank; name the person ids, or leave it out")
     of_tables = (*_TABLE_FLAGS, *table_flags.given(args))
     groups = None if args.groups is None else GroupSpec(args.groups, args.group_names)
+    is_table, extractor = not (train.is_dir() or arrays.is_npz(train)), None
+    if args.features is not None:
+        refuse("--features, which have --feature_size", "image_size")
+        extractor = features.extractor_of(args.features, args.feature_size)
+        if extractor.reads_texts != is_table:
+            kind = "a table with --text" if extractor.reads_texts else "images, not a table"
+            raise DpshiftError(f"--features {args.features} needs {kind}; change one of the two")
+        if is_table and not args.text:
+            raise DpshiftError("--features needs --text; name the columns to encode")
+    if is_table:
+        refuse("a table", *_IMAGE_FLAGS)
+        args.require("label")
+        buckets = sources.BUCKETS if args.buckets is None else args.buckets
+        checks.integer("--buckets", buckets, at_least=1, at_most=2**18)
+        roles, dialect = fitting.roles(args), table_flags.dialect(args)
+        return sources.of_table(
+            train, test, roles, dialect, buckets, args.accept, groups, extractor
+        )
     if train.is_dir():
         refuse("a folder of images", "label", "groups", *of_tables)
         if test and not test.is_dir():
             raise DpshiftError(f"--test {test} is no folder; lay the test images out like {train}")
-        return sources.of_images(train, test, target, args.unit, _layout(args))
-    if arrays.is_npz(train):
+        layout = _layout(args, extractor.size if extractor else 32)
+        source = sources.of_images(train, test, target, args.unit, layout)
+    else:
         refuse("an .npz file", *of_tables, *_IMAGE_FLAGS)
         label = args.label or arrays.LABELS
-        return sources.of_arrays(train, test, target, label, args.unit, groups)
-    refuse("a table", *_IMAGE_FLAGS)
-    args.require("label")
-    buckets = sources.BUCKETS if args.buckets is None else args.buckets
-    checks.integer("--buckets", buckets, at_least=1, at_most=2**18)
-    roles, dialect = fitting.roles(args), table_flags.dialect(args)
-    return sources.of_table(train, test, roles, dialect, buckets, args.accept, groups)
+        source = sources.of_arrays(train, test, target, label, args.unit, groups)
+    return source.with_features(extractor) if extractor else source
 
 
-def _layout(args: Arguments) -> "Layout":
+def _layout(args: Arguments, side: int) -> "Layout":
     from dpshift.data.readers.images import Layout
 
-    width, _, height = (args.image_size or "32").partition("x")
+    width, _, height = (args.image_size or str(side)).partition("x")
     sides = [
         checks.integer("--image_size", checks.parse_number(side), at_least=1)
         for side in (width, height or width)

@@ -8,6 +8,7 @@ import difflib
 import functools
 import hashlib
 import math
+import os
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -83,7 +84,7 @@ class _Encoder(NamedTuple):
     """A loaded model.
 
     Attributes:
-      digest: a hash of its weights.
+      digest: a hash of its weights, if it has any.
       compute: from any number of images, or of rows of tokens, to their features.
       width: from the shape of one such input to the number of its features.
       tokens: for a model of texts, from texts to rows of tokens.
@@ -103,7 +104,7 @@ class FeatureExtractor:
 
     Attributes:
       model: the name as it was given.
-      source: the same, with the revision or the absolute path that finds these weights again.
+      source: the same with its revision, or for a folder in a form that only a path can have.
       size: the side of its images, or the most tokens of a text.
       reads_texts: whether its inputs are texts, and not images.
     """
@@ -123,12 +124,14 @@ class FeatureExtractor:
         self._load = functools.partial(_scatternet, is_normalized)
         if model != SCATTERNET:
             found = _model_files(model)
-            self.source, config = str(found), found.settings(CONFIG)
+            path = os.fspath(model)
+            path = path if path.startswith((".", "~")) else os.path.join(".", path)
+            self.source, config = str(found) if found.revision else path, found.settings(CONFIG)
             if "architecture" in config:  # as timm writes it
                 self._load, least = functools.partial(_resnet, found), 32
             else:
                 self.reads_texts = family_of(found.name, config).kind != VISION
-                self._load = functools.partial(_transformer, self.source, self.reads_texts)
+                self._load = functools.partial(_transformer, str(found), self.reads_texts)
         self.size = checks.integer("the features' size", size, at_least=least)
         limits.IMAGE_SIDE.check("the features' size", self.size, "is")
 
@@ -149,7 +152,7 @@ class FeatureExtractor:
         """Returns the features of images or texts as lazy rows. A subset computes only its own."""
         digest = None
         if self._encoder.tokens:
-            x: Inputs = self._encoder.tokens(self._single(rows))
+            x: Inputs = self._encoder.tokens(self.single(rows))
             digest = f"{self.digest} {hashlib.sha256(np.asarray(x).data).hexdigest()}"
         else:
             x = self._images(rows)
@@ -175,9 +178,11 @@ class FeatureExtractor:
 
         return LazyRows(read, np.arange(len(x)), (width,), np.dtype(np.float32), digest, True)
 
-    def _single(self, rows: Any) -> Any:
+    def single(self, rows: Any) -> Any:
+        """Returns `rows`, unless they are a pytree of several arrays."""
         parts = rows if isinstance(rows, tuple) else ()
-        if isinstance(rows, Mapping) or any(not isinstance(part, str) for part in parts):
+        is_node = not (isinstance(rows, list | tuple) or lazy.is_single(rows))
+        if is_node or isinstance(rows, Mapping) or not all(isinstance(p, str) for p in parts):
             raise DpshiftError(
                 f"{self.model} takes one array of {'texts' if self.reads_texts else 'images'}, and "
                 "these inputs have several parts; pass that part alone, or put its features from "
@@ -187,7 +192,7 @@ class FeatureExtractor:
 
     def _images(self, rows: Any) -> Inputs:
         try:
-            x = lazy.as_rows(self._single(rows))
+            x = lazy.as_rows(self.single(rows))
         except DpshiftError:
             raise
         except ValueError:
@@ -283,7 +288,7 @@ def _scatternet(is_normalized: bool, size: int) -> _Encoder:
         pixels = min(height, size) * min(across, size) * channels
         return _in_batches(forward, _CPU_SCATTER_PIXELS // pixels, images)
 
-    return _Encoder("scatternet-1", compute, width)
+    return _Encoder("", compute, width)
 
 
 @functools.partial(jax.jit, static_argnames=("size", "is_normalized"))

@@ -8,7 +8,8 @@ channel x gives 81 channels, at a quarter of its height and width:
     order 1:  |x * psi| * phi                       16: fine psi by angle, then coarse
     order 2:  ||x * fine psi| * coarse psi| * phi   64: by the first angle, then the second
 
-The filters, the mirrored border and the order of the channels agree with Kymatio's.
+The filters, the mirrored border and the order of the channels agree with Kymatio's. Released
+models depend on `scatter` and `normalized_by_group`: a change needs a new format version.
 """
 
 from typing import NamedTuple

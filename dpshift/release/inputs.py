@@ -1,25 +1,33 @@
 """What a model takes as input, and how new rows are read from a file and checked against that."""
 
 import dataclasses
+import hashlib
 import math
 import os
 from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import jax
 import numpy as np
+from scipy import sparse
 
 from dpshift import checks, limits
 from dpshift.checks import DpshiftError
-from dpshift.data import lazy
+from dpshift.data import indexed, lazy
+from dpshift.data.lazy import LazyRows
 from dpshift.data.readers import arrays, images
 from dpshift.data.readers.delimited import Dialect
 from dpshift.data.readers.images import Layout
 from dpshift.privacy.clipping import leaf_paths
+from dpshift.release.features import FeatureSpec, TextEncoder, extractor_of
 from dpshift.release.rows import as_inputs
+from dpshift.release.tables.quantiles import KNOTS
 from dpshift.release.tables.spec import TableSpec
 from dpshift.storage import archive
+
+if TYPE_CHECKING:
+    from dpshift.models.features import FeatureExtractor
 
 
 class NewRows(NamedTuple):
@@ -45,12 +53,14 @@ class InputSpec:
       dtype: its type. Inputs of type uint8 are pixels.
       table: for a model of a table, how cells become such rows.
       parts: where a row is a pytree of arrays, that pytree of their specs. `shape` is then empty.
+      features: what turns such a row, or the texts of `table`, into the network's input.
     """
 
     shape: tuple[int, ...]
     dtype: np.dtype
     table: TableSpec | None = None
     parts: Any = None
+    features: FeatureSpec | None = None
 
     @classmethod
     def of(cls, x: Any) -> Self:
@@ -62,11 +72,14 @@ class InputSpec:
     @classmethod
     def of_table(cls, table: TableSpec) -> Self:
         """Describes the features that `table` makes."""
-        return cls((table.encoder.size,), np.dtype(np.float32), table)
+        features = table.encoder.features if isinstance(table.encoder, TextEncoder) else None
+        return cls((table.encoder.size,), np.dtype(np.float32), table, features=features)
 
     @property
     def batch(self) -> Any:
         """The shapes and types of a batch of one row, to trace with."""
+        if self.features and not self.table:
+            return jax.ShapeDtypeStruct((1, self.features.width), np.float32)
         specs = self if self.parts is None else self.parts
         return jax.tree.map(lambda spec: jax.ShapeDtypeStruct((1, *spec.shape), spec.dtype), specs)
 
@@ -107,8 +120,19 @@ class InputSpec:
         is_path = isinstance(x, str | os.PathLike)
         if accept and not (self.table and is_path):
             raise DpshiftError("accept names columns of a table's file; leave it out")
+        if (
+            isinstance(x, str)
+            and self.table
+            and self.features
+            and not os.path.exists(os.path.expanduser(x))
+        ):
+            # It may be a private text, so it is not quoted.
+            raise DpshiftError("there is no such file; name a table, or give a list of texts")
         if is_path:
             return self.read(Path(x).expanduser(), accept=accept).x
+        if self.table and self.features and len(self.table.encoder.names) == 1:
+            is_encoded = sparse.issparse(x) or isinstance(x, LazyRows)
+            return x if is_encoded else self.features.of_texts(x)
         if self.table and np.shape(x)[1:] != self.shape:
             raise DpshiftError("this model reads tables; give it the path of a CSV or TSV file")
         return x
@@ -138,13 +162,16 @@ class InputSpec:
                 f"the model was trained on {self.dtype} inputs and these are {x.dtype}; convert "
                 "them, since uint8 alone is read as pixels and divided by 255"
             )
+        if self.features and not self.table:  # streamed, since each is read only once
+            return dataclasses.replace(self.features(x), is_kept=False)
         return x
 
     def as_record(self) -> dict[str, Any]:
         """Returns the spec as JSON values for a model file."""
         table = self.table and self.table.as_record()
         parts = archive.outline(self.parts, InputSpec.as_record)
-        return {"shape": self.shape, "dtype": self.dtype.name, "table": table, "parts": parts}
+        record = {"shape": self.shape, "dtype": self.dtype.name, "table": table, "parts": parts}
+        return record | {"features": self.features and dataclasses.asdict(self.features)}
 
     @classmethod
     def from_record(cls, record: dict[str, Any]) -> Self:
@@ -154,10 +181,13 @@ class InputSpec:
         if (dtype := np.dtype(record["dtype"])).kind not in "fiubV":
             raise ValueError(f"its inputs are {dtype}")
         table = record["table"] and TableSpec.from_record(record["table"])
+        features = record.get("features") and FeatureSpec.from_record(record["features"])
+        if table and features:
+            table = dataclasses.replace(table, encoder=TextEncoder.of(table.encoder, features))
         if table and shape != (table.encoder.size,):
             raise ValueError("its columns do not match its inputs")
         parts = archive.from_outline(record.get("parts"), cls.from_record)  # from version 4
-        return cls(shape, dtype, table, parts)
+        return cls(shape, dtype, table, parts, features)
 
     def _image_layout(self) -> Layout:
         if self.dtype != np.uint8 or len(self.shape) != 3 or self.shape[2] not in (1, 3):
@@ -167,6 +197,43 @@ class InputSpec:
             )
         limits.IMAGE_SIDE.check("the model's input", max(self.shape), "is")
         return Layout(self.shape[1], self.shape[0], self.shape[2] == 1)
+
+
+def with_features(data: Any, model: str | None, size: int | None) -> tuple[Any, InputSpec | None]:
+    """Returns the `data` of `release_model` with features as its inputs, and what describes them.
+
+    They are computed when they are first read. Without a `model`, it returns `data` and None.
+    """
+    if model is None:
+        if size is not None:
+            raise DpshiftError("feature_size needs features; name their model, or leave it out")
+        return data, None
+    extractor = extractor_of(model, size)
+    if extractor.reads_texts and isinstance(data, tuple | list) and len(data) == 2:
+        # As an array of strings, every text would take the room of the longest.
+        data = (np.array(data[0], object) if isinstance(data[0], list) else data[0], data[1])
+    x, y = indexed.as_pair("data", data)
+    x, spec = featured(extractor, x)
+    return (x, y), spec
+
+
+def featured(extractor: "FeatureExtractor", x: Any) -> tuple[LazyRows, InputSpec]:
+    """Returns the features of training images or texts, and the spec of a model that takes those.
+
+    Texts count as a table of one column, "text", so that the model can read files of them.
+    """
+    from dpshift.models.features import SharedRows
+
+    if extractor.reads_texts:
+        features, knots = FeatureSpec.of(extractor), np.zeros((1, KNOTS))
+        encoder = TextEncoder(("text",), ("text",), knots, features=features)
+        spec = InputSpec.of_table(TableSpec(Dialect(), encoder))
+        return SharedRows.of(features.of_texts(x)), spec
+    features = FeatureSpec.of(extractor, x)
+    digest = hashlib.sha256(repr((features.digest, features.size, x.shape)).encode())
+    lazy.update_digest(digest, "the", x := lazy.as_rows(x))
+    found = dataclasses.replace(features(x), source_digest=digest.hexdigest())
+    return SharedRows.of(found), dataclasses.replace(InputSpec.of(x), features=features)
 
 
 def array_cells(path: Path, name: str, count: int) -> np.ndarray:

@@ -19,10 +19,12 @@ from dpshift.data.lazy import Inputs
 from dpshift.data.readers import arrays, images
 from dpshift.data.readers.delimited import Dialect
 from dpshift.data.readers.images import Layout
+from dpshift.models.features import FeatureExtractor
 from dpshift.privacy import keys
 from dpshift.privacy.units import Units
 from dpshift.release.account import ProfileBudget
-from dpshift.release.inputs import InputSpec, array_cells
+from dpshift.release.features import FeatureSpec, TextEncoder
+from dpshift.release.inputs import InputSpec, array_cells, featured
 from dpshift.release.network_model import ReleasedModel
 from dpshift.release.rows import PrivateRows, as_inputs
 from dpshift.release.tables.labelled import (
@@ -71,10 +73,15 @@ class Source(NamedTuple):
     @property
     def default_model(self) -> str:
         """The name of a CNN for images of at least 16 pixels a side, and else "logistic"."""
-        shape = self.input_spec.shape
-        if self.input_spec.dtype != np.uint8 or len(shape) != 3 or min(shape[:2]) < 16:
+        shape = self.rows.x.shape[1:]
+        if self.rows.x.dtype != np.uint8 or len(shape) != 3 or min(shape[:2]) < 16:
             return "logistic"
         return "grey_cnn" if shape[2] == 1 else "cifar_cnn"
+
+    def with_features(self, extractor: FeatureExtractor) -> "Source":
+        """The same with the features of its images. The model will take those of `test` itself."""
+        x, input_spec = featured(extractor, self.rows.x)
+        return self._replace(rows=dataclasses.replace(self.rows, x=x), input_spec=input_spec)
 
 
 def release_source(
@@ -137,17 +144,19 @@ def of_table(
     buckets: int,
     accept: Collection[str] = (),
     groups: GroupSpec | None = None,
+    extractor: FeatureExtractor | None = None,
 ) -> Source:
     """Reads a table into `buckets` hashed features. Only columns with public bounds get ranks.
 
-    `accept` names columns that may have another form in the `test` file.
+    `accept` names columns that may have another form in the `test` file. With an `extractor`, the
+    columns of `roles.text` get its features.
     """
     data = TrainingTable.read(path, roles, dialect, groups)
     encoder = dataclasses.replace(data.encoder, buckets=buckets)
-    test_rows = None
-    if test is not None:
-        held_out = HeldOutTable.read(test, data, dialect, accept)
-        test_rows = as_inputs(encoder.transform(held_out.columns)), held_out.labels
+    held_out = None if test is None else HeldOutTable.read(test, data, dialect, accept)
+    if extractor:
+        encoder = TextEncoder.of(encoder, FeatureSpec.of(extractor))
+    test_rows = held_out and (as_inputs(encoder.transform(held_out.columns)), held_out.labels)
     return Source(
         PrivateRows(as_inputs(encoder.transform(data.columns)), data.labels, data.units),
         roles.target.outcomes,
