@@ -156,7 +156,9 @@ def of_table(
     held_out = None if test is None else HeldOutTable.read(test, data, dialect, accept)
     if extractor:
         encoder = TextEncoder.of(encoder, FeatureSpec.of(extractor))
-    test_rows = held_out and (as_inputs(encoder.transform(held_out.columns)), held_out.labels)
+    test_rows = None
+    if held_out:
+        test_rows = as_inputs(encoder.transform(held_out.columns)), held_out.labels
     return Source(
         PrivateRows(as_inputs(encoder.transform(data.columns)), data.labels, data.units),
         roles.target.outcomes,
