@@ -6,6 +6,7 @@ None. The term is then written out and goes through the op's own derivative, whi
 """
 
 import collections
+import functools
 import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -415,8 +416,26 @@ def _as_layer(op: Op, place: int, term: Term, weights: WeightValues) -> Term | N
     return layer.term(op, place, layers.LayerBatch(inputs, cotangents, (EXAMPLE,)))
 
 
+def _with_padded_factors(term: Term) -> Term:
+    """Puts an outer product's padding into its factors, if it has no other moves."""
+    is_padded = term.form is Form.OUTER and {move.name for move in term.moves} == {"pad"}
+    if not is_padded:
+        return term
+    shape, spans = term.shapes()[-1], term.factors[0].spans | term.factors[1].spans
+    if any(length != 1 and axis not in spans for axis, length in enumerate(shape)):
+        return term
+
+    def padded(factor: Factor, move: Move) -> Factor:
+        own = tuple(move.argument[axis] if axis >= 0 else (0, 0, 0) for axis in factor.axes)
+        return Factor(Move("pad", own)(factor.array), factor.axes)
+
+    factors = tuple(functools.reduce(padded, term.moves, factor) for factor in term.factors)
+    return term._replace(factors=factors, shape=shape, moves=())
+
+
 def _product(op: Op, place: int, term: Term, weights: WeightValues) -> Term | None:
     """Multiplies one factor by the other operand, as for LoRA, and never forms the matrix."""
+    term = _with_padded_factors(term)  # that of a slice, such as the queries of a fused weight
     if term.form is not Form.OUTER or term.moves:
         return _as_layer(op, place, term, weights)
     shape = op.input_shape(place)

@@ -34,6 +34,10 @@ LORA = {"a": (D, 2), "b": (2, D)}
 BASE = normal(D, D) / 8
 
 
+def fused(x, queries, keys):
+    return layer(x, queries) * layer(x, keys)
+
+
 def layer(x, w):
     return jnp.tanh(x @ w / 3)
 
@@ -157,6 +161,16 @@ FUNCTIONS = {
     ),
     "lora": (lambda p, x: layer(x, BASE + 0.5 * (p["a"] @ p["b"])), LORA, SEQUENCES),
     "lora and its base": (lambda p, x: layer(x, p["w"] + p["a"] @ p["b"]), W | LORA, SEQUENCES),
+    "lora of a fused weight": (
+        lambda p, x: fused(x, *jnp.split(np.tile(BASE, 2) + p["a"] @ p["b"], 2, axis=1)),
+        {"a": (D, 2), "b": (2, 2 * D)},
+        SEQUENCES,
+    ),
+    "lora of a weight that is sliced twice": (
+        lambda p, x: layer(x[:, :18], (BASE + p["a"] @ p["b"])[2:-2][::2, 5:]),
+        LORA,
+        SEQUENCES,
+    ),
     "lora in scan": (
         lambda p, x: scanned(lambda h, ab: layer(h, BASE + ab["a"] @ ab["b"]), x, p),
         {"a": (L, D, 2), "b": (L, 2, D)},
