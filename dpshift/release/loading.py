@@ -9,14 +9,15 @@ from dpshift.release import table_model
 from dpshift.release.table_model import TableModel
 
 if TYPE_CHECKING:
+    from dpshift.release.finetuned_model import FinetunedModel
     from dpshift.release.network_model import ReleasedModel
     from dpshift.training.network import Model
 
 
 def load_model(
     path: str | os.PathLike[str], *, model: "Model | None" = None
-) -> "ReleasedModel | TableModel":
-    """Opens a model that `release_model`, `dpshift train` or `dpshift fit` made.
+) -> "ReleasedModel | FinetunedModel | TableModel":
+    """Opens the file of a model from `release_model`, `finetune` or a command.
 
     No code in the file is run. The privacy is accounted again from the stored plans or charges,
     and a file that states too low an epsilon is refused. That catches damage but not forgery,
@@ -28,8 +29,9 @@ def load_model(
         models in `dpshift.models` need none, and neither do `statement` and `guarantee`.
 
     Returns:
-      A `TableModel` for a file from `dpshift fit`, and otherwise a `ReleasedModel`. Both have
-      `predict`, `predict_proba`, `classes`, `guarantee`, `statement` and `save`.
+      A `TableModel` for a file from `dpshift fit`, a `FinetunedModel` for one from `finetune`, and
+      otherwise a `ReleasedModel`. All have `predict`, `predict_proba`, `classes`, `guarantee`,
+      `statement` and `save`.
 
     Raises:
       DpshiftError: if the file is missing, damaged, not a model, or from a newer dpshift.
@@ -52,9 +54,13 @@ def load_model(
             f"there is no model file {path}; `dpshift fit` or `dpshift train` writes one"
         )
     if _is_zip(path):
-        from dpshift.release import network_model  # which imports Flax
+        from dpshift.release import finetuned_model, network_model  # which import Flax
 
-        return network_model.load(path, model)
+        if not finetuned_model.is_model(path):
+            return network_model.load(path, model)
+        if model is not None:
+            raise DpshiftError(f"{path} holds its whole network; leave model out")
+        return finetuned_model.load(path)
     loaded = table_model.load(path)
     if model is not None:
         raise DpshiftError(f"{path} is from `dpshift fit` and needs no Flax model; leave model out")

@@ -103,6 +103,9 @@ def plain_name(family: Family, name: str) -> str:
 
 def import_keras() -> Any:
     """Returns Keras, with KerasHub loaded. JAX must be chosen before Keras is first imported."""
+    # KerasHub imports TensorFlow where it is installed, whose greetings would bury our messages.
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
     is_chosen = os.environ.setdefault("KERAS_BACKEND", "jax") == "jax"
     if not is_chosen or (keras := import_extra("keras")).backend.backend() != "jax":
         raise DpshiftError(

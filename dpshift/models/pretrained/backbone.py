@@ -6,6 +6,7 @@ import hashlib
 import json
 import os
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -25,9 +26,18 @@ from dpshift.models.pretrained.architectures import (
     Family,
     Weights,
 )
-from dpshift.models.pretrained.hub import CONFIG, IMAGE_SCALING, POOLING, TOKENIZER, ModelFiles
+from dpshift.models.pretrained.hub import (
+    COMPANIONS,
+    CONFIG,
+    IMAGE_SCALING,
+    POOLING,
+    TOKENIZER,
+    HeldFiles,
+    ModelFiles,
+)
 from dpshift.models.pretrained.images import ImageScaling
 from dpshift.models.pretrained.texts import Tokenizer
+from dpshift.models.pretrained.tuning import TunableModel
 
 LENGTH = 128  # tokens, by default
 _POOLINGS = {"cls_token": "cls", "mean_tokens": "mean", "lasttoken": "lasttoken"}
@@ -164,6 +174,41 @@ class Pretrained:
         pooled = functools.partial(_pooled, self.backbone, self.weights)
         return self.over_rows(pooled, self.inputs(x, length), (self.width,))
 
+    def tunable(
+        self, outputs: int | None = None, method: str = "lora", rank: int | None = None
+    ) -> TunableModel:
+        """Returns a Flax NNX model for `train`, `release_model` or a study.
+
+        It takes `tokens` or images, and has no dropout.
+
+        Args:
+          outputs: the number of classes, for a linear head on the pooled features. Without it, a
+            language model gives each text's mean loss a token; train it with
+            `loss=lambda output, label: output`.
+          method: what is trained besides the head: "lora" for a low-rank change to each dense
+            layer, "whole" for every weight, or "head" for nothing.
+          rank: of LoRA; by default 8.
+
+        Example:
+          >>> model = encoder.tunable(2, "lora")  # doctest: +SKIP
+          >>> model(encoder.tokens(["Good film."])).shape  # doctest: +SKIP
+          (1, 2)
+        """
+        return TunableModel(self, outputs, method, rank)
+
+    def with_weights(self, weights: Weights) -> "Pretrained":
+        """Returns this network with other tensors, as a model that needs no files."""
+        files, config = self.files, dict(self.backbone.architecture.config)
+        config |= {name: "float32" for name in ("dtype", "torch_dtype") if name in config}
+        if self.kind == LANGUAGE_MODEL:
+            config["tie_word_embeddings"] = OUTPUT_TABLE not in weights
+        documents = {name: files.settings(name) for name in COMPANIONS if files.find(name)}
+        if scaling := self.backbone.scaling:
+            documents[IMAGE_SCALING] = scaling.written_into(documents[IMAGE_SCALING])
+        name = files.name if files.revision else Path(files.name).name  # no path of the user's
+        documents[CONFIG] = config
+        return of_files(HeldFiles(name, files.revision, Path(name), documents, weights))
+
     def inputs(self, x: Any, length: int | None = None) -> lazy.Inputs:
         """Returns texts as tokens, and checks tokens or images. Its arguments are `features`'s."""
         is_numbers = getattr(getattr(x, "dtype", None), "kind", "O") in "fiub"
@@ -220,7 +265,7 @@ def load(name: str | os.PathLike[str], *, image_size: int | None = None) -> Pret
         the model's own. Half the side takes about a quarter of the time.
 
     Returns:
-      A `Pretrained`, with `tokens` and `features`.
+      A `Pretrained`, with `tokens`, `features` and `tunable`.
 
     Raises:
       DpshiftError: if the extra is missing, the model cannot be found or reached, or it is of a
@@ -231,10 +276,14 @@ def load(name: str | os.PathLike[str], *, image_size: int | None = None) -> Pret
       >>> dpshift.load_pretrained("facebook/dinov2-small", image_size=112)  # doctest: +SKIP
       <pretrained vision transformer facebook/dinov2-small>
     """
-    architectures.import_keras()
-    files = ModelFiles.of(name)
+    return of_files(ModelFiles.of(name), image_size)
+
+
+def of_files(files: ModelFiles, image_size: int | None = None) -> Pretrained:
+    """Builds the model that these files describe."""
     config = files.settings(CONFIG)
     family = architectures.family_of(files.name, config)
+    architectures.import_keras()  # before the weights are downloaded
     if image_size is not None and family.kind != VISION:
         raise DpshiftError(f"{files.name} reads texts, so leave the image size out")
     try:

@@ -4,7 +4,7 @@ import dataclasses
 import importlib
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
 
@@ -101,6 +101,23 @@ class ModelFiles:
                     yield from ((name, file.get_tensor(name)) for name in file.offset_keys())
             except safetensors.SafetensorError as error:
                 raise files.damaged(path, repr(error)) from error
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class HeldFiles(ModelFiles):
+    """A model's files in memory: the content of each JSON file by its name, and the tensors."""
+
+    documents: Mapping[str, Mapping[str, Any]]
+    weights: Mapping[str, Any]
+
+    def find(self, file: str) -> Path | None:
+        return self.folder / file if file in self.documents else None
+
+    def settings(self, file: str) -> dict[str, Any]:
+        return dict(self.documents[file])
+
+    def tensors(self) -> Iterator[tuple[str, np.ndarray]]:
+        return ((name, np.ascontiguousarray(tensor)) for name, tensor in self.weights.items())
 
 
 class _Bar(tqdm.tqdm):

@@ -43,6 +43,13 @@ class ImageScaling:
             "cubic" if settings.get("resample") == _BICUBIC else "linear",
         )
 
+    def written_into(self, settings: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns preprocessor_config.json with this side."""
+        square = {"height": self.side, "width": self.side}
+        if settings.get("do_center_crop"):
+            return {**settings, "size": {"shortest_edge": self.side}, "crop_size": square}
+        return {**settings, "size": square}
+
     def __call__(self, x: jax.Array, dtype: Any) -> jax.Array:
         """Scales grey or RGB images, of uint8 or of floats in [0, 1], after a cut at the centre."""
         _check_shape(x.shape)
