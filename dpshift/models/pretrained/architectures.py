@@ -138,7 +138,7 @@ class Architecture:
 
         Negative tokens are padding, which must come last. There is no dropout.
         """
-        network = _built(self, next(iter(weights.values())).dtype.name)
+        network, x = _built(self, next(iter(weights.values())).dtype.name), jnp.asarray(x)
         inputs: Any = {"images": x} if isinstance(network.input, dict) else x
         if self.family.kind != VISION:
             inputs = {"token_ids": jnp.maximum(x, 0), "padding_mask": (x >= 0).astype(x.dtype)}

@@ -28,7 +28,7 @@ RANK = 8
 # DP-SGD leaves the same noise on every parameter, and a pretrained layer bears far less of it than
 # a new head does. So each kind of parameter has a scale, and one learning rate suits them all.
 FEATURE_NORM = 10.0
-_LORA_SCALE = 0.5
+_LORA_SCALE = 1.5
 _WHOLE_SCALE = 2.0**-6  # a power of two, so that scaling rounds nothing
 _MIXING_SCALE = 0.25
 
