@@ -36,7 +36,9 @@ CONFIGS = {
     | {"max_position_embeddings": POSITIONS},
     "roberta": _ROBERTA,
     "xlm-roberta": _ROBERTA,
-    "gpt2": _ENDS | {"n_embd": D, "n_layer": 1, "n_head": 2, "n_positions": POSITIONS} | {"resid_pdrop": 0.1},
+    "gpt2": _ENDS
+    | {"n_embd": D, "n_layer": 1, "n_head": 2, "n_positions": POSITIONS}
+    | {"resid_pdrop": 0.1},
     "llama": _ROTARY | {"tie_word_embeddings": False, "rope_scaling": _LLAMA3},
     "qwen2": _QWEN | {"tie_word_embeddings": True},
     "qwen3": _QWEN | {"tie_word_embeddings": True, "head_dim": 8},

@@ -184,7 +184,7 @@ def _tuned(
             target and [target.outcomes[number] for number in examples.labels],
             epsilon=args.epsilon,
             delta=args.delta,
-            classes=target and target.outcomes,
+            classes=target.outcomes if target else None,
             method=args.method,
             rank=args.rank,
             length=args.length,

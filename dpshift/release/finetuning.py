@@ -79,7 +79,7 @@ def finetune(
         )
     classes = None if classes is None else declared_classes(classes)
     base = model if isinstance(model, Pretrained) else backbone.load(model)
-    network: Any = base.tunable(classes and len(classes), method, rank)
+    network: Any = base.tunable(len(classes) if classes else None, method, rank)
     x = base.inputs(x, length)
     spec = input_spec_of(base, x.shape[1] if base.tokenizer else None)
     if classes is None:

@@ -27,11 +27,12 @@ _TEST_SENTENCES = 600
 
 def _stepper(model: Any, x: np.ndarray, is_private: bool, frozen: Any) -> Callable[[], None]:
     """One step on all of `x`, so that every contender does the same work."""
-    structure, params, constants = nnx.split(model, nnx.Param, ...)
+    structure, state = nnx.split(model)
+    params, constants = nnx.split_state(state, nnx.Param, ...)
 
     def loss(variables: Any, row: jax.Array) -> jax.Array:
         output = nnx.merge(structure, variables["params"], variables["fixed"])(row[None])[0]
-        return cross_entropy(output, np.int32(0)) if output.ndim else output
+        return cross_entropy(output, jax.numpy.int32(0)) if output.ndim else output
 
     sigma, clip = (1.0, 1.0) if is_private else (0.0, math.inf)
     plan = dpshift.Plan(

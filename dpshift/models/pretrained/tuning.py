@@ -95,7 +95,7 @@ class TunableModel(nnx.Module):
             if rank and tensor.ndim == 2 and any(part.isdigit() for part in name.split(".")):
                 rows, columns = tensor.shape[::-1] if self._is_transposed else tensor.shape
                 adapters[name] = _Adapter(rows, columns, rank, rng)
-        self.whole, self.base, self.lora = map(nnx.Dict, (whole, fixed, adapters))
+        self.whole, self.base, self.lora = nnx.Dict(whole), nnx.Dict(fixed), nnx.Dict(adapters)
 
     @property
     def _is_transposed(self) -> bool:
