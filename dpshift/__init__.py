@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from dpshift.margin.search import margin_grid as margin_grid
     from dpshift.margin.search import margin_search as margin_search
     from dpshift.models.features import pretrained_features as pretrained_features
+    from dpshift.models.pretrained import load_pretrained as load_pretrained
     from dpshift.privacy.accounting import calibrate_noise as calibrate_noise
     from dpshift.privacy.accounting import epsilon as epsilon
     from dpshift.privacy.accounting import total_variation as total_variation
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     from dpshift.privacy.keys import secret_key as secret_key
     from dpshift.privacy.noise import add_noise as add_noise
     from dpshift.privacy.plan import Plan as Plan
+    from dpshift.release.finetuning import finetune as finetune
     from dpshift.release.loading import load_model as load_model
     from dpshift.release.training import release_model as release_model
     from dpshift.report.page import write_report as write_report
@@ -61,11 +63,13 @@ _MODULES = {
     "corrupt": "shifts.corruptions",
     "default_config": "studies.config",
     "epsilon": "privacy.accounting",
+    "finetune": "release.finetuning",
     "import_scores": "studies.imported",
     "jl_project": "margin.projection",
     "label_shift_correction": "training.corrections",
     "load_dataset": "data",
     "load_model": "release.loading",
+    "load_pretrained": "models.pretrained",
     "load_results": "studies.merge",
     "margin_grid": "margin.search",
     "margin_search": "margin.search",

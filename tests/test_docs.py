@@ -10,6 +10,7 @@ import pandas as pd
 import pytest
 
 import dpshift
+import tiny_models
 from dpshift import limits
 from dpshift.cli import main
 from dpshift.studies import config
@@ -56,6 +57,9 @@ def visits(tmp_path, monkeypatch):
 @pytest.mark.parametrize("name", [name for name in PAGES if blocks("python", name)])
 def test_a_page_s_examples_run(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    if name == "pretrained.md":  # a folder of that name stands in for the download
+        tiny_models.write("bert", Path("intfloat/e5-small-v2"))
+        Path("reviews.csv").write_text("text,label\n" + "a good film,good\nbad meal,bad\n" * 256)
     namespace = {"__name__": "__main__"}
     for example in blocks("python", name):
         exec(compile(example, name, "exec"), namespace)

@@ -21,7 +21,8 @@ from dpshift.version import __version__
 COMMANDS = {
     "fit": "train a private classifier on a CSV or TSV file",
     "train": "train a DP-SGD model to release, on a table, arrays or images",
-    "predict": "classify the rows of a file with a model from `fit` or `train`",
+    "finetune": "fine-tune a pretrained transformer privately, on texts or images",
+    "predict": "classify the rows of a file with a model from `fit`, `train` or `finetune`",
     "demo": "run all four studies on the built-in digits",
     **{name: kind.summary for name, kind in STUDIES.items()},
     "datasets": "list the datasets, and download those that are openly hosted",

@@ -21,7 +21,8 @@ _Columns = Sequence[tuple[str, Iterable[str]]]
 _USAGE = """predict MODEL NEW.csv [flags]
 
 Writes CSV to standard output: for each row, `prediction` and the probability of each class.
-A model that `dpshift train` made from arrays or images takes an .npz file, an image or a folder."""
+A model that `dpshift train` made from arrays or images takes an .npz file, an image or a folder.
+A language model from `dpshift finetune` gives each text's `loss` a token."""
 _FLAGS = (
     Flag("keep", "columns to copy to the output, such as an id", "list"),
     Flag("accept", "columns that may have another form than in training", "list"),
@@ -42,6 +43,9 @@ def _run(args: Arguments) -> None:
         raise DpshiftError(f"--{of_tables[0]} applies only to a model of a table; leave it out")
     dialect = table_flags.dialect(args)
     rows = model.input_spec.read(paths[1], dialect=dialect, keep=args.keep, accept=args.accept)
+    if model.classes is None and hasattr(model, "losses"):  # a language model
+        _write_columns([*_as_text(rows.kept), ("loss", map("{:.6f}".format, model.losses(rows.x)))])
+        return
     predicted, probabilities = model.classify(rows.x)
     files = [("file", map(str, rows.files))] if rows.files else []
     _write(list(map(str, model.classes or ())), predicted, probabilities, rows.kept, files)
@@ -55,21 +59,25 @@ def _write(
     after: _Columns = (),
 ) -> None:
     """Writes the predictions as CSV, between the columns `before` and `after`."""
-    # This is data: a class name must not lose letters to the console's encoding.
-    if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.isatty():
-        sys.stdout.reconfigure(encoding="utf-8")
-
-    def as_text(columns: _Columns) -> list[tuple[str, Iterable[str]]]:
-        return [(_cell(name), map(_cell, cells)) for name, cells in columns]
-
     cells = list(map(_cell, outcomes))
     chances = zip(outcomes, probabilities.T.tolist(), strict=True)
     columns = [
-        *as_text(before),
+        *_as_text(before),
         ("prediction", (cells[outcome] for outcome in predicted.tolist())),
         *((f"probability_{name}", map("{:.6f}".format, column)) for name, column in chances),
-        *as_text(after),
+        *_as_text(after),
     ]
+    _write_columns(columns)
+
+
+def _as_text(columns: _Columns) -> list[tuple[str, Iterable[str]]]:
+    return [(_cell(name), map(_cell, cells)) for name, cells in columns]
+
+
+def _write_columns(columns: _Columns) -> None:
+    # This is data: a class name must not lose letters to the console's encoding.
+    if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.isatty():
+        sys.stdout.reconfigure(encoding="utf-8")
     writer = csv.writer(sys.stdout, lineterminator="\n")
     writer.writerow(name for name, _ in columns)
     writer.writerows(zip(*(column for _, column in columns), strict=True))
