@@ -14,7 +14,7 @@ def get_config() -> ConfigDict:
         {
             "data": {"name": "cifar10"},
             "features": {"model": "scatternet", "normalization": "private"},
-            "seeds": (0, 1, 2, 3),
+            "seeds": (0, 1, 2),
             "train": {"epochs": 20, "patience": 0, "validation_fraction": 0},
             "erm": {"batch_size": 256, "learning_rate": 0.003, "epochs": 8},
             "sl": {

@@ -87,8 +87,8 @@ class ReleasedModel(PrivateModel):
     @property
     def statement(self) -> str:
         """The guarantee in words, with the plan, what is public and what is not covered."""
-        profile = [str(self.profile_budget)] if self.profile_budget else []
-        return "\n".join([*self._total_account.lines, *profile])
+        more = filter(None, (self.input_spec.features, self.profile_budget))
+        return "\n".join([*self._total_account.lines, *map(str, more)])
 
     @property
     def groups(self) -> dict[str, GroupSetting]:

@@ -21,7 +21,7 @@ from dpshift.privacy.search import COMPOSITION, Search, SearchState
 from dpshift.release import journal, tuning
 from dpshift.release.account import CHACHA, THREEFRY, Account, Candidate, Selection
 from dpshift.release.groups import checked_groups
-from dpshift.release.inputs import InputSpec
+from dpshift.release.inputs import InputSpec, with_features
 from dpshift.release.journal import ReleaseJournal
 from dpshift.release.network_model import (
     ReleasedModel,
@@ -55,6 +55,8 @@ def release_model(
     group_names: Sequence[Label] | None = None,
     balance_by: str | None = None,
     balance: float | None = None,
+    features: str | None = None,
+    feature_size: int | None = None,
     epochs: float = EPOCHS,
     batch_size: float | Sequence[float] | None = None,
     learning_rate: float | Sequence[float] | None = None,
@@ -98,6 +100,9 @@ def release_model(
         each group.
       balance: from 0, where all units start with equal weight, to 1, where all groups do; by
         default 0.75.
+      features: a frozen model, as in `pretrained_features`, such as "scatternet". `model` then
+        takes the features of the images or texts in `data`, and the release takes raw inputs.
+      feature_size: the side of its images, or the most tokens of a text.
       epochs: how often a unit is drawn, on average; with balancing, a unit of the smallest group.
       batch_size: the expected number of units in a batch; by default a 25th of them, kept between
         256 and 4,096.
@@ -155,8 +160,9 @@ def release_model(
     grid = CandidateGrid.checked(learning_rate, clip_norm, batch_size, optimizer)
     classes = None if classes is None else declared_classes(classes)
     model, variables = with_variables(model, variables)
+    data, input_spec = with_features(data, features, feature_size)
     rows = PrivateRows.checked(data, units, classes)
-    input_spec = InputSpec.of(rows.x)
+    input_spec = input_spec or InputSpec.of(rows.x)
     _, _, output = trace(model, input_spec.batch)
     classes = _classes(classes, output, loss, rows.y)
     grouping = checked_groups(groups, group_names, balance_by, rows.y, classes)
