@@ -14,6 +14,7 @@ FLAGS = (
     Flag("dates", "day_first or month_first: how to read 01/02/2024"),
     Flag("quoting", "auto, standard (cells may span lines) or none (quotes are text)"),
     Flag("encoding", "needed for any but UTF-8, UTF-16 and Windows-1252, as in cp1251"),
+    Flag("sheet", "the sheet of a workbook (default: the one that has the columns)"),
 )
 
 

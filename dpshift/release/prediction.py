@@ -7,9 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from dpshift.data.readers.delimited import Dialect
+from dpshift.data.readers.frames import is_frame
 from dpshift.privacy.guarantee import Guarantee
 from dpshift.release.inputs import InputSpec
 from dpshift.release.rows import Label
+from dpshift.release.tables.spec import TableSpec
 
 
 class PrivateModel(abc.ABC):
@@ -49,8 +52,8 @@ class PrivateModel(abc.ABC):
         """Predicts the class of each row. This spends no privacy budget.
 
         Args:
-          x: a batch of rows like the training rows, or the path of a file of them: a CSV or TSV
-            file for a model of a table, and otherwise an .npz file, an image or a folder of images.
+          x: for a model of a table, a DataFrame or the path of a table's file. Otherwise rows like
+            the training rows, or the path of an .npz file, an image or a folder of images.
           accept: columns of a table that may have another form than they had in training.
 
         Returns:
@@ -74,7 +77,7 @@ class PrivateModel(abc.ABC):
           >>> released.predict("new.npz").shape
           (3,)
         """
-        predicted, _ = self.classify(self.input_spec.rows(x, accept))
+        predicted, _ = self.classify(self._rows(x, accept))
         return np.array(self.classes)[predicted]
 
     def predict_proba(self, x: Any, *, accept: Collection[str] = ()) -> np.ndarray:
@@ -96,7 +99,12 @@ class PrivateModel(abc.ABC):
           >>> released.predict_proba(x[:3]).sum(axis=1)
           array([1., 1., 1.])
         """
-        return self.classify(self.input_spec.rows(x, accept))[1]
+        return self.classify(self._rows(x, accept))[1]
+
+    def _rows(self, x: Any, accept: Collection[str]) -> Any:
+        if isinstance(table := self.input_spec.table, TableSpec) and is_frame(x):
+            return table.read_features(x, Dialect(), accept=accept)[0]
+        return self.input_spec.rows(x, accept)
 
 
 class HeldOutScores(NamedTuple):

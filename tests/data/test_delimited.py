@@ -125,7 +125,7 @@ def test_removing_a_row_leaves_the_others_as_they_were(read):
         ("", {}, "is empty"),
         ("\ufeff \n", {}, "is empty"),
         ("note,label\n,\n", {}, "no rows"),
-        (b"PK\x03\x04", {}, "Excel.*save the table as CSV"),
+        (b"PK\x03\x04", {}, "is no workbook, or is damaged"),
         ("note label\nx a", {}, "--delimiter"),
         (
             "Title\nnote,lable\nx,a",

@@ -6,5 +6,6 @@ refuses it and names the flag that settles it. The exceptions serve studies alon
 `records.ExportedCsv`, `tables`, `images.common_layout` and `tfds`.
 
 A CSV file goes from `files` (bytes) through `text` (lines) and `records` (rows) to `delimited` (a
-`Table` of text). `columns` then finds its numbers and dates, with the rules in `cells`.
+`Table` of text). `workbooks` turns a sheet into such lines, `frames` a DataFrame into such a table,
+and `sources` picks among them. `columns` then finds the numbers and dates, by the rules in `cells`.
 """

@@ -95,6 +95,11 @@ def quantity(folded: str) -> tuple[str, str]:
     return (match[1], match[2] or match[3]) if match else (folded, "")
 
 
+def number_text(value: float) -> str:
+    """Spells a number in the shortest way that reads back exactly, so 7.0 is `7`."""
+    return repr(float(value) + 0.0).removesuffix(".0")
+
+
 def identity(text: str) -> str:
     """Returns one key for all spellings of a label or id, such as `1`, `+1`, `01` and `1.0`."""
     folded = fold(text)
@@ -107,7 +112,8 @@ def distinct(column: np.ndarray) -> tuple[np.ndarray, list[str]]:
     """Numbers the distinct cells in order of appearance. Returns each row's, and the cells."""
     # pandas.factorize compares C strings, so a NUL would merge one row's cell with another's.
     codes: dict[str, int] = {}
-    return np.array([codes.setdefault(cell, len(codes)) for cell in column]), list(codes)
+    numbers = (codes.setdefault(cell, len(codes)) for cell in column)
+    return np.fromiter(numbers, np.int32, len(column)), list(codes)
 
 
 DATE_ORDERS = ("day_first", "month_first")
@@ -159,3 +165,28 @@ def day_number(folded: str, order: str) -> float:
         return (datetime.date(int(match["year"]), month, int(match["day"])) - _DAY_ZERO).days
     except ValueError:
         return math.nan
+
+
+def date_text(day: float) -> str:
+    """Spells a `day_number` as in ISO 8601."""
+    return str(np.datetime64(_DAY_ZERO) + np.timedelta64(round(day), "D"))
+
+
+_CLOCK = re.compile(
+    r"(?:^|[t ])(?P<hour>\d\d?):(?P<minute>[0-5]\d)(?::[\d.]++)? ?(?P<half>[ap]m)?"
+    r"[\d:+\- ]{0,8}(?:z|utc)?$",
+    re.ASCII,
+)
+
+
+def hour_of_day(folded: str, *, is_date: bool) -> float:
+    """Reads the time of a date, or a time alone such as `2:30 pm`, in hours as the clock showed.
+
+    A date without a time is at 0, as in a spreadsheet. Any other cell gives NaN.
+    """
+    match = _CLOCK.search(folded) if is_date else _CLOCK.fullmatch(folded)
+    if not match or (hour := int(match["hour"])) > 23:
+        return 0.0 if is_date else math.nan
+    if match["half"]:
+        hour = hour % 12 + 12 * (match["half"] == "pm")
+    return hour + int(match["minute"]) / 60

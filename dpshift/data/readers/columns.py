@@ -1,6 +1,7 @@
 """Finds the numbers and dates in a table's columns. Each distinct cell is read once, and alone."""
 
 import dataclasses
+import functools
 import math
 import re
 from collections.abc import Collection, Iterable
@@ -13,6 +14,8 @@ from dpshift.data.readers.cells import distinct
 from dpshift.data.readers.delimited import Table
 
 _YEAR, _DIGIT = re.compile(r"\d{4}"), re.compile(r"\d")
+# The commonest cells: short numbers that have one reading.
+_PLAIN = re.compile(r"-?(?![1-9]\d{0,2}\.\d{3}$)\d{1,30}(\.\d{1,30})?", re.ASCII)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -24,12 +27,34 @@ class Column:
       texts: each distinct cell, folded.
       numbers: its value, or NaN if it is no number or date.
       units: the word beside its number, such as `kg`, if it has one.
+      dates: the cells whose number is a date's.
     """
 
     codes: np.ndarray
     texts: list[str]
     numbers: np.ndarray
     units: dict[int, str]
+    dates: frozenset[int] = frozenset()
+
+    @functools.cached_property
+    def hours(self) -> np.ndarray:
+        """Each distinct cell's time of day, or NaN if it is neither a date nor a time."""
+        hours, dates = np.full(len(self.texts), math.nan), self.dates
+        for cell, text in enumerate(self.texts):
+            if cell in dates or ":" in text:
+                hours[cell] = cells.hour_of_day(text, is_date=cell in dates)
+        return hours
+
+    @property
+    def weekdays(self) -> np.ndarray:
+        """Each distinct cell's day of the week from Monday as 0, or NaN if it is no date."""
+        weekdays, dates = np.full(len(self.texts), math.nan), list(self.dates)
+        weekdays[dates] = (self.numbers[dates] - 2) % 7  # day 0 was a Saturday
+        return weekdays
+
+    def keeping(self, rows: np.ndarray) -> "Column":
+        """Returns the column of some rows. It still lists the others' cells, which no row has."""
+        return dataclasses.replace(self, codes=self.codes[rows])
 
 
 def parse_columns(
@@ -52,16 +77,21 @@ def parse_columns(
     for name in names:
         codes, written = distinct(table.columns[name])
         texts = [cells.fold(cell) for cell in written]
-        numbers, units = np.full(len(texts), math.nan), {}
-        first_rows = [] if name in as_text else np.unique(codes, return_index=True)[1].tolist()
-        for code, row in enumerate(first_rows):
+        numbers, units, dates = np.full(len(texts), math.nan), {}, []
+        # Cells are numbered in order of appearance.
+        highest = np.maximum.accumulate(codes[:0] if name in as_text else codes)
+        searched = np.arange(highest.max(initial=-1) + 1, dtype=codes.dtype)
+        for code, row in enumerate(np.searchsorted(highest, searched).tolist()):
+            dates_before = parser.dates_read
             value = parser.value(text := texts[code], row, name)
             if math.isnan(value) and name not in as_written and _DIGIT.search(text):
                 value, unit = parser.respelled(text, row, name)
                 if unit and not math.isnan(value):
                     units[code] = unit
             numbers[code] = value
-        columns.append(Column(codes, texts, numbers, units))
+            if parser.dates_read > dates_before:
+                dates.append(code)
+        columns.append(Column(codes, texts, numbers, units, frozenset(dates)))
     parser.check_guesses()
     return columns
 
@@ -75,6 +105,7 @@ class _NumberParser:
 
     def __init__(self, table: Table) -> None:
         self._table = table
+        self.dates_read = 0
         self._used: dict[str, tuple[int, str]] = {}
         self._guessed: dict[str, tuple[int, str]] = {}
         # By column and by decimal mark or order of dates: a row that has no other reading, and
@@ -84,6 +115,11 @@ class _NumberParser:
 
     def value(self, text: str, row: int, column: str) -> float:
         """Returns the cell's number or date, or NaN."""
+        if plain := _PLAIN.fullmatch(text):
+            if plain[1]:
+                self._certain.setdefault((column, "point"), row)
+                self._used.setdefault("point", (row, column))
+            return float(text) + 0.0
         point = cells.number(text, "point")
         comma = cells.number(text, "comma") if "," in text or "." in text else point
         if point == comma:
@@ -125,8 +161,8 @@ class _NumberParser:
             if guess in self._guessed and other in self._used:
                 row, column = self._used[other]
                 raise DpshiftError(
-                    f"{table.place(*self._guessed[guess])} can be read two ways, as line "
-                    f"{table.line_numbers[row]} suggests a decimal {other} in column {column!r}; "
+                    f"{table.place(*self._guessed[guess])} can be read two ways, as "
+                    f"{table.line(row)} suggests a decimal {other} in column {column!r}; "
                     "pass --decimal point or --decimal comma"
                 )
         # Where semicolons separate cells, a point is as likely to group thousands.
@@ -144,13 +180,14 @@ class _NumberParser:
             if (column, other) in self._certain:
                 raise DpshiftError(
                     f"{table.place(self._certain[column, other], column)} needs --{flag} {other}, "
-                    f"but line {table.line_numbers[row]} would be read by --{flag} {way}; pass "
+                    f"but {table.line(row)} would be read by --{flag} {way}; pass "
                     f"--{flag} {other}, or write the column one way"
                 )
 
     def _date(self, text: str, row: int, column: str) -> float:
         days = {order: cells.day_number(text, order) for order in cells.DATE_ORDERS}
         possible = {order: day for order, day in days.items() if not math.isnan(day)}
+        self.dates_read += bool(possible)
         if len(possible) == 1:
             self._certain.setdefault((column, min(possible)), row)
         if len(set(possible.values())) < 2:

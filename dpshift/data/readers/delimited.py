@@ -1,4 +1,4 @@
-"""Reads CSV and TSV files as people save them. No row changes how another is read."""
+"""Reads CSV files and workbooks as people save them. No row changes how another is read."""
 
 import collections
 import dataclasses
@@ -6,15 +6,15 @@ import difflib
 import warnings
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from dpshift import checks, limits
 from dpshift.checks import DpshiftError
-from dpshift.data.readers import records
+from dpshift.data.readers import records, workbooks
 from dpshift.data.readers.cells import DATE_ORDERS, DECIMALS, fold
-from dpshift.data.readers.records import Row, RowReader
+from dpshift.data.readers.records import RowReader, SplitRows
 from dpshift.data.readers.text import check_encoding, read_lines
 
 _MOST_TITLE_LINES, _MOST_HEADER_LINES = 100, 20
@@ -31,6 +31,7 @@ class Dialect:
       encoding: needed for any but UTF-8, UTF-16 and Windows-1252.
       decimal: "point" or "comma", for a cell such as `1,234`.
       dates: "day_first" or "month_first", for a cell such as `01/02/2024`.
+      sheet: the name of a workbook's sheet.
     """
 
     columns: tuple[str, ...] | None = None
@@ -39,6 +40,7 @@ class Dialect:
     encoding: str | None = None
     decimal: str | None = None
     dates: str | None = None
+    sheet: str | None = None
 
     def __post_init__(self) -> None:
         if self.delimiter in ("tab", "\\t"):
@@ -55,13 +57,23 @@ class Dialect:
                 f"--delimiter must be `tab` or one character such as ';', not {self.delimiter!r}"
             )
 
+    def as_record(self) -> dict[str, Any]:
+        """Returns what a model keeps, as JSON values. A sheet's name holds for one file only."""
+        return {name: value for name, value in vars(self).items() if name != "sheet"}
+
+    def refuse(self, path: Path, *fields: str) -> None:
+        """Refuses any of these fields that was given, since it does not apply to that file."""
+        for field in fields:
+            if getattr(self, field) != getattr(Dialect(), field):
+                raise DpshiftError(f"--{field} does not apply to {path}; leave it out")
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Table:
     """The cells of one file, as text.
 
     Attributes:
-      dialect: the one that was given, with the delimiter that was found.
+      dialect: the one that was given, with the delimiter that was found in a text file.
       columns: each column's cells as written, by its folded name.
       line_numbers: the line of the file on which each row starts.
       skipped: the numbers of blank lines that a reader of the file might count as rows.
@@ -73,15 +85,19 @@ class Table:
     line_numbers: np.ndarray
     skipped: list[int]
 
+    def line(self, row: int) -> str:
+        """Says where a row is in its source, as in `line 7`."""
+        return f"line {self.line_numbers[row]}"
+
     def place(self, row: int, column: str) -> str:
         """Says where a cell is, for a message. It does not show the cell, which may be private."""
-        return f"{self.path}: line {self.line_numbers[row]}, column {column!r}"
+        return f"{self.path}: {self.line(row)}, column {column!r}"
 
     def quote(self, row: int, column: str) -> str:
         """Says where a cell is and shows it. This is for studies, and never for a release."""
         cell = self.columns[column][row].strip()
         shown = cell if len(cell) <= 40 else f"{cell[:40]}..."
-        return f"{self.path}: line {self.line_numbers[row]} has {shown!r} in column {column!r}"
+        return f"{self.path}: {self.line(row)} has {shown!r} in column {column!r}"
 
 
 class _Header(NamedTuple):
@@ -99,7 +115,7 @@ def read_table(
     usual: Dialect | None = None,
     at_least: int = 1,
 ) -> Table:
-    """Reads a CSV or TSV file. No message quotes a line, as any may be a private row.
+    """Reads a CSV file, a TSV file or a workbook. No message quotes a line, as any may be private.
 
     Args:
       path: the file, which may be gzipped.
@@ -112,9 +128,46 @@ def read_table(
     Raises:
       DpshiftError: if the file is damaged, lacks a wanted column or can be read in two ways.
     """
-    lines = read_lines(path, dialect.encoding, usual.encoding if usual else None)
-    _check_size(path, lines, dialect)
     wanted = [fold(name) for name in wanted]
+    if not workbooks.is_workbook(path):
+        dialect.refuse(path, "sheet")
+        lines = read_lines(path, dialect.encoding, usual.encoding if usual else None)
+        return _of_lines(path, lines, wanted, dialect, usual, at_least)
+    dialect.refuse(path, "delimiter", "quoting", "encoding")
+    decimal = dialect.decimal or (usual.decimal if usual else None)
+    sheets = workbooks.sheet_lines(path, dialect.sheet, decimal)
+    tabbed = dataclasses.replace(dialect, delimiter="\t", quoting="none")
+    table = _of_lines(path, _chosen(path, sheets, wanted, tabbed), wanted, tabbed, usual, at_least)
+    return dataclasses.replace(table, dialect=dialect)
+
+
+def _chosen(
+    path: Path, sheets: dict[str, list[str]], wanted: Sequence[str], dialect: Dialect
+) -> list[str]:
+    """Returns the lines of the one sheet whose header names the most wanted columns."""
+    matches = {
+        name: max(len(set(wanted) & set(h.names)) for h in _possible_headers(lines, dialect))
+        for name, lines in sheets.items()
+    }
+    first, *others = (name for name in sheets if matches[name] == max(matches.values()))
+    if others:
+        raise DpshiftError(
+            f"{path}: the table could be on sheet {first!r} or {others[0]!r}; name one with --sheet"
+        )
+    return sheets[first]
+
+
+def _of_lines(
+    path: Path,
+    lines: list[str],
+    wanted: Sequence[str],
+    dialect: Dialect,
+    usual: Dialect | None,
+    at_least: int,
+) -> Table:
+    """Reads a table from its `lines`, and uses them up."""
+    _check_size(path, lines, dialect)
+    above = 0
     try:
         given = dialect.columns
         if given is None:
@@ -122,14 +175,16 @@ def read_table(
             if usual and set(wanted).isdisjoint(header.names):
                 given = usual.columns
         names = header.names if given is None else [fold(name) for name in given]
-        _check_names(names, wanted, header.start + 1 if given is None else None)
         if given is None:
-            delimiter = header.delimiter
+            check_names(names, wanted, "the header", header.start + 1)
+            delimiter, above = header.delimiter, header.end
             reader = _reader(names, delimiter, dialect)
             _check_titles(lines[: header.start], reader)
             reader.check_header(lines[header.start : header.end], header.start + 1)
-            rows = reader.rows(lines[header.end :], header.end + 1)
+            del lines[:above]
+            rows = reader.rows(lines, above + 1)
         else:
+            check_names(names, wanted, "--columns")
             delimiter, rows = _read_without_header(lines, names, dialect)
             is_assumed = dialect.columns is None and dialect.delimiter is None
             if usual and is_assumed and delimiter == "," != usual.delimiter:
@@ -137,20 +192,17 @@ def read_table(
                     "its commas may be text, since the training file had another delimiter; name "
                     "its columns with --columns"
                 )
-        blank, rows = [n for n, row in rows if not row], [(n, row) for n, row in rows if row]
-        if not rows:
+        if not len(rows.numbers):
             raise DpshiftError("there are no rows below the header; export the table again")
         _check_no_header(rows, names)
     except DpshiftError as error:
         raise DpshiftError(f"{path}: {error}") from error
     _point_out_unnamed(path, rows, names)
-    width = _width(names)
-    cells = np.array([row[:width] for _, row in rows], dtype=object)
     # A column without a name is a saved index, or the trace of a separator at the end of a line.
-    columns = {name: cells[:, position] for position, name in enumerate(names) if name}
-    numbers = np.array([number for number, _ in rows])
-    skipped = [n for n in blank if n < numbers[-1] or lines[n - 1].strip()]
-    return Table(path, dataclasses.replace(dialect, delimiter=delimiter), columns, numbers, skipped)
+    columns = {name: rows.cells[:, position] for position, name in enumerate(names) if name}
+    skipped = [n for n in rows.blank if n < rows.numbers[-1] or lines[n - above - 1].strip()]
+    dialect = dataclasses.replace(dialect, delimiter=delimiter)
+    return Table(path, dialect, columns, rows.numbers, skipped)
 
 
 def _check_size(path: Path, lines: Sequence[str], dialect: Dialect) -> None:
@@ -183,12 +235,13 @@ def _check_titles(lines: Sequence[str], reader: RowReader) -> None:
             )
 
 
-def _check_no_header(rows: Sequence[Row], names: Sequence[str]) -> None:
+def _check_no_header(rows: SplitRows, names: Sequence[str]) -> None:
     """Refuses a header among the rows, as joining two files leaves."""
     named = set(names) - {""}
     position = _width(names) - 1
-    suspects = {cell for cell in {row[position] for _, row in rows} if fold(cell) in named}
-    for number, row in rows if suspects and len(named) > 1 else ():
+    suspects = {cell for cell in set(rows.cells[:, position]) if fold(cell) in named}
+    numbered = zip(rows.numbers, rows.cells, strict=True)
+    for number, row in numbered if suspects and len(named) > 1 else ():
         if row[position] in suspects and set(map(fold, row)) >= named:
             raise DpshiftError(
                 f"line {number} holds the names of the columns, not a row; remove it, or leave "
@@ -196,11 +249,11 @@ def _check_no_header(rows: Sequence[Row], names: Sequence[str]) -> None:
             )
 
 
-def _point_out_unnamed(path: Path, rows: Sequence[Row], names: Sequence[str]) -> None:
+def _point_out_unnamed(path: Path, rows: SplitRows, names: Sequence[str]) -> None:
     """Warns of a filled column with no name, unless it comes first, as a saved index does."""
     first = next(position for position, name in enumerate(names) if name)
     for position in range(first, len(names)):
-        if not names[position] and any("".join(row[position:][:1]).strip() for _, row in rows):
+        if not names[position] and any(map(str.strip, rows.cells[:, position])):
             warnings.warn(
                 f"{path}: column {position + 1} has no name and is left out; name it to use it",
                 stacklevel=3,
@@ -240,9 +293,10 @@ def _find_header(
     return best
 
 
-def _check_names(names: Sequence[str], wanted: Sequence[str], line: int | None) -> None:
-    """Refuses missing and repeated names. `line` is the header's, if they come from one."""
-    source = "--columns" if line is None else "the header"
+def check_names(
+    names: Sequence[str], wanted: Sequence[str], source: str, line: int | None = None
+) -> None:
+    """Refuses missing and repeated names. They come from `source`, at `line` if it is a header."""
     counts = collections.Counter(names)
     if missing := [name for name in dict.fromkeys(wanted) if name not in counts]:
         found = f"line {line} has {len(names):,} cells" if line else f"it has {len(names):,} names"
@@ -261,7 +315,7 @@ def _check_names(names: Sequence[str], wanted: Sequence[str], line: int | None) 
 
 def _read_without_header(
     lines: Sequence[str], names: Sequence[str], dialect: Dialect
-) -> tuple[str, list[Row]]:
+) -> tuple[str, SplitRows]:
     """Returns the only delimiter that fits every row, and the rows.
 
     So one row can get the file refused, but cannot change the delimiter of the others.
@@ -286,16 +340,16 @@ def _read_without_header(
     if not readings:
         raise max(errors, key=lambda failure: failure[0])[1]
     delimiter, rows = readings[0]
-    filled = [row for row in rows if row[1]]
     for rival in (reader for reader in readers if reader.delimiter != delimiter):
         # If it fails on a few lines only, other rows in their place could make it the delimiter.
         fitting = sum(rival.fits(rival.cells(line)) for line in lines)
-        if rival.delimiter in dict(readings) or fitting > 0.9 * len(filled):
+        if rival.delimiter in dict(readings) or fitting > 0.9 * len(rows.numbers):
             raise DpshiftError(
                 f"both {delimiter!r} and {rival.delimiter!r} could separate the cells; "
                 "pass --delimiter"
             )
     width = _width(names)
-    if filled and list(map(fold, filled[0][1][:width])) == list(names[:width]):
-        rows = rows[rows.index(filled[0]) + 1 :]  # it has a header after all
+    if len(rows.cells) and list(map(fold, rows.cells[0, :width])) == list(names[:width]):
+        below = [number for number in rows.blank if number > rows.numbers[0]]
+        rows = SplitRows(rows.cells[1:], rows.numbers[1:], below)  # it has a header after all
     return delimiter, rows

@@ -4,6 +4,7 @@
 another. `ExportedCsv` streams a file that a program wrote.
 """
 
+import array
 import csv
 import dataclasses
 import functools
@@ -12,7 +13,9 @@ import itertools
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import IO
+from typing import IO, NamedTuple
+
+import numpy as np
 
 from dpshift import limits
 from dpshift.checks import DpshiftError
@@ -23,7 +26,6 @@ from dpshift.data.readers.text import decoded_lines, wide_encoding
 
 DELIMITERS = "\t,;|"
 QUOTINGS = ("auto", "standard", "none")
-Row = tuple[int, list[str]]  # the number of its first line, from 1, and its cells; none if blank
 _BLOCK = 2**16
 
 csv.field_size_limit(2**31 - 1)  # a clinical note can outgrow the default
@@ -58,6 +60,20 @@ def _record_pattern(delimiter: str) -> re.Pattern[str]:
     return re.compile(f"{cell}(?:{between}{cell})*+")
 
 
+class SplitRows(NamedTuple):
+    """A table's rows.
+
+    Attributes:
+      cells: (rows, columns) text.
+      numbers: of each row's first line, from 1.
+      blank: those of the lines that have no filled cell.
+    """
+
+    cells: np.ndarray
+    numbers: np.ndarray
+    blank: list[int]
+
+
 @dataclasses.dataclass(frozen=True)
 class RowReader:
     """Splits the lines of a table whose header is known.
@@ -73,40 +89,47 @@ class RowReader:
     width_with_unnamed: int
     quoting: str
 
-    def rows(self, lines: Sequence[str], first_number: int) -> list[Row]:
+    def rows(self, lines: Sequence[str], first_number: int) -> SplitRows:
         """Splits `lines` into rows. `first_number` is the first one's number in the file.
 
         Cells span lines only in a file that is well quoted throughout. Any other is read line by
         line. The two ways agree on a row of one line, and a file that may have a longer row is
         never read by line. So adding a row leaves the others as they were, or stops with an error.
         """
-        spans = [] if self.quoting == "none" else list(between_quotes(lines))
-        records = ["\n".join(lines[start:end]) for start, end in spans]
-        broken = next(
-            (
-                first_number + start
-                for (start, _), record in zip(spans, records, strict=True)
-                if not is_well_quoted(record, self.delimiter)
-            ),
-            None,
-        )
+        has_quotes = self.quoting != "none" and any('"' in line for line in lines)
+
+        def joined() -> Iterator[tuple[int, str]]:
+            for start, end in between_quotes(lines if has_quotes else ()):
+                yield first_number + start, "\n".join(lines[start:end])
+
+        broken = next((n for n, text in joined() if not is_well_quoted(text, self.delimiter)), None)
         if broken and self.quoting == "standard":
             raise DpshiftError(f"line {broken} has a stray quote; double it and quote its cell")
-        if broken or self.quoting == "none":
-            spans, records = [(start, start + 1) for start in range(len(lines))], list(lines)
+        numbers, blank, width = array.array("i"), [], self.width_with_unnamed
+        shared = functools.lru_cache(2**16)(str)  # so that equal cells share their memory
 
-        rows = []
-        for (start, _), record in zip(spans, records, strict=True):
-            number, cells = first_number + start, self.cells(record)
+        @functools.lru_cache(2**10)
+        def padded(record: str) -> list[str] | None:
+            cells = self.cells(record)
             # In a table of one column, "" is how an empty cell is told from an empty line.
             if not any(map(str.strip, cells)) and (self.width > 1 or record.strip() != '""'):
-                cells = []
-            elif not self.fits(cells):
-                raise DpshiftError(self._misfit(number, cells, broken))
-            rows.append((number, cells))
-        if self.quoting == "auto":
+                return []
+            if not self.fits(cells):
+                return None
+            return [*map(shared, cells[:width]), *[""] * (width - len(cells))]
+
+        def filled() -> Iterator[list[str]]:
+            by_line = broken or not has_quotes
+            for number, record in enumerate(lines, first_number) if by_line else joined():
+                if (cells := padded(record)) is None:
+                    raise DpshiftError(self._misfit(number, self.cells(record), broken))
+                (numbers if cells else blank).append(number)
+                yield cells
+
+        cells = np.fromiter(itertools.chain.from_iterable(filled()), object).reshape(-1, width)
+        if self.quoting == "auto" and has_quotes:
             self._check_long_rows(lines, first_number, read_by_line=broken is not None)
-        return rows
+        return SplitRows(cells, np.asarray(numbers), blank)
 
     def cells(self, record: str) -> list[str]:
         """Splits one record. Quotes count as text if they are stray and spoil the row's length."""

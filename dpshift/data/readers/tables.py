@@ -38,14 +38,8 @@ class TypedTable(Table):
         count = len(next(iter(cells.values())))
         return cls(path, Dialect(), cells, np.arange(1, count + 1), [], numbers)
 
-    def place(self, row: int, column: str) -> str:
-        return self._by_row(super().place(row, column))
-
-    def quote(self, row: int, column: str) -> str:
-        return self._by_row(super().quote(row, column))
-
-    def _by_row(self, place: str) -> str:
-        return place.replace(f"{self.path}: line", f"{self.path}: row", 1)
+    def line(self, row: int) -> str:
+        return f"row {self.line_numbers[row]}"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -212,10 +206,10 @@ def _read(path: Path, wanted: Collection[str], dialect: Dialect) -> Table:
 
 def _read_parquet(path: Path) -> TypedTable:
     with files.decoding(path):
-        return _from_arrow(path, _read_arrow(path))
+        return _from_arrow(path, read_arrow(path))
 
 
-def _read_arrow(path: Path) -> Any:
+def read_arrow(path: Path) -> Any:
     """Reads a Parquet file or folder as an Arrow table, after checking its size."""
     from pyarrow import parquet  # slow to import
 

@@ -1,5 +1,7 @@
 """Decodes a text file into lines, each without regard to the others."""
 
+import functools
+import io
 import json
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,11 +12,7 @@ from dpshift import limits
 from dpshift.checks import DpshiftError
 from dpshift.data.readers.files import read_blocks
 
-_OTHER_FORMATS = {
-    b"PK\x03\x04": "an Excel workbook or a zip archive",
-    b"\xd0\xcf\x11\xe0": "an Excel workbook",
-    b"PAR1\x15": "a Parquet file",
-}
+_PACKED_STARTS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"PAR1\x15")
 
 
 def read_lines(path: Path, named: str | None, usual: str | None = None) -> list[str]:
@@ -26,11 +24,10 @@ def read_lines(path: Path, named: str | None, usual: str | None = None) -> list[
       usual: an encoding to use only if the file is not in Unicode, such as the training file's.
     """
     if not path.exists() or path.is_dir():
-        raise DpshiftError(f"there is no file {path}; give the path of a CSV or TSV file")
+        raise DpshiftError(f"there is no file {path}; give the path of a table's file")
     raw = b"".join(_checked_blocks(path))
-    for start, kind in _OTHER_FORMATS.items():
-        if raw.startswith(start):
-            raise DpshiftError(f"{path} is {kind}; save the table as CSV")
+    if raw.startswith(_PACKED_STARTS):
+        raise DpshiftError(f"{path} is a workbook or a Parquet file; name it as a plain file")
     if usual and not named and not is_unicode(raw):
         named = usual
     elif named and not named.lower().startswith("u") and not raw.isascii() and is_unicode(raw):
@@ -55,10 +52,15 @@ def decoded_lines(raw: bytes, encoding: str | None = None) -> list[str]:
         encoding = encoding or wide_encoding(raw)
         if encoding and b"\r\n".decode(encoding, "replace") != "\r\n":
             raw, encoding = raw.decode(encoding).encode(), "utf-8"
-        # Bytes split only at CR and LF; text would also split at U+0085 and U+2028.
-        for line in raw.splitlines():
-            text = line.decode(encoding) if encoding else ftfy.guess_bytes(line)[0]
-            lines.append(text.removeprefix("\ufeff"))
+
+        @functools.lru_cache(2**16)  # so that equal lines share their memory
+        def decoded(line: str) -> str:
+            own = line.removesuffix("\n").encode("latin-1")
+            text = own.decode(encoding) if encoding else ftfy.guess_bytes(own)[0]
+            return text.removeprefix("\ufeff")
+
+        # Latin-1 keeps each byte as it is, and only finds the lines.
+        lines.extend(map(decoded, io.TextIOWrapper(io.BytesIO(raw), "latin-1")))
     except UnicodeError as error:
         raise DpshiftError(
             f"it is not {encoding or 'text'} from line {len(lines) + 1} on; name its encoding with "

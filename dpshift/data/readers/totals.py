@@ -21,7 +21,8 @@ def total_rows(table: Table) -> list[int]:
     columns, last = list(table.columns.values()), len(table.line_numbers) - 1
     found = {last} if _is_sum(columns) else set()
     for column in columns[:_CAPTION_COLUMNS]:
-        captioned = [row for row, cell in enumerate(column) if _CAPTION.fullmatch(cell)]
+        captions = set(filter(_CAPTION.fullmatch, set(column)))
+        captioned = [row for row, cell in enumerate(column) if cell in captions] if captions else []
         for row in captioned:
             filled = _filled(columns, row)
             words = sum(not any(map(str.isdigit, cell)) for cell in filled.values())
@@ -35,9 +36,7 @@ def total_rows(table: Table) -> list[int]:
 def refuse_totals(table: Table) -> None:
     """Refuses a table with a row of totals, which would be trained on as if it were data."""
     if rows := total_rows(table):
-        raise DpshiftError(
-            f"{table.path}: line {table.line_numbers[rows[0]]} holds totals, not data; remove it"
-        )
+        raise DpshiftError(f"{table.path}: {table.line(rows[0])} holds totals, not data; remove it")
 
 
 def _filled(columns: list[np.ndarray], row: int) -> dict[int, str]:

@@ -85,7 +85,7 @@ def check(
         (cause, fix), rows, _ = found[name]
         return (
             f"{table.path}: column {name!r} {cause} in {rows.sum():,} of {len(rows):,} rows, from "
-            f"line {table.line_numbers[rows.argmax()]}; {fix}, or pass --accept {name!r} if that "
+            f"{table.line(int(rows.argmax()))}; {fix}, or pass --accept {name!r} if that "
             "is right"
         )
 

@@ -8,18 +8,15 @@ Model files depend on every constant and rule here: a change needs a new format 
 """
 
 import dataclasses
-import hashlib
-import math
-import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
 
-from dpshift.data.readers.cells import MISSING
 from dpshift.data.readers.columns import Column, parse_columns
 from dpshift.data.readers.delimited import Table
+from dpshift.data.readers.words import stable_hash, words_of
 
 KINDS = ("auto", "categorical", "text")
 BUCKETS = 2**15
@@ -30,13 +27,6 @@ CELL_RULES = 2
 _COSINE_WEIGHTS = np.array([0.8, 0.4, 0.2])
 _MAGNITUDE_WEIGHT, _CODE_WEIGHT = 1.0, 0.7
 _LARGEST_CODE = 999
-
-_IDEOGRAPHS = "\u3040-\u30ff\u3400-\u9fff"  # written without spaces, so each counts as a word
-_WORDS = {
-    # Signs stay, since `A+` and `A-`, or `< 30` and `> 30`, are different categories.
-    "auto": re.compile(rf'[{_IDEOGRAPHS}]|[^ .,;:!?"(){_IDEOGRAPHS}]+(?:\.\d+)*'),
-    "text": re.compile(rf"[{_IDEOGRAPHS}]|[^ -&(-/:-@\[-`{{-~{_IDEOGRAPHS}]+"),
-}
 
 
 class _Tokens(NamedTuple):
@@ -118,21 +108,6 @@ class TableEncoder:
         features = self.size - self.buckets + (codes >> 1) % self.buckets
         # With random signs, tokens that share a bucket cancel on average.
         return found.cells, features, (1 - 2 * (codes & 1)) * found.weights
-
-
-def stable_hash(text: str) -> int:
-    """Returns a 56-bit hash that, unlike Python's, is the same in every process."""
-    digest = hashlib.blake2b(text.encode(errors="replace"), digest_size=7).digest()
-    return int.from_bytes(digest, "little")
-
-
-def words_of(text: str, number: float, kind: str) -> list[str]:
-    """Returns a cell's distinct words. A category is one word, and a missing cell the empty one."""
-    if text in MISSING:
-        return [""]
-    if kind == "categorical":
-        return [text if math.isnan(number) else repr(float(number))]
-    return list(dict.fromkeys(_WORDS[kind].findall(text))) or [text]
 
 
 def _word_tokens(cells: np.ndarray, column: Column, kind: str) -> _Tokens:

@@ -16,7 +16,8 @@ from dpshift.checks import DpshiftError
 from dpshift.data.persons import person_numbers
 from dpshift.data.readers.cells import distinct, fold, identity
 from dpshift.data.readers.columns import Column
-from dpshift.data.readers.delimited import Dialect, Table, read_table
+from dpshift.data.readers.delimited import Dialect, Table
+from dpshift.data.readers.sources import read_source
 from dpshift.data.readers.totals import refuse_totals
 from dpshift.privacy.units import Units
 from dpshift.release.tables import quantiles
@@ -222,7 +223,7 @@ class TrainingTable:
                 "another column, or use --balance_by classes"
             )
         needed = dict.fromkeys([*role, *([fold(groups.column)] if groups else [])])
-        table = read_table(path, needed, dialect, at_least=2)
+        table = read_source(path, needed, dialect, at_least=2)
         refuse_totals(table)
         names = sorted(n for n in table.columns if role.get(n) not in ("label", "unit", "drop"))
         if not names:
@@ -259,7 +260,7 @@ class HeldOutTable:
         """
         target, encoder = training.roles.target, training.encoder
         # Unlike the training file, this one may have a header, and may be in Unicode.
-        given = dataclasses.replace(given, columns=None, encoding=None)
+        given = dataclasses.replace(given, columns=None, encoding=None, sheet=None)
         table = read_like(path, [target.column, *encoder.names], given, training.dialect)
         refuse_totals(table)
         labels = target.class_numbers(table)

@@ -16,9 +16,10 @@ import numpy as np
 
 from dpshift.data.readers.cells import MISSING
 from dpshift.data.readers.columns import Column
+from dpshift.data.readers.words import PROSE_WORDS, stable_hash, words_of
 from dpshift.privacy import noise
 from dpshift.privacy.units import Units
-from dpshift.release.tables.encoder import TableEncoder, stable_hash, words_of
+from dpshift.release.tables.encoder import TableEncoder
 
 # A cell fills one slot: for a blank, for a number, or by its hashed words. A number also fills one
 # of the SIZES, by its sign and power of two.
@@ -30,7 +31,6 @@ SLOT_WEIGHTS = np.ones(SLOTS)
 SLOT_WEIGHTS[NUMBER], SLOT_WEIGHTS[SIZES] = 0.8, 0.6
 
 PURPOSE = "what each column holds, so that predict notices a change"
-_PROSE_WORDS = 5
 # Standard deviations of a share: the noise that is worth the usual budget, the noise that is worth
 # the largest, and the noise that hides everything.
 _WANTED_NOISE, _BEARABLE_NOISE, _USELESS_NOISE = 0.005, 0.05, 0.3
@@ -117,7 +117,7 @@ def _recurring_part(column: Column, cell: int, kind: str) -> str:
     if cell in column.units:
         return f"unit\n{column.units[cell]}"
     words = words_of(text := column.texts[cell], column.numbers[cell], kind)
-    if kind != "text" and len(words) < _PROSE_WORDS:
+    if kind != "text" and len(words) < PROSE_WORDS:
         return " ".join(sorted(words))
     letters = sorted(filter(str.isalpha, text[:200])) or ["a"]
     usual = letters[len(letters) // 2]

@@ -4,7 +4,6 @@ import dataclasses
 import re
 import warnings
 from collections.abc import Collection, Sequence
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -13,7 +12,8 @@ from scipy import sparse
 from dpshift import checks
 from dpshift.data.readers.cells import fold
 from dpshift.data.readers.columns import Column
-from dpshift.data.readers.delimited import Dialect, Table, read_table
+from dpshift.data.readers.delimited import Dialect, Table
+from dpshift.data.readers.sources import read_source
 from dpshift.data.readers.totals import total_rows
 from dpshift.release.model_files import stored_array, stored_names
 from dpshift.release.tables import changes
@@ -40,12 +40,12 @@ class TableSpec:
     profile: Profile | None = None
 
     def read_features(
-        self, path: Path, given: Dialect, keep: Sequence[str] = (), accept: Collection[str] = ()
+        self, source: Any, given: Dialect, keep: Sequence[str] = (), accept: Collection[str] = ()
     ) -> tuple[sparse.csr_matrix, list[tuple[str, np.ndarray]]]:
         """Reads a table to predict on.
 
         Args:
-          path: a CSV or TSV file with the model's columns.
+          source: a DataFrame or a file's path, with the model's columns.
           given: what the user said of its format.
           keep: columns to return as they are written.
           accept: columns that may have another form than they had in training.
@@ -53,7 +53,7 @@ class TableSpec:
         Returns:
           The features, and the name and cells of each kept column.
         """
-        table = read_like(path, [*self.encoder.names, *keep], given, self.dialect)
+        table = read_like(source, [*self.encoder.names, *keep], given, self.dialect)
         if table.skipped:
             warnings.warn(
                 f"{table.path}: blank lines get no prediction ({len(table.skipped):,}, the first "
@@ -77,10 +77,10 @@ class TableSpec:
         """
 
         def warn_of(rows: Sequence[int] | np.ndarray, problem: str) -> None:
-            if len(lines := table.line_numbers[rows]):
+            if len(rows):
                 warnings.warn(
-                    f"{table.path}: line {min(lines)} {problem} (rows like it: {len(lines):,}); "
-                    "remove it if it is not data",
+                    f"{table.path}: {table.line(min(rows))} {problem} (rows like it: "
+                    f"{len(rows):,}); remove it if it is not data",
                     stacklevel=3,
                 )
 
@@ -95,7 +95,7 @@ class TableSpec:
         """Returns the spec as JSON values. Version 1 has neither `cell_rules` nor `profile`."""
         encoder, profile = self.encoder, self.profile
         record = {
-            "dialect": dataclasses.asdict(self.dialect),
+            "dialect": self.dialect.as_record(),
             "columns": encoder.names,
             "kinds": encoder.kinds,
             "buckets": encoder.buckets,
@@ -129,16 +129,17 @@ class TableSpec:
         return cls(dialect, TableEncoder(names, kinds, knots, buckets, rules), profile)
 
 
-def read_like(path: Path, wanted: Collection[str], given: Dialect, training: Dialect) -> Table:
+def read_like(source: Any, wanted: Collection[str], given: Dialect, training: Dialect) -> Table:
     """Reads a table with the `wanted` columns. What `given` leaves open is as in `training`."""
-    table = read_table(path, wanted, given, usual=training)
+    table = read_source(source, wanted, given, usual=training)
     # Another delimiter suggests another locale, whose decimal mark and dates may differ too. A
-    # single column shows no delimiter.
-    if table.dialect.delimiter != training.delimiter and len(table.columns) > 1:
+    # single column shows no delimiter, and a workbook or a DataFrame has none.
+    delimiter = table.dialect.delimiter
+    if delimiter not in (None, training.delimiter) and len(table.columns) > 1:
         return table
     dialect = dataclasses.replace(
         table.dialect,
-        delimiter=training.delimiter,
+        delimiter=delimiter and training.delimiter,
         decimal=given.decimal or training.decimal,
         dates=given.dates or training.dates,
     )
