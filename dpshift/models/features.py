@@ -10,7 +10,7 @@ import hashlib
 import math
 import os
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -119,7 +119,7 @@ class FeatureExtractor:
     ) -> None:
         self.model, self.source, self.reads_texts = model, model, False
         size = default_size(model) if size is None else size
-        # ScatterNet's features are twenty times an image's size, and take a millisecond to make.
+        # ScatterNet's features are twenty times an image's size, and take milliseconds to make.
         self._is_cached, least = is_cached and model != SCATTERNET, scatternet.STRIDE
         self._load = functools.partial(_scatternet, is_normalized)
         if model != SCATTERNET:
@@ -217,9 +217,18 @@ class SharedRows(LazyRows):
     """Training rows' features, which are all computed at the first read and serve every subset."""
 
     @classmethod
-    def of(cls, features: LazyRows, finish: Callable[[Inputs], Inputs] = lambda x: x) -> Self:
-        """Holds `features` in memory, or if large in a file without a name. `finish` edits them."""
-        fits, lock = _bytes(features) <= _RESIDENT_BYTES, threading.Lock()
+    def of(
+        cls,
+        features: LazyRows,
+        finish: Callable[[Inputs], Inputs] = lambda x: x,
+        beside: Iterable[LazyRows] = (),
+    ) -> Self:
+        """Holds `features` in memory if they fit `beside` others, or else in a file without a name.
+
+        `finish` edits them.
+        """
+        held = sum(_bytes(rows) for rows in beside if rows.is_kept)
+        fits, lock = held + _bytes(features) <= _RESIDENT_BYTES, threading.Lock()
 
         def blocks() -> Iterator[np.ndarray]:
             status = ProgressLog("features", len(features))
@@ -284,6 +293,12 @@ def _scatternet(is_normalized: bool, size: int) -> _Encoder:
         return jax.eval_shape(forward, jax.ShapeDtypeStruct((1, *shape), np.uint8)).size
 
     def compute(images: np.ndarray) -> np.ndarray:
+        # GroupNorm undoes any scale. The bounds of the private moments do not.
+        if not is_normalized and images.dtype != np.uint8 and np.abs(images - 0.5).max() > 0.501:
+            raise DpshiftError(
+                "features.normalization=private needs float pixels in [0, 1]; scale them to that "
+                "range, or give uint8"
+            )
         height, across, channels = images.shape[1:]
         pixels = min(height, size) * min(across, size) * channels
         return _in_batches(forward, _CPU_SCATTER_PIXELS // pixels, images)

@@ -66,7 +66,7 @@ class FeatureSpec:
 
     def __str__(self) -> str:
         return (
-            f"Features: {self.model} at size {self.size}. A row's follow from that row alone, and "
+            f"Features: {self.model} at size {self.size}. They are taken from each row alone, and "
             "cost no budget."
         ) + " Any data that their weights were trained on is not covered." * bool(self.digest)
 

@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import math
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +14,7 @@ from dpshift.checks import DpshiftError
 from dpshift.data import DATASETS, lazy, load_dataset
 from dpshift.data.cache import TemporaryCache
 from dpshift.data.dataset import Dataset, Split, changed_sets
-from dpshift.data.lazy import Inputs
+from dpshift.data.lazy import Inputs, LazyRows
 from dpshift.data.options import DataOptions
 from dpshift.models.features import SCATTERNET, FeatureExtractor, SharedRows
 from dpshift.models.scatternet import ORDERS, private_moments
@@ -69,6 +70,8 @@ class PretrainedInputs:
 
     config: ConfigDict
     extractor: FeatureExtractor | None = None
+    # Every scenario's training rows last as long as the study, so they share one limit on memory.
+    _training: list[LazyRows] = dataclasses.field(default_factory=list)
 
     @classmethod
     def of(cls, config: ConfigDict) -> "PretrainedInputs":
@@ -116,8 +119,10 @@ class PretrainedInputs:
         def plain(split: Split) -> Split:
             return split.with_inputs(extractor.features_of(split.x))
 
-        is_wide = extractor.model == SCATTERNET
-        change = _Scattered(extractor, scenario, self.config) if is_wide else plain
+        change: Callable[[Split], Split] = plain
+        if extractor.model == SCATTERNET:
+            change = scattered = _Scattered(extractor, scenario, self.config, self._training)
+            self._training.append(scattered.train)
         dataset, tests = scenario.dataset.changed(change), changed_sets(scenario.tests, change)
         return dataclasses.replace(scenario, dataset=dataset, tests=tests)
 
@@ -128,19 +133,26 @@ class _Scattered:
     So the training rows' are held once and standardised in place, and test sets wait on disk.
     """
 
-    def __init__(self, extractor: FeatureExtractor, scenario: Scenario, config: ConfigDict) -> None:
+    def __init__(
+        self,
+        extractor: FeatureExtractor,
+        scenario: Scenario,
+        config: ConfigDict,
+        beside: Iterable[LazyRows],
+    ) -> None:
         self._extractor, self._scenario, self._config = extractor, scenario, config
         features = extractor.features_of(scenario.dataset.train.x)
-        self._train, self._made = SharedRows.of(features, self._draw_moments), TemporaryCache()
+        self.train = SharedRows.of(features, self._draw_moments, beside)
+        self._made = TemporaryCache()
         self._moments: tuple[np.ndarray, np.ndarray] | None = None
 
     def __call__(self, split: Split) -> Split:
         if split is self._scenario.dataset.train:
-            return split.with_inputs(self._train)
+            return split.with_inputs(self.train)
         features = self._extractor.features_of(split.x)
 
         def compute(numbers: np.ndarray) -> np.ndarray:
-            self._train.read(np.arange(1))  # which draws the moments
+            self.train.read(np.arange(1))  # which draws the moments
             return self._standardized(features.read(numbers))
 
         def read(numbers: np.ndarray) -> np.ndarray:

@@ -125,6 +125,31 @@ def test_every_split_is_standardised_by_the_training_rows_noisy_moments(sigma, i
     assert np.allclose([maps.mean(axis=0), maps.std(axis=0) - 1], 0, atol=0.02) == is_exact
 
 
+def test_training_sets_that_do_not_fit_in_memory_together_get_the_same_features(monkeypatch):
+    monkeypatch.setattr(features, "_RESIDENT_BYTES", scattered(IMAGES).nbytes)
+    monkeypatch.setattr(features.cache, "_RESIDENT_BYTES", 0)
+    split = dpshift.Split(IMAGES, np.arange(6) % 2)
+    dataset = dpshift.Dataset("", split, split.take(np.arange(2)), ("a", "b"))
+    of_study = inputs.PretrainedInputs.of(config.resolve(PRIVATE))
+    first, second = of_study.dataset(dataset), of_study.dataset(dataset)
+    assert (first.train.x.is_kept, second.train.x.is_kept) == (True, False)
+    for _ in range(2):  # standardising in place must not add up
+        np.testing.assert_array_equal(second.test.x[:], first.train.x[:2])
+        np.testing.assert_array_equal(second.train.x[:], first.train.x[:])
+
+
+@pytest.mark.parametrize("pixels", [IMAGES.astype("f4"), IMAGES / 128 - 1])
+def test_private_moments_refuse_pixels_on_another_scale(pixels):
+    def features_of(x):
+        split = dpshift.Split(x, np.arange(6) % 2)
+        dataset = dpshift.Dataset("", split, split, ("a", "b"))
+        return inputs.PretrainedInputs.of(config.resolve(PRIVATE)).dataset(dataset).train.x[:]
+
+    np.testing.assert_allclose(features_of(IMAGES / 255), features_of(IMAGES), atol=1e-5)
+    with pytest.raises(DpshiftError, match=r"float pixels in \[0, 1\]"):
+        features_of(pixels)
+
+
 def test_every_epsilon_of_a_study_covers_the_moments(monkeypatch):
     budgets, fit = [], adaptive_margin.fit_linear
 
