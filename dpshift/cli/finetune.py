@@ -28,6 +28,7 @@ texts themselves. Several learning rates, clip norms or batch sizes start a sear
 covers. After an interruption, the same command goes on. It needs the extra `pretrained`."""
 _MODELS = "intfloat/e5-small-v2, distilbert/distilgpt2 or facebook/dinov2-small"
 _SHARED = ("label", "classes", "epsilon", "out", "overwrite", "delta", "unit", "positive", "test")
+_OF_TABLES = tuple(flag for flag in table_flags.FLAGS if flag.name not in ("decimal", "dates"))
 _FLAGS = (
     Flag("model", f"a folder, or a name on Hugging Face: {_MODELS}"),
     Flag("text", "the column of texts; several are joined", "list"),
@@ -41,10 +42,10 @@ _FLAGS = (
     Flag("clip_norm", "one or more (default 1)", "list"),
     Flag("batch_size", "one or more (default: a 25th of the units, from 256 to 4,096)", "list"),
     Flag("export", "a new folder for the weights as safetensors, which transformers opens"),
-    *(flag for flag in table_flags.FLAGS if flag.name not in ("decimal", "dates")),
+    *_OF_TABLES,
 )
 _TUNABLE = ("learning_rate", "clip_norm", "batch_size")
-_DIALECT = ("columns", "delimiter", "quoting", "encoding")
+_DIALECT = tuple(flag.name for flag in _OF_TABLES)
 
 
 class _Examples(NamedTuple):
@@ -81,7 +82,12 @@ def _run(args: Arguments) -> None:
         journal.remove(checkpoint)
 
     task = fitting.task(target.outcomes) if target else "a language model"
-    print(f"Fine-tuned {tuned.network.files.name} ({task}) on {examples.units}.\n")
+    print(f"Fine-tuned {tuned.network.files.name} ({task}) on {examples.units}.")
+    size = tuned.input_spec.shape[0]
+    if examples.texts:
+        print(f"It reads the first {size} tokens of a text, which --length sets.\n")
+    else:
+        print(f"It reads an image's central square at {size} pixels, which --image_size sets.\n")
     for line in tuned.statement.splitlines():
         print(line if "epsilon = " in line else textwrap.fill(line, 100, subsequent_indent="  "))
     if examples.test and target:
@@ -190,7 +196,7 @@ def _tuned(
             length=args.length,
             units=examples.units.index,
             unit=args.unit,
-            on_progress=None if is_silent else lambda share: show("DP-SGD", share),
+            on_progress=None if is_silent else lambda share: show(args.method, share),
             **settings,
         )
     if not examples.texts:

@@ -3,10 +3,12 @@
 The file holds the whole tuned network, so it opens offline, and whatever becomes of its base.
 """
 
+import contextlib
 import dataclasses
 import json
 import os
 import tempfile
+import zipfile
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -14,7 +16,7 @@ from typing import Any
 import numpy as np
 from scipy import special
 
-from dpshift import checks
+from dpshift import checks, limits
 from dpshift.checks import DpshiftError
 from dpshift.models.pretrained import backbone, hub, language, tuning
 from dpshift.models.pretrained.architectures import (
@@ -25,7 +27,7 @@ from dpshift.models.pretrained.architectures import (
 )
 from dpshift.models.pretrained.backbone import Pretrained
 from dpshift.privacy.guarantee import Guarantee
-from dpshift.release import model_files, network_model
+from dpshift.release import model_files
 from dpshift.release.account import Account
 from dpshift.release.inputs import InputSpec
 from dpshift.release.prediction import PrivateModel
@@ -211,9 +213,17 @@ def is_model(path: Path) -> bool:
     return path.is_file() and archive.holds(path, FORMAT)
 
 
+def _check_packing(path: Path) -> None:
+    """Limits what unpacking adds, and not the size: any network that was tuned must open again."""
+    broken = contextlib.suppress(zipfile.BadZipFile, NotImplementedError)  # `archive.load` says so
+    with broken, zipfile.ZipFile(path) as zipped:
+        added = sum(member.file_size for member in zipped.infolist()) - path.stat().st_size
+        limits.FILE_BYTES.check(path, added, "grows in unpacking by")
+
+
 def load(path: Path) -> FinetunedModel:
     """Reads a fine-tuned model's file, for `load_model`."""
-    network_model._check_size(path)
+    _check_packing(path)
     try:
         stored = archive.load(path, FORMAT, FORMAT_VERSION)
     except MemoryError as error:  # NumPy trusts the shape that a member declares

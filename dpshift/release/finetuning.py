@@ -23,6 +23,7 @@ EPOCHS, HEAD_EPOCHS = 5, 20
 _BATCHES_AN_EPOCH, _SMALLEST_BATCH, _LARGEST_BATCH = 25, 256, 4096
 # Where noise outweighs the gradient, Adam's steps add up to a random walk of about this length.
 _TOTAL_NOISE = 0.1
+_READING = 0.95  # the share of a head's progress that goes to the features
 
 
 def finetune(
@@ -88,11 +89,14 @@ def finetune(
             options["score"] = _likelihood
     # Nothing below the head changes, so each row goes through the transformer only once.
     is_linear = bool(classes) and method == "head" and options.get("augment") is None
+    options = _with_defaults(options, len(x), HEAD_EPOCHS if is_linear else EPOCHS)
     if is_linear:
         PrivateRows.checked((x, y), options.get("units"), classes)  # before the long wait
-        network, x = network.head, base.features(x)
+        report = options.get("on_progress", lambda share: None)
+        x = base.features(x, on_progress=lambda share: report(_READING * share))
+        options["on_progress"] = lambda share: report(_READING + (1 - _READING) * share)
+        network = network.head
 
-    options = _with_defaults(options, len(x), HEAD_EPOCHS if is_linear else EPOCHS)
     released = release_model(network, (x, y), epsilon=epsilon, classes=classes, **options)
     network = released.load_into(network)
     tuned = base.with_weights(base.weights if is_linear else network.weights())

@@ -122,6 +122,7 @@ def test_a_table_by_person_is_interrupted_resumed_and_not_trained_twice(run, mon
     printed = run(command)
     assert shares[5:] == [6, 6, 7, 8, 9, 10, 11, 12]
     assert "on 40 persons" in printed.out
+    assert "reads the first 8 tokens" in printed.out
     assert "Pretrained: bert, tuned by LoRA of rank 8" in printed.out
     assert "shares persons with the training file" in printed.err
     assert not Path("model.npz.checkpoint").exists()
@@ -220,6 +221,27 @@ def test_the_defaults_follow_from_the_number_of_persons_and_not_of_rows(monkeypa
         with pytest.raises(StopIteration) as stopped:
             dpshift.finetune("gpt2", TEXTS[:rows], epsilon=1, units=np.arange(rows) % 30)
         assert stopped.value.value == {"batch_size": 15, "learning_rate": 0.032}
+
+
+def test_a_head_shows_progress_while_the_rows_are_read(monkeypatch):
+    monkeypatch.setattr("dpshift.models.pretrained.backbone._POSITIONS_AT_ONCE", 8 * 20)
+    shares, settings = [], {"epsilon": 50, "epochs": 2, "batch_size": 80, "length": 8}
+    labels = {"y": LABELS, "classes": ["no", "yes"]}
+    dpshift.finetune("bert", TEXTS, method="head", on_progress=shares.append, **labels, **settings)
+    assert shares[:4] == pytest.approx([0.2375, 0.475, 0.7125, 0.95])
+    assert (shares, shares[-1]) == (sorted(shares), 1)
+
+
+def test_a_model_over_the_limit_on_files_opens_unless_it_is_packed(monkeypatch):
+    dpshift.load_model(STORED).save("large.npz")
+    with zipfile.ZipFile("large.npz") as file, zipfile.ZipFile("packed.npz", "w") as packed:
+        for name in file.namelist():
+            packed.writestr(name, file.read(name))
+        packed.writestr("zeros.npy", bytes(10**6), zipfile.ZIP_DEFLATED)
+    monkeypatch.setenv("DPSHIFT_MAX_FILE_BYTES", "1000")
+    assert dpshift.load_model("large.npz").classes == ("no", "yes")
+    with pytest.raises(DpshiftError, match="grows in unpacking by"):
+        dpshift.load_model("packed.npz")
 
 
 def test_a_file_of_version_1_predicts_as_it_did():

@@ -5,7 +5,7 @@ import functools
 import hashlib
 import json
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +42,7 @@ from dpshift.models.pretrained.tuning import TunableModel
 LENGTH = 128  # tokens, by default
 _POOLINGS = {"cls_token": "cls", "mean_tokens": "mean", "lasttoken": "lasttoken"}
 _POSITIONS_AT_ONCE = 1024
+_Progress = Callable[[float], None]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -157,12 +158,15 @@ class Pretrained:
         length = checks.integer("length", length, at_least=3, at_most=self.max_length)
         return np.asarray(self.inputs(self.tokenizer.tokens(texts, length)))
 
-    def features(self, x: Any, length: int | None = None) -> np.ndarray:
+    def features(
+        self, x: Any, length: int | None = None, on_progress: _Progress | None = None
+    ) -> np.ndarray:
         """Returns each row's pooled features. They follow from that row alone.
 
         Args:
           x: texts or their `tokens`; or images, grey or RGB, as uint8 or as floats in [0, 1].
           length: for texts, as in `tokens`.
+          on_progress: called with the share of the rows that are done.
 
         Returns:
           An array of shape (rows, `width`), which is not normalised.
@@ -172,7 +176,7 @@ class Pretrained:
           (2, 384)
         """
         pooled = functools.partial(_pooled, self.backbone, self.weights)
-        return self.over_rows(pooled, self.inputs(x, length), (self.width,))
+        return self.over_rows(pooled, self.inputs(x, length), (self.width,), on_progress)
 
     def tunable(
         self, outputs: int | None = None, method: str = "lora", rank: int | None = None
@@ -210,7 +214,7 @@ class Pretrained:
         return of_files(HeldFiles(name, files.revision, Path(name), documents, weights))
 
     def inputs(self, x: Any, length: int | None = None) -> lazy.Inputs:
-        """Returns texts as tokens, and checks tokens or images. Its arguments are `features`'s."""
+        """Returns texts as tokens, and checks tokens or images. `length` is as in `tokens`."""
         is_numbers = getattr(getattr(x, "dtype", None), "kind", "O") in "fiub"
         if self.tokenizer and not is_numbers:
             return self.tokens(x, length)
@@ -230,7 +234,13 @@ class Pretrained:
             )
         return x.astype(np.int32)
 
-    def over_rows(self, function: Any, x: lazy.Inputs, shape: tuple[int, ...]) -> np.ndarray:
+    def over_rows(
+        self,
+        function: Any,
+        x: lazy.Inputs,
+        shape: tuple[int, ...],
+        on_progress: _Progress | None = None,
+    ) -> np.ndarray:
         """Applies a function of a batch, whose output for a row has that `shape`, to all rows.
 
         Most padding is skipped. The shape in which a row is computed depends on that row alone, so
@@ -240,12 +250,15 @@ class Pretrained:
         if self.tokenizer:
             used = np.maximum((np.asarray(x) >= 0).sum(axis=1), 16)
             lengths = np.minimum(2 ** np.ceil(np.log2(used)).astype(int), x.shape[1])
+        done = 0
         for length in np.unique(lengths).tolist():
             rows = np.flatnonzero(lengths == length)
             size = max(1, _POSITIONS_AT_ONCE // (length or self.weights[POSITIONS].shape[1]))
             for block in np.split(rows, range(size, len(rows), size)):
                 batch = lazy.padded(x[block], size)
                 outputs[block] = function(batch[:, :length] if length else batch)[: len(block)]
+                if on_progress:
+                    on_progress((done := done + len(block)) / len(x))
         return outputs
 
 
