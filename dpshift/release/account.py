@@ -130,7 +130,12 @@ class Account:
             f"{f', learning rate {rate:g}' if rate else ''} and noise multiplier "
             f"{plan.noise_multiplier:.4g}."
         )
-        terms = [*self._group_lines(plan, units), *_TERMS, *_GENERATORS[self.generator]]
+        probe = (
+            f"Probe: the guarantee covers noisy counts of the sizes of losses and gradients (mu "
+            f"{plan.spent_mu:g}), which set the learning rate and any default clip norm."
+        )
+        terms = [probe] if plan.spent_mu else []
+        terms += [*self._group_lines(plan, units), *_TERMS, *_GENERATORS[self.generator]]
         if not (chosen := self.selection):
             return [f"Guarantee: {self.guarantee}", run, *terms]
         return [

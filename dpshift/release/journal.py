@@ -17,9 +17,10 @@ import numpy as np
 
 from dpshift.checks import DpshiftError
 from dpshift.privacy.search import SearchState
+from dpshift.release.defaults import Defaults
 from dpshift.storage import archive, files, identity
 
-_KIND, _VERSION, _RECORD = "dpshift release checkpoint", 1, "journal.npz"
+_KIND, _VERSION, _RECORD = "dpshift release checkpoint", 2, "journal.npz"
 _OWN_FILE = re.compile(r"\.lock|\.?(?:journal|trial-\d+)\.npz(?:\.lock|\.[0-9a-f]{8}\.tmp)?")
 
 
@@ -32,12 +33,14 @@ class ReleaseJournal:
 
     Attributes:
       settings: all that must be the same for a call to resume this one, by name.
+      defaults: what stands for the settings that were not given, with what the probe found.
       held_out: marks the units that score the trials.
       state: the candidate of each trial, and the best one so far.
       folder: where the journal is kept, if anywhere.
     """
 
     settings: dict[str, Any]
+    defaults: Defaults
     held_out: np.ndarray
     state: SearchState
     folder: Path | None = None
@@ -51,7 +54,8 @@ class ReleaseJournal:
         self.state = state
         if not self.folder:
             return
-        header, tree = {"settings": self.settings, **state._asdict()}, {"held_out": self.held_out}
+        header = {"settings": self.settings, "defaults": self.defaults._asdict(), **state._asdict()}
+        tree = {"held_out": self.held_out}
         archive.save(self.folder / _RECORD, _KIND, _VERSION, header, tree, is_secret=True)
         for trial in range(state.done):
             if trial != state.best and (file := self.file_of(trial)):
@@ -90,6 +94,22 @@ def is_at(folder: Path) -> bool:
     return (folder / _RECORD).exists()
 
 
+def defaults_at(folder: Path | None) -> Defaults | None:
+    """Returns the defaults under which the release in `folder` began, if there is one."""
+    return _defaults(_load(folder)) if folder and is_at(folder) else None
+
+
+def _load(folder: Path) -> archive.Archive:
+    return archive.load(folder / _RECORD, _KIND, _VERSION)
+
+
+def _defaults(stored: archive.Archive) -> Defaults:
+    if stored.header["format_version"] > 1:
+        return Defaults.from_record(**stored.header["defaults"])
+    count = int(np.sum(~stored.arrays["held_out"]))  # version 1 had no probe, and always these
+    return Defaults(epochs=20, batch_size=min(int(np.clip(count // 25, 256, 4096)), count))
+
+
 def remove(folder: Path) -> None:
     """Removes a release's checkpoint once its model is saved. Other files in the folder stay."""
     for path in folder.iterdir():
@@ -116,7 +136,7 @@ def _make(folder: Path) -> None:
 
 
 def _resumed(folder: Path, fresh: ReleaseJournal) -> ReleaseJournal:
-    stored = archive.load(folder / _RECORD, _KIND, _VERSION)
+    stored = _load(folder)
     header, wanted = stored.header, json.loads(json.dumps(fresh.settings))
     start_again = "or remove it to start again, which spends a new budget"
     # A setting that the journal lacks counts as a difference too.
@@ -124,7 +144,7 @@ def _resumed(folder: Path, fresh: ReleaseJournal) -> ReleaseJournal:
     differing = (f"its {name}" for name in identity.differences(settings, wanted))
     identity.check_same_run(folder, differing, fix=f"repeat that run, {start_again}")
     state = SearchState(*(header[name] for name in SearchState._fields))
-    journal = ReleaseJournal(wanted, stored.arrays["held_out"], state, folder)
+    journal = ReleaseJournal(wanted, _defaults(stored), stored.arrays["held_out"], state, folder)
     if state.best is not None and (file := journal.file_of(state.best)) and not file.exists():
         raise DpshiftError(f"{folder} has lost a trained model; restore it, {start_again}")
     return journal

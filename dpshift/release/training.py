@@ -18,8 +18,10 @@ from dpshift.margin.fit import cautions
 from dpshift.privacy import keys
 from dpshift.privacy.balancing import BALANCE
 from dpshift.privacy.search import COMPOSITION, Search, SearchState
+from dpshift.privacy.units import Units
 from dpshift.release import journal, tuning
 from dpshift.release.account import CHACHA, THREEFRY, Account, Candidate, Selection
+from dpshift.release.defaults import EPOCHS, Defaults, Scale, momentum_sgd
 from dpshift.release.groups import checked_groups
 from dpshift.release.inputs import InputSpec, with_features
 from dpshift.release.journal import ReleaseJournal
@@ -29,15 +31,15 @@ from dpshift.release.network_model import (
     describe_model,
     separate_outputs,
 )
+from dpshift.release.probe import Probe
 from dpshift.release.rows import Label, PrivateRows, declared_classes
-from dpshift.release.tuning import CandidateGrid, Optimizer, momentum_sgd, score_name
+from dpshift.release.tuning import CandidateGrid, Optimizer, score_name
 from dpshift.training import loop
 from dpshift.training.network import Model, trace, with_variables
 from dpshift.training.objective import Augment, Loss, check_labels, cross_entropy
 from dpshift.training.problem import Problem, StackedRun
 from dpshift.training.trained import Keys, Trained
 
-EPOCHS = 20
 _HELD_OUT_SHARE = 0.15  # of the units, to score a search's trials
 _MOST_DROPPED = 0.5  # the share of examples without a finite gradient, above which a run has failed
 
@@ -57,10 +59,10 @@ def release_model(
     balance: float | None = None,
     features: str | None = None,
     feature_size: int | None = None,
-    epochs: float = EPOCHS,
+    epochs: float | None = None,
     batch_size: float | Sequence[float] | None = None,
     learning_rate: float | Sequence[float] | None = None,
-    clip_norm: float | Sequence[float] = 1.0,
+    clip_norm: float | Sequence[float] | None = None,
     optimizer: Optimizer | None = None,
     score: tuning.Score = "auto",
     loss: Loss = cross_entropy,
@@ -75,16 +77,19 @@ def release_model(
 ) -> ReleasedModel:
     """Trains a model by DP-SGD to a target epsilon, as a model to hand to others.
 
+    It needs no tuning. Unless `learning_rate` or `optimizer` is given, a probe of the gradients'
+    size sets the learning rate and the clip norm, for a small part of the budget.
+
     Several values of `batch_size`, `learning_rate` or `clip_norm` start a private search among all
     their combinations. It trains on 85% of the units, and picks the winner by a noisy score on the
     rest. With `groups` or `balance_by`, training is Balanced DP-SGD, which favours the small and
     the hard groups, and pays for finding out which they are.
 
     The result is (epsilon, delta)-differentially private for each row, or with `units` for each
-    person, any search included. A neighbouring dataset blanks one such unit. The number of units
-    and every argument but `data`, `units` and `groups` are taken to be public, so do not choose
-    them by looking at the rows. There is no seed: the key comes from the operating system, and is
-    stored nowhere.
+    person, with the probe and any search. A neighbouring dataset blanks one such unit. The number
+    of units and every argument but `data`, `units` and `groups` are taken to be public, so do not
+    choose them by looking at the rows. There is no seed: the key comes from the operating system,
+    and is stored nowhere.
 
     Args:
       model: as in `train`: linen, NNX, Equinox, Keras, or a function with its parameters.
@@ -103,11 +108,12 @@ def release_model(
       features: a frozen model, as in `pretrained_features`, such as "scatternet". `model` then
         takes the features of the images or texts in `data`, and the release takes raw inputs.
       feature_size: the side of its images, or the most tokens of a text.
-      epochs: how often a unit is drawn, on average; with balancing, a unit of the smallest group.
-      batch_size: the expected number of units in a batch; by default a 25th of them, kept between
-        256 and 4,096.
-      learning_rate: by default the highest that the plan's noise allows.
-      clip_norm: the bound on the norm of one unit's gradient.
+      epochs: how often a unit is drawn, on average, by default 40; with balancing, a unit of the
+        smallest group.
+      batch_size: the expected number of units in a batch; by default that of 400 steps, kept
+        between 256 and 8,192.
+      learning_rate: by default the highest whose noise the model bears, by the probe.
+      clip_norm: the bound on the norm of one unit's gradient; by default from the probe, or else 1.
       optimizer: an optax optimiser, or a function from `learning_rate` to one; by default SGD
         with momentum 0.9.
       score: what a search maximises: "accuracy", "auc", "worst_group_accuracy", or a function from
@@ -154,7 +160,8 @@ def release_model(
       ['a', 'b']
     """
     epsilon = checks.number("epsilon", epsilon, above=0, at_most=1e4)
-    epochs = checks.number("epochs", epochs, above=0)
+    delta = checks.number("delta", delta, above=0, below=1)
+    epochs = None if epochs is None else checks.number("epochs", epochs, above=0)
     if unit is not None and units is None:
         raise DpshiftError("unit only names a person; pass each row's id as units")
     grid = CandidateGrid.checked(learning_rate, clip_norm, batch_size, optimizer)
@@ -174,17 +181,23 @@ def release_model(
         score = tuning.checked_score(score, len(classes) if classes else None, output, rows)
         if (held_out := round(_HELD_OUT_SHARE * rows.units.count)) == 0:
             raise DpshiftError(f"{rows.units} are too few to tune on; give each setting one value")
-    person = None if units is None else unit or "person"
-    candidates = grid.calibrated(
+    folder = None if checkpoint is None else Path(checkpoint).expanduser()
+    count, probe = rows.units.count - held_out, None
+    if grid.needs_scale:
+        probe = Probe.of(count, epochs or EPOCHS, epsilon, delta, len(grid))
+    defaults = journal.defaults_at(folder) or Defaults.of(count, epochs, probe)
+    epochs = epochs or float(defaults.epochs)
+    search = grid.search(
         epsilon,
-        delta,
         epochs,
-        rows.units.count - held_out,
-        unit=person,
+        count,
+        defaults,
+        delta=delta,
+        unit=None if units is None else unit or "person",
         num_groups=len(names),
         balance=BALANCE if balance is None else balance,
     )
-    for caution in cautions(epsilon, candidates[0].plan.delta, rows.units):
+    for caution in cautions(epsilon, delta, rows.units):
         warnings.warn(caution, stacklevel=2)
     options = {
         "loss": loss,
@@ -195,24 +208,23 @@ def release_model(
         "frozen": frozen,
         "precision": precision,
     }
-    trials = _Trials(model, candidates, optimizer, options, score, on_progress)
+    trials = _Trials(model, grid, search, len(classes or ()), options, score, on_progress)
 
-    folder = None if checkpoint is None else Path(checkpoint).expanduser()
     settings = {
         "data": folder and rows.digest,
-        "epsilon or delta": (epsilon, candidates[0].plan.delta),
+        "epsilon or delta": (epsilon, delta),
         "epochs": epochs,
         "batch size": grid.batch_sizes,
-        "clip norm": grid.clip_norms,
+        "clip norm": [norm or (None if defaults.probe else 1.0) for norm in grid.clip_norms],
         "learning rate": grid.learning_rates,
         "score": score_name(score) if held_out else None,
-        "plans": [repr(candidate.plan) for candidate in candidates],
-        "way of searching": trials.search.way,
+        "plans": [repr(plan) for plan in search.plans],
+        "way of searching": search.way,
     }
     rng = np.random.default_rng()  # seeded by the operating system
     # An exact number of units is held out, since the plans state how many are left to train on.
     is_held_out = rng.permutation(rows.units.count) < held_out
-    fresh = ReleaseJournal(settings, is_held_out, SearchState(trials.search.trials(rng)))
+    fresh = ReleaseJournal(settings, defaults, is_held_out, SearchState(search.trials(rng)))
     with journal.opened(folder, fresh) as record:
         trained, state = trials.run(rows, record)
     _check_winner(trained)
@@ -221,9 +233,9 @@ def release_model(
     assert state.best is not None
     selection = None
     if state.score is not None:
-        selection = Selection(held_out, trials.search.score_mu, score_name(score), state.score)
+        selection = Selection(held_out, search.score_mu, score_name(score), state.score)
     winner, settled = state.trials[state.best], tuple(zip(names, trained.groups, strict=True))
-    account = Account.of(candidates, winner, selection, trials.generator, settled)
+    account = Account.of(trials.candidates, winner, selection, trials.generator, settled)
     weights = (trained.network, trained.variables)
     return ReleasedModel(account, describe_model(model), input_spec, classes, weights)
 
@@ -263,25 +275,31 @@ class _Trials:
     """Trains and scores the trials of one release. Without a search there is a single trial.
 
     Attributes:
+      classes: their number, or 0 if the model has none.
       options: the arguments of the trainer that all trials share.
       generator: the weakest random generator that a trial has used so far.
+      candidates: the grid's, once the probe has set their defaults.
     """
 
     model: Model
-    candidates: list[Candidate]
-    optimizer: Optimizer | None
+    grid: CandidateGrid
+    search: Search
+    classes: int
     options: dict[str, Any]
     score: tuning.Score
     on_progress: Callable[[float], None] | None
     generator: str = CHACHA
-
-    def __post_init__(self) -> None:
-        self.search = Search(tuple(candidate.plan for candidate in self.candidates))
+    candidates: list[Candidate] = dataclasses.field(default_factory=list)
 
     def run(self, rows: PrivateRows, record: ReleaseJournal) -> tuple[Trained, SearchState]:
         """Runs the trials that `record` still lacks, and returns the winner and the final state."""
         held_out = rows.of_units(record.held_out) if record.held_out.any() else None
         training = rows.of_units(~record.held_out) if held_out else rows
+        groups = training.groups and training.groups.numbers
+        members: Any = {"units": training.units.index, "groups": groups}
+        problem = Problem.of(self.model, (training.x, training.y), **members, **self.options)
+        scale = record.defaults.scale or self._probed(problem, training.units, record)
+        self.candidates = self.grid.candidates(self.search, scale)
 
         def score(trained: Trained, mu: float) -> float:
             assert held_out
@@ -290,15 +308,24 @@ class _Trials:
             outputs = separate_outputs(trained.network, trained.variables, held_out.x)
             return tuning.noisy_score(self.score, outputs, held_out, mu)
 
-        train = functools.partial(self._train, training, record)
+        train = functools.partial(self._train, problem, record)
         return self.search.run(record.state, train, score, record.save)
 
-    def _train(self, rows: PrivateRows, record: ReleaseJournal, trial: int) -> Trained:
+    def _probed(self, problem: Problem, units: Units, record: ReleaseJournal) -> Scale:
+        """Runs the probe, and records its answer: a second one would not be paid for."""
+        probe, plan = record.defaults.probe, self.search.plans[0]
+        assert probe
+        scale = Scale.probed(keys.secret_key(), probe, problem, units, plan, self.classes)
+        record.defaults = record.defaults._replace(scale=scale)
+        record.save(record.state)
+        return scale
+
+    def _train(self, problem: Problem, record: ReleaseJournal, trial: int) -> Trained:
         """Trains one trial, or resumes it from its checkpoint. A finished one takes no step."""
         plan, rate = self.candidates[record.state.trials[trial]]
-        optimizer: Any = self.optimizer or momentum_sgd
+        optimizer: Any = self.grid.optimizer or momentum_sgd
         settings = {}
-        if self.optimizer is None:
+        if self.grid.optimizer is None:
             settings["learning_rate"] = rate  # traced, so that all trials share one compilation
         elif rate is not None:
             optimizer = optimizer(rate)
@@ -318,8 +345,6 @@ class _Trials:
             init_key=jax.random.key(0),
             checkpoint=record.file_of(trial),
         )
-        members: Any = {"units": rows.units.index, "groups": rows.groups and rows.groups.numbers}
-        problem = Problem.of(self.model, (rows.x, rows.y), **members, **self.options)
         ((_, trained),) = loop.run(problem, optimizer, [run], on_step=report)
         if trained.keys is Keys.UNKNOWN:  # an old checkpoint; its key was secret, as in any release
             self.generator = THREEFRY

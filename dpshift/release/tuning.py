@@ -1,11 +1,7 @@
-"""The hyperparameters of a release: their defaults, a search's grid, and its trials' scores.
-
-The defaults follow from public numbers alone, so they cost no budget.
-"""
+"""The hyperparameters of a release: a search's grid, and its trials' scores."""
 
 import dataclasses
 import itertools
-import math
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -17,19 +13,13 @@ from dpshift import checks
 from dpshift.checks import DpshiftError
 from dpshift.data import lazy
 from dpshift.privacy import keys, scores
-from dpshift.privacy.plan import Plan, steps_for
+from dpshift.privacy.plan import Plan
 from dpshift.privacy.search import Search
 from dpshift.release.account import MOST_CANDIDATES, Candidate
+from dpshift.release.defaults import Defaults, Scale
 from dpshift.release.network_model import as_logits
 from dpshift.release.rows import PrivateRows
 from dpshift.training import batches
-
-_MOMENTUM = 0.9
-_BATCHES_AN_EPOCH, _SMALLEST_BATCH, _LARGEST_BATCH = 25, 256, 4096
-# The default learning rate lets a whole run leave noise of this standard deviation on a parameter.
-# The three tuned CNNs of Tramer and Boneh (2021) have 0.05 to 0.12.
-_TOTAL_NOISE = 0.1
-_LONGEST_STEP = 0.4  # learning rate times clip norm; with little noise, longer steps overshoot
 
 WORST_GROUP = "worst_group_accuracy"
 SCORES = ("auto", "accuracy", "auc", WORST_GROUP)
@@ -45,7 +35,7 @@ class CandidateGrid:
     """The values to try of each hyperparameter. None stands for the default."""
 
     learning_rates: tuple[float | None, ...]
-    clip_norms: tuple[float, ...]
+    clip_norms: tuple[float | None, ...]
     batch_sizes: tuple[float | None, ...]
     optimizer: Optimizer | None
 
@@ -66,7 +56,7 @@ class CandidateGrid:
             )
         grid = cls(
             (None,) if learning_rate is None else _values("learning_rate", learning_rate),
-            _values("clip_norm", clip_norm),
+            (None,) if clip_norm is None else _values("clip_norm", clip_norm),
             (None,) if batch_size is None else _values("batch_size", batch_size),
             optimizer,
         )
@@ -77,34 +67,44 @@ class CandidateGrid:
     def __len__(self) -> int:
         return len(self.learning_rates) * len(self.clip_norms) * len(self.batch_sizes)
 
-    def calibrated(
-        self, epsilon: float, delta: float, epochs: float, count: int, **shared: Any
-    ) -> list[Candidate]:
-        """Returns every combination, with the least noise at which the search meets `epsilon`.
+    @property
+    def needs_scale(self) -> bool:
+        """Whether the learning rate is left to dpshift, so that a probe is of use."""
+        return self.optimizer is None and self.learning_rates == (None,)
 
-        `count` is the number of training units, and `shared` are further arguments of `Plan`.
+    @property
+    def _points(self) -> list[tuple[float | None, ...]]:
+        return list(itertools.product(self.learning_rates, self.clip_norms, self.batch_sizes))
+
+    def search(
+        self, epsilon: float, epochs: float, count: int, defaults: Defaults, **shared: Any
+    ) -> Search:
+        """Returns a plan for each combination, with the least noise at which all meet `epsilon`.
+
+        `count` is the number of training units, and `shared` are further arguments of `Plan`. No
+        guarantee depends on a clip norm, so a default one stands at 1 until `candidates` sets it.
         """
-        usual = np.clip(count // _BATCHES_AN_EPOCH, _SMALLEST_BATCH, _LARGEST_BATCH)
-        sizes = [size or min(int(usual), count) for size in self.batch_sizes]
-        points = list(itertools.product(self.learning_rates, self.clip_norms, sizes))
         plans = [
             Plan(
                 num_examples=count,
-                batch_size=size,
-                steps=steps_for(epochs, count, size),
+                batch_size=size or defaults.batch_size,
+                epochs=epochs,
                 noise_multiplier=1.0,
-                clip_norm=clip_norm,
-                delta=delta,
+                clip_norm=clip_norm or 1.0,
+                spent_mu=defaults.probe.mu if defaults.probe else 0.0,
                 **shared,
             )
-            for _, clip_norm, size in points
+            for _, clip_norm, size in self._points
         ]
-        return [
-            Candidate(plan, rate if rate or self.optimizer else _default_rate(plan))
-            for plan, (rate, _, _) in zip(
-                Search.for_epsilon(epsilon, plans).plans, points, strict=True
-            )
-        ]
+        return Search.for_epsilon(epsilon, plans)
+
+    def candidates(self, search: Search, scale: Scale) -> list[Candidate]:
+        """Returns each plan of `search` with its clip norm and its learning rate."""
+        found = []
+        for plan, (rate, clip_norm, _) in zip(search.plans, self._points, strict=True):
+            plan = dataclasses.replace(plan, clip_norm=clip_norm or scale.clip_norm)
+            found.append(Candidate(plan, scale.learning_rate(plan) if self.needs_scale else rate))
+        return found
 
 
 def _values(name: str, given: Any) -> tuple[float, ...]:
@@ -113,18 +113,6 @@ def _values(name: str, given: Any) -> tuple[float, ...]:
     if not values:
         raise DpshiftError(f"{name} is an empty list; give it one value or more")
     return tuple(dict.fromkeys(values))
-
-
-def momentum_sgd(learning_rate: Any) -> optax.GradientTransformation:
-    """Returns the default optimiser of a release."""
-    return optax.sgd(learning_rate, momentum=_MOMENTUM)
-
-
-def _default_rate(plan: Plan) -> float:
-    """Returns the highest rate for `momentum_sgd` within `_TOTAL_NOISE` and `_LONGEST_STEP`."""
-    stddev = plan.noise_multiplier * plan.clip_norm
-    noise_at_rate_1 = stddev * math.sqrt(plan.steps) / (plan.batch_size * (1 - _MOMENTUM))
-    return float(f"{min(_TOTAL_NOISE / noise_at_rate_1, _LONGEST_STEP / plan.clip_norm):.3g}")
 
 
 def checked_score(

@@ -199,6 +199,10 @@ class Problem:
         """The expected number of rows in a batch, whose `batch_size` may count persons."""
         return plan.batch_size * (lazy.count(self.data) / plan.num_examples)
 
+    def initial(self, key: jax.Array) -> dict[str, Any]:
+        """The model's starting variables. `key` initialises a linen model that was given none."""
+        return self.variables or network.split(key, self.model, lazy.blank(self.data[0]))[1]
+
     def start(self, run: StackedRun) -> tuple[jax.Array, dict[str, Any]]:
         """The key of a run's steps, and the variables that they start from.
 
@@ -206,8 +210,7 @@ class Problem:
         """
         default_init_key, key = jax.random.split(keys.fresh(run.key))
         init_key = keys.ordinary(default_init_key if run.init_key is None else run.init_key)
-        blank = lazy.blank(self.data[0])
-        variables = self.variables or network.split(init_key, self.model, blank)[1]
+        variables = self.initial(init_key)
         if self.group_step_size:
             variables = variables | {group_dro.WEIGHTS: jnp.zeros(len(run.plan.group_sizes))}
         return key, variables

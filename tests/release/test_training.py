@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from dp_accounting import get_epsilon_gaussian
 from flax import nnx
 
 import dpshift
@@ -48,10 +49,9 @@ def test_it_learns_within_the_epsilon_of_the_plan_that_ran(release, data, runs, 
     released = release()
     assert (released.predict(data[0]) == data[1]).mean() > 0.85
     ((run, _, _),) = runs
-    spent = dpshift.epsilon(
-        noise_multiplier=run.plan.noise_multiplier, sampling_rate=1, steps=10, delta=1e-5
-    )
-    assert 7.9 < spent == released.guarantee.epsilon <= 8
+    mu = np.hypot(10**0.5 / run.plan.noise_multiplier, run.plan.spent_mu)  # steps and probe
+    assert released.guarantee.epsilon == pytest.approx(get_epsilon_gaussian(1 / mu, 1e-5))
+    assert 7.9 < released.guarantee.epsilon <= 8
     assert released.run_guarantee == released.guarantee
     for words in ("one row", "add/remove", "ChaCha20", "256-bit", "low bits show nothing"):
         assert words in released.statement
@@ -77,8 +77,9 @@ def test_neighbours_give_files_that_differ_only_in_weights(
     x, y = data[0], np.where(PERSONS == 0, "yes", "no")
     other = (np.vstack([np.full((1, 4), 1e30, np.float32), x[2:]]), y[1:].copy())
     other[1][0] = "no"
-    release((x, y), units=PERSONS, unit="patient").save(tmp_path / "a")
-    release(other, units=PERSONS[1:], unit="patient").save(tmp_path / "b")
+    options = {"unit": "patient", "learning_rate": 0.1}  # a probe's would be noisy, as the weights
+    release((x, y), units=PERSONS, **options).save(tmp_path / "a")
+    release(other, units=PERSONS[1:], **options).save(tmp_path / "b")
     (header, weights), (other_header, other_weights) = map(members, [tmp_path / n for n in "ab"])
     assert header == other_header
     assert header["guarantee"]["unit"] == "all rows of one patient"
