@@ -6,6 +6,7 @@ hash it. After that its rows are read only when they are asked for.
 
 import functools
 import hashlib
+import sys
 import threading
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -262,12 +263,20 @@ def _length(name: str, source: Any) -> int:
         )
     if not (count := len(source)):
         raise DpshiftError(f"{name} has no rows")
-    if count > _MOST_ROWS:
+    if count > _MOST_ROWS or _repeats(source):
         raise DpshiftError(
-            f"{name} has {count:.3g} rows, as an endless repeat() has; pass each row once, and "
-            "set the epochs in the plan"
+            f"{name} has more rows than records, as after repeat(), so epsilon would not hold for "
+            "a record; pass each one once, and set the epochs in the plan"
         )
     return count
+
+
+def _repeats(source: Any) -> bool:
+    """Whether a stage of a Grain pipeline has more rows than the stages that feed it."""
+    grain = sys.modules.get("grain.python") or sys.modules.get("grain")
+    if not (grain and isinstance(source, grain.MapDataset) and source.parents):
+        return False
+    return len(source) > sum(map(len, source.parents)) or any(map(_repeats, source.parents))
 
 
 def _input_and_label(name: str, row: Any) -> tuple[Any, Any]:

@@ -125,6 +125,8 @@ class PrivateStep:
         """
         keys.check_key(key)
         plan = self.plan
+        if any(hasattr(x, "__len__") and not hasattr(x, "dtype") for x in jax.tree.leaves(data)):
+            raise DpshiftError("a step takes arrays; convert data, or give a source to `train`")
         membership = Membership(groups, owners_of(units, plan.num_examples))
         membership.check(plan, clipping.count_rows(data, "data"))
         membership = self._indexed(membership)

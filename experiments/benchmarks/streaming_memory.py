@@ -1,14 +1,13 @@
-"""Peak memory of a whole study on an .npz file, as the file grows tenfold.
+"""Peak memory as data grows tenfold: of a study on an .npz file, and of a release from a source.
 
-Each study is a process of its own, which builds the cache and trains one private epoch. The
-defaults take about two minutes and 7 GB of temporary disk. It needs Linux.
+Each is a process of its own, which reads the data through and trains one private epoch. The
+defaults take about five minutes and 7 GB of temporary disk. It needs Linux.
 """
 
 import os
 import subprocess
 import sys
 import tempfile
-import time
 import zipfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,7 +16,11 @@ import numpy as np
 from absl import app, flags
 from numpy.lib import format as npy
 
+import dpshift
+
 _ROWS = flags.DEFINE_integer("rows", 25_000, "of the smaller file; each is a 64x64 RGB image")
+_KINDS = flags.DEFINE_list("kinds", ["study", "source"], "which to measure")
+_RELEASE = flags.DEFINE_bool("release", False, "be the process that trains on a source of --rows")
 _SHAPE, _BLOCK = (64, 64, 3), 500
 _SETTINGS = {
     "seeds": 0,
@@ -44,31 +47,55 @@ def write(path: Path, rows: int) -> None:
                 file.write(images.tobytes())
 
 
-def study(rows: int) -> tuple[float, float, float]:
-    """The file's size and the peak resident memory in GB, and the seconds taken."""
+class Images:
+    """A user's source, with nothing but a length and a row for each index."""
+
+    def __init__(self, count: int) -> None:
+        self.count = count
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __getitem__(self, row: int) -> tuple[np.ndarray, int]:
+        image = np.random.default_rng(row).integers(200, size=_SHAPE, dtype=np.uint8)
+        image[:, :, row % 2] += 20
+        return image, row % 2
+
+
+def peak_of(command: list[str], cache: str) -> float:
+    """The peak resident memory of a Python process, in GB."""
+    process = subprocess.Popen(
+        [sys.executable, *command],
+        env=os.environ | {"DPSHIFT_CACHE": cache},
+        stdout=subprocess.DEVNULL,
+    )
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        sys.exit("the run failed")
+    return usage.ru_maxrss * 1024 / 1e9
+
+
+def measured(kind: str, rows: int) -> float:
     with tempfile.TemporaryDirectory() as scratch:
+        if kind == "source":
+            return peak_of([__file__, "--release", f"--rows={rows}"], scratch)
         write(path := Path(scratch) / "images.npz", rows)
-        command = [sys.executable, "-m", "dpshift", "label", f"--dataset={path}"]
-        command += [f"--config.{name}={value}" for name, value in _SETTINGS.items()]
-        start = time.perf_counter()
-        process = subprocess.Popen(
-            [*command, f"--out={scratch}/out"],
-            env=os.environ | {"DPSHIFT_CACHE": scratch},
-            stdout=subprocess.DEVNULL,
-        )
-        _, status, usage = os.wait4(process.pid, 0)
-        if status:
-            sys.exit("the study failed")
-        return path.stat().st_size / 1e9, usage.ru_maxrss * 1024 / 1e9, time.perf_counter() - start
+        command = ["-m", "dpshift", "label", f"--dataset={path}", f"--out={scratch}/out"]
+        return peak_of(command + [f"--config.{k}={v}" for k, v in _SETTINGS.items()], scratch)
 
 
 def main(_: Sequence[str]) -> None:
-    peaks = []
-    for rows in (_ROWS.value, 10 * _ROWS.value):
-        size, peak, seconds = study(rows)
-        peaks.append(peak)
-        print(f"{rows:9,} rows, {size:.2f} GB: peak memory {peak:.2f} GB, {seconds:.0f} s")
-    print(f"ten times the data takes {peaks[1] / peaks[0]:.2f} times the memory")
+    if _RELEASE.value:
+        model = dpshift.models.LogisticRegression(2)
+        dpshift.release_model(model, Images(_ROWS.value), epsilon=3, epochs=1, batch_size=512)
+        return
+    for kind in _KINDS.value:
+        peaks = []
+        for rows in (_ROWS.value, 10 * _ROWS.value):
+            peaks.append(measured(kind, rows))
+            size = rows * np.prod(_SHAPE) / 1e9
+            print(f"{kind}, {rows:9,} rows, {size:.2f} GB: peak memory {peaks[-1]:.2f} GB")
+        print(f"ten times the data takes {peaks[1] / peaks[0]:.2f} times the memory")
 
 
 if __name__ == "__main__":

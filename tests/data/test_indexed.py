@@ -173,7 +173,7 @@ def changed(row, to):
     [
         (Loader(), "a Loader has no __getitem__. The guarantee needs Poisson batches"),
         ((itertools.cycle(X), Y), "inputs of data cannot be indexed"),
-        (Source(X.__getitem__, 2**62), "endless repeat"),
+        (Source(X.__getitem__, 2**62), "as after repeat"),
         (Source(X.__getitem__, 0), "no rows"),
         (Source(lambda row: {"a": X[row], "b": Y[row]}), "one of label, labels, y, target"),
         (
@@ -191,3 +191,18 @@ def test_a_bad_source_is_refused_before_the_first_step(data, message):
     with pytest.raises(DpshiftError, match=message) as raised:
         train(data, on_step=pytest.fail)
     assert "Ann" not in str(raised.value)
+
+
+def test_a_grain_pipeline_that_repeats_its_records_is_refused():
+    rows = pytest.importorskip("grain").MapDataset.source(list(zip(X, Y, strict=True)))
+    assert len(indexed.as_pair("data", rows.shuffle(0).map(tuple)[2:])[1]) == len(Y) - 2
+    for repeating in (rows.repeat(2), rows.repeat()[: 3 * len(Y)].shuffle(0)):
+        with pytest.raises(DpshiftError, match="epsilon would not hold for a record"):
+            indexed.as_pair("data", repeating)
+
+
+def test_a_step_of_one_s_own_loop_refuses_a_source_and_quotes_no_row():
+    plan = dpshift.Plan(num_examples=len(X), batch_size=2, steps=1, noise_multiplier=1.0)
+    step = dpshift.PrivateStep(lambda weights, row: weights.sum(), optax.sgd(1.0), plan)
+    with pytest.raises(DpshiftError, match="give a source to `train`"):
+        step(jax.random.key(0), step.init(np.ones(2)), Source(X.__getitem__, len(X)))

@@ -77,11 +77,12 @@ def test_a_table_by_person_is_interrupted_resumed_and_not_trained_twice(run, dat
 
 
 def test_no_cell_reaches_the_file(run, members):
-    run(f"{TABLE} --unit who")
+    command = f"{TABLE} --unit who --learning_rate 0.1"  # a probe's would be noisy, as the weights
+    run(command)
     lines = Path("rows.csv").read_text().splitlines()
     lines[1:3] = ["someone,1e9,rare words,no", "someone,text,7,no"]
     Path("rows.csv").write_text("\n".join(lines))
-    run(f"{TABLE} --unit who --out other")
+    run(f"{command} --out other")
     headers = [members(name)[0] for name in ("model", "other")]
     for header in headers:
         assert np.shape(header["inputs"]["table"]["profile"].pop("shares")) == (2, 320)
