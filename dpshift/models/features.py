@@ -20,7 +20,7 @@ import numpy as np
 
 from dpshift import checks, hardware, limits
 from dpshift.checks import DpshiftError
-from dpshift.data import cache, lazy
+from dpshift.data import cache, indexed, lazy
 from dpshift.data.lazy import Inputs, LazyRows
 from dpshift.data.progress import ProgressLog
 from dpshift.models import pretrained, pretrained_resnet, scatternet
@@ -191,6 +191,8 @@ class FeatureExtractor:
         return rows
 
     def _images(self, rows: Any) -> Inputs:
+        if hasattr(rows, "__getitem__") and not isinstance(rows, list | tuple | Mapping):
+            rows = indexed.as_tree("the images", rows)  # a source is then read in blocks
         try:
             x = lazy.as_rows(self.single(rows))
         except DpshiftError:

@@ -1,5 +1,6 @@
 """ScatterNet's features, their private normalisation, and studies on them."""
 
+import collections
 import math
 import runpy
 
@@ -61,11 +62,16 @@ def test_grey_images_need_no_channel_and_large_ones_shrink():
         (IMAGES * np.nan, "NaN"),
         ({"image": IMAGES, "age": np.arange(6)}, "several parts"),
         ((IMAGES, IMAGES), "several parts"),
+        (collections.UserList({"image": x, "age": 1} for x in IMAGES), "several parts"),
     ],
 )
 def test_what_is_no_batch_of_images_is_named(x, message):
     with pytest.raises(DpshiftError, match=message):
         scattered(x)
+
+
+def test_a_source_of_images_gives_the_features_of_their_array():
+    np.testing.assert_array_equal(scattered(collections.UserList(IMAGES)), scattered(IMAGES))
 
 
 def test_a_misspelt_name_is_not_looked_for_elsewhere():
