@@ -35,10 +35,14 @@ _FLAGS = fitting.flags(
         "the side of its images, or its most tokens (default 224; 32 for scatternet)",
         "integer",
     ),
-    Flag("epochs", "how often a unit is drawn, on average (default 20)", "number"),
-    Flag("learning_rate", "one or more (default: the highest that the noise allows)", "list"),
-    Flag("clip_norm", "one or more (default 1, or for a table by its number of columns)", "list"),
-    Flag("batch_size", "one or more (default: a 25th of the units, from 256 to 4,096)", "list"),
+    Flag("epochs", "how often a unit is drawn, on average (default 40)", "number"),
+    Flag("learning_rate", "one or more (default: from a private probe)", "list"),
+    Flag(
+        "clip_norm",
+        "one or more (default: from that probe, or for a table by its number of columns)",
+        "list",
+    ),
+    Flag("batch_size", "one or more (default: that of 400 steps, from 256 to 8,192)", "list"),
     Flag(
         "score",
         "what a search maximises: auc (default for two classes), accuracy, or "

@@ -66,9 +66,14 @@ class Source(NamedTuple):
     groups: np.ndarray | None = None
 
     @property
-    def default_clip_norm(self) -> float:
-        """For a table, about the longest gradient: clipping more would understate a rare risk."""
-        return round(math.sqrt(2 * len(self.table.columns)), 2) if self.table else 1.0
+    def default_clip_norm(self) -> float | None:
+        """For a plain table, about the longest gradient; else None, so that the probe chooses.
+
+        Clipping a table's gradients more would understate a rare risk.
+        """
+        if not self.table or self.input_spec.features:
+            return None
+        return round(math.sqrt(2 * len(self.table.columns)), 2)
 
     @property
     def default_model(self) -> str:

@@ -157,6 +157,7 @@ def test_the_command_encodes_a_table_s_texts_and_hashes_the_rest(run, text_model
     run(f"train rows.csv --label sick --text note --features encoder --buckets 16 {REST}")
     assert (column(run("predict model.npz rows.csv")) == LABELS).all()
     assert dpshift.load_model("model.npz").input_spec.shape == (8 + 3 + 16,)
+    assert "clip norm 2," not in dpshift.load_model("model.npz").statement  # a plain table's
 
 
 @pytest.mark.parametrize(
