@@ -2,7 +2,7 @@
 
 dpshift label --config configs/cifar10_scatternet.py --data_dir DIR --out runs/cifar10_scatter
 
-About 3 minutes on one CPU core, in 5 GB of memory.
+About 4 minutes on one CPU core, in 5 GB of memory.
 """
 
 from ml_collections import ConfigDict

@@ -2,7 +2,7 @@
 
 dpshift label --config configs/fashion_mnist_scatternet.py --data_dir DIR --out runs/fashion_scatter
 
-About a minute on one CPU core.
+About 90 seconds on one CPU core.
 """
 
 from ml_collections import ConfigDict
