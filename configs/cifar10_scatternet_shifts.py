@@ -2,7 +2,7 @@
 
 dpshift label --config configs/cifar10_scatternet_shifts.py --data_dir DIR --out runs/scatter_label
 
-About 12 minutes on one CPU core, in 5 GB of memory. For `dpshift covariate`, add
+About 11 minutes on one CPU core, in 5 GB of memory. For `dpshift covariate`, add
 `--config.shift.examples=500`, since the features of each corrupted image wait on disk.
 """
 

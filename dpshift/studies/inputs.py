@@ -94,7 +94,8 @@ class PretrainedInputs:
         if spent_mu(self.config):
             return (
                 "Inputs are ScatterNet features, standardised by a noisy mean and variance of each "
-                "channel. Every epsilon covers these, and all runs share one draw of them."
+                "channel. Unlike any other preparation, these are covered by every epsilon. All "
+                "runs share one draw of them."
             )
         if model == SCATTERNET:
             return "Inputs are ScatterNet features, each image's normalised by itself."
