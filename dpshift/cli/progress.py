@@ -14,9 +14,22 @@ _LOG_SECONDS = 30
 _SPENT = "{percentage:3.0f}% {elapsed} spent"
 
 
-def _counts(share: float) -> str:
-    # The first steps are mostly compilation, and would foretell days.
-    return _SPENT + (", {remaining} left" if share >= 0.01 else "")
+class _Counts:
+    """Words the share that is done and the time that is left, as a format of tqdm's."""
+
+    def __init__(self) -> None:
+        self._first_share = self._first_time = 0.0
+
+    def __call__(self, share: float, now: float) -> str:
+        from tqdm import tqdm
+
+        # Features and compilation come before the first step, and would foretell days.
+        if not (share and self._first_share):
+            self._first_share, self._first_time = share, now
+        if (done := share - self._first_share) < 0.01:
+            return _SPENT
+        left = (now - self._first_time) * max(1 - share, 0) / done
+        return f"{_SPENT}, {tqdm.format_interval(left)} left"
 
 
 class _StderrHandler(logging.Handler):
@@ -47,10 +60,11 @@ def showing(title: str) -> Iterator[Callable[[str, float], None]]:
     """Yields a callback that draws a bar on a terminal, and writes an occasional line to a log."""
     from tqdm import tqdm  # slow to import
 
+    counts = _Counts()
     if sys.stderr.isatty():
 
         def layout(share: float) -> str:
-            return f"{title} |{{bar:20}}| {_counts(share)}{{postfix}}"
+            return f"{title} |{{bar:20}}| {counts(share, monotonic())}{{postfix}}"
 
         with tqdm(total=1.0, bar_format=layout(0), leave=False, smoothing=0, miniters=0) as bar:
 
@@ -70,9 +84,10 @@ def showing(title: str) -> Iterator[Callable[[str, float], None]]:
     def log(label: str, share: float) -> None:
         nonlocal start, logged, last
         start, last = monotonic() if share == 0 < last else start, share
-        if (now := monotonic()) - logged >= _LOG_SECONDS:
+        words = counts(share, now := monotonic())
+        if now - logged >= _LOG_SECONDS:
             logged = now
-            counts = tqdm.format_meter(min(share, 1), 1, now - start, bar_format=_counts(share))
-            print(f"{title}: {counts} ({label})", file=sys.stderr, flush=True)
+            line = tqdm.format_meter(min(share, 1), 1, now - start, bar_format=words)
+            print(f"{title}: {line} ({label})", file=sys.stderr, flush=True)
 
     yield log

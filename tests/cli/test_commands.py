@@ -174,14 +174,14 @@ def test_a_new_kind_of_study_needs_only_its_line_in_the_registry(monkeypatch, tm
 
 
 def test_a_log_gets_the_time_remaining(capsys, monkeypatch):
-    monkeypatch.setattr(progress, "monotonic", iter([0, 1, 30, 60]).__next__)
+    monkeypatch.setattr(progress, "monotonic", iter([0, 1, 600, 660]).__next__)
     with progress.showing("label") as on_progress:
-        on_progress("early", 0.01)
-        on_progress("compiling", 0.0001)
-        on_progress("ERM", 0.25)
+        on_progress("early", 0)
+        on_progress("after the features", 0.25)
+        on_progress("ERM", 0.5)
     assert capsys.readouterr().err.splitlines() == [
-        "label:   0% 00:30 spent (compiling)",
-        "label:  25% 01:00 spent, 03:00 left (ERM)",
+        "label:  25% 10:00 spent (after the features)",
+        "label:  50% 11:00 spent, 02:00 left (ERM)",
     ]
 
 
