@@ -18,6 +18,7 @@ from dpshift.privacy.ledger import Charge
 
 # Rounding may let a unit move a sum by a hair over 1, so noise is this much larger.
 _ROUNDING_ALLOWANCE = 1 + 1e-4
+_LEAST_SHARE = 0.001
 # Called once a step. Without `jit` it would take a third of a small fit's time.
 _fold_in = jax.jit(jax.random.fold_in)
 
@@ -42,6 +43,7 @@ class Purpose(enum.Enum):
     SEARCH = "margin search"
     CALIBRATION = "probabilities"
     SELECTION = "choice of margin"
+    OUTSIZED = "columns that outweigh the rest"
 
 
 class BudgetPart(NamedTuple):
@@ -88,3 +90,42 @@ class Budget:
     def charges(self) -> tuple[Charge, ...]:
         """The ledger's entries, one for each purpose that has a share."""
         return tuple(self._charge(purpose) for purpose in Purpose if purpose in self)
+
+
+class RunningBudget:
+    """A budget whose parts are sized as a fit goes on, by public numbers and earlier releases.
+
+    Parts that are chosen so still compose to `mu`, since they never add up to more (Smith and
+    Thakurta, "Fully Adaptive Composition for Gaussian Differential Privacy", 2022).
+
+    Attributes:
+      mu: the whole budget.
+      left: the share of mu squared that is not yet taken.
+    """
+
+    def __init__(self, key: jax.Array, mu: float) -> None:
+        self.mu, self.left = mu, 1.0
+        self._key, self._keys = key, 0
+        self._shares: dict[str, float] = {}
+
+    def key(self) -> jax.Array:
+        """Returns a key that nothing else gets."""
+        self._keys += 1
+        return _fold_in(self._key, self._keys)
+
+    def take(self, purpose: str, share: float) -> BudgetPart:
+        """Charges a share of mu squared to `purpose`, and returns it for one use."""
+        if not 0 < share <= self.left:
+            raise ValueError(f"{purpose} wants a share of {share}, and {self.left} is left")
+        self.left -= share
+        self._shares[purpose] = self._shares.get(purpose, 0) + share
+        return BudgetPart(self.key(), self.mu * math.sqrt(share) / _ROUNDING_ALLOWANCE)
+
+    def share_for(self, noise: float, most: float) -> float:
+        """Returns the share, up to `most`, that gives a count this deviation of noise."""
+        return min(max((noise * self.mu) ** -2, _LEAST_SHARE), most)
+
+    @property
+    def charges(self) -> tuple[Charge, ...]:
+        """The ledger's entries, one for each purpose so far."""
+        return tuple(Charge(use, self.mu * math.sqrt(share)) for use, share in self._shares.items())

@@ -1,4 +1,4 @@
-"""Private calibration of a model's scores into log-odds.
+"""Private class shares, and private calibration of a model's scores into log-odds.
 
 Each scaling spends one `BudgetPart`, and takes row `weights` that add up to at most 1 a unit.
 """
@@ -10,6 +10,7 @@ import numpy as np
 from scipy import optimize, special
 
 from dpshift.margin.budget import BudgetPart
+from dpshift.margin.goal import as_log_odds
 from dpshift.margin.model import best_class, class_probabilities
 
 # Bins are even in asinh(score / _KNEE): fine near zero, and reaching log-odds of +-12.
@@ -32,6 +33,32 @@ class Calibration(NamedTuple):
     shift: np.ndarray
     shares: np.ndarray
     recall: float = 1.0
+
+
+def class_shares(part: BudgetPart, y: np.ndarray, counted: np.ndarray, classes: int) -> np.ndarray:
+    """Returns each class's noisy share of the rows."""
+    noisy = part.release(np.bincount(y, counted, classes))
+    # No class is taken to be rarer than the noise can show, and equal counts stay nearly equal.
+    counts = np.maximum(noisy, max(2 / part.mu, 1e-3))
+    chance = (classes - 1) / part.mu**2 / max(np.sum((counts - counts.mean()) ** 2), 1e-300)
+    counts += min(chance, 1) * (counts.mean() - counts)
+    return counts / counts.sum()
+
+
+def calibrate(
+    part: BudgetPart,
+    scores: np.ndarray,
+    y: np.ndarray,
+    weights: np.ndarray,
+    shares: np.ndarray,
+    count: float,
+) -> Calibration:
+    """Calibrates (rows, scores) `scores` that are on top of the log-odds of the class `shares`."""
+    prior = as_log_odds(shares)
+    if len(shares) == 2:
+        return platt_scaling(part, scores[:, 0], y, weights, prior[0], count)
+    slope = temperature_scaling(part, scores + prior, y, weights, octaves=3)
+    return Calibration(slope, slope * prior, shares)
 
 
 def platt_scaling(

@@ -70,20 +70,25 @@ def fit_linear(
     if y.min() < 0 or y.max() >= classes:
         raise DpshiftError(f"y must hold class numbers from 0 to {classes - 1}")
     if method == "paper":
-        return _fit_paper(key, x, y, classes=classes, mu=mu, units=units, goal=goal)
+        return fit_paper(key, x, y, classes, mu, units, goal)
     return fit_default(
         key, x, y, classes=classes, mu=mu, units=units, goal=goal, rescale_columns=rescale_columns
     )
 
 
-def _fit_paper(
-    key: jax.Array, x: Matrix, y: np.ndarray, *, classes: int, mu: float, units: Units, goal: Goal
-) -> LinearModel:
-    """Runs the paper's search for each class against the rest, and calibrates the scores."""
+def check_paper_goal(goal: Goal) -> None:
+    """Refuses what the paper's method cannot do."""
     if goal.class_weight is not None or goal.threshold == "balanced":
         raise DpshiftError("class weights and a balanced threshold need the default method")
     if goal.selection not in ("auto", "accuracy"):
         raise DpshiftError(f"selection by {goal.selection} needs the default method")
+
+
+def fit_paper(
+    key: jax.Array, x: Matrix, y: np.ndarray, classes: int, mu: float, units: Units, goal: Goal
+) -> LinearModel:
+    """Runs the paper's search for each class against the rest, and calibrates the scores."""
+    check_paper_goal(goal)
     budget, counted = Budget(key, mu, _PAPER_SHARES), units.counted(1)
     # Plain rows need no weights, which lets the whole search compile.
     row_weights = None if units.index is None and units.rows is None else counted

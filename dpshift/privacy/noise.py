@@ -264,16 +264,33 @@ def release(key: jax.Array, total: np.ndarray, mu: float) -> np.ndarray:
     The noise has standard deviation 1 / `mu`. So the result is mu-GDP if one unit moves `total` by
     at most 1 in L2 norm. It is rounded to a grid, as that of `add_noise` is.
     """
-    listener = _listener.get()
-    return _release(key, total, mu) if listener is None else listener(_release, key, total, mu)
+    listen = listener()
+    return _release(key, total, mu) if listen is None else listen(_release, key, total, mu)
+
+
+def listener() -> _Listener | None:
+    """Returns the listener of `releases_through`, for code that adds its noise under `jit`."""
+    return _listener.get()
 
 
 def _release(key: jax.Array, total: np.ndarray, mu: float) -> np.ndarray:
-    high, low = host_words(key, total.size).reshape(2, *total.shape)
-    # As `normal_from_bits`, in a precision that JAX has only under a global flag.
+    return with_normals(np, total, host_normals(key, total.shape), mu, release_grid(mu))
+
+
+def host_normals(key: jax.Array, shape: tuple[int, ...]) -> np.ndarray:
+    """As `standard_normal`, in float64 and as a NumPy array."""
+    high, low = host_words(key, math.prod(shape)).reshape(2, *shape)
     tail = ((high >> 1) + (low + 0.5) * 2.0**-32) * 2.0**-32
-    normal = np.where(high & 1, 1, -1) * scipy.special.ndtri(tail)
-    step = 2.0 ** (math.floor(-math.log2(mu)) - _GRID_BITS)
-    whole, rest = np.divmod(total / step, 1)
+    return np.where(high & 1, 1, -1) * scipy.special.ndtri(tail)
+
+
+def release_grid(mu: float) -> float:
+    """Returns the power of two to which a release with this budget is rounded."""
+    return 2.0 ** (math.floor(-math.log2(mu)) - _GRID_BITS)
+
+
+def with_normals(xp: Any, total: Any, normals: Any, mu: Any, grid: Any) -> Any:
+    """The arithmetic of `release`, in `numpy` or in `jax.numpy` with float64 enabled."""
+    whole = xp.floor(steps := total / grid)
     # Adding 0 turns -0 into 0, since that sign would tell of the total's.
-    return (whole + np.round(rest + normal / (mu * step))) * step + 0.0
+    return (whole + xp.round(steps - whole + normals / (mu * grid))) * grid + 0.0

@@ -62,9 +62,36 @@ class Units:
         its own unit weighs 1.
         """
         if self.index is None:
-            return self.per_row(np.ones(self.count))
+            return np.ones(self.count if self.rows is None else self.rows)
         return self.weights(np.full(len(self.index), 1 / most)) / most
 
     def drawn(self, key: jax.Array, rate: float) -> np.ndarray:
         """Draws each unit independently at `rate`, and returns a mask of the drawn units' rows."""
-        return self.per_row(noise.host_words(key, self.count)[0] < rate * 2.0**32)
+        return self.per_row(noise.host_words(key, max(self.count, self._slots))[0] < rate * 2.0**32)
+
+    def split(self, key: jax.Array, count: int) -> tuple[np.ndarray, "Units", "Units"]:
+        """Draws `count` of the units, whatever their rows hold.
+
+        Returns a mask of the drawn units' rows, the units of those rows, and those of the others.
+        """
+        is_drawn = np.arange(self.count) < count
+        np.random.default_rng(noise.host_words(key, 4)[0]).shuffle(is_drawn)
+        mask = self.per_row(is_drawn)
+
+        def part(units: np.ndarray, rows: np.ndarray) -> Units:
+            if self.index is None:
+                return Units(int(units.sum()), rows=int(rows.sum()))
+            return Units(int(units.sum()), (np.cumsum(units) - 1)[self.index[rows]])
+
+        return mask, part(is_drawn, mask), part(~is_drawn, ~mask)
+
+    def counting(self, count: int) -> "Units":
+        """Returns the same units with a released estimate of how many are not blank as `count`."""
+        return Units(count, self.index, self._slots if self.index is None else None)
+
+    @property
+    def _slots(self) -> int:
+        """One more than the highest number of a unit that has rows."""
+        if self.index is None:
+            return self.count if self.rows is None else self.rows
+        return int(self.index.max(initial=-1)) + 1

@@ -14,7 +14,8 @@ from scipy import sparse
 
 from dpshift.margin import default
 from dpshift.margin.budget import Purpose
-from dpshift.margin.default import design, moments
+from dpshift.margin.default import design, moments, steps
+from dpshift.margin.default.preprocessing import PreprocessedRows
 from dpshift.margin.fit import fit_linear
 from dpshift.privacy import noise
 from dpshift.privacy.ledger import Charge, Ledger, composed_mu
@@ -61,33 +62,32 @@ TARGETS = {
 }
 
 
-def replay(monkeypatch, fit, neighbour):
+def replay(fit, neighbour):
     """The two models, and each release's (key, mu, distance between the two true totals)."""
-    made, release = [], noise.release
+    made = []
 
-    def record(key, total, mu):
+    def record(release, key, total, mu):
         made.append((key, mu, total.copy(), release(key, total, mu)))
         return made[-1][-1].copy()
 
     releases = []
 
-    def repeat(key, total, mu):
+    def repeat(release, key, total, mu):
         first_key, first_mu, first_total, noisy = made[len(releases)]
         assert (mu, total.shape, key) == (first_mu, first_total.shape, first_key)
         words = tuple(jax.random.key_data(key).tolist())
         releases.append((words, mu, np.linalg.norm(total - first_total)))
         return noisy.copy()
 
-    with monkeypatch.context() as patch:
-        patch.setattr(noise, "release", record)
+    with noise.releases_through(record):
         first = fit()
-        patch.setattr(noise, "release", repeat)
+    with noise.releases_through(repeat):
         second = neighbour()
     assert len(releases) == len(made)
     return first, second, releases
 
 
-def check(monkeypatch, target, *, mu=5.0, classes=2, rows_each=1, form=np.asarray, **options):
+def check(target, *, mu=5.0, classes=2, rows_each=1, form=np.asarray, **options):
     x, y = others(classes, (UNITS - 1) * min(rows_each, 2))
     whole_x = np.vstack([x, np.tile(target, (rows_each, 1))])
     whole_y = np.append(y, np.full(rows_each, classes - 1))
@@ -97,7 +97,6 @@ def check(monkeypatch, target, *, mu=5.0, classes=2, rows_each=1, form=np.asarra
         whole, blanked = Units(UNITS, index), Units(UNITS, index[: len(y)])
     options |= {"classes": classes, "mu": mu}
     first, second, releases = replay(
-        monkeypatch,
         lambda: fit_linear(jax.random.key(0), form(whole_x), whole_y, units=whole, **options),
         lambda: fit_linear(jax.random.key(0), form(x), y, units=blanked, **options),
     )
@@ -114,10 +113,10 @@ def check(monkeypatch, target, *, mu=5.0, classes=2, rows_each=1, form=np.asarra
 
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize(("rows_each", "form"), [(1, np.asarray), (40, sparse.csr_array)])
-def test_one_unit_reaches_the_model_only_through_paid_noise(monkeypatch, target, rows_each, form):
-    model = check(monkeypatch, TARGETS[target], rows_each=rows_each, form=form)
+def test_one_unit_reaches_the_model_only_through_paid_noise(target, rows_each, form):
+    model = check(TARGETS[target], rows_each=rows_each, form=form)
     paid = {charge.purpose for charge in model.charges}
-    assert paid == {use.value for use in Purpose if use is not Purpose.SEARCH}
+    assert paid == {use.value for use in Purpose} - {Purpose.SEARCH.value, Purpose.OUTSIZED.value}
 
 
 @pytest.mark.parametrize("rows_each", [1, 40])
@@ -125,14 +124,15 @@ def test_one_unit_reaches_the_model_only_through_paid_noise(monkeypatch, target,
     "options",
     [
         {"mu": 0.01},
+        {"mu": 0.04},
         {"mu": 0.9, "classes": 4},
         {"classes": 3, "class_weight": [1, 2, 30], "selection": "brier"},
         {"class_weight": "balanced", "threshold": "auto", "selection": "balanced_accuracy"},
     ],
-    ids=["weak", "held out", "weighted", "balanced"],
+    ids=["weak", "outsized columns", "held out", "weighted", "balanced"],
 )
-def test_so_it_does_under_every_option(monkeypatch, options, rows_each):
-    check(monkeypatch, TARGETS["large"], rows_each=rows_each, **options)
+def test_so_it_does_under_every_option(options, rows_each):
+    check(TARGETS["large"], rows_each=rows_each, **options)
 
 
 @pytest.mark.parametrize("rows_each", [1, 40])
@@ -143,16 +143,51 @@ def test_so_it_does_on_a_sample_and_a_sketch(monkeypatch, rows_each):
     )
     monkeypatch.setattr(moments, "_WIDEST_MOMENT", 5)
     monkeypatch.setattr(moments, "_SKETCH", 4)
-    check(monkeypatch, TARGETS["large"], rows_each=rows_each)
+    check(TARGETS["large"], rows_each=rows_each)
 
 
-def test_repeated_entries_of_a_sparse_row_are_added_before_it_is_measured(monkeypatch):
+def test_repeated_entries_of_a_sparse_row_are_added_before_it_is_measured():
     def in_pieces(x):
         x = sparse.csr_array(x)
         pieces = np.repeat(x.data / 4, 4), np.repeat(x.indices, 4), 4 * x.indptr
         return sparse.csr_array(pieces, x.shape)
 
-    check(monkeypatch, TARGETS["rare columns"], form=in_pieces)
+    check(TARGETS["rare columns"], form=in_pieces)
+
+
+@pytest.mark.parametrize("classes", [2, 3])
+@pytest.mark.parametrize("has_persons", [False, True])
+def test_the_jitted_descent_is_the_one_that_is_replayed_and_that_sparse_rows_get(
+    classes, has_persons
+):
+    x, y = others(classes, 900)
+    units = Units(300, np.arange(900) % 300) if has_persons else Units(900)
+
+    def fit(rows):
+        return fit_linear(jax.random.key(0), rows, y, classes=classes, mu=1.0, units=units).weights
+
+    jitted = fit(x)
+    with noise.releases_through(lambda release, *arguments: release(*arguments)):
+        np.testing.assert_allclose(fit(x), jitted, rtol=1e-6)
+    np.testing.assert_allclose(fit(sparse.csr_array(x)), jitted, atol=2e-3 * np.abs(jitted).max())
+    assert not jax.config.jax_enable_x64
+
+
+def test_one_row_moves_the_jitted_sum_of_many_like_rows_by_no_more_than_itself():
+    """In float32 this sum is past 2^19, where a unit in the last place is a sixteenth of a row."""
+    count, zeros = 2**20 - 5, np.zeros((2, 1, 1))
+    settings = steps.StepSettings(np.full((1, 1), 0.1), np.ones((1, 1)), np.zeros(1), 0.0, 1.0, 1.0)
+    totals = []
+    for rows in (count, count - 1):
+        x = np.full((rows, 1), 0.7, np.float32)
+        mapped = PreprocessedRows(x, x[:, :0])
+        labels = steps.RowLabels(np.ones(rows, int), np.full(rows, 0.99), mapped.lengths())
+        with jax.enable_x64(True):
+            blocks = steps.RowBlocks.of(mapped, labels, Units(rows))
+            state = steps.MomentumState(zeros, zeros, zeros[None])
+            found = steps.descend(zeros[None], state, blocks, settings, np.ones((1, 1)), 1)
+            totals.append(np.asarray(found[1])[0, 0, 0])
+    assert totals[0] - totals[1] == pytest.approx(0.99, abs=1e-5)
 
 
 def test_a_release_s_last_digits_say_nothing_of_its_total():
@@ -165,7 +200,7 @@ def test_a_release_s_last_digits_say_nothing_of_its_total():
 def test_the_replay_notices_a_person_who_is_not_bounded(monkeypatch):
     monkeypatch.setattr(Units, "weights", lambda _, sizes: 1 / np.maximum(sizes, 1))
     with pytest.raises(AssertionError):
-        check(monkeypatch, TARGETS["large"], rows_each=40)
+        check(TARGETS["large"], rows_each=40)
 
 
 @pytest.mark.parametrize("size", [5000, 200_000])

@@ -12,7 +12,6 @@ import numpy as np
 
 from dpshift.margin import calibration
 from dpshift.margin.budget import Budget, BudgetPart, Purpose
-from dpshift.margin.calibration import Calibration
 from dpshift.margin.default import descent
 from dpshift.margin.default.design import design_fit
 from dpshift.margin.default.preprocessing import Preprocessor, fit_preprocessor
@@ -40,8 +39,10 @@ def fit_default(
     )
     budget_key, sample_key, held_out_key = jax.random.split(key, 3)
     budget, counted = Budget(budget_key, mu, design.shares), units.counted(design.rows_per_person)
-    shares = _class_shares(budget[Purpose.CLASSES], y, counted, classes)
-    preprocessor = _fit_preprocessor_on_sample(sample_key, budget, x, units, design.sample_rate)
+    shares = calibration.class_shares(budget[Purpose.CLASSES], y, counted, classes)
+    preprocessor = _fit_preprocessor_on_sample(
+        sample_key, budget, x, units, design.sample_rate, rescale_columns
+    )
     rows = preprocessor(x)
 
     held_out = units.drawn(held_out_key, design.held_out_rate)
@@ -64,7 +65,7 @@ def fit_default(
         budget[Purpose.CALIBRATION].split(len(candidates)), candidates, strict=True
     ):
         scores = rows.scores(candidate.weights) + candidate.intercept
-        calibrations.append(_calibrate(part, scores, y, scored, shares, count))
+        calibrations.append(calibration.calibrate(part, scores, y, scored, shares, count))
         log_odds.append(calibrations[-1].slope * scores + calibrations[-1].shift)
     best = 0
     if Purpose.SELECTION in budget:
@@ -79,40 +80,15 @@ def fit_default(
     return LinearModel(weights, intercept, cut, chosen.margin, budget.charges)
 
 
-def _class_shares(part: BudgetPart, y: np.ndarray, counted: np.ndarray, classes: int) -> np.ndarray:
-    """Returns each class's noisy share of the rows."""
-    noisy = part.release(np.bincount(y, counted, classes))
-    # No class is taken to be rarer than the noise can show, and equal counts stay nearly equal.
-    counts = np.maximum(noisy, max(2 / part.mu, 1e-3))
-    chance = (classes - 1) / part.mu**2 / max(np.sum((counts - counts.mean()) ** 2), 1e-300)
-    counts += min(chance, 1) * (counts.mean() - counts)
-    return counts / counts.sum()
-
-
 def _fit_preprocessor_on_sample(
-    key: jax.Array, budget: Budget, x: Matrix, units: Units, rate: float
+    key: jax.Array, budget: Budget, x: Matrix, units: Units, rate: float, rescale_columns: bool
 ) -> Preprocessor:
     if rate == 1:
-        return fit_preprocessor(budget, x, units, units.count)
+        return fit_preprocessor(budget, x, units, units.count, rescale_columns=rescale_columns)
     drawn = np.flatnonzero(units.drawn(key, rate))
     # The sample's count is its expected size, which is public.
     sample = Units(round(rate * units.count), None if units.index is None else units.index[drawn])
-    return fit_preprocessor(budget, x[drawn], sample, units.count)
-
-
-def _calibrate(
-    part: BudgetPart,
-    scores: np.ndarray,
-    y: np.ndarray,
-    weights: np.ndarray,
-    shares: np.ndarray,
-    count: float,
-) -> Calibration:
-    prior = as_log_odds(shares)
-    if len(shares) == 2:
-        return calibration.platt_scaling(part, scores[:, 0], y, weights, prior[0], count)
-    slope = calibration.temperature_scaling(part, scores + prior, y, weights, octaves=3)
-    return Calibration(slope, slope * prior, shares)
+    return fit_preprocessor(budget, x[drawn], sample, units.count, rescale_columns=rescale_columns)
 
 
 def _choose_candidate(

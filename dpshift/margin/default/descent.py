@@ -1,26 +1,35 @@
-"""The default method's descent: Nesterov momentum on the logistic loss, with clipped gradients.
+"""The default method's descents: how long they run, and the candidates that they give.
 
 Clipping makes the loss linear for rows far on the wrong side, as the hinge loss is. How long the
 descent runs plays the part of the margin: a longer run makes larger weights and a narrower margin.
-
-Unlike `margin.descent`, this loop runs in NumPy. It keeps sums and noise in float64, bounds each
-person's gradient anew at every step, and needs no compilation for a new shape.
 """
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
+import jax
 import numpy as np
-from scipy import special
+from scipy import sparse
 
 from dpshift.margin.budget import BudgetPart
 from dpshift.margin.default.design import FitDesign
 from dpshift.margin.default.preprocessing import PreprocessedRows
+from dpshift.margin.default.steps import (
+    MOMENTUM,
+    MomentumState,
+    RowBlocks,
+    RowLabels,
+    StepSettings,
+    descend,
+    sparse_sum,
+)
+from dpshift.privacy import noise
 from dpshift.privacy.units import Units
 
-_MOMENTUM = 0.9
 _FEWEST_STEPS = 48
 _LONGEST = 16.0  # beyond this, a fit without noise only overfits
+_MOST_NORMALS = 2**22  # that are drawn ahead
 
 
 class TrainingLabels(NamedTuple):
@@ -68,46 +77,59 @@ def train_candidates(
     noise_levels, clips = np.array(design.descents).T[..., None]
     reach = noise_levels * labels.noise_scale * mu
     clips = np.clip(reach / _LONGEST, clips, 1.5) * (1 if columns == 1 else math.sqrt(2))
-    durations = np.minimum(reach / clips, _LONGEST) * (1 - _MOMENTUM)
+    durations = np.minimum(reach / clips, _LONGEST) * (1 - MOMENTUM)
     # The loss curves by at most a quarter of the variance, and by less once rows are clipped.
     largest_step = 6 / (units.count * variance)
     steps = int(np.clip(durations.max() / largest_step, _FEWEST_STEPS, design.max_steps))
     step_sizes = np.minimum(durations / steps, largest_step)
 
     constant = min(0.4, math.sqrt(variance))  # a column that stands in for the intercept
-    lengths = np.hypot(rows.lengths(), constant)[:, None, None]
-    targets = (labels.y[:, None] == (np.arange(columns) if columns > 1 else [1]))[:, None, :]
-
-    def gradient_sum(w: np.ndarray) -> np.ndarray:
-        """Minus the sum of clipped gradients over the clip norm: at most 1 a unit and descent."""
-        scores = rows.scores(w[:-1].reshape(rows.width, -1)).reshape(-1, descents, columns)
-        scores += constant * w[-1] + labels.start
-        errors = targets - (special.expit(scores) if columns == 1 else special.softmax(scores, 2))
-        sizes = np.sqrt(np.einsum("ipc,ipc->ip", errors, errors, dtype=np.float64))[..., None]
-        sizes *= lengths
-        factors = labels.weights[:, None, None] / np.maximum(sizes, clips)
-        if units.index is not None:
-            for d in range(descents):
-                factors[:, d, 0] *= units.weights((sizes * factors)[:, d, 0])
-        coefficients = (errors * factors).reshape(len(errors), descents * columns)
-        sums = [rows.weighted_sum(coefficients), constant * coefficients.sum(axis=0)]
-        return np.vstack(sums).reshape(w.shape)
-
-    w, velocity = np.zeros((2, rows.width + 1, descents, columns))
+    row_labels = RowLabels(labels.y, labels.weights, np.hypot(rows.lengths(), constant))
+    parts = part.split(steps)
+    grid = noise.release_grid(parts[0].mu)
+    settings = StepSettings(clips, step_sizes, labels.start, constant, parts[0].mu, grid)
     windows = [range(steps // 2, steps), range(steps // 8, steps // 4)]
-    averages = np.zeros((len(windows), *w.shape))
-    for step, step_part in enumerate(part.split(steps)):
-        total = gradient_sum(w + _MOMENTUM * velocity)
-        noisy = step_part.release(total, sensitivity=math.sqrt(descents))
-        velocity = _MOMENTUM * velocity + step_sizes * clips * noisy
-        w = w + velocity
-        for average, window in zip(averages, windows, strict=True):
-            if step in window:
-                average += w / len(window)
+    in_averages = np.array([[(step in w) / len(w) for w in windows] for step in range(steps)])
+    zeros = np.zeros((rows.width + 1, descents, columns))
+    state = MomentumState(zeros, zeros, np.stack([zeros] * len(windows)))
+    if sparse.issparse(rows.tail):
+        for step_part, shares in zip(parts, in_averages, strict=True):
+            total = sparse_sum(state.ahead, rows, row_labels, units, settings)
+            state = state.updated(step_part.release(total), shares, settings)
+    else:
+        with jax.enable_x64(True):
+            blocks = RowBlocks.of(rows, row_labels, units)
+        state = _descended(parts, state, blocks, settings, in_averages, design.max_steps)
     # A candidate's margin is the inverse of its weights' scale, which grows by this at each step.
-    scale = (step_sizes * clips)[:, 0] / (1 - _MOMENTUM) / mu
+    scale = (step_sizes * clips)[:, 0] / (1 - MOMENTUM) / mu
     return [
         MarginCandidate(average[:-1, d], constant * average[-1, d], 1 / (scale[d] * window.stop))
-        for average, window in zip(averages, windows, strict=True)
+        for average, window in zip(state.averages, windows, strict=True)
         for d in range(descents)
     ]
+
+
+def _descended(
+    parts: Sequence[BudgetPart],
+    state: MomentumState,
+    blocks: RowBlocks,
+    settings: StepSettings,
+    in_averages: np.ndarray,
+    max_steps: int,
+) -> MomentumState:
+    """Draws the noise for `descend`, and runs it. An audit sees and replaces each noisy sum."""
+    listen = noise.listener()
+    size = 1 if listen else int(np.clip(_MOST_NORMALS // state.w.size, 1, max_steps))
+    for first in range(0, len(parts), size):
+        own = parts[first : first + size]
+        normals, shares = np.zeros((size, *state.w.shape)), np.zeros((size, in_averages.shape[1]))
+        normals[: len(own)] = [noise.host_normals(part.key, state.w.shape) for part in own]
+        shares[: len(own)] = in_averages[first : first + size]
+        with jax.enable_x64(True):
+            found = descend(normals, state, blocks, settings, shares, len(own))
+            after, total, noisy = jax.device_get(found)
+        if listen:
+            heard = listen(lambda *_, drawn=noisy: drawn, own[0].key, total, own[0].mu)
+            after = state.updated(heard, shares[0], settings)
+        state = after
+    return state

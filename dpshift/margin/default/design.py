@@ -67,6 +67,7 @@ def design_fit(
     sample_rate = min(max(20_000, 10_000 / mu) / units, 1)
     # With little noise and many weights, scores on training rows are overconfident.
     held_out_rate = 0.1 if mu > 0.5 and features * columns > units / 10 else 0
+    held_out_rate /= 2 if features > units else 1  # where every row is needed to learn from
     scoring_strength = strength * (held_out_rate or 1)
     rows_per_person = min(max(scoring_strength / 1500, 1), 16) if persons else 1
 
@@ -100,11 +101,13 @@ def _preprocessing_shares(
     shares = {Purpose.LENGTH: _share(strength, 16, 0.25)}
     if features > 64:
         shares[Purpose.FREQUENT] = _share(strength, 30 * root, 0.02)
-    if rescale_columns and strength > (14 if features <= 100 else 40) * root:
+    if rescale_columns and strength > (20 if features <= 100 else 40) * root:
         # Enough to see full columns at almost any price, and mostly-zero ones if that is cheap.
         shares[Purpose.COLUMNS] = max(
             _share(strength, 12 * root, 0.25), _share(strength, 100 * root, 0.04)
         )
+    elif rescale_columns and strength > 15:
+        shares[Purpose.OUTSIZED] = _share(strength, 36, 0.25)
     if strength > 50:
         shares[Purpose.MEAN] = _share(strength, 100 * root, 0.04)
         shares[Purpose.CENTRED_LENGTH] = _share(strength, 16, 0.04)

@@ -11,6 +11,7 @@ from dpshift.privacy.units import Units
 _OCTAVES = 64  # sizes run from 2^-64 to 2^64; those beyond count in the end bins
 _CELL_BINS = _OCTAVES  # of two octaves each
 _LENGTH_STEP = 0.5
+_MOST_HISTOGRAMS = 1000
 # Heights of a peak, in standard deviations of the noise. Pure noise reaches them in about one
 # histogram of a hundred, of a thousand and of a million.
 _LIKELY, _CLEAR, _CERTAIN = 3.7, 4.3, 5.6
@@ -50,9 +51,13 @@ def _size_histograms(part: BudgetPart, x: Matrix, units: Units, head: np.ndarray
             # A row's m cells outside the head may all meet in one bin, so each counts for less.
             outside = (block != 0) @ (slots == len(head)).astype(np.float64)
             amounts /= np.where(slot == len(head), np.sqrt(np.maximum(outside, 1))[row], 1)
-        bins = np.clip((np.frexp(cells)[1] + (_OCTAVES - 1)) >> 1, 0, _CELL_BINS - 1)
-        counts += np.bincount((slot * _CELL_BINS + bins).ravel(), amounts.ravel(), len(counts))
+        bins = slot * _CELL_BINS + _cell_bins(cells)
+        counts += np.bincount(bins.ravel(), amounts.ravel(), len(counts))
     return part.release(counts).reshape(-1, _CELL_BINS) * part.mu
+
+
+def _cell_bins(cells: np.ndarray) -> np.ndarray:
+    return np.clip((np.frexp(cells)[1] + (_OCTAVES - 1)) >> 1, 0, _CELL_BINS - 1)
 
 
 def _octave(cell_bin: np.ndarray) -> np.ndarray:
@@ -76,14 +81,39 @@ def column_factors(part: BudgetPart, x: Matrix, units: Units, head: np.ndarray) 
     return factors
 
 
+def outsized_factors(part: BudgetPart, x: Matrix, units: Units, head: np.ndarray) -> np.ndarray:
+    """Returns factors that shrink the columns whose cells are far larger than the usual cell.
+
+    It needs less budget than `column_factors`, since a row's largest cells count the most. Of very
+    many columns, only those of `head` are looked at.
+    """
+    columns = np.arange(x.shape[1]) if x.shape[1] <= _MOST_HISTOGRAMS else head
+    counts, weights = np.zeros((len(columns) + 1) * _CELL_BINS), units.counted(1)
+    for rows in row_blocks(x):
+        block = sparse.coo_array(x[rows][:, columns])
+        row, column, cells = (own[block.data != 0] for own in (*block.coords, block.data))
+        bins, amounts = _cell_bins(cells), np.abs(cells.astype(np.float64)) ** 0.2
+        # A row's squares add up to 0.8 in its columns' histograms, and to 0.2 in one of all cells.
+        amounts *= np.sqrt(0.8 / np.bincount(row, amounts**2)[row]) * weights[rows][row]
+        pooled = np.sqrt(0.2) * weights[rows][row] / np.bincount(row)[row]
+        counts += np.bincount(column * _CELL_BINS + bins, amounts, len(counts))
+        counts += np.bincount(len(columns) * _CELL_BINS + bins, pooled, len(counts))
+    centres, heights = _peaks(part.release(counts).reshape(-1, _CELL_BINS) * part.mu, width=0.7)
+    excess = _octave(centres[:-1]) - _octave(centres[-1])
+    is_outsized = (excess > 3) & (heights[:-1] > _LIKELY) & (heights[-1] > _LIKELY)
+    factors = np.ones(x.shape[1])
+    factors[columns[is_outsized]] = np.exp2(1 - excess[is_outsized])
+    return factors
+
+
 def widening_factors(
     part: BudgetPart, centred: np.ndarray, units: Units, mean: np.ndarray
 ) -> np.ndarray:
     """Returns factors that enlarge columns, such as a year, whose spread is far below `mean`."""
     heights = _size_histograms(part, centred, units, np.arange(len(mean)))[:-1]
     sizes = np.exp2(_octave(np.arange(_CELL_BINS)))
-    # A column that is nearly always 1 also looks narrow, so a hint of a wider spread is enough.
-    hinted = (heights > 2.5) & (sizes < 4 * np.abs(mean)[:, None])
+    # A column that is nearly always 1 also looks narrow, so a sign of a wider spread is enough.
+    hinted = (heights > _CLEAR) & (sizes < 4 * np.abs(mean)[:, None])
     spreads = np.where(hinted | (heights > _CERTAIN), sizes, sizes[0]).max(axis=1)
     factors = np.clip(np.abs(mean) / spreads / 2, 1, 1e4)
     return np.where(heights.max(axis=1) > _CERTAIN, factors, 1)
