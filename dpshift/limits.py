@@ -45,6 +45,10 @@ CELLS = Limit("DPSHIFT_MAX_CELLS", 2 * 10**9, "cells", "keep fewer rows or colum
 INPUTS = Limit(
     "DPSHIFT_MAX_INPUTS", 5 * 10**6, "inputs", "add columns to data.drop, lower data.vocabulary"
 )
+SCORES = Limit(
+    "DPSHIFT_MAX_SCORES", 10**8, "scores (rows times classes)", "merge classes or keep fewer rows"
+)
+WEIGHTS = Limit("DPSHIFT_MAX_WEIGHTS", 5 * 10**6, "weights", "merge classes or drop columns")
 ROW_VALUES = Limit("DPSHIFT_MAX_ROW_VALUES", 10**8, "values", "save smaller examples")
 IMAGE_PIXELS = Limit("DPSHIFT_MAX_IMAGE_PIXELS", 3 * 10**8, "pixels", "scale it down or remove it")
 IMAGE_SIDE = Limit("DPSHIFT_MAX_IMAGE_SIDE", 4096, "pixels a side", "choose a smaller size")
