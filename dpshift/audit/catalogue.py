@@ -63,12 +63,17 @@ MECHANISMS = {
     "many-rows": CatalogueEntry(
         "sgd.targets.many_rows", "a person with 12,000 rows among 2,048", 2000, 512
     ),
+    "probe": CatalogueEntry(
+        "sgd.release_probe.target", "the probe that sets a release's defaults", 2000, 100
+    ),
     "margin": CatalogueEntry("fits.default_method", "the classifier's default method", 200, 25),
     "margin-paper": CatalogueEntry(
         "fits.paper_method", "the classifier's published method", 2000, 50
     ),
-    "featurizer": CatalogueEntry("fits.featurizer", "the private quantiles of a table", 2000, 200),
-    "table": CatalogueEntry(
-        "fits.whole_fit", "all of `dpshift fit`: quantiles and classifier", 150
-    ),
+    "featurizer": CatalogueEntry("fits.featurizer", "the survey of a table's columns", 1000, 100),
+    "names": CatalogueEntry("fits.names", "the threshold on categories and words", 2000, 200),
+    "pairs": CatalogueEntry("fits.pairs", "the search for interactions", 1000, 100),
+    "figures": CatalogueEntry("fits.figures", "the figures that a model stores", 1000, 100),
+    "table": CatalogueEntry("fits.whole_fit", "all of `dpshift fit`, for classes", 400),
+    "regression": CatalogueEntry("fits.regression", "all of `dpshift fit`, for a number", 400),
 }

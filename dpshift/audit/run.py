@@ -30,7 +30,7 @@ def run_audit(
 
     Args:
       names: one mechanism or several, as `dpshift audit --help` lists them; by default all.
-      quick: whether to take few trials, and leave out the slowest mechanism unless it is named.
+      quick: whether to take few trials, and leave out the slowest mechanisms unless they are named.
       trials: how many to score on each neighbour; by default each mechanism has its own number.
         A slow mechanism's number is raised only if that mechanism is named.
       seed: the same seed gives the same report, except for the two mechanisms with secret keys.

@@ -29,7 +29,7 @@ _SHARED_FLAGS = (
     Flag("delta", "well below 1 / rows, or 1 / persons (default 1e-5)", "number", 1e-5),
     Flag("unit", "the column of person ids, to protect all of a person's rows together"),
     Flag("positive", "the class to detect, against all the others"),
-    Flag("test", "a held-out file to report accuracy, balanced accuracy and AUC on"),
+    Flag("test", "a held-out file to report exact scores on, which the guarantee does not cover"),
     Flag("accept", "columns that may have another form in --test than in training", "list"),
     Flag("drop", "columns to leave out, such as ids", "list"),
     Flag("text", "columns to read only as words", "list"),
@@ -52,11 +52,13 @@ def flags(*own: Flag) -> tuple[Flag, ...]:
     return (*_SHARED_FLAGS, *own, *table_flags.FLAGS)
 
 
-def checked_request(args: Arguments, usage: str, *, needs_label: bool = True) -> Request:
+def checked_request(
+    args: Arguments, usage: str, *, needs_label: bool = True, needs_classes: bool = True
+) -> Request:
     """Checks the shared flags, without touching a file."""
     if not args.positional:
         raise DpshiftError(f"name the training file: dpshift {usage.splitlines()[0]}")
-    args.require(*["label"] * needs_label, "classes", "epsilon", "out")
+    args.require(*["label"] * needs_label, *["classes"] * needs_classes, "epsilon", "out")
     checks.number("--epsilon", args.epsilon, above=0, at_most=1e4)
     checks.number("--delta", args.delta, above=0, below=1)
     if args.accept and args.test is None:
@@ -129,8 +131,7 @@ def _bounds(item: str) -> tuple[str, float, float]:
     low, colon, high = map(checks.parse_number, span.partition(":"))
     if not (name and colon):
         raise DpshiftError(f"--bounds takes COLUMN=LOW:HIGH, as in age=0:100, not {item!r}")
-    low = checks.number(f"the lower bound of {name}", low, at_least=-1e300)
-    return name, low, checks.number(f"the upper bound of {name}", high, above=low, at_most=1e300)
+    return name, low, high
 
 
 def task(outcomes: Sequence[str]) -> str:

@@ -21,6 +21,7 @@ _Columns = Sequence[tuple[str, Iterable[str]]]
 _USAGE = """predict MODEL NEW.csv [flags]
 
 Writes CSV to standard output: for each row, `prediction` and the probability of each class.
+A regression gives only `prediction`. A table may also be an Excel or Parquet file.
 A model that `dpshift train` made from arrays or images takes an .npz file, an image or a folder.
 A language model from `dpshift finetune` gives each text's `loss` a token."""
 _FLAGS = (
@@ -45,6 +46,10 @@ def _run(args: Arguments) -> None:
     rows = model.input_spec.read(paths[1], dialect=dialect, keep=args.keep, accept=args.accept)
     if model.classes is None and hasattr(model, "losses"):  # a language model
         _write_columns([*_as_text(rows.kept), ("loss", map("{:.6f}".format, model.losses(rows.x)))])
+        return
+    if model.classes is None and hasattr(model, "numbers"):  # a regression
+        numbers = map("{:.12g}".format, model.numbers(rows.x).tolist())
+        _write_columns([*_as_text(rows.kept), ("prediction", numbers)])
         return
     predicted, probabilities = model.classify(rows.x)
     files = [("file", map(str, rows.files))] if rows.files else []

@@ -7,7 +7,7 @@ import contextlib
 import math
 import re
 import warnings
-from collections.abc import Iterator, Mapping, Sequence, Set
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from typing import Any, Self
 
 import jax
@@ -21,24 +21,62 @@ from sklearn.utils.validation import check_is_fitted, check_X_y, validate_data
 from dpshift import checks
 from dpshift.checks import DpshiftError
 from dpshift.data.persons import person_numbers
+from dpshift.data.readers.frames import column_names, is_frame
+from dpshift.margin.additive import frames
+from dpshift.margin.additive.fit import NAMES_DELTA
 from dpshift.margin.classes import NoisyClassCount, class_numbers
 from dpshift.margin.fit import cautions, fit_linear
+from dpshift.margin.goal import Goal
 from dpshift.margin.model import LinearModel
 from dpshift.margin.rows import Matrix, as_matrix
 from dpshift.privacy import keys
 from dpshift.privacy.accounting import gaussian_mu
-from dpshift.privacy.ledger import Ledger
+from dpshift.privacy.ledger import Charge, Ledger
 from dpshift.privacy.units import Units
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
+INPUTS = ("auto", "table", "numbers")
 _SEEDED = "anyone who knows or finds random_state; leave that at None"
 _FEW = 0.02  # a threshold under this share of the units is no cause for a warning
 _QUOTED = re.compile(r"(?s)(?<=to float): .*|:?\n(?:array=)?\[.*\]\.?")
 _VALIDATION: dict[str, Any] = {"accept_sparse": "csr", "ensure_all_finite": False}
 
 
-class AdaptiveMarginClassifier(ClassifierMixin, BaseEstimator):
-    """A private linear classifier with no learning rate, clip norm or bounds to set.
+class PrivateEstimator(BaseEstimator):
+    """What the classifier and the regressor share: the ledger, and the version of a pickle."""
+
+    epsilon: float
+    delta: float
+    random_state: Any
+
+    def _ledger(self, charges: Iterable[Charge], units: Units, threshold_delta: float) -> Ledger:
+        ledger = Ledger.of(
+            charges,
+            epsilon=self.epsilon,
+            delta=self.delta,
+            unit="one row" if units.index is None else "one person",
+            threshold_delta=threshold_delta,
+        )
+        return ledger if self.random_state is None else ledger.without_covering(_SEEDED)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "format_version": FORMAT_VERSION}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if (version := state.pop("format_version")) > FORMAT_VERSION:
+            raise DpshiftError(f"this pickle has format version {version}; upgrade dpshift")
+        if version == 1:
+            _from_version_1(state)
+        if version < 3:  # a classifier, which took only numbers
+            state |= {"inputs": "numbers"} | ({"additive_": None} if "coef_" in state else {})
+        super().__setstate__(state)
+
+
+class AdaptiveMarginClassifier(ClassifierMixin, PrivateEstimator):
+    """A private classifier with no learning rate, clip norm, bounds or encoding to set.
+
+    An array of numbers gets a linear model. A DataFrame may also hold text, categories, dates and
+    gaps, and gets the additive model of `fit_table`, which `explain` can show.
 
     One `fit` is (epsilon, delta)-DP, with all of its preprocessing and selection, and that covers
     every fitted attribute. The unit is one row, or one person if `fit` gets `groups`. A neighbour
@@ -58,12 +96,16 @@ class AdaptiveMarginClassifier(ClassifierMixin, BaseEstimator):
         label, and "auto" uses it only where None would miss most of one. A number is the
         probability from which the second of `classes` is predicted.
       rescale_columns: False keeps the columns' relative sizes.
+      inputs: "table" for the additive model, or "numbers" for the linear one. "auto" takes a
+        DataFrame with named columns as a table, whatever its types are, since one row can change
+        those. `method`, `selection` and `rescale_columns` ask for the linear model.
       random_state: None takes a secret key from the operating system. A seed makes the fit repeat,
         and then the ledger's epsilon is infinite.
 
     Attributes:
       classes_: the labels, sorted.
-      coef_, intercept_: `decision_function` is `X @ coef_.T + intercept_`.
+      additive_: the terms and weights of a table's model, and otherwise None.
+      coef_, intercept_: of a linear model, `decision_function` is `X @ coef_.T + intercept_`.
       cut_: adding it to `decision_function` gives calibrated log-odds.
       margin_: the chosen setting, relative to the length of a row; it does not measure the data.
       ledger_: the guarantee, and the cost of every use of the data.
@@ -92,6 +134,7 @@ class AdaptiveMarginClassifier(ClassifierMixin, BaseEstimator):
         selection: str = "auto",
         threshold: float | str | None = None,
         rescale_columns: bool = True,
+        inputs: str = "auto",
         random_state: int | np.random.RandomState | np.random.Generator | None = None,
     ) -> None:
         self.epsilon = epsilon
@@ -102,14 +145,17 @@ class AdaptiveMarginClassifier(ClassifierMixin, BaseEstimator):
         self.selection = selection
         self.threshold = threshold
         self.rescale_columns = rescale_columns
+        self.inputs = inputs
         self.random_state = random_state
 
     def fit(self, X: Matrix, y: Any, groups: Any = None) -> Self:
         """Fits the model, which spends the whole (epsilon, delta) budget.
 
         Args:
-          X: (rows, features) finite numbers of any scale, dense or sparse.
-          y: (rows,) labels, either text or numbers.
+          X: a pandas or Polars DataFrame; or (rows, features) finite numbers of any scale, dense
+            or sparse.
+          y: (rows,) labels, either text or numbers. In a table, a row whose label is missing is
+            left out, and is still counted.
           groups: each row's person id. The guarantee then protects all of a person's rows.
 
         Returns:
@@ -127,55 +173,63 @@ class AdaptiveMarginClassifier(ClassifierMixin, BaseEstimator):
           >>> model.fit(x, y, groups=np.arange(2000) // 2).ledger_.guarantee.unit
           'one person'
         """
-        mu = gaussian_mu(self.epsilon, self.delta)
-        if self.method == "paper" and not self.rescale_columns:
-            warnings.warn('not used, since "paper" rescales none: rescale_columns', stacklevel=2)
-        with _errors_without_cells():
-            rows, y = check_X_y(X, y, estimator=self, **_VALIDATION)
-        key, units = keys.key_from(self.random_state), _units(groups, len(y))
+        gaussian_mu(self.epsilon, self.delta)  # which checks both
+        if is_table := self._reads_a_table(X):
+            rows: Any = frames.as_table(X)
+            is_known, y = frames.known_labels(y, len(rows.line_numbers))
+            rows, units = rows.keeping(is_known), units_of(groups, len(is_known)).keeping(is_known)
+        else:
+            with errors_without_cells():
+                rows, y = check_X_y(X, y, estimator=self, **_VALIDATION)
+            rows, units = as_matrix(rows), units_of(groups, len(y))
+        key, names_delta = keys.key_from(self.random_state), NAMES_DELTA * self.delta * is_table
+        set_aside = NoisyClassCount.delta_within(self.delta) * (self.classes is None)
+        mu, charges = gaussian_mu(self.epsilon, self.delta - (set_aside + names_delta)), []
         if self.classes is None:
-            rows, set_aside = (
-                as_matrix(rows),
-                NoisyClassCount.delta_within(self.delta),
-            )  # checks every row
-            mu = gaussian_mu(self.epsilon, self.delta - set_aside)
             key, count_key = jax.random.split(key)
             count = NoisyClassCount.within(mu, set_aside, units.count)
             classes, is_kept = _counted_classes(count_key, count, y, units)
-            rows, y = (rows, y) if is_kept.all() else (rows[is_kept], y[is_kept])
+            if not is_kept.all():
+                rows, y = rows.keeping(is_kept) if is_table else rows[is_kept], y[is_kept]
             units = units.keeping(is_kept)
             mu, charges = math.sqrt(mu**2 - count.mu**2), [count.charge]
         else:
-            classes, set_aside, charges = self._declared_classes(), 0.0, []
-        model = fit_linear(
-            key,
-            rows,
-            class_numbers(y, classes.tolist()),
-            classes=len(classes),
-            mu=mu,
-            units=units,
-            method=self.method,
-            class_weight=self._class_weight(classes),
-            selection=self.selection,
-            threshold=self._threshold(classes),
-            rescale_columns=self.rescale_columns,
-        )
-        ledger = Ledger.of(
-            [*charges, *model.charges],
-            epsilon=self.epsilon,
-            delta=self.delta,
-            unit="one row" if groups is None else "one person",
-            threshold_delta=set_aside,
-        )
-        self.ledger_ = ledger if self.random_state is None else ledger.without_covering(_SEEDED)
+            classes = self._declared_classes()
+        y, additive = class_numbers(y, classes.tolist()), None
+        sizes: dict[str, Any] = {"classes": len(classes), "mu": mu, "units": units}
+        goal: dict[str, Any] = {
+            "class_weight": self._class_weight(classes),
+            "selection": self.selection,
+            "threshold": self._threshold(classes),
+        }
+        if is_table:
+            sizes |= {"threshold_delta": names_delta, "goal": Goal.checked(len(classes), **goal)}
+            model = (additive := frames.fit_frame(key, rows, y, **sizes)).linear
+        else:
+            sizes |= {"method": self.method, "rescale_columns": self.rescale_columns}
+            model = fit_linear(key, rows, y, **sizes, **goal)
+        self.ledger_ = self._ledger([*charges, *model.charges], units, set_aside + names_delta)
         for caution in cautions(self.epsilon, self.delta, units):
             warnings.warn(caution, stacklevel=2)
         # Only now, so that a refit that fails leaves the earlier fit whole.
         validate_data(self, X, skip_check_array=True)
         self.classes_, self.margin_, self.searches_ = classes, model.margin, model.searches
-        self.coef_, self.cut_ = model.weights.T, model.cut
-        self.intercept_ = model.intercept - model.cut
+        self.additive_, self.cut_ = additive, model.cut
+        self.coef_, self.intercept_ = model.weights.T, model.intercept - model.cut
+        if additive:  # its weights are not those of the columns
+            del self.coef_, self.intercept_
         return self
+
+    def _reads_a_table(self, X: Any) -> bool:
+        if self.method == "paper" and not self.rescale_columns:
+            warnings.warn('not used, since "paper" rescales none: rescale_columns', stacklevel=3)
+        is_linear = (self.method, self.selection, self.rescale_columns) != ("default", "auto", True)
+        if checks.one_of("inputs", self.inputs, INPUTS) == "table" and is_linear:
+            raise DpshiftError(
+                'method, selection and rescale_columns need inputs="numbers"; leave them out'
+            )
+        is_named = is_frame(X) and any(isinstance(name, str) for name in column_names(X))
+        return self.inputs == "table" or (self.inputs == "auto" and is_named and not is_linear)
 
     def decision_function(self, X: Matrix) -> np.ndarray:
         """Returns the scores that decide each row's class.
@@ -245,11 +299,16 @@ class AdaptiveMarginClassifier(ClassifierMixin, BaseEstimator):
 
     def _linear_model(self) -> LinearModel:
         """Rebuilt for each call, since scikit-learn's attributes are what a pickle holds."""
-        check_is_fitted(self, "coef_")
+        check_is_fitted(self, "classes_")
+        if self.additive_:
+            return self.additive_.linear
         return LinearModel(self.coef_.T, self.intercept_ + self.cut_, self.cut_)
 
     def _checked_rows(self, X: Matrix) -> Matrix:
-        with _errors_without_cells():
+        if self.additive_:
+            rows = validate_data(self, X, reset=False, skip_check_array=True)
+            return frames.bins_of_frame(self.additive_, rows)
+        with errors_without_cells():
             return as_matrix(validate_data(self, X, reset=False, **_VALIDATION))
 
     def _declared_classes(self) -> np.ndarray:
@@ -283,16 +342,6 @@ class AdaptiveMarginClassifier(ClassifierMixin, BaseEstimator):
         tags.classifier_tags.poor_score = self.method == "paper"
         return tags
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "format_version": FORMAT_VERSION}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        if (version := state.pop("format_version")) > FORMAT_VERSION:
-            raise DpshiftError(f"this pickle has format version {version}; upgrade dpshift")
-        if version == 1:
-            _from_version_1(state)
-        super().__setstate__(state)
-
 
 def _from_version_1(state: dict[str, Any]) -> None:
     """Version 1 gave a finite epsilon beside what it did not cover. Makes it infinite."""
@@ -301,7 +350,7 @@ def _from_version_1(state: dict[str, Any]) -> None:
 
 
 @contextlib.contextmanager
-def _errors_without_cells() -> Iterator[None]:
+def errors_without_cells() -> Iterator[None]:
     """Removes the private cells that scikit-learn's error messages quote."""
     try:
         yield
@@ -314,7 +363,9 @@ def _errors_without_cells() -> Iterator[None]:
     except ValueError as error:
         if (message := _QUOTED.sub("", str(error))) == str(error):
             raise
-        raise DpshiftError(f"X must be a table of real numbers: {message}") from None
+        raise DpshiftError(
+            f"X must be a DataFrame with named columns, or real numbers: {message}"
+        ) from None
 
 
 def _counted_classes(
@@ -341,7 +392,8 @@ def _counted_classes(
     return classes, passes[codes]
 
 
-def _units(groups: Any, rows: int) -> Units:
+def units_of(groups: Any, rows: int) -> Units:
+    """Returns a unit for each person in `groups`, or without it for each row."""
     if groups is None:
         return Units(rows)
     if np.shape(groups) != (rows,):

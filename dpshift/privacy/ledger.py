@@ -38,6 +38,8 @@ class Ledger:
       not_covered: what voids the guarantee, whose epsilon is then infinite.
       threshold_delta: the part of delta that is spent on thresholds: the chance that a value which
         only one unit has passes a noisy threshold, and so shows in the result.
+      held_out: the uses of units that were drawn at random and kept from all the `charges`. A unit
+        pays for these or for those, never for both.
 
     Examples:
       >>> from dpshift.privacy.ledger import Charge, Ledger
@@ -51,6 +53,7 @@ class Ledger:
     charges: tuple[Charge, ...]
     not_covered: tuple[str, ...] = ()
     threshold_delta: float = 0.0
+    held_out: tuple[Charge, ...] = ()
 
     def __post_init__(self) -> None:
         epsilon, delta = self.guarantee.epsilon, self.guarantee.delta - self.threshold_delta
@@ -80,7 +83,7 @@ class Ledger:
     @property
     def mu(self) -> float:
         """The Gaussian-DP parameter of all the charges together."""
-        return composed_mu(self.charges)
+        return max(composed_mu(self.charges), composed_mu(self.held_out))
 
     @property
     def neighbours(self) -> str:
@@ -92,7 +95,12 @@ class Ledger:
         return f"{blanking} Replacing one has epsilon = {rounded_up(replacing, 3)}."
 
     def __str__(self) -> str:
-        lines = [f"  {(mu / self.mu) ** 2:6.1%}  mu {mu:<9.4g} {use}" for use, mu in self.charges]
+        def listed(charges: Iterable[Charge]) -> list[str]:
+            return [f"  {(mu / self.mu) ** 2:6.1%}  mu {mu:<9.4g} {use}" for use, mu in charges]
+
+        lines = listed(self.charges)
         if self.threshold_delta:
-            lines.append(f"  delta {self.threshold_delta:g}: that a label of one unit shows")
+            lines.append(f"  delta {self.threshold_delta:g}: that a value of one unit shows")
+        if self.held_out:
+            lines += ["A unit that was held out pays for these instead:", *listed(self.held_out)]
         return "\n".join([str(self.guarantee), *lines, self.neighbours])

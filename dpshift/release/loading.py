@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 def load_model(
     path: str | os.PathLike[str], *, model: "Model | None" = None
 ) -> "ReleasedModel | FinetunedModel | TableModel":
-    """Opens the file of a model from `release_model`, `finetune` or a command.
+    """Opens the file of a model from `fit_table`, `release_model`, `finetune` or a command.
 
     No code in the file is run. The privacy is accounted again from the stored plans or charges,
     and a file that states too low an epsilon is refused. That catches damage but not forgery,
@@ -29,7 +29,7 @@ def load_model(
         models in `dpshift.models` need none, and neither do `statement` and `guarantee`.
 
     Returns:
-      A `TableModel` for a file from `dpshift fit`, a `FinetunedModel` for one from `finetune`, and
+      A `TableModel` for a file from `fit_table`, a `FinetunedModel` for one from `finetune`, and
       otherwise a `ReleasedModel`. All have `predict`, `predict_proba`, `classes`, `guarantee`,
       `statement` and `save`.
 

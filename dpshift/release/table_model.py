@@ -1,6 +1,6 @@
-"""The model of `dpshift fit`: a private linear classifier of a raw table, and its JSON file.
+"""The model of `fit_table` and `dpshift fit`, and its JSON file.
 
-The columns' quantiles, their profile and the classifier share one budget in Gaussian DP.
+From format version 3 it is an additive model. Before, it was a linear one of hashed features.
 """
 
 import dataclasses
@@ -8,46 +8,41 @@ import functools
 import json
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 
 from dpshift import checks
 from dpshift.checks import DpshiftError
 from dpshift.data.readers.files import read_bytes
-from dpshift.margin.fit import fit_linear
+from dpshift.margin.additive.figures import PaidFigures, PaidScore
+from dpshift.margin.additive.model import AdditiveModel
+from dpshift.margin.additive.terms import ColumnTerm
 from dpshift.margin.model import LinearModel
-from dpshift.privacy import keys
-from dpshift.privacy.accounting import gaussian_mu
-from dpshift.privacy.guarantee import Guarantee, unit_name
+from dpshift.privacy.guarantee import Guarantee
 from dpshift.privacy.ledger import Charge, Ledger
 from dpshift.release import model_files
 from dpshift.release.inputs import InputSpec
 from dpshift.release.model_files import stored_array, stored_names
 from dpshift.release.prediction import PrivateModel
-from dpshift.release.rows import Label
-from dpshift.release.tables import profile, quantiles
-from dpshift.release.tables.encoder import TableEncoder
-from dpshift.release.tables.labelled import LabelSpec, TrainingTable
-from dpshift.release.tables.profile import Profile
+from dpshift.release.rows import Label, declared_classes
+from dpshift.release.tables.additive import TermEncoder
+from dpshift.release.tables.labelled import LabelSpec
 from dpshift.release.tables.spec import TableSpec
 from dpshift.storage.files import write_text
 from dpshift.version import __version__
 
-FORMAT, FORMAT_VERSION = "dpshift table model", 2
+FORMAT, FORMAT_VERSION = "dpshift table model", 3
 
 # What the guarantee of a seeded fit does not cover.
-_SEED = "anyone who knows or finds the seed; fit without --seed to release"
-# The most that the profile takes of mu squared: as a rule, and for a small table.
-_USUAL_PROFILE_SHARE, _LARGEST_PROFILE_SHARE = 0.02, 0.1
+SEED = "anyone who knows or finds the seed; fit without --seed to release"
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class TableModel(PrivateModel):
-    """A private linear classifier of a table's rows, as `dpshift fit` makes it.
+    """A private model of a table's rows, as `fit_table` and `dpshift fit` make it.
 
     Everything in it is public input or is covered by `guarantee`, so it can be handed to others.
     If the fit was given a seed, the guarantee's epsilon is infinite.
@@ -55,8 +50,11 @@ class TableModel(PrivateModel):
     Attributes:
       target: the label column and its declared classes.
       table_spec: how a new table becomes features.
-      linear: the classifier of those features.
+      linear: the weights of those features.
       ledger: each use of the training rows, with its part of the budget.
+      shares: how common each feature is, with noise; None before format version 3.
+      figures: its noisy scores on held-out units, if they were asked for.
+      class_values: the declared classes, if they were numbers or booleans.
 
     Example:
       >>> import pathlib, dpshift
@@ -78,6 +76,9 @@ class TableModel(PrivateModel):
     table_spec: TableSpec
     linear: LinearModel
     ledger: Ledger
+    shares: np.ndarray | None = None
+    figures: PaidFigures | None = None
+    class_values: tuple[Label, ...] | None = None
 
     def __repr__(self) -> str:
         return f"<table model of {self.target.column}: {self.guarantee}>"
@@ -88,9 +89,19 @@ class TableModel(PrivateModel):
         return InputSpec.of_table(self.table_spec)
 
     @functools.cached_property
-    def classes(self) -> tuple[Label, ...]:  # type: ignore[override]
-        """The labels that the model predicts. Of two, the second is the positive one."""
-        return self.target.outcomes
+    def classes(self) -> tuple[Label, ...] | None:  # type: ignore[override]
+        """The labels that it predicts, of two the positive one last; None for a regression."""
+        values = dict(zip(self.target.classes, self.class_values or (), strict=False))
+        if values and values.keys() >= set(self.target.outcomes):
+            return tuple(values[name] for name in self.target.outcomes)
+        return self.target.outcomes or None
+
+    @property
+    def additive(self) -> AdditiveModel | None:
+        """The terms with their weights; None before format version 3."""
+        if self.shares is None or not isinstance(encoder := self.table_spec.encoder, TermEncoder):
+            return None
+        return AdditiveModel(encoder.names, encoder.terms, self.linear, self.shares)
 
     @property
     def guarantee(self) -> Guarantee:
@@ -104,7 +115,27 @@ class TableModel(PrivateModel):
 
     def classify(self, x: Any) -> tuple[np.ndarray, np.ndarray]:
         """Returns each row's index in `classes`, and its probabilities, for rows of features."""
+        if self.target.is_regression:
+            raise DpshiftError("a regression has no classes or probabilities; use predict")
         return self.linear.predict(x), self.linear.probabilities(x)
+
+    def numbers(self, x: Any) -> np.ndarray:
+        """Returns a regression's prediction for each row of features."""
+        return self.linear.log_odds(x)[:, 0]
+
+    def predict(self, x: Any, *, accept: Collection[str] = ()) -> np.ndarray:
+        """Predicts each row's class, or for a regression its number. This spends no budget.
+
+        Args:
+          x: a DataFrame, or the path of a table's file. Columns are matched by name.
+          accept: columns that may have another form than they had in training.
+
+        Raises:
+          DpshiftError: if a column is missing, or most of its cells have changed form.
+        """
+        if self.target.is_regression:
+            return self.numbers(self._rows(x, accept))
+        return super().predict(x, accept=accept)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the model as a JSON file, in one piece or not at all.
@@ -121,75 +152,6 @@ class TableModel(PrivateModel):
         record = _as_record(self).items()
         fields = (f' "{name}": {json.dumps(value, allow_nan=False)}' for name, value in record)
         write_text(path, "{\n" + ",\n".join(fields) + "\n}\n")
-
-
-def fit_table(
-    data: TrainingTable,
-    *,
-    epsilon: float,
-    delta: float,
-    seed: int | None = None,
-    options: Mapping[str, Any] | None = None,
-) -> TableModel:
-    """Fits a linear classifier to a table, with (epsilon, delta)-DP for each of its units.
-
-    The quantiles and the profile each take a share of the budget that follows from public numbers,
-    and the classifier gets the rest.
-
-    Args:
-      data: the checked training table.
-      epsilon: the whole budget.
-      delta: should be well below 1 / units.
-      seed: makes the noise repeatable, and so voids the guarantee.
-      options: further arguments of `fit_linear`.
-    """
-    mu = gaussian_mu(epsilon, delta)
-    knots_key, classifier_key, profile_key = jax.random.split(keys.key_from(seed), 3)
-    encoder, charges = _with_private_knots(knots_key, data, mu)
-
-    usual, most = (mu * math.sqrt(s) for s in (_USUAL_PROFILE_SHARE, _LARGEST_PROFILE_SHARE))
-    profile_mu = profile.mu_to_spend(data.units.count, len(data.columns), usual=usual, most=most)
-    noisy_profile = None
-    if profile_mu:
-        noisy_profile = Profile.private(profile_key, encoder, data.columns, data.units, profile_mu)
-        charges.append(Charge(profile.PURPOSE, profile_mu))
-
-    linear = fit_linear(
-        classifier_key,
-        encoder.transform(data.columns),
-        data.labels,
-        classes=len(data.roles.target.outcomes),
-        mu=math.sqrt(mu**2 - sum(charge.mu**2 for charge in charges)),
-        units=data.units,
-        rescale_columns=False,
-        **options or {},
-    )
-    unit = unit_name(data.roles.unit)
-    ledger = Ledger.of([*charges, *linear.charges], epsilon=epsilon, delta=delta, unit=unit)
-    ledger = ledger if seed is None else ledger.without_covering(_SEED)
-    table_spec = TableSpec(data.dialect, encoder, noisy_profile)
-    return TableModel(data.roles.target, table_spec, linear, ledger)
-
-
-def _with_private_knots(
-    key: jax.Array, data: TrainingTable, mu: float
-) -> tuple[TableEncoder, list[Charge]]:
-    """Adds noisy quantiles for the columns without public bounds. `mu` is the whole budget."""
-    encoder = data.encoder
-    # Any column may hold numbers: knowing which do would take a look at the rows.
-    unknown = [
-        index
-        for index, kind in enumerate(encoder.kinds)
-        if kind == "auto" and not encoder.knots[index].any()
-    ]
-    share = quantiles.budget_share(mu, data.units.count, len(unknown))
-    if not share:
-        return encoder, []
-    charge = Charge("histograms of the numbers in each column", mu * math.sqrt(share))
-    values = [data.columns[index].numbers[data.columns[index].codes] for index in unknown]
-    knots = encoder.knots.copy()
-    knots[unknown] = quantiles.private_knots(key, values, data.units, charge.mu)
-    return dataclasses.replace(encoder, knots=knots), [charge]
 
 
 def is_model(path: Path) -> bool:
@@ -223,11 +185,23 @@ def load(path: Path) -> TableModel:
 
 
 def _as_record(model: TableModel) -> dict[str, Any]:
-    linear, ledger = model.linear, model.ledger
-    is_seeded = _SEED in ledger.not_covered
+    linear, ledger, figures = model.linear, model.ledger, model.figures
+    is_seeded = SEED in ledger.not_covered
+    version = model.table_spec.encoder.cell_rules  # as in versions 1 and 2
+    own: dict[str, Any] = {"margin": float(linear.margin)}
+    if model.shares is not None:
+        version = FORMAT_VERSION
+        own = {
+            "held_out_ledger": [charge._asdict() for charge in ledger.held_out],
+            "threshold_delta": ledger.threshold_delta,
+            "figures": figures
+            and figures._asdict() | {"scores": [score._asdict() for score in figures.scores]},
+            "class_values": model.class_values,
+            "shares": model.shares.tolist(),
+        }
     return {
         "format": FORMAT,
-        "format_version": FORMAT_VERSION if model.table_spec.encoder.cell_rules > 1 else 1,
+        "format_version": version,
         "dpshift_version": __version__,
         "statement": str(ledger.guarantee),
         "neighbours": ledger.neighbours,
@@ -235,7 +209,7 @@ def _as_record(model: TableModel) -> dict[str, Any]:
         "seeded": is_seeded,
         "ledger": [{"purpose": purpose, "mu": float(mu)} for purpose, mu in ledger.charges],
         "target": dataclasses.asdict(model.target),
-        "margin": float(linear.margin),
+        **own,
         "intercept": linear.intercept.tolist(),
         "cut": linear.cut.tolist(),
         **model.table_spec.as_record(),
@@ -244,21 +218,42 @@ def _as_record(model: TableModel) -> dict[str, Any]:
 
 
 def _from_record(record: dict[str, Any]) -> TableModel:
-    target = LabelSpec(**record["target"] | {"classes": stored_names(record["target"], "classes")})
-    table_spec = TableSpec.from_record(record)
-    scores = 1 if len(target.outcomes) == 2 else len(target.outcomes)
-    charges = tuple(Charge(**charge) for charge in record["ledger"])
+    table_spec, stored = TableSpec.from_record(record), record["target"]
+    encoder = table_spec.encoder
+    is_regression = isinstance(encoder, TermEncoder) and stored["classes"] == []
+    target = LabelSpec(
+        **stored | {"classes": () if is_regression else stored_names(stored, "classes")}
+    )
+    scores = len(target.outcomes) if len(target.outcomes) > 2 else 1
+    ledger = _stored_ledger(record)
     linear = LinearModel(
-        weights=stored_array(record, "weights", (scores, table_spec.encoder.size)).T,
+        weights=stored_array(record, "weights", (scores, encoder.size)).T,
         intercept=stored_array(record, "intercept", (scores,)),
         cut=stored_array(record, "cut", (scores,)),
-        margin=float(record["margin"]),
-        charges=charges,
+        margin=float(record.get("margin", math.nan)),
+        charges=ledger.charges,
     )
-    stated = record["guarantee"]
-    if record["seeded"]:  # its epsilon is null, or in an older file that of an unseeded fit
-        voided = Guarantee(**stated | {"epsilon": math.inf})
-        ledger = Ledger(voided, charges).without_covering(_SEED)
-    else:
-        ledger = Ledger(Guarantee(**stated), charges)  # which refuses charges that exceed it
-    return TableModel(target, table_spec, linear, ledger)
+    if not isinstance(encoder, TermEncoder):
+        return TableModel(target, table_spec, linear, ledger)
+    bins = sum(term.size for term in encoder.terms if isinstance(term, ColumnTerm))
+    if (shares := stored_array(record, "shares", (bins,))).min() < 0:
+        raise ValueError("a share is negative")
+    values = record["class_values"] and declared_classes(record["class_values"])
+    if figures := record["figures"]:
+        listed = tuple(PaidScore(**score) for score in figures["scores"])
+        figures = PaidFigures(**figures | {"scores": listed})
+        str(figures)  # which fails on a field of the wrong type
+    return TableModel(target, table_spec, linear, ledger, shares, figures, values)
+
+
+def _stored_ledger(record: dict[str, Any]) -> Ledger:
+    """Making a ledger refuses charges that exceed the stated guarantee."""
+    charges, held_out = (
+        tuple(Charge(**charge) for charge in listed)
+        for listed in (record["ledger"], record.get("held_out_ledger", ()))
+    )
+    threshold_delta = checks.number("threshold_delta", record.get("threshold_delta", 0), at_least=0)
+    # A seeded fit's epsilon is null, or in an older file that of an unseeded fit.
+    stated = record["guarantee"] | ({"epsilon": math.inf} if record["seeded"] else {})
+    ledger = Ledger(Guarantee(**stated), charges, (), threshold_delta, held_out)
+    return ledger.without_covering(SEED) if record["seeded"] else ledger

@@ -6,11 +6,10 @@ from itertools import groupby
 from operator import itemgetter
 from pathlib import Path
 
-import jinja2
-
 from dpshift.checks import DpshiftError
 from dpshift.report import exports, sections
 from dpshift.report.sections import Section
+from dpshift.report.templates import environment
 from dpshift.storage import files
 from dpshift.studies import journal, merge
 from dpshift.studies.merge import Folder
@@ -120,13 +119,7 @@ def _told_apart(studies: dict[Path, Section]) -> list[Section]:
 
 
 def _render(content: list[Section]) -> str:
-    templates = jinja2.Environment(
-        loader=jinja2.PackageLoader("dpshift.report", "."),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
+    templates = environment()
     templates.filters["json"] = lambda value: json.dumps(value, indent=2)
     # Rows that begin alike share their first cell.
     templates.filters["alike"] = lambda rows: [list(g) for _, g in groupby(rows, itemgetter(0))]

@@ -16,6 +16,7 @@ import pytest
 
 import dpshift
 from dpshift.audit.catalogue import MECHANISMS
+from dpshift.margin.additive import survey
 from dpshift.margin.default.preprocessing import PreprocessedRows
 from dpshift.privacy import balancing, clipping, keys, noise
 from dpshift.privacy.clipping import summation
@@ -131,20 +132,20 @@ def one_running_sum(patch):
 
 
 def half_the_release_noise(patch):
-    real = noise.release
-    patch.setattr(noise, "release", lambda key, total, mu: real(key, total, 2 * mu))
+    real = noise.host_normals
+    patch.setattr(noise, "host_normals", lambda key, shape: real(key, shape) / 2)
 
 
 def reused_release_key(patch):
     """Each release takes the key of the first one of its shape in that fit."""
-    real, firsts = noise.release, {}
+    real, firsts = noise.host_normals, {}
 
-    def release(key, total, mu):
-        if total.shape not in firsts:
+    def host_normals(key, shape):
+        if shape not in firsts:
             firsts.clear()
-        return real(firsts.setdefault(total.shape, key), total, mu)
+        return real(firsts.setdefault(shape, key), shape)
 
-    patch.setattr(noise, "release", release)
+    patch.setattr(noise, "host_normals", host_normals)
 
 
 def half_the_search_noise(patch):
@@ -161,6 +162,10 @@ def unbounded_person(patch):
     patch.setattr(Units, "weights", lambda units, sizes: 1 / np.maximum(sizes, 1))
 
 
+def no_threshold(patch):
+    patch.setattr(survey, "name_threshold", lambda mu, delta, most: 0)
+
+
 def bugs_for(name):
     return {
         "gaussian": STEP_BUGS[:2],
@@ -175,7 +180,12 @@ def bugs_for(name):
         "margin": [half_the_release_noise, unclipped_rows, reused_release_key],
         "margin-paper": [half_the_search_noise, unbounded_person],
         "featurizer": [half_the_release_noise, unbounded_person, reused_release_key],
+        "probe": [half_the_release_noise, unbounded_person, reused_release_key],
+        "names": [half_the_release_noise, no_threshold],
+        "pairs": [half_the_release_noise, unbounded_person],
+        "figures": [half_the_release_noise, unbounded_person],
         "table": [half_the_release_noise, unbounded_person],
+        "regression": [half_the_release_noise, unbounded_person],
     }.get(name, STEP_BUGS)
 
 

@@ -11,12 +11,12 @@ def audited(name, **options):
     return dpshift.run_audit(name, quick=True, **options).findings[name]
 
 
-@pytest.mark.parametrize("name", ["margin-paper", "featurizer"])
+@pytest.mark.parametrize("name", ["margin-paper", "featurizer", "names", "pairs", "figures"])
 def test_the_real_code_passes(name):
     assert audited(name, trials=20).verdict == "not refuted"
 
 
-@pytest.mark.parametrize("build", [fits.default_method, fits.whole_fit])
+@pytest.mark.parametrize("build", [fits.default_method, fits.whole_fit, fits.regression])
 def test_a_real_fit_s_likelihood_ratio_is_within_what_its_mu_allows(build):
     """Under mu-GDP it is normal with mean mu^2 / 2 and deviation mu, or smaller."""
     _, claim, (game, *_) = build()
@@ -43,8 +43,20 @@ def test_a_key_reused_in_the_descent_tells_the_neighbours_apart(plant):
 
 
 @pytest.mark.parametrize(
-    ("name", "bug"), [("margin-paper", "unbounded_person"), ("featurizer", "reused_release_key")]
+    ("name", "bug"),
+    [
+        ("margin-paper", "unbounded_person"),
+        ("featurizer", "unbounded_person"),
+        ("pairs", "unbounded_person"),
+        ("figures", "unbounded_person"),
+    ],
 )
 def test_a_planted_bug_is_caught(plant, name, bug):
     plant(bug)
     assert audited(name, trials=20).verdict == "REFUTED"
+
+
+@pytest.mark.parametrize("bug", ["half_the_release_noise", "no_threshold"])
+def test_a_name_that_passes_too_easily_is_caught(plant, bug):
+    plant(bug)
+    assert audited("names", trials=300).verdict == "REFUTED"

@@ -11,11 +11,8 @@ import pytest
 
 import dpshift
 from dpshift.cli import main
-from dpshift.margin.model import LinearModel
 from dpshift.privacy import keys
 from dpshift.privacy.accounting import gaussian_mu
-from dpshift.privacy.ledger import Charge
-from dpshift.release import table_model
 from dpshift.release.tables import profile
 
 LABEL = "--label sick --classes no,yes --epsilon 1"
@@ -183,23 +180,6 @@ def test_a_released_model_s_guarantee_pays_for_its_profile(model, tmp_path):
         dpshift.load_model(tmp_path / "edited")
 
 
-@pytest.fixture
-def no_classifier(monkeypatch):
-    """It takes most of a fit's time, and has no say in what is noticed."""
-
-    def blank(key, x, y, **options):
-        return LinearModel(
-            np.zeros((x.shape[1], 1)),
-            np.zeros(1),
-            np.zeros(1),
-            1.0,
-            (Charge("all", options["mu"]),),
-        )
-
-    monkeypatch.setattr(table_model, "fit_linear", blank)
-
-
-@pytest.mark.usefixtures("no_classifier")
 def test_a_table_too_small_for_a_profile_says_so_and_still_names_the_obvious(tmp_path):
     made_up(60, 0).to_csv(tmp_path / "train.csv", index=False)
     _, out, _ = run(f"fit {tmp_path}/train.csv {LABEL} --out {tmp_path}/model")
@@ -251,7 +231,6 @@ REAL = {
         *((name, {}) for name in ("pima", "german", "taxis", "caravan")),
     ],
 )
-@pytest.mark.usefixtures("no_classifier")
 def test_real_tables(shared_data, tmp_path, name, cases):
     table = pd.read_csv(shared_data / f"tables/{name}.csv.gz", dtype=str, keep_default_na=False)
     table, (label, classes) = table.sample(frac=1, random_state=0), REAL[name]

@@ -11,7 +11,7 @@ from sklearn import metrics
 from dpshift.cli import main
 from dpshift.data.readers.delimited import Dialect
 from dpshift.privacy import keys
-from dpshift.release import table_model
+from dpshift.release import table_fit
 from dpshift.release.tables import labelled
 from dpshift.release.tables.labelled import HeldOutTable, LabelSpec
 
@@ -122,7 +122,7 @@ def test_a_line_of_units_is_pointed_out(run):
 
 def test_a_lone_column_of_text_keeps_its_commas_and_empty_cells(run):
     write("train.csv", [[f"So {row[5]}", row[5]] for row in TRAIN], delimiter="\t")
-    run(f"{FIT} --columns note,sick --seed 0")
+    run(f"{FIT} --columns note,sick --text note --seed 0")
     Path("new.txt").write_text('Well, yes\n""\nOh, no\n')
     rows = rows_of(run("predict model new.txt --columns note"))
     assert (len(rows), rows[1][0], rows[3][0]) == (4, "yes", "no")
@@ -137,7 +137,7 @@ def test_a_model_is_replaced_only_when_asked_and_with_new_noise(run):
     run(f"{FIT} --overwrite")
     second = json.loads(Path("model").read_text())
     assert first["weights"] != second["weights"]
-    assert first["knots"] != second["knots"]
+    assert first["terms"] != second["terms"]
     assert first["profile"] != second["profile"]
 
 
@@ -182,9 +182,40 @@ def test_three_classes_without_a_header_and_as_spreadsheet_text(run):
     assert "histograms" not in printed.out
     assert [row[0] for row in rows_of(run("predict model test.csv"))[1:]] == ["-1", "+1", "'=A1"]
     run(f"{line} --positive 1 --bounds a=20:22 --drop b --overwrite")
-    assert json.loads(Path("model").read_text())["knots"][0][::16] == [20, 21, 22]
+    assert json.loads(Path("model").read_text())["terms"][0]["knots"][::32] == [20, 22]
     predictions = [row[0] for row in rows_of(run("predict model test.csv"))[1:]]
     assert predictions == ["not +1", "+1", "not +1"]
+
+
+def test_a_regression_reports_what_predict_delivers(run):
+    line = "fit train.csv --label dose --task regression --epsilon 2 --out model --seed 0"
+    printed = run(f"{line} --drop who --test test.csv --groups town --group_names Köln,Bonn").out
+    header, *rows = rows_of(run("predict model test.csv --keep who"))
+    assert (header, rows[0][0]) == (["who", "prediction"], "q0")
+    r2 = metrics.r2_score([float(row[1]) for row in TEST], [float(row[1]) for row in rows])
+    assert r2 > 0.1
+    assert f"{r2:.4f}\n  their mean" in printed
+    assert "Figures on 400 rows that were held out" in printed
+    assert "Bonn   too few" in printed
+
+
+def test_the_paper_s_method_still_fits_a_table(run):
+    printed = run(f"{FIT} --drop who --method paper --selection accuracy --epsilon 8 --seed 0")
+    assert "margin search" in printed.out
+    assert "not used" in printed.err
+    predicted = [row[0] for row in rows_of(run("predict model test.csv"))[1:]]
+    assert metrics.accuracy_score([row[-1] for row in TEST], predicted) > 0.8
+
+
+def test_a_ledger_stops_the_fit_that_would_pass_its_total(run):
+    line = f"{FIT} --epsilon 1 --ledger people.json --overwrite"
+    assert "give --total_epsilon" in run(line, status=2).err
+    assert "Ledger: 1 fit used epsilon = 1 of 1.5" in run(f"{line} --total_epsilon 1.5").out
+    assert "2 fits used epsilon = 1.47 of 1.5" in run(line).out
+    before = Path("model").read_text(), Path("people.json").read_text()
+    assert "would bring" in run(line, status=2).err
+    assert "has no column" in run(f"{line} --epsilon 0.1 --drop absent", status=2).err
+    assert (Path("model").read_text(), Path("people.json").read_text()) == before
 
 
 def test_a_rare_class_moves_the_threshold_and_a_flag_undoes_it(run):
@@ -241,13 +272,18 @@ def test_a_rare_class_moves_the_threshold_and_a_flag_undoes_it(run):
         (f"{FIT} --bounds year=1:2,Year=3:4", "names 'Year' twice"),
         (f"{FIT} --class_weight yes=2,yes=3", "names a class twice"),
         (f"{FIT} --test=", "--test is blank"),
+        (f"{FIT} --categories north,south", "COLUMN=VALUE,VALUE"),
+        (f"{FIT} --held_out 0", "--held_out must be"),
+        (f"{FIT} --ledger model --total_epsilon 3", "name one file"),
+        (f"{FIT} --method paper --threshold balanced", "need the default method"),
+        (f"{FIT} --sheet a", "--sheet does not apply"),
         ("predict model test.csv --out train.csv", "Unknown command line flag 'out'"),
         ("predict model", "name the model and the table"),
         ("predict test.csv model", "not a dpshift model"),
     ],
 )
 def test_bad_input_gets_one_line_before_anything_is_spent(line, message, run, monkeypatch):
-    monkeypatch.setattr(table_model, "fit_table", lambda *_, **__: pytest.fail("training started"))
+    monkeypatch.setattr(table_fit, "fit_checked", lambda *_, **__: pytest.fail("training started"))
     write("narrow.csv", [row[1:] for row in [HEADER, *TEST[:2]]])
     for name, person in (("blank.csv", " "), ("cased.csv", "P0")):
         write(name, [HEADER, TRAIN[0], [*TRAIN[1][:4], person, "no"]])

@@ -21,6 +21,7 @@ from dpshift import AdaptiveMarginClassifier, DpshiftError
 from dpshift.margin import calibration, estimator
 from dpshift.margin.budget import BudgetPart
 from dpshift.margin.classes import NoisyClassCount
+from dpshift.margin.default import scales
 from dpshift.privacy.accounting import gaussian_mu
 from dpshift.privacy.units import Units
 
@@ -76,6 +77,28 @@ def test_columns_need_no_bounds(scale, offset):
 def test_probabilities_are_near_the_true_ones(options):
     (x, y, _), (new_x, _, p) = logistic(15_000, shift=-2), logistic(3000, seed=1, shift=-2)
     assert np.abs(private(**options).fit(x, y).predict_proba(new_x)[:, 1] - p).mean() < 0.025
+
+
+def test_noise_does_not_hide_a_narrow_column():
+    """With a hint of 2.5 deviations taken for a wide spread, some of these seeds lost the year."""
+    rng = np.random.default_rng(0)
+    centred = rng.normal(0, 0.002, (2000, 1))
+    parts = BudgetPart(jax.random.key(0), 1.0).split(300)
+    factors = [scales.widening_factors(part, centred, Units(2000), np.ones(1))[0] for part in parts]
+    assert min(factors) > 50
+
+
+def test_a_large_column_drowns_no_small_table():
+    rng = np.random.default_rng(0)
+    flags = rng.random((1300, 40)) < 0.4
+    x = sparse.csr_array(np.column_stack([rng.lognormal(8, 1, 1300), flags]))
+    y = flags[:, :3].sum(axis=1) > 1
+
+    def auc(**options):
+        scores = private(**options).fit(x[:300], y[:300]).decision_function(x[300:])
+        return metrics.roc_auc_score(y[300:], scores)
+
+    assert min(auc(random_state=seed) for seed in range(5)) > auc(rescale_columns=False) + 0.1
 
 
 def test_a_noisy_calibration_leaves_the_boundary_between_even_classes():
@@ -169,7 +192,7 @@ def test_a_failed_refit_leaves_the_earlier_fit():
     ("ids", "count"), [([10**18, 10**18 + 1, 7.0], 3), (["a", " a ", "b"], 2), ([7, 7.0, 8], 2)]
 )
 def test_no_id_changes_how_another_is_read(ids, count):
-    assert estimator._units(ids, 3).count == count
+    assert estimator.units_of(ids, 3).count == count
 
 
 def test_a_threshold_is_a_probability():
@@ -205,7 +228,7 @@ def test_undeclared_classes_are_paid_for_and_a_lone_label_never_shows(method, ha
     assert (ledger.guarantee.epsilon, ledger.guarantee.delta, ledger.not_covered) == (4, 1e-5, ())
     assert ledger.charges[0].purpose == "the list of classes"
     assert ledger.mu == pytest.approx(gaussian_mu(4, 1e-5 - ledger.threshold_delta))
-    assert "delta 1e-06: that a label of one unit shows" in str(ledger)
+    assert "delta 1e-06: that a value of one unit shows" in str(ledger)
 
 
 def test_a_lone_label_passes_as_seldom_as_the_ledger_says():
@@ -330,7 +353,7 @@ def test_a_stored_pickle_opens_and_a_newer_one_is_refused(monkeypatch):
     assert stored.predict_proba(rows)[1, 1] == pytest.approx(0.544589, abs=1e-6)
     assert "epsilon = 1 at delta = 1e-05" in str(stored.ledger_)
     with monkeypatch.context() as patch:
-        patch.setattr(estimator, "FORMAT_VERSION", 3)
+        patch.setattr(estimator, "FORMAT_VERSION", 4)
         newer = pickle.dumps(stored)
     with pytest.raises(DpshiftError, match="upgrade dpshift"):
         pickle.loads(newer)

@@ -6,7 +6,7 @@ import difflib
 import warnings
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -84,6 +84,13 @@ class Table:
     columns: dict[str, np.ndarray]
     line_numbers: np.ndarray
     skipped: list[int]
+
+    def keeping(self, is_kept: np.ndarray) -> Self:
+        """Returns the table of the rows that are marked."""
+        if is_kept.all():
+            return self
+        columns = {name: cells[is_kept] for name, cells in self.columns.items()}
+        return dataclasses.replace(self, columns=columns, line_numbers=self.line_numbers[is_kept])
 
     def line(self, row: int) -> str:
         """Says where a row is in its source, as in `line 7`."""

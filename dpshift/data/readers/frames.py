@@ -60,15 +60,19 @@ def is_frame(source: Any) -> bool:
     return hasattr(source, "columns") and len(getattr(source, "shape", ())) == 2
 
 
+def column_names(frame: Any) -> list[Any]:
+    """Returns the labels of a frame's columns, which in pandas need not be text."""
+    return list(frame.column_names if hasattr(type(frame), "column_names") else frame.columns)
+
+
 def text_columns(frame: Any, decimal_mark: str | None) -> Iterator[tuple[str, np.ndarray]]:
     """Yields each column's name, and its cells as text. A pandas index is left out."""
-    names = getattr(frame, "column_names", frame.columns)
     if isinstance(frame, pd.DataFrame):
         columns = (column.tolist() for _, column in frame.items())
-    elif hasattr(frame, "column_names"):
+    elif hasattr(type(frame), "column_names"):
         columns = (column.to_pylist() for column in frame.columns)
     else:
         columns = (column.to_list() for column in frame.iter_columns())
     shared, write = functools.lru_cache(2**16)(str), cell_writer(decimal_mark)
-    for name, values in zip(names, columns, strict=True):
+    for name, values in zip(column_names(frame), columns, strict=True):
         yield cell_text(name), np.fromiter(map(shared, map(write, values)), object, len(values))

@@ -38,6 +38,10 @@ class TypedTable(Table):
         count = len(next(iter(cells.values())))
         return cls(path, Dialect(), cells, np.arange(1, count + 1), [], numbers)
 
+    def keeping(self, is_kept: np.ndarray) -> Self:
+        numbers = {name: values[is_kept] for name, values in self.numbers.items()}
+        return dataclasses.replace(super().keeping(is_kept), numbers=numbers)
+
     def line(self, row: int) -> str:
         return f"row {self.line_numbers[row]}"
 
@@ -102,15 +106,8 @@ class JoinedTables:
 
     def subset(self, is_kept: np.ndarray) -> Self:
         """Keeps the rows that are marked."""
-
-        def part(table: Table, kept: np.ndarray) -> Table:
-            fields: dict[str, Any] = {"line_numbers": table.line_numbers[kept]}
-            for field in ("columns", "numbers") if isinstance(table, TypedTable) else ("columns",):
-                fields[field] = {name: cells[kept] for name, cells in getattr(table, field).items()}
-            return dataclasses.replace(table, **fields)
-
         pairs = zip(self.tables, np.split(is_kept, np.cumsum(self.sizes)[:-1]), strict=True)
-        return type(self)([part(table, kept) for table, kept in pairs if kept.any()])
+        return type(self)([table.keeping(kept) for table, kept in pairs if kept.any()])
 
     def numbers(self, names: Sequence[str]) -> dict[str, np.ndarray]:
         """Reads columns as numbers, by name.

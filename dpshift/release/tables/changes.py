@@ -107,6 +107,8 @@ def doubtful_rows(
     has_number = np.array([~np.isnan(c.numbers)[c.codes] for c in columns])
     filled = np.array([np.array([t not in MISSING for t in c.texts])[c.codes] for c in columns])
     is_worded = filled[numeric].any(axis=0) & ~has_number[numeric].any(axis=0)
+    if profile is None and is_worded.mean() > 0.5:  # noise can give knots to a column of words
+        is_worded[:] = False
     return np.flatnonzero(is_worded | ~filled.any(axis=0))
 
 
@@ -131,7 +133,7 @@ def _is_refused(change: _Change) -> bool:
 def _is_numeric(encoder: TableEncoder, index: int, profile: Profile | None) -> bool:
     """Whether training had numbers in the column, and no words to speak of."""
     if profile is None:
-        return bool(encoder.knots[index, 0] < encoder.knots[index, -1])
+        return encoder.has_knots(index)
     shares, stddev = profile.shares[index], profile.stddev / SLOT_WEIGHTS[NUMBER]
     words = 1 - shares[NUMBER] - shares[BLANK]
     return bool(shares[NUMBER] > _SEEN * stddev and words < min(_SEEN * stddev, 0.25))

@@ -4,12 +4,14 @@ A row's features depend on that row and on the `TableEncoder` alone. Words and c
 hashed into buckets. A number is hashed by its magnitude, and a small whole number by its value
 too. Where a column's quantiles are known, a number also gives a few cosines of its rank.
 
+`dpshift train` uses it, and so do the files of `dpshift fit` before format version 3.
+
 Model files depend on every constant and rule here: a change needs a new format version.
 """
 
 import dataclasses
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
@@ -21,6 +23,7 @@ from dpshift.data.readers.words import stable_hash, words_of
 KINDS = ("auto", "categorical", "text")
 BUCKETS = 2**15
 CELL_RULES = 2
+KNOTS = 33
 
 # The features of a text or category have norm 1. These weigh the three parts of a number against
 # that: the cosines of its rank, its magnitude, and its value as a code.
@@ -61,6 +64,14 @@ class TableEncoder:
     def size(self) -> int:
         """The number of features."""
         return len(self.names) * len(_COSINE_WEIGHTS) + self.buckets
+
+    def has_knots(self, index: int) -> bool:
+        """Whether a column's range is known, which suggests that it holds numbers."""
+        return bool(self.knots[index, 0] < self.knots[index, -1])
+
+    def as_record(self) -> dict[str, Any]:
+        """Returns what turns parsed cells into features, as JSON values."""
+        return {"buckets": self.buckets, "knots": self.knots.tolist()}
 
     def parse(self, table: Table) -> list[Column]:
         """Reads the cells of the encoder's columns as text and numbers."""

@@ -6,22 +6,22 @@ Reading spends no budget. A row's cells follow from that row, the header and wha
 import dataclasses
 import functools
 import warnings
-from collections.abc import Callable, Collection, Container, Sequence
+from collections.abc import Callable, Collection, Container, Mapping, Sequence
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
+from dpshift import checks
 from dpshift.checks import DpshiftError
 from dpshift.data.persons import person_numbers
-from dpshift.data.readers.cells import distinct, fold, identity
-from dpshift.data.readers.columns import Column
+from dpshift.data.readers.cells import MISSING, distinct, fold, identity
+from dpshift.data.readers.columns import Column, parse_columns
 from dpshift.data.readers.delimited import Dialect, Table
 from dpshift.data.readers.sources import read_source
 from dpshift.data.readers.totals import refuse_totals
 from dpshift.privacy.units import Units
-from dpshift.release.tables import quantiles
-from dpshift.release.tables.encoder import TableEncoder
+from dpshift.release.tables.encoder import KNOTS, TableEncoder
 from dpshift.release.tables.profile import Profile
 from dpshift.release.tables.spec import TableSpec, read_like
 
@@ -35,7 +35,7 @@ class LabelSpec:
 
     Attributes:
       column: the name of the label column.
-      classes: every label that can occur.
+      classes: every label that can occur; none if the label is a number to predict.
       positive: the class to detect against all the others, if any.
     """
 
@@ -45,7 +45,7 @@ class LabelSpec:
 
     def __post_init__(self) -> None:
         keys = [identity(name) for name in self.classes]
-        if len(keys) < 2 or len(set(keys)) < len(keys) or "" in keys:
+        if len(keys) == 1 or len(set(keys)) < len(keys) or "" in keys:
             raise DpshiftError(
                 "--classes must list two or more different labels, as in --classes no,yes, "
                 f"not {','.join(self.classes)!r}"
@@ -61,6 +61,11 @@ class LabelSpec:
             )
 
     @property
+    def is_regression(self) -> bool:
+        """Whether the label is a number to predict."""
+        return not self.classes
+
+    @property
     def outcomes(self) -> tuple[str, ...]:
         """The labels that the model predicts. Of two, the second is the positive one."""
         if self.positive is None:
@@ -73,14 +78,40 @@ class LabelSpec:
         """Returns each row's index in `outcomes`."""
         return self.numbers_of(*_cells(table, self.column))
 
-    def numbers_of(self, cells: np.ndarray, place: Place) -> np.ndarray:
-        """Returns each cell's index in `outcomes`, and refuses a label that was not declared."""
+    def labelled(self, table: Table) -> tuple[np.ndarray, np.ndarray]:
+        """Returns which rows have a label, and for those its index in `outcomes` or its number."""
+        cells, place = _cells(table, self.column)
+        if not self.is_regression:
+            labels = self.numbers_of(cells, place, allows_blanks=True)
+            is_labelled = labels >= 0
+        else:
+            (column,) = parse_columns(table, [fold(self.column)], ())
+            is_labelled = np.array([text not in MISSING for text in column.texts])[column.codes]
+            labels = column.numbers[column.codes]
+            if (is_wrong := is_labelled & np.isnan(labels)).any():
+                raise DpshiftError(
+                    f"{place(int(is_wrong.argmax()))}: the label is not a number; correct it or "
+                    "leave it blank"
+                )
+        if not is_labelled.any():
+            raise DpshiftError(f"{table.path}: column {self.column!r} is blank; fill it in")
+        return is_labelled, labels if is_labelled.all() else labels[is_labelled]
+
+    def numbers_of(
+        self, cells: np.ndarray, place: Place, *, allows_blanks: bool = False
+    ) -> np.ndarray:
+        """Returns each cell's index in `outcomes`, and refuses a label that was not declared.
+
+        With `allows_blanks`, a missing label gives -1.
+        """
         known = {identity(name): number for number, name in enumerate(self.classes)}
         if self.positive is not None:
             known = {key: int(key == identity(self.positive)) for key in known}
         codes, labels = distinct(cells)
-        numbers = np.array([known.get(_as_class(label, known), -1) for label in labels])[codes]
-        if (numbers < 0).any():
+        others = (-1 if allows_blanks and fold(label) in MISSING else -2 for label in labels)
+        found = map(known.get, (_as_class(label, known) for label in labels), others)
+        numbers = np.array(list(found), np.int32)[codes]
+        if (numbers < -1).any():
             raise DpshiftError(
                 f"{place(int(numbers.argmin()))}: the label is not among --classes "
                 f"{','.join(self.classes)}; correct or remove the row, or add the class"
@@ -90,7 +121,7 @@ class LabelSpec:
 
 @dataclasses.dataclass(frozen=True)
 class GroupSpec:
-    """The column of groups to balance, and every value that it can hold."""
+    """A column of groups to balance or to score, and the values that are declared for it."""
 
     column: str
     names: tuple[str, ...]
@@ -103,12 +134,15 @@ class GroupSpec:
                 "once, as in --group_names north,south"
             )
 
-    def names_of(self, cells: np.ndarray, place: Place) -> np.ndarray:
-        """Returns each cell as it is spelt in `names`, and refuses one that was not declared."""
+    def positions_of(self, cells: np.ndarray) -> np.ndarray:
+        """Returns each cell's position in `names`, or -1 if it is not there."""
         known = {identity(name): number for number, name in enumerate(self.names)}
         codes, values = distinct(cells)
-        numbers = np.array([known.get(identity(value), -1) for value in values])[codes]
-        if (numbers < 0).any():
+        return np.array([known.get(identity(value), -1) for value in values])[codes]
+
+    def names_of(self, cells: np.ndarray, place: Place) -> np.ndarray:
+        """Returns each cell as it is spelt in `names`, and refuses one that was not declared."""
+        if ((numbers := self.positions_of(cells)) < 0).any():
             raise DpshiftError(
                 f"{place(int(numbers.argmin()))}: the group is not among --group_names "
                 f"{','.join(self.names)}; correct or remove the row, or add the group"
@@ -152,6 +186,7 @@ class ColumnRoles:
       categorical: columns whose every cell is one category.
       drop: columns to leave out.
       bounds: a column's name with the lowest and highest value that it is known to take.
+      categories: public values of some columns. Unless it is in `text`, such a one is categorical.
     """
 
     target: LabelSpec
@@ -160,6 +195,12 @@ class ColumnRoles:
     categorical: Sequence[str] = ()
     drop: Sequence[str] = ()
     bounds: Sequence[tuple[str, float, float]] = ()
+    categories: Mapping[str, Sequence[str]] = dataclasses.field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        for name, low, high in self.bounds:
+            low = checks.number(f"the lower bound of {name}", low, at_least=-1e300)
+            checks.number(f"the upper bound of {name}", high, above=low, at_most=1e300)
 
     def by_column(self) -> dict[str, str]:
         """Maps each named column, case-folded, to its role. A column with two roles is refused."""
@@ -181,6 +222,9 @@ class ColumnRoles:
                 earlier = roles.setdefault(fold(name), role)
                 if earlier != role and (earlier, role) != ("unit", "drop"):
                     raise DpshiftError(f"--{earlier} and --{role} both name {name!r}; keep one")
+        for name in self.categories:
+            if (role := roles.setdefault(fold(name), "categorical")) not in ("text", "categorical"):
+                raise DpshiftError(f"--{role} and --categories both name {name!r}; keep one")
         return roles
 
 
@@ -193,10 +237,10 @@ class TrainingTable:
       dialect: the format of the file.
       encoder: turns `columns` into features. Only columns with public bounds have knots so far.
       columns: the parsed cells of the encoder's columns.
-      labels: each row's class number.
+      labels: each row's class number, or for a regression its number.
       units: whose each row is.
       person_ids: to notice persons who are also in a test table.
-      groups: the name of each row's group, if a column of them was named.
+      groups: the name of each row's group, if a column of them was named; see `read`.
     """
 
     roles: ColumnRoles
@@ -210,11 +254,19 @@ class TrainingTable:
 
     @classmethod
     def read(
-        cls, path: Path, roles: ColumnRoles, dialect: Dialect, groups: GroupSpec | None = None
+        cls,
+        source: Any,
+        roles: ColumnRoles,
+        dialect: Dialect,
+        groups: GroupSpec | None = None,
+        *,
+        allows_blanks: bool = False,
     ) -> Self:
-        """Reads a CSV or TSV file. `dialect` is what the user said of its format.
+        """Reads a file or a DataFrame. `dialect` is what the user said of its format.
 
-        The column of `groups` keeps its role: it is a feature too, unless it is dropped.
+        The column of `groups` keeps its role: it is a feature too, unless it is dropped. With
+        `allows_blanks`, a row without a label is a blank unit, and a row's group is its position
+        among the declared ones, or -1.
         """
         role = roles.by_column()
         if groups and role.get(fold(groups.column)) in ("label", "unit"):
@@ -223,25 +275,31 @@ class TrainingTable:
                 "another column, or use --balance_by classes"
             )
         needed = dict.fromkeys([*role, *([fold(groups.column)] if groups else [])])
-        table = read_source(path, needed, dialect, at_least=2)
+        table = read_source(source, needed, dialect, at_least=2)
         refuse_totals(table)
         names = sorted(n for n in table.columns if role.get(n) not in ("label", "unit", "drop"))
         if not names:
-            raise DpshiftError(f"{path} has no column left to learn from; keep at least one")
+            raise DpshiftError(f"{table.path} has no column left to learn from; keep at least one")
         kinds = [role[n] if role.get(n) in ("text", "categorical") else "auto" for n in names]
-        knots = np.zeros((len(names), quantiles.KNOTS))
+        knots = np.zeros((len(names), KNOTS))
         for name, low, high in roles.bounds:
-            knots[names.index(fold(name))] = np.linspace(low, high, quantiles.KNOTS)
+            knots[names.index(fold(name))] = np.linspace(low, high, KNOTS)
         encoder = TableEncoder(tuple(names), tuple(kinds), knots)
-        labels, units = roles.target.class_numbers(table), read_units(table, roles.unit)
-        columns, ids = encoder.parse(table), person_ids(table, roles.unit)
-        members = groups.names_of(*_cells(table, groups.column)) if groups else None
-        return cls(roles, table.dialect, encoder, columns, labels, units, ids, members)
+        members, ids = None, person_ids(table, roles.unit)
+        if not allows_blanks:
+            labels, units = roles.target.class_numbers(table), read_units(table, roles.unit)
+            members = groups.names_of(*_cells(table, groups.column)) if groups else None
+        else:
+            is_labelled, labels = roles.target.labelled(table)
+            units, table = read_units(table, roles.unit), table.keeping(is_labelled)
+            units = units.keeping(is_labelled)
+            members = groups.positions_of(table.columns[fold(groups.column)]) if groups else None
+        return cls(roles, table.dialect, encoder, encoder.parse(table), labels, units, ids, members)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class HeldOutTable:
-    """A test table that passed every check: its parsed columns, and each row's class number."""
+    """A test table that passed every check: the parsed columns and labels of its labelled rows."""
 
     columns: list[Column]
     labels: np.ndarray
@@ -253,7 +311,7 @@ class HeldOutTable:
         """Reads a test file as the model will read new tables, before any budget is spent.
 
         Args:
-          path: a CSV or TSV file with the label and the training table's columns.
+          path: a file with the label and the training table's columns.
           training: the table to compare its columns with.
           given: what the user said of the training file's format.
           accept: columns that may have another form than in `training`.
@@ -263,13 +321,16 @@ class HeldOutTable:
         given = dataclasses.replace(given, columns=None, encoding=None, sheet=None)
         table = read_like(path, [target.column, *encoder.names], given, training.dialect)
         refuse_totals(table)
-        labels = target.class_numbers(table)
+        is_labelled, labels = target.labelled(table)
+        table = table.keeping(is_labelled)
         if training.person_ids & person_ids(table, training.roles.unit):
             warnings.warn(
                 f"{path} shares persons with the training file, so its figures are not those for "
                 "new persons; split the rows by person to get these",
                 stacklevel=2,
             )
-        profile = Profile.exact(encoder, training.columns, training.units)
+        units = training.units  # of which some may be blank
+        units = units.counting(round(units.counted(1).sum()))
+        profile = Profile.exact(encoder, training.columns, units)
         spec = TableSpec(training.dialect, encoder, profile)
         return cls(spec.checked_columns(table, accept), labels)

@@ -17,9 +17,9 @@ from dpshift.data.readers.sources import read_source
 from dpshift.data.readers.totals import total_rows
 from dpshift.release.model_files import stored_array, stored_names
 from dpshift.release.tables import changes
-from dpshift.release.tables.encoder import CELL_RULES, KINDS, TableEncoder
+from dpshift.release.tables.additive import TermEncoder, stored_terms
+from dpshift.release.tables.encoder import CELL_RULES, KINDS, KNOTS, TableEncoder
 from dpshift.release.tables.profile import SLOTS, Profile
-from dpshift.release.tables.quantiles import KNOTS
 
 _GARBLED = re.compile("[\xa1-\xff]{4}")  # a word of another script, read as Windows-1252
 
@@ -98,8 +98,7 @@ class TableSpec:
             "dialect": self.dialect.as_record(),
             "columns": encoder.names,
             "kinds": encoder.kinds,
-            "buckets": encoder.buckets,
-            "knots": encoder.knots.tolist(),
+            **encoder.as_record(),
         }
         if encoder.cell_rules == 1:
             return record
@@ -115,10 +114,6 @@ class TableSpec:
         names, kinds = stored_names(record, "columns"), stored_names(record, "kinds")
         if len(kinds) != len(names) or not set(kinds) <= set(KINDS):
             raise ValueError("its kinds do not match its columns")
-        knots = stored_array(record, "knots", (len(names), KNOTS))
-        if (knots[:, 1:] < knots[:, :-1]).any():
-            raise ValueError("its knots are out of order")
-        buckets = checks.integer("buckets", record["buckets"], at_least=1)
         rules = checks.integer(
             "cell_rules", record.get("cell_rules", 1), at_least=1, at_most=CELL_RULES
         )
@@ -126,6 +121,13 @@ class TableSpec:
         if stored := rules > 1 and record["profile"]:
             stddev = checks.number("the profile's stddev", stored["stddev"], above=0)
             profile = Profile(stored_array(stored, "shares", (len(names), SLOTS)), stddev)
+        if "terms" in record:
+            terms = stored_terms(record["terms"], len(names))
+            return cls(dialect, TermEncoder.of(names, kinds, terms), profile)
+        knots = stored_array(record, "knots", (len(names), KNOTS))
+        if (knots[:, 1:] < knots[:, :-1]).any():
+            raise ValueError("its knots are out of order")
+        buckets = checks.integer("buckets", record["buckets"], at_least=1)
         return cls(dialect, TableEncoder(names, kinds, knots, buckets, rules), profile)
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from dpshift import DpshiftError, load_model
+from dpshift import DpshiftError, explain, load_model
 from dpshift.data.readers.delimited import Dialect
 from dpshift.privacy.units import Units
 from dpshift.release.tables.profile import Profile
@@ -64,6 +64,45 @@ def test_a_version_2_file_predicts_and_notices_what_it_always_did(tmp_path):
     assert (again["profile"], again["format_version"]) == (stored["profile"], 2)
 
 
+@pytest.mark.filterwarnings("ignore:.*version_3.csv")  # its cells are odd on purpose
+@pytest.mark.parametrize("task", ["classes", "number"])
+def test_a_version_3_file_predicts_what_it_always_did(task, tmp_path):
+    model, rows = (
+        load_model(path := MODEL.with_stem(f"version_3_{task}")),
+        ROWS.with_stem("version_3"),
+    )
+    predict = (
+        model.predict if task == "number" else lambda *a, **k: model.predict_proba(*a, **k)[:, 1]
+    )
+    expected = table_for(model, rows).columns[task].astype(float)
+    assert predict(rows, accept=model.table_spec.encoder.names) == pytest.approx(expected, abs=1e-6)
+    assert {"age with ward", "seen (hour)", "note"} <= set(explain(model).effects)
+    assert model.figures.scores[-1].group == "west"
+    model.save(tmp_path / "again")
+    again, stored = (json.loads(file.read_bytes()) for file in (tmp_path / "again", path))
+    assert again | {"dpshift_version": None} == stored | {"dpshift_version": None}
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda record: record["terms"][0]["knots"].reverse(), "out of order"),
+        (lambda record: record["terms"].pop(0), "terms do not match"),
+        (lambda record: record["terms"][-1]["levels"][0].pop(), "levels do not match"),
+        (lambda record: record["terms"][0].update(buckets=0), "buckets"),
+        (lambda record: record["shares"].pop(), "shares"),
+        (lambda record: record["held_out_ledger"][0].update(mu=9), "exceed"),
+        (lambda record: record.update(threshold_delta=9e-6), "exceed"),
+        (lambda record: record["figures"]["scores"][0].update(low="x"), "damaged"),
+    ],
+)
+def test_a_damaged_additive_model_is_refused(damage, message, tmp_path):
+    damage(record := json.loads(MODEL.with_stem("version_3_classes").read_bytes()))
+    (tmp_path / "model").write_text(json.dumps(record))
+    with pytest.raises(DpshiftError, match=message):
+        load_model(tmp_path / "model")
+
+
 def test_the_training_file_s_decimal_mark_holds_for_files_like_it(tmp_path):
     training, path = Dialect(delimiter=";", decimal="comma"), tmp_path / "t.csv"
     for delimiter, decimal in ((";", "comma"), (",", None)):
@@ -77,7 +116,7 @@ def test_the_training_file_s_decimal_mark_holds_for_files_like_it(tmp_path):
         (b"\x80\x04pickle", "not a dpshift model"),
         (b'{"format_version": 1}', "not a dpshift model"),
         (MODEL.read_bytes()[:-200], "damaged.*cut short"),
-        ({"format_version": 3}, "version 3; upgrade"),
+        ({"format_version": 4}, "version 4; upgrade"),
         ({"cell_rules": 2, "profile": {"stddev": 0.1, "shares": [[0]]}}, "damaged.*shares"),
         ({"format_version": "one"}, "damaged.*format_version"),
         ({"weights": [RECORD["weights"][0][1:]]}, "damaged.*weights"),
