@@ -14,6 +14,7 @@ from dpshift.data.readers.cells import distinct
 from dpshift.data.readers.delimited import Table
 
 _YEAR, _DIGIT = re.compile(r"\d{4}"), re.compile(r"\d")
+_SERIALS = 0, 100_000  # days from 1900 to 2173
 # The commonest cells: short numbers that have one reading.
 _PLAIN = re.compile(r"-?(?![1-9]\d{0,2}\.\d{3}$)\d{1,30}(\.\d{1,30})?", re.ASCII)
 
@@ -51,6 +52,19 @@ class Column:
         weekdays, dates = np.full(len(self.texts), math.nan), list(self.dates)
         weekdays[dates] = (self.numbers[dates] - 2) % 7  # day 0 was a Saturday
         return weekdays
+
+    def with_serial_dates(self) -> "Column":
+        """Returns a column of dates in which a spreadsheet's serial number is its date and time."""
+        is_serial = (self.numbers > _SERIALS[0]) & (self.numbers < _SERIALS[1])
+        is_serial[[*self.dates, *self.units]] = False
+        if not len(serials := np.flatnonzero(is_serial).tolist()):
+            return self
+        texts, numbers = list(self.texts), self.numbers.copy()
+        for cell in serials:
+            numbers[cell], seconds = divmod(round(numbers[cell] * 86_400), 86_400)
+            hour, minute = divmod(seconds // 60, 60)
+            texts[cell] = f"{cells.date_text(numbers[cell])} {hour}:{minute:02}"
+        return Column(self.codes, texts, numbers, self.units, self.dates.union(serials))
 
     def keeping(self, rows: np.ndarray) -> "Column":
         """Returns the column of some rows. It still lists the others' cells, which no row has."""

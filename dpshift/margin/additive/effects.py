@@ -11,7 +11,7 @@ from scipy import sparse
 from dpshift.data.readers.cells import date_text
 from dpshift.data.readers.columns import Column
 from dpshift.margin.additive.model import AdditiveModel
-from dpshift.margin.additive.terms import BLANK, ColumnTerm, PairTerm, spans
+from dpshift.margin.additive.terms import BLANK, ColumnTerm, PairTerm, as_seen_by, spans
 
 BLANKS, OTHERS = "(blank)", "(other)"
 _DAYS = ("Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday")
@@ -142,6 +142,7 @@ def contributions(model: AdditiveModel, row: sparse.csr_array) -> tuple[np.ndarr
 def cell_labels(model: AdditiveModel, columns: list[Column], row: int) -> list[str]:
     """Says what each term sees in a row. A category or word that it does not name stays unnamed."""
     labels: list[str] = []
+    columns = as_seen_by(model.terms, columns)
     for term in model.terms:
         if isinstance(term, PairTerm):
             labels.append(" with ".join(labels[t] for t in term.terms))

@@ -108,6 +108,9 @@ class ColumnTerm:
             blank = np.flatnonzero(~is_number)
             return blank, np.full(len(blank), BLANK), np.ones(len(blank))
         named = {name: self.named.start + place for place, name in enumerate(self.names)}
+        unpunctuated = {
+            tuple(words_of(name, math.nan, "auto")): place for name, place in named.items()
+        }
         bucket = functools.cache(lambda word: self.hashed.start + stable_hash(word) % self.buckets)
         worded = sorted({*np.flatnonzero(~is_number).tolist(), *column.units})
         found = []
@@ -116,7 +119,10 @@ class ColumnTerm:
             is_phrase = self.kind == "auto" and math.isnan(column.numbers[cell])
             if is_phrase and words and words[0] not in named:
                 # A rare phrase, such as a job title, may still share words with others.
-                found.append({bucket(word) for word in words_of(words[0], math.nan, "auto")})
+                parts = tuple(words_of(words[0], math.nan, "auto"))
+                found.append(
+                    {unpunctuated[parts]} if parts in unpunctuated else set(map(bucket, parts))
+                )
             else:
                 found.append({named.get(word) or bucket(word) for word in words} or {BLANK})
         counts = np.array([len(bins) for bins in found], np.intp)
@@ -182,8 +188,15 @@ def with_pairs(x: sparse.csr_array, terms: Sequence[Term]) -> sparse.csr_array:
     return sparse.hstack([x, *blocks], "csr") if pairs else x
 
 
+def as_seen_by(terms: Sequence[Term], columns: Sequence[Column]) -> list[Column]:
+    """Returns the columns. In one that has a weekday's term, serial numbers are dates."""
+    dated = {t.column for t in terms if isinstance(t, ColumnTerm) and t.part == "weekday"}
+    return [c.with_serial_dates() if index in dated else c for index, c in enumerate(columns)]
+
+
 def encode(terms: Sequence[Term], columns: Sequence[Column]) -> sparse.csr_array:
     """Returns the (rows, bins) matrix of all the terms. The columns' terms must come first."""
+    columns = as_seen_by(terms, columns)
     blocks = [
         term.encode(columns[term.column])[columns[term.column].codes]
         for term in terms

@@ -183,7 +183,7 @@ class _Comparison:
         yield from _if_significant(self._wording(words, _WORDS), words, p_value)
         # One value throughout may be a selection of rows, such as one month's or one town's.
         for rows, p_value, is_new in self._unseen(self._is_word, self._slots, slice(0, WORDS.stop)):
-            is_varied = len(np.unique(codes[rows])) > 1
+            is_varied = len({self._column.texts[cell] for cell in np.unique(codes[rows])}) > 1
             yield from _if_significant(
                 self._wording(rows, _VALUES), rows, p_value, is_new and is_varied
             )

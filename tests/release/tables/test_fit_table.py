@@ -62,6 +62,13 @@ def test_every_source_gives_one_model_and_the_same_predictions(tmp_path):
     assert (loaded.predict(table) == table.Sick).mean() > 0.72
 
 
+def test_serial_dates_and_a_category_s_final_dot_change_no_prediction():
+    model, new = fitted(visits(3000)), visits(50, 1)
+    serials = (new.Seen - pd.Timestamp("1899-12-30")) / pd.Timedelta(days=1)
+    saved = new.assign(Seen=serials, Ward=new.Ward.cat.rename_categories("{}.".format))
+    np.testing.assert_array_equal(model.predict_proba(saved), model.predict_proba(new))
+
+
 def test_changing_one_row_changes_no_other_s_features():
     table = visits(300)
     spec, other = fitted(visits(3000)).table_spec, table.astype(object)
