@@ -3,7 +3,8 @@
 dpshift label --config configs/cifar10_scatternet_shifts.py --data_dir DIR --out runs/scatter_label
 
 About 11 minutes on one CPU core, in 5 GB of memory. For `dpshift covariate`, add
-`--config.shift.examples=500`, since the features of each corrupted image wait on disk.
+`--config.shift.examples=1000`: the features of so many corrupted images take 6 GB of disk, and the
+study about half an hour.
 """
 
 from ml_collections import ConfigDict
