@@ -105,6 +105,8 @@ def of_table(
     table = read_table(path, named, dialect, at_least=min(len(named), 2))
     refuse_totals(table)
     spec, held_out = TextSpec((), np.dtype(np.int32), table.dialect, columns=tuple(columns)), None
+    if not any(texts := spec.texts(table)):
+        raise DpshiftError(f"{path}: every text is blank; name the column of texts with --text")
     if test is not None:
         given = dataclasses.replace(dialect, columns=None, encoding=None)
         other = read_like(test, [*columns, *label], given, table.dialect)
@@ -115,4 +117,4 @@ def of_table(
             )
         held_out = spec.texts(other), target.class_numbers(other) if target else None
     labels = target.class_numbers(table) if target else None
-    return TextTable(spec, spec.texts(table), labels, labelled.read_units(table, unit), held_out)
+    return TextTable(spec, texts, labels, labelled.read_units(table, unit), held_out)

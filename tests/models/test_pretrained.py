@@ -1,6 +1,7 @@
 import functools
 import hashlib
 import http.server
+import importlib.util
 import json
 import sys
 import threading
@@ -130,6 +131,20 @@ def test_tuning_starts_at_the_pretrained_model_and_merges_into_its_tensors(metho
     assert abs(merged - language.losses(base, x, 7)).max() > 1e-3
 
 
+@pytest.mark.parametrize("method", ["lora", "whole"])
+@pytest.mark.parametrize("size", [1 / 8, 1 / 64])
+def test_noise_changes_small_weights_by_no_larger_a_share(method, size, tiny):
+    """DINOv2's weights are small, and noise that suits BERT's would leave nothing of them."""
+    base = tiny("dinov2").with_weights({n: size * w for n, w in tiny("dinov2").weights.items()})
+    model = base.tunable(2, method)
+    params = nnx.state(model, nnx.Param)
+    nnx.update(model, jax.tree.map(lambda p: p + plain_loop.normal(*p.shape) / 10, params))
+    before = {name: w for name, w in base.weights.items() if w.ndim == 2}
+    after = model.weights()
+    shares = [np.linalg.norm(after[n] - w) / np.linalg.norm(w) for n, w in before.items()]
+    assert 0.01 < min(shares) < max(shares) < 0.08
+
+
 @pytest.mark.parametrize("kind", ["bert", "gpt2", "llama", "qwen3", "dinov2"])
 def test_lora_adapts_each_dense_layer_and_writes_out_no_gradient_of_one(kind, tiny):
     base = tiny(kind)
@@ -189,6 +204,16 @@ def test_a_missing_extra_names_the_command_that_installs_it(module, tmp_path, mo
     monkeypatch.setitem(sys.modules, module, None)
     message = refusal(tiny_models.write("bert", tmp_path))
     assert message == f"pretrained models need {module}; run `pip install 'dpshift[pretrained]'`"
+
+
+def test_an_installed_tensorflow_is_not_started_and_can_still_be_imported(tmp_path, monkeypatch):
+    (tmp_path / "tensorflow.py").write_text("")
+    monkeypatch.syspath_prepend(tmp_path)
+    for name in ("tensorflow", "keras_hub"):
+        monkeypatch.delitem(sys.modules, name, raising=False)
+    with architectures._without_tensorflow(), pytest.raises(ImportError):
+        importlib.import_module("tensorflow")
+    assert importlib.util.find_spec("tensorflow").origin == str(tmp_path / "tensorflow.py")
 
 
 @pytest.fixture

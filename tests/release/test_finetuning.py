@@ -156,7 +156,7 @@ def test_images_are_classified_and_exported_with_the_statement(run, pixels):
 
 def test_a_language_model_learns_its_texts_scores_them_and_writes_more(run):
     command = f"finetune rows.csv --model gpt2 --text note --length 8 --test test.csv {REST}"
-    printed = run(f"{command} --epochs 40 --export out").out.splitlines()
+    printed = run(f"{command} --epochs 40 --export out".replace("0.1", "0.25")).out.splitlines()
     scored = [line for line in printed if line.startswith(("  this model", "  before tuning"))]
     after, before = (float(line.split()[-2]) for line in scored)
     assert after < before - 0.5
@@ -183,6 +183,7 @@ def test_a_language_model_learns_its_texts_scores_them_and_writes_more(run):
         ("--text note", "", "missing --text"),
         ("--text note", "--text notes", "notes"),
         ("--text note", "--text note,liked", "must name different columns"),
+        ("rows.csv", "blank.csv", "every text is blank"),
         ("--classes no,yes", "", "missing --classes"),
         ("--classes no,yes", "--classes no,maybe", "line 3, column 'liked'"),
         ("--label liked --classes no,yes", "", "learns only from labels"),
@@ -200,6 +201,7 @@ def test_a_wrong_command_gets_one_line_and_writes_nothing(old, new, message, run
     def written():
         return {path: path.read_bytes() for path in Path().glob("[!.]*") if path.is_file()}
 
+    Path("blank.csv").write_text("note,liked\n,no\n ,yes\n")
     before = written()
     assert message in run(TABLE.replace(old, new), 2).err
     assert written() == before

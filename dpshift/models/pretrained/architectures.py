@@ -4,11 +4,13 @@ KerasHub's converter assigns such tensors to a network's variables. Here it runs
 function, so the network holds no weights of its own, and trained tensors need no converting back.
 """
 
+import contextlib
 import dataclasses
 import functools
 import json
 import os
-from collections.abc import Callable, Mapping
+import sys
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -103,16 +105,28 @@ def plain_name(family: Family, name: str) -> str:
 
 def import_keras() -> Any:
     """Returns Keras, with KerasHub loaded. JAX must be chosen before Keras is first imported."""
-    # KerasHub imports TensorFlow where it is installed, whose greetings would bury our messages.
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
     is_chosen = os.environ.setdefault("KERAS_BACKEND", "jax") == "jax"
-    if not is_chosen or (keras := import_extra("keras")).backend.backend() != "jax":
-        raise DpshiftError(
-            "pretrained models need Keras on JAX; set KERAS_BACKEND=jax before Keras is imported"
-        )
-    import_extra("keras_hub")
+    with _without_tensorflow():
+        if not is_chosen or (keras := import_extra("keras")).backend.backend() != "jax":
+            raise DpshiftError(
+                "pretrained models need Keras on JAX; set KERAS_BACKEND=jax before Keras is "
+                "imported"
+            )
+        import_extra("keras_hub")
     return keras
+
+
+@contextlib.contextmanager
+def _without_tensorflow() -> Iterator[None]:
+    """Hides TensorFlow unless the program has it. KerasHub would make it start CUDA beside JAX."""
+    is_first = sys.modules.keys().isdisjoint(("tensorflow", "keras_hub"))
+    hidden = ("tensorflow", "tensorflow_text") if is_first else ()
+    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
+    try:
+        yield
+    finally:
+        for name in hidden:
+            del sys.modules[name]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -27,9 +27,10 @@ METHODS = ("lora", "head", "whole")
 RANK = 8
 # DP-SGD leaves the same noise on every parameter, and a pretrained layer bears far less of it than
 # a new head does. So each kind of parameter has a scale, and one learning rate suits them all.
+# That of a pretrained tensor follows its entries, which are four times as large in e5 as in DINOv2.
 FEATURE_NORM = 10.0
-_LORA_SCALE = 1.5
-_WHOLE_SCALE = 2.0**-6  # a power of two, so that scaling rounds nothing
+_LORA_SHARE, _WHOLE_SHARE = 0.5, 0.25
+_WHOLE_POWERS = (-12, -6)  # of two, so that scaling rounds nothing
 _MIXING_SCALE = 0.25
 
 
@@ -57,14 +58,26 @@ def head_logits(head: Weights, features: jax.Array) -> jax.Array:
 class _Adapter(nnx.Module):
     """LoRA's change to a layer's weight (Hu et al., 2022), which starts at zero."""
 
-    def __init__(self, outputs: int, inputs: int, rank: int, rng: np.random.Generator) -> None:
+    def __init__(
+        self, outputs: int, inputs: int, rank: int, size: float, rng: np.random.Generator
+    ) -> None:
         self.a = nnx.Param(jnp.asarray(rng.standard_normal((rank, inputs), np.float32)))
         self.b = nnx.Param(jnp.zeros((outputs, rank)))
+        self.scale = _LORA_SHARE * size * rank**-0.5
 
     def change(self, is_transposed: bool) -> jax.Array:
-        a, b = self.a[...], self.b[...]
-        a = a * (_LORA_SCALE * a.size**-0.5)
+        a, b = self.scale * self.a[...], self.b[...]
         return a.T @ b.T if is_transposed else b @ a
+
+
+def _entry_size(tensor: jax.Array) -> float:
+    """The root mean square, rounded so that every machine finds the same."""
+    return float(f"{np.sqrt(np.square(np.asarray(tensor)).mean(dtype=float)):.2g}")
+
+
+def _whole_scale(tensor: jax.Array) -> float:
+    wanted = np.clip(_WHOLE_SHARE * _entry_size(tensor), *np.exp2(_WHOLE_POWERS))
+    return float(np.exp2(np.floor(np.log2(wanted))))
 
 
 class TunableModel(nnx.Module):
@@ -87,14 +100,17 @@ class TunableModel(nnx.Module):
             self.mixing = nnx.Param(jnp.zeros((base.width, base.width)))
         unread = [TOKEN_TYPES, *[OUTPUT_TABLE] * (outputs is not None)]
         rng, whole, fixed, adapters = np.random.default_rng(0), {}, {}, {}
+        scales = {}
         for name, tensor in base.weights.items():
             if method == "whole" and name not in unread:
-                whole[name] = nnx.Param(tensor / _WHOLE_SCALE)
+                scales[name] = _whole_scale(tensor)
+                whole[name] = nnx.Param(tensor / scales[name])
                 continue
             fixed[name] = nnx.Variable(tensor)
             if rank and tensor.ndim == 2 and any(part.isdigit() for part in name.split(".")):
                 rows, columns = tensor.shape[::-1] if self._is_transposed else tensor.shape
-                adapters[name] = _Adapter(rows, columns, rank, rng)
+                adapters[name] = _Adapter(rows, columns, rank, _entry_size(tensor), rng)
+        self.scales = tuple(scales.items())
         self.whole, self.base, self.lora = nnx.Dict(whole), nnx.Dict(fixed), nnx.Dict(adapters)
 
     @property
@@ -112,7 +128,7 @@ class TunableModel(nnx.Module):
 
     def _body(self) -> dict[str, jax.Array]:
         weights = {name: held[...] for name, held in self.base.items()}
-        weights |= {name: _WHOLE_SCALE * held[...] for name, held in self.whole.items()}
+        weights |= {name: scale * self.whole[name][...] for name, scale in self.scales}
         for name, adapter in self.lora.items():
             weights[name] += adapter.change(self._is_transposed)
         return weights
