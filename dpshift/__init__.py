@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from dpshift.data.dataset import Split as Split
     from dpshift.margin.estimator import AdaptiveMarginClassifier as AdaptiveMarginClassifier
     from dpshift.margin.projection import jl_project as jl_project
+    from dpshift.margin.regressor import AdditiveRegressor as AdditiveRegressor
     from dpshift.margin.search import margin_grid as margin_grid
     from dpshift.margin.search import margin_search as margin_search
     from dpshift.models.features import pretrained_features as pretrained_features
@@ -30,7 +31,9 @@ if TYPE_CHECKING:
     from dpshift.privacy.plan import Plan as Plan
     from dpshift.release.finetuning import finetune as finetune
     from dpshift.release.loading import load_model as load_model
+    from dpshift.release.table_fit import fit_table as fit_table
     from dpshift.release.training import release_model as release_model
+    from dpshift.report.explanation import explain as explain
     from dpshift.report.page import write_report as write_report
     from dpshift.shifts.corruptions import corrupt as corrupt
     from dpshift.studies.base import Scenario as Scenario
@@ -49,6 +52,7 @@ if TYPE_CHECKING:
 # JAX, Flax and SciPy take seconds to import, so each name loads its module on first use.
 _MODULES = {
     "AdaptiveMarginClassifier": "margin.estimator",
+    "AdditiveRegressor": "margin.regressor",
     "Dataset": "data.dataset",
     "Plan": "privacy.plan",
     "PrivateStep": "training.private_step",
@@ -63,7 +67,9 @@ _MODULES = {
     "corrupt": "shifts.corruptions",
     "default_config": "studies.config",
     "epsilon": "privacy.accounting",
+    "explain": "report.explanation",
     "finetune": "release.finetuning",
+    "fit_table": "release.table_fit",
     "import_scores": "studies.imported",
     "jl_project": "margin.projection",
     "label_shift_correction": "training.corrections",

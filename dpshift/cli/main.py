@@ -19,7 +19,8 @@ from dpshift.version import __version__
 # Each command's line in `dpshift --help`. A study runs through `cli.study`; any other command is
 # the `COMMAND` of the module of its name.
 COMMANDS = {
-    "fit": "train a private classifier on a CSV or TSV file",
+    "fit": "fit a private model to a table, to predict a class or a number",
+    "explain": "show what a model from `fit` has learnt",
     "train": "train a DP-SGD model to release, on a table, arrays or images",
     "finetune": "fine-tune a pretrained transformer privately, on texts or images",
     "predict": "classify the rows of a file with a model from `fit`, `train` or `finetune`",
