@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from dpshift import checks, limits
 from dpshift.checks import DpshiftError
-from dpshift.cli import compile_cache, fitting, progress, table_flags
+from dpshift.cli import compile_cache, fit, fitting, progress, table_flags
 from dpshift.cli.arguments import Arguments, Command, Flag
 from dpshift.cli.fitting import Request
 from dpshift.storage import files
@@ -20,9 +20,10 @@ if TYPE_CHECKING:
 
 _USAGE = """train DATA --classes A,B --epsilon E --out MODEL [flags]
 
-DATA is a CSV or TSV table with --label; an .npz file with x, y and perhaps unit; or a folder of
+DATA is a table with --label; an .npz file with x, y and perhaps unit; or a folder of
 CLASS/IMAGE, or with --unit of CLASS/PERSON/IMAGE. Several learning rates, clip norms or batch sizes
-start a search, which --epsilon covers. After an interruption, the same command goes on."""
+start a search, which --epsilon covers. After an interruption, the same command goes on.
+A table goes to `dpshift fit`, unless --model or another flag of DP-SGD is given."""
 _FLAGS = fitting.flags(
     Flag("model", "logistic, grey_cnn, cifar_cnn, resnet18, wrn16_4 (default: by the inputs)"),
     Flag(
@@ -71,6 +72,13 @@ def _run(args: Arguments) -> None:
     settings = _settings(args)
     if not train.exists():
         raise DpshiftError(f"there is no file or folder {train}; check its name")
+    if _is_for_fit(request):
+        print(
+            "dpshift: running `fit`, the better route for a table; --model logistic picks DP-SGD",
+            file=sys.stderr,
+        )
+        fit.run_in_place_of_train(args)
+        return
     fitting.check_paths(request, example="model.npz")
     if train.resolve() in out.resolve().parents:
         raise DpshiftError(f"--out {out} is within the training images; choose another folder")
@@ -98,6 +106,18 @@ def _run(args: Arguments) -> None:
     if source.test:
         fitting.print_test(source.test[1], *released.classify(source.test[0]))
     print(f"\nModel: {out.resolve()}")
+
+
+def _is_for_fit(request: Request) -> bool:
+    """Whether the data is a table, with no flag and no unfinished run that asks for DP-SGD."""
+    from dpshift.data.readers import arrays
+
+    args, train, _, out = request
+    shared = {"threshold", *(flag.name for flag in fitting.flags())}
+    is_table = not (train.is_dir() or arrays.is_npz(train))
+    return (
+        is_table and args.given <= shared and not out.with_name(f"{out.name}.checkpoint").exists()
+    )
 
 
 def _settings(args: Arguments) -> dict[str, Any]:

@@ -22,7 +22,7 @@ from dpshift.data.readers.images import Layout
 from dpshift.privacy.clipping import leaf_paths
 from dpshift.release.features import FeatureSpec, TextEncoder, extractor_of
 from dpshift.release.rows import as_inputs
-from dpshift.release.tables.quantiles import KNOTS
+from dpshift.release.tables.encoder import KNOTS
 from dpshift.release.tables.spec import TableSpec
 from dpshift.storage import archive
 
@@ -134,7 +134,9 @@ class InputSpec:
             is_encoded = sparse.issparse(x) or isinstance(x, LazyRows)
             return x if is_encoded else self.features.of_texts(x)
         if self.table and np.shape(x)[1:] != self.shape:
-            raise DpshiftError("this model reads tables; give it the path of a CSV or TSV file")
+            raise DpshiftError(
+                "this model reads tables; give it the path of a CSV file, or a DataFrame"
+            )
         return x
 
     def checked(self, x: Any) -> Any:

@@ -11,7 +11,8 @@ import numpy as np
 
 from dpshift.checks import DpshiftError
 from dpshift.data.readers.cells import fold
-from dpshift.data.readers.delimited import Dialect, Table, read_table
+from dpshift.data.readers.delimited import Dialect, Table
+from dpshift.data.readers.sources import read_source
 from dpshift.data.readers.totals import refuse_totals
 from dpshift.privacy.units import Units
 from dpshift.release.inputs import InputSpec, NewRows
@@ -62,7 +63,7 @@ class TextSpec(InputSpec):
         return ["\n".join("\n".join(map(str.strip, row)).strip().splitlines()) for row in rows]
 
     def as_record(self) -> dict[str, Any]:
-        dialect = dataclasses.asdict(self.table)
+        dialect = self.table.as_record()
         return {"length": self.shape[0], "columns": self.columns, "dialect": dialect}
 
     @classmethod
@@ -102,7 +103,7 @@ def of_table(
     named = [fold(name) for name in (*columns, *label, *[unit] * (unit is not None)) if name]
     if len({*named} - {""}) < len(columns) + len(label) + (unit is not None):
         raise DpshiftError("--text, --label and --unit must name different columns; correct one")
-    table = read_table(path, named, dialect, at_least=min(len(named), 2))
+    table = read_source(path, named, dialect, at_least=min(len(named), 2))
     refuse_totals(table)
     spec, held_out = TextSpec((), np.dtype(np.int32), table.dialect, columns=tuple(columns)), None
     if not any(texts := spec.texts(table)):

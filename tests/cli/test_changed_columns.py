@@ -146,7 +146,7 @@ def test_a_row_of_totals_is_pointed_out(predict, tmp_path, caption):
         dpshift.load_dataset(tmp_path / "new.csv", label="owed", task="regression")
 
 
-@pytest.mark.parametrize("command", ["fit", "train"])
+@pytest.mark.parametrize("command", ["fit", "train --model logistic"])
 def test_a_changed_test_file_is_refused_before_anything_is_spent(folder, tmp_path, command):
     NEW.assign(smokes=NEW.smokes.str[0]).to_csv(tmp_path / "test.csv", index=False)
     files = f"{folder}/train.csv --test {tmp_path}/test.csv --out {tmp_path}/model"

@@ -141,7 +141,7 @@ def test_a_model_is_replaced_only_when_asked_and_with_new_noise(run):
     assert first["profile"] != second["profile"]
 
 
-@pytest.mark.parametrize("command", [FIT, FIT.replace("fit", "train")])
+@pytest.mark.parametrize("command", [FIT, FIT.replace("fit", "train") + " --model logistic"])
 @pytest.mark.parametrize(
     ("rows", "flags", "place"),
     [
@@ -205,6 +205,13 @@ def test_the_paper_s_method_still_fits_a_table(run):
     assert "not used" in printed.err
     predicted = [row[0] for row in rows_of(run("predict model test.csv"))[1:]]
     assert metrics.accuracy_score([row[-1] for row in TEST], predicted) > 0.8
+
+
+def test_train_on_a_table_takes_the_better_route_unless_dp_sgd_is_asked_for(run):
+    printed = run(f"{FIT.replace('fit', 'train')} --drop who --threshold 0.2")
+    assert "running `fit`" in printed.err
+    assert "above a probability of 0.2" in printed.out
+    assert "dose" in run("explain model").out
 
 
 def test_a_ledger_stops_the_fit_that_would_pass_its_total(run):
