@@ -197,8 +197,10 @@ def _suggested_remedy(study: ShiftResults) -> list[str]:
     """The registry's remedy for this kind of shift, if it applies and the study tried none."""
     name = study.results.study
     remedy = STUDIES[name].remedy if name in STUDIES else ""
-    # Augmentation helps only under corruptions, and the other remedies need classes.
-    applies = bool(study.corruptions) if name == "covariate" else study.metric != "pearson_r"
+    # Augmentation needs pixels and helps only under corruptions. The other remedies need classes.
+    on_features = study.results.record["config"].get("features", {}).get("model")
+    can_augment = bool(study.corruptions) and not on_features
+    applies = can_augment if name == "covariate" else study.metric != "pearson_r"
     was_tried = any(method.kind == "remedies" for method in study.methods)
     if remedy and applies and not was_tried:
         return [f"For a remedy to {name} shift, try {remedy}."]
