@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 _USAGE = """finetune DATA --model NAME --epsilon E --out MODEL [flags]
 
-DATA is a CSV or TSV table with --text, --label and --classes; or a folder of CLASS/IMAGE, or with
+DATA is a table of texts with --text, --label and --classes; or a folder of CLASS/IMAGE, or with
 --unit of CLASS/PERSON/IMAGE, with --classes. Without a label, a causal language model learns the
 texts themselves. Several learning rates, clip norms or batch sizes start a search, which --epsilon
 covers. After an interruption, the same command goes on. It needs the extra `pretrained`."""

@@ -63,7 +63,7 @@ def time_steps(args: argparse.Namespace) -> None:
     contenders = {
         "private": _stepper(lora, x, True, is_base),
         "not private": _stepper(lora, x, False, is_base),
-        # No way to write LoRA can do less than go back to the first block.
+        # Little more than the passes forward and back, which any way to write LoRA needs.
         "not private, one adapter": _stepper(lora, x, False, lambda path: first not in path),
     }
     times = np.zeros((1 + args.rounds, len(contenders)))
