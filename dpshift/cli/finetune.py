@@ -11,6 +11,7 @@ from dpshift.checks import DpshiftError
 from dpshift.cli import compile_cache, fitting, progress, table_flags
 from dpshift.cli.arguments import Arguments, Command, Flag
 from dpshift.cli.fitting import Request
+from dpshift.cli.train import hyperparameters, is_search
 from dpshift.storage import files
 
 if TYPE_CHECKING:
@@ -44,7 +45,6 @@ _FLAGS = (
     Flag("export", "a new folder for the weights as safetensors, which transformers opens"),
     *_OF_TABLES,
 )
-_TUNABLE = ("learning_rate", "clip_norm", "batch_size")
 _DIALECT = tuple(flag.name for flag in _OF_TABLES)
 
 
@@ -59,7 +59,7 @@ class _Examples(NamedTuple):
 
 
 def _run(args: Arguments) -> None:
-    request, settings = _request(args), _settings(args)
+    request, settings = _request(args), hyperparameters(args)
 
     from dpshift.models import pretrained
     from dpshift.models.pretrained import tuning
@@ -131,18 +131,6 @@ def _request(args: Arguments) -> Request:
     return request
 
 
-def _settings(args: Arguments) -> dict[str, Any]:
-    """The hyperparameters that were typed."""
-    settings: dict[str, Any] = {
-        name: [checks.number(f"--{name}", checks.parse_number(item), above=0) for item in items]
-        for name in _TUNABLE
-        if (items := args[name])
-    }
-    if args.epochs is not None:
-        settings["epochs"] = checks.number("--epochs", args.epochs, above=0)
-    return settings
-
-
 def _target(request: Request) -> "LabelSpec | None":
     from dpshift.release.tables.labelled import LabelSpec
 
@@ -182,7 +170,7 @@ def _tuned(
     if journal.is_at(settings["checkpoint"]):
         print(f"Found an unfinished run in {settings['checkpoint']}.", file=sys.stderr)
     # The progress of a search tells how many trials it took, so it must not reach a log.
-    is_silent = not sys.stderr.isatty() and any(len(args[name]) > 1 for name in _TUNABLE)
+    is_silent = not sys.stderr.isatty() and is_search(hyperparameters(args))
     with progress.showing("fine-tuning") as show:
         tuned = finetuning.finetune(
             base,

@@ -120,8 +120,8 @@ def _is_for_fit(request: Request) -> bool:
     )
 
 
-def _settings(args: Arguments) -> dict[str, Any]:
-    """The arguments of `release_model` that were typed."""
+def hyperparameters(args: Arguments) -> dict[str, Any]:
+    """The epochs, and the values to try of the other settings, where they were typed."""
     settings: dict[str, Any] = {
         name: [checks.number(f"--{name}", checks.parse_number(item), above=0) for item in items]
         for name in _TUNABLE
@@ -129,7 +129,13 @@ def _settings(args: Arguments) -> dict[str, Any]:
     }
     if args.epochs is not None:
         settings["epochs"] = checks.number("--epochs", args.epochs, above=0)
-    if "score" in args.given and not _is_search(settings):
+    return settings
+
+
+def _settings(args: Arguments) -> dict[str, Any]:
+    """The arguments of `release_model` that were typed."""
+    settings = hyperparameters(args)
+    if "score" in args.given and not is_search(settings):
         raise DpshiftError(
             "--score chooses among the trials of a search; give several values of "
             "--learning_rate, --clip_norm or --batch_size, or leave it out"
@@ -161,7 +167,8 @@ def _balancing(args: Arguments) -> dict[str, Any]:
     return {"balance_by": by, "balance": args.balance, "group_names": args.group_names or None}
 
 
-def _is_search(settings: dict[str, Any]) -> bool:
+def is_search(settings: dict[str, Any]) -> bool:
+    """Whether `hyperparameters` has several values of a setting."""
     return any(len(settings.get(name, ())) > 1 for name in _TUNABLE)
 
 
@@ -245,7 +252,7 @@ def _trained(
 
     build = MODELS[checks.one_of("--model", args.model or source.default_model, MODELS)]
     # The progress of a search tells how many trials it took, so it must not reach a log.
-    is_silent = not sys.stderr.isatty() and _is_search(settings)
+    is_silent = not sys.stderr.isatty() and is_search(settings)
     if journal.is_at(checkpoint):
         print(f"Found an unfinished run in {checkpoint}.", file=sys.stderr)
     with progress.showing("training") as show:
