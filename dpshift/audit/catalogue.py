@@ -70,10 +70,10 @@ MECHANISMS = {
     "margin-paper": CatalogueEntry(
         "fits.paper_method", "the classifier's published method", 2000, 50
     ),
-    "featurizer": CatalogueEntry("fits.featurizer", "the survey of a table's columns", 1000, 100),
+    "featurizer": CatalogueEntry("fits.featurizer", "the survey of a table's columns", 400, 100),
     "names": CatalogueEntry("fits.names", "the threshold on categories and words", 2000, 200),
-    "pairs": CatalogueEntry("fits.pairs", "the search for interactions", 1000, 100),
-    "figures": CatalogueEntry("fits.figures", "the figures that a model stores", 1000, 100),
-    "table": CatalogueEntry("fits.whole_fit", "all of `dpshift fit`, for classes", 400),
-    "regression": CatalogueEntry("fits.regression", "all of `dpshift fit`, for a number", 400),
+    "pairs": CatalogueEntry("fits.pairs", "the search for interactions", 500, 100),
+    "figures": CatalogueEntry("fits.figures", "the figures that a model stores", 500, 100),
+    "table": CatalogueEntry("fits.whole_fit", "all of `dpshift fit`, for classes", 300),
+    "regression": CatalogueEntry("fits.regression", "all of `dpshift fit`, for a number", 300),
 }

@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
+import jax
 import numpy as np
 from absl import app, flags
 from scipy import sparse
@@ -21,6 +22,7 @@ import dpshift
 
 _ROUNDS = flags.DEFINE_integer("rounds", 3, "timed fits of each kind, taken in turns")
 _EPSILON = flags.DEFINE_float("epsilon", 1.0, "of the private fits")
+_PROJECTED = flags.DEFINE_bool("projected", False, "try JL projections of wide rows instead")
 _TEST_ROWS = 5000
 
 Task = tuple[Any, np.ndarray]
@@ -76,7 +78,27 @@ def race(
         print(f"  peak memory of the process: {peak:.2f} GB, for {whole[0].nnz:,} non-zero cells")
 
 
+def projections(epsilon: float, rounds: int) -> None:
+    """Rows with a margin in 20 directions, among 2,048 that hold a little noise each."""
+    rng = np.random.default_rng(0)
+    hidden = rng.standard_normal((3000 + _TEST_ROWS, 20), np.float32)
+    x = hidden @ rng.standard_normal((20, 2048), np.float32)
+    x, y = x + 5 * rng.standard_normal(x.shape, np.float32), hidden[:, 0] > 0
+    for dim in (2048, 512, 128):
+        rows, start = np.asarray(dpshift.jl_project(jax.random.key(0), x, dim)), time.process_time()
+        scores = [
+            dpshift.AdaptiveMarginClassifier(epsilon=epsilon, classes=[0, 1], random_state=seed)
+            .fit(rows[:3000], y[:3000])
+            .score(rows[3000:], y[3000:])
+            for seed in range(rounds)
+        ]
+        seconds = (time.process_time() - start) / rounds
+        print(f"{dim:5} dimensions: accuracy {np.mean(scores):.3f}, {seconds:.1f} s a fit")
+
+
 def main(_: Sequence[str]) -> None:
+    if _PROJECTED.value:
+        return projections(_EPSILON.value, _ROUNDS.value)
     for make, rows, svm in ((dense_task, 100_000, True), (sparse_task, 1_000_000, False)):
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
             pool.submit(race, make, rows, _EPSILON.value, _ROUNDS.value, svm).result()

@@ -64,6 +64,11 @@ def test_a_frame_s_types_do_not_choose_the_model():
         fit(ages, inputs="table", method="paper")
 
 
+def test_one_label_cannot_change_the_type_of_the_classes():
+    with pytest.raises(DpshiftError, match="y mixes text"):
+        AdaptiveMarginClassifier().fit(X, [*LIVED[1:], "unsure"])
+
+
 def test_a_frame_goes_through_cross_validation():
     model = AdaptiveMarginClassifier(classes=[0, 1], random_state=0)
     assert model_selection.cross_val_score(model, X, LIVED, cv=2, scoring="roc_auc").min() > 0.9

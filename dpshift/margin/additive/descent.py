@@ -25,10 +25,9 @@ _SIGNAL, _REGRESSION_SIGNAL = 1.4, 0.6  # the variance that is expected of a sco
 _CURVATURE = 0.6  # of the logistic loss near its minimum, against that at the start
 _CLIP = 0.35  # of a classifier's errors, where the budget is weak
 _PRIOR_SPREAD = 1.2  # of the logarithm of a group's factor
-# For words, and for other features: no rarer feature is made longer than one of this variance,
+# For words, and for other features: no rarer feature is made longer than one of this variance.
 _LEAST_VARIANCES = 0.003, 0.1
-# and noise pulls a weight towards zero this strongly.
-_PULLS = 3.5, 1.0
+_WORD_PULL = 3.5  # see `pull` in `stage`
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -166,6 +165,7 @@ def stage(
     steps: int,
     terms: int,
     final_mu: float,
+    pull: float,
 ) -> Fitted:
     """Descends from `fitted`, and returns the average of the steps with a new prior.
 
@@ -176,6 +176,7 @@ def stage(
       steps: how many to take.
       terms: their number, which bounds how strongly the features can move together.
       final_mu: the budget of all stages, which says what is worth measuring.
+      pull: how strongly its noise pulls a weight towards zero, unless it is a word's.
     """
     x, count, prior = objective.x, objective.count, fitted.prior
     is_regression = objective.shares is None
@@ -200,7 +201,7 @@ def stage(
     sampling = error**2 / objective.scores * (1 if is_regression else _CURVATURE) / count
     bends = curvature * basis.most_variance
     ridge = (sampling / curvature + noise / bends) / prior
-    ridge += np.where(basis.is_word, *_PULLS) * np.sqrt(noise / prior)
+    ridge += np.where(basis.is_word, _WORD_PULL, pull) * np.sqrt(noise / prior)
 
     # Steps must be stable, and short enough that their noise does not shake the scores about.
     shaking = np.sum(basis.variance * noise / (bends + ridge) ** 2) / error**2 * curvature
@@ -213,7 +214,7 @@ def stage(
         return np.minimum(stable, folds * (1 - _MOMENTUM) / steps / (curvature * variance + ridge))
 
     sizes = np.append(step_size(basis.most_variance, ridge), step_size(1.0, 0.0))[:, None]
-    scales, pull = np.sqrt(np.append(squares, constant))[:, None], np.append(ridge, 0)[:, None]
+    scales, ridges = np.sqrt(np.append(squares, constant))[:, None], np.append(ridge, 0)[:, None]
     backward = sparse.csr_array(basis.matrix.T)
     w = np.vstack([fitted.weights, fitted.intercept])
     velocity, average, skipped = np.zeros_like(w), np.zeros_like(w), int(0.1 * steps)
@@ -225,7 +226,7 @@ def stage(
         sums = np.vstack([backward @ (x.T @ errors) - np.outer(basis.mean, total), total])
         gradient = step_part.release(sums * scales) / scales * (clip / count)
         mean_gradient, mean_w = mean_gradient + gradient / steps, mean_w + w / steps
-        velocity = _MOMENTUM * velocity + sizes * (gradient - pull * w)
+        velocity = _MOMENTUM * velocity + sizes * (gradient - ridges * w)
         w = w + velocity
         if step >= skipped:
             average += w / (steps - skipped)

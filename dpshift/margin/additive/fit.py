@@ -37,6 +37,9 @@ _ENOUGH_UNITS, _ENOUGH_STRENGTH = 10**6, 50_000
 _STAGES, _TEXT_STAGES, _PAIR_STAGES = (0.25, 0.75), (0.04, 0.96), (0.1, 0.2, 0.7)
 # Below this strength, for a number and for classes, the search for pairs costs more than it finds.
 _PAIR_STRENGTHS, _PAIR_SHARE = (600, 1500), 0.08
+# Below this strength for each term, a first stage would mostly pick noise, and a few noisy weights
+# can swamp the rest. So there is one stage, and noise pulls the weights in harder.
+_WEAK, _WEAK_PULL = 30, 4.0
 
 
 class LabelledRows(NamedTuple):
@@ -219,7 +222,8 @@ def _descend(
     )
     is_text = all(term.kind == "text" for term in columns)
     plan: Sequence[float] = _TEXT_STAGES if is_text else _STAGES
-    pair_part = None
+    pair_part, is_weak = None, not is_regression and strength < _WEAK * math.sqrt(len(columns))
+    plan = (1.0,) if is_weak else plan
     least = _PAIR_STRENGTHS[not is_regression] * math.sqrt(objective.scores)
     if objective.count * budget.mu > least and len(columns) > 1 and not is_text:
         plan, pair_part = _PAIR_STAGES, budget.take(pairs.PURPOSE, _PAIR_SHARE)
@@ -232,7 +236,8 @@ def _descend(
     def stage(number: int, fitted: descent.Fitted, steps: int) -> descent.Fitted:
         part = whole._replace(key=budget.key(), mu=whole.mu * math.sqrt(plan[number]))
         given = part, size_parts[number], objective, basis, fitted
-        return descent.stage(*given, steps=steps, terms=len(terms), final_mu=whole.mu)
+        pull = _WEAK_PULL if is_weak else 1.0
+        return descent.stage(*given, steps=steps, terms=len(terms), final_mu=whole.mu, pull=pull)
 
     early = descent.start(objective, basis, start)
     for number in range(len(plan) - 1):
@@ -247,7 +252,7 @@ def _descend(
         early = early.extended(np.concatenate([own.prior for _, own in chosen]))
     late = stage(len(plan) - 1, early, steps)
     # The stage before had noise of its own, so a little of it lowers the error.
-    mix = 0 if chosen else 0.6 * plan[-2]
+    mix = 0 if chosen or len(plan) == 1 else 0.6 * plan[-2]
     weights, intercept = (
         (1 - mix) * last + mix * earlier
         for last, earlier in zip(late.on_bins(basis), early.on_bins(basis), strict=True)

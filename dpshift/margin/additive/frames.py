@@ -44,6 +44,9 @@ def known_labels(y: Any, rows: int) -> tuple[np.ndarray, np.ndarray]:
     if not is_known.any():
         raise DpshiftError("y is blank; fill it in")
     plain = [int(v) if isinstance(v, float) and v.is_integer() else v for v in values[is_known]]
+    # Or one row would change the type of all the others' labels.
+    if len({(isinstance(v, str), isinstance(v, bool | np.bool_)) for v in plain}) > 1:
+        raise DpshiftError("y mixes text, numbers or booleans; convert it to one type")
     return is_known, np.array(plain)
 
 

@@ -11,7 +11,7 @@ from dpshift.privacy.units import Units
 _OCTAVES = 64  # sizes run from 2^-64 to 2^64; those beyond count in the end bins
 _CELL_BINS = _OCTAVES  # of two octaves each
 _LENGTH_STEP = 0.5
-_MOST_HISTOGRAMS = 1000
+_MOST_HISTOGRAMS = 2**15
 # Heights of a peak, in standard deviations of the noise. Pure noise reaches them in about one
 # histogram of a hundred, of a thousand and of a million.
 _LIKELY, _CLEAR, _CERTAIN = 3.7, 4.3, 5.6
