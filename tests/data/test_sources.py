@@ -2,6 +2,7 @@
 
 import datetime
 import decimal
+import zipfile
 
 import numpy as np
 import pandas as pd
@@ -96,6 +97,16 @@ def test_a_stored_number_is_not_read_by_the_decimal_mark_of_text(tmp_path):
 def test_a_cell_that_is_merged_down_a_column_is_in_each_row(tmp_path):
     path = workbook.write(tmp_path / "t.xlsx", "A2:A3", s=[["a", "b"], ["x", 1], [None, 2]])
     assert read_source(path, "ab", Dialect()).columns["a"].tolist() == ["x", "x"]
+
+
+def test_an_opendocument_sheet_is_read(tmp_path):
+    cell = '<table:table-cell office:value-type="string"><text:p>{}</text:p></table:table-cell>'
+    rows = "".join(f"<table:table-row>{cell.format(text)}</table:table-row>" for text in "axy")
+    with zipfile.ZipFile(path := tmp_path / "t.ods", "w") as file:
+        file.writestr("mimetype", "application/vnd.oasis.opendocument.spreadsheet")
+        file.writestr("META-INF/manifest.xml", "<manifest:manifest/>")
+        file.writestr("content.xml", f'<table:table table:name="s">{rows}</table:table>')
+    assert read_source(path, "a", Dialect()).columns["a"].tolist() == ["x", "y"]
 
 
 def test_of_two_sheets_with_the_columns_one_must_be_named(tmp_path):

@@ -50,6 +50,16 @@ def test_a_raw_frame_needs_no_encoder_and_leaves_no_name_in_the_pickle(kind, y):
         assert model.classes_.dtype.kind == "i"  # the gaps made y floats, which must not show
 
 
+@pytest.mark.filterwarnings("ignore:.*no privacy")
+@pytest.mark.parametrize("pattern", ["Customer {}", "u{}@corp.example.org"])
+def test_words_that_all_ids_share_give_them_no_importance(pattern):
+    rows = X.assign(name=[pattern.format(number) for number in X.index])
+    for seed in range(5):
+        model = AdditiveRegressor(epsilon=8, random_state=seed).fit(rows, FARE)
+        spread = model.predict(rows.assign(age=30, sex="f")).std()
+        assert explain(model).importances["name"] == pytest.approx(spread, abs=1)
+
+
 def test_a_frame_s_types_do_not_choose_the_model():
     def fit(rows, **options):
         return AdaptiveMarginClassifier(classes=[0, 1], random_state=0, **options).fit(rows, LIVED)

@@ -51,9 +51,7 @@ def sheet_lines(path: Path, wanted: str | None, decimal_mark: str | None) -> dic
         listed = ", ".join(map(repr, book.sheet_names))
         raise DpshiftError(f"{path} has no sheet {wanted!r}; give --sheet one of {listed}")
     with files.decoding(path):
-        found = {
-            n: _lines(path, book.get_sheet_by_name(n), cell_writer(decimal_mark)) for n in names
-        }
+        found = {name: _lines(path, book, name, cell_writer(decimal_mark)) for name in names}
     if not (filled := {name: lines for name, lines in found.items() if any(map(str.strip, lines))}):
         raise DpshiftError(f"{path} is empty; export the table again")
     return filled
@@ -74,12 +72,19 @@ def _check_archive(path: Path) -> None:
                 )
 
 
-def _lines(path: Path, sheet: Any, write: Callable[[Any], str]) -> list[str]:
+def _lines(path: Path, book: Any, name: str, write: Callable[[Any], str]) -> list[str]:
+    from python_calamine import MergedCellsNotSupported
+
+    try:
+        sheet = book.get_sheet_by_name(name, load_merged_cells=True)
+        merged = sheet.merged_cell_ranges
+    except MergedCellsNotSupported:  # OpenDocument
+        sheet, merged = book.get_sheet_by_name(name, load_merged_cells=False), []
     last_row, last_column = sheet.end or (0, 0)
     limits.CELLS.check(path, (last_row + 1) * (last_column + 1))
     rows = sheet.to_python(skip_empty_area=False)
     # A cell that is merged down a column shows its value in each of those rows.
-    for (top, left), (bottom, right) in sheet.merged_cell_ranges or ():
+    for (top, left), (bottom, right) in merged:
         for row in rows[top + 1 : bottom + 1] if left == right <= last_column else ():
             row[left] = rows[top][left]
     return ["\t".join(write(cell).translate(_SEPARATORS) for cell in row) for row in rows]

@@ -64,7 +64,8 @@ def of_column(term: ColumnTerm, measured: BinShares, *, is_regression: bool) -> 
     others = np.setdiff1d(np.arange(term.size), np.arange(term.size)[term.curve])
     mean, if_met = shares[others], measured.if_met[others]
     # A word of a cell with k words has the amount 1 / sqrt(k).
-    spread = 1 / max(mean.sum(), 3) if term.kind == "text" else np.maximum(1 - mean, 0.05)
+    amounts = np.where(others >= term.hashed.start, measured.amount, 1)
+    spread = 1 / max(mean.sum(), 3) if term.kind == "text" else np.maximum(amounts - mean, 0.05)
     variance = np.maximum(mean * spread, 1e-9)
     most = np.clip(if_met * spread, variance, 0.25)
     matrix = sparse.eye_array(term.size, format="csr")[:, others]

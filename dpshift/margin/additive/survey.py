@@ -32,7 +32,7 @@ SHARES = "how common each value is"
 
 # Beside its power of two, a cell adds to a few of these counts.
 _WHOLE, _WORD, _PROSE, _DATE, _TIME = range(5)
-_FLAG_WEIGHT = 0.35
+_FLAG_WEIGHT, _SURPLUS_WEIGHT = 0.35, 0.5
 _SEEN = 3.5  # deviations of noise, from which a count is not taken for zero
 _ZOOMS = 3
 _MOST_WORDS = 64  # of one cell, that count towards names
@@ -298,10 +298,12 @@ class BinShares(NamedTuple):
       mean: the expected amount in each bin, over the units.
       if_met: the same, given that a new row falls into the bin. It is the larger, since a bin that
         noise hides is probably empty, but is not if a row has it.
+      amount: what a cell usually puts in each of its buckets. A phrase of k words has 1 / sqrt(k).
     """
 
     mean: np.ndarray
     if_met: np.ndarray
+    amount: float = 1.0
 
 
 def bin_shares(
@@ -311,19 +313,32 @@ def bin_shares(
     scale = math.sqrt(len(found.terms))
     full = units.count / scale
     share = max(budget.share_for(0.002 * full, 0.05), budget.share_for(0.1 * full, 0.08))
-    part = budget.take(SHARES, share)
-    weights = units.counted(1) / np.maximum(np.sqrt(squared_lengths(x)), scale)
-    heights, stddev = part.release(x.T @ weights) * part.mu, scale / (part.mu * units.count)
+    part, surplus = budget.take(SHARES, share), _SURPLUS_WEIGHT * _surplus(found.terms, x)
+    lengths = np.sqrt(squared_lengths(x) + squared_lengths(surplus))
+    weights = units.counted(1) / np.maximum(lengths, scale)
+    heights = part.release(np.append(x.T @ weights, surplus.T @ weights)) * part.mu
+    surpluses = np.where(heights > 2.5, heights, 0)[x.shape[1] :] / _SURPLUS_WEIGHT
     return [
-        _denoised(term, guess, heights[span], stddev)
-        for term, guess, span in zip(*found, spans(found.terms), strict=True)
+        _denoised(term, guess, heights[span], own, scale / (part.mu * units.count))
+        for term, guess, span, own in zip(*found, spans(found.terms), surpluses, strict=True)
     ]
 
 
+def _surplus(terms: Sequence[ColumnTerm], x: sparse.csr_array) -> sparse.csr_array:
+    """Returns (rows, terms): by how much the amounts of a phrase's words add up to more than 1.
+
+    Without it, the words that all of a column's ids begin with would pass for rival categories.
+    """
+    is_bucket = [(np.arange(t.size) >= t.hashed.start) & (t.kind == "auto") for t in terms]
+    sums = x @ sparse.block_diag([sparse.csr_array(own[:, None]) for own in is_bucket], "csr")
+    sums.data = np.clip(sums.data - 1, 0, 2)
+    return sums
+
+
 def _denoised(
-    term: ColumnTerm, guess: Density | None, heights: np.ndarray, stddev: float
+    term: ColumnTerm, guess: Density | None, heights: np.ndarray, surplus: float, stddev: float
 ) -> BinShares:
-    """Estimates shares from `heights`, which are in deviations of their noise."""
+    """Estimates shares from `heights` and a `surplus`, which are in deviations of their noise."""
     least = np.full(term.size, densities.FAINT)
     least[[BLANK]], least[term.named] = 2.5, 0
     counts = np.where(heights > least, heights, 0)
@@ -335,10 +350,11 @@ def _denoised(
         if (rest := 1 / stddev - counts.sum()) > 0 or term.buckets < 2:
             on_curve = counts[term.curve].sum()
             counts[term.curve] *= max(rest + on_curve, 0.05 / stddev) / on_curve
-    if_met = counts + 0.5 / (1 + counts / 2)
+    if_met, amount = counts + 0.5 / (1 + counts / 2), 1.0
     if term.buckets > 1:
         faint = term.hashed.start + np.flatnonzero(counts[term.hashed] == 0)
-        whole = (3 if term.kind == "text" else 1) / stddev
+        whole = (3 if term.kind == "text" else 1) / stddev + surplus
         rest = max(whole - counts.sum(), min(0.5, 0.2 * whole))
         counts[faint], if_met[faint] = densities.faint_counts(heights[faint], rest)
-    return BinShares(np.minimum(counts * stddev, 1), np.minimum(if_met * stddev, 1))
+        amount = max(1 - surplus / counts[term.hashed].sum(), 1 / 3)
+    return BinShares(np.minimum(counts * stddev, 1), np.minimum(if_met * stddev, 1), amount)

@@ -107,7 +107,7 @@ def test_no_row_can_stop_a_fit_once_it_has_begun(unit):
 def test_hours_weekdays_and_an_interaction_are_learnt():
     def planted(count, seed):
         table = visits(count, seed)
-        effect = (table.Seen.dt.weekday > 4) + np.cos(table.Seen.dt.hour * np.pi / 12)
+        effect = (table.Seen.dt.day_of_week > 4) + np.cos(table.Seen.dt.hour * np.pi / 12)
         effect += np.sign(table.Age - 54.5) * (table.Ward == "west")
         return table.assign(Sick=effect + np.random.default_rng(9).normal(0, 0.1, count))
 
