@@ -64,7 +64,7 @@ MECHANISMS = {
         "sgd.targets.many_rows", "a person with 12,000 rows among 2,048", 2000, 512
     ),
     "probe": CatalogueEntry(
-        "sgd.release_probe.target", "the probe that sets a release's defaults", 2000, 100
+        "sgd.release_probe.target", "the probe that sets a release's defaults", 500, 100
     ),
     "margin": CatalogueEntry("fits.default_method", "the classifier's default method", 200, 25),
     "margin-paper": CatalogueEntry(
