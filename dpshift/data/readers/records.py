@@ -105,7 +105,8 @@ class RowReader:
         broken = next((n for n, text in joined() if not is_well_quoted(text, self.delimiter)), None)
         if broken and self.quoting == "standard":
             raise DpshiftError(f"line {broken} has a stray quote; double it and quote its cell")
-        numbers, blank, width = array.array("i"), [], self.width_with_unnamed
+        numbers, width = array.array("i"), self.width_with_unnamed
+        blank: list[int] = []
         shared = functools.lru_cache(2**16)(str)  # so that equal cells share their memory
 
         @functools.lru_cache(2**10)
