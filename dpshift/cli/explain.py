@@ -14,6 +14,7 @@ a table it also gives the reasons for one row's prediction."""
 _FLAGS = (
     Flag("out", "an HTML page to write, with every curve and category"),
     Flag("row", "the row of the table to give reasons for, from 1 (default 1)", "integer", 1),
+    Flag("accept", "columns that may have another form than in training", "list"),
     *table_flags.FLAGS,
 )
 
@@ -30,7 +31,8 @@ def _run(args: Arguments) -> None:
     from dpshift.report.explanation import explain
 
     explanation = explain(model)
-    reasons = explanation.reasons(table[0], row - 1, **table_flags.given(args)) if table else None
+    given = {"accept": args.accept, **table_flags.given(args)}
+    reasons = explanation.reasons(table[0], row - 1, **given) if table else None
     if args.out:
         explanation.save(args.out, reasons)
     print(explanation)

@@ -172,17 +172,27 @@ class _Source:
                 _check_numbers(self._name_of(part), values, start)
                 digests[part].update(values.tobytes())
                 dtypes[part].add(values.dtype)
+        self._kept = {part: np.concatenate(own) for part, own in enumerate(kept) if own}
         numbers = np.arange(self._count, dtype=np.int32)
 
         def leaf(part: int) -> np.ndarray | LazyRows:
             if kept[part]:
-                return np.concatenate(kept[part])
-            self._check_pixels(part, dtypes[part])
+                return self._kept[part]
+            self._check_types(part, dtypes[part])
             dtype = jax.dtypes.canonicalize_dtype(np.result_type(*dtypes[part]))
             read, digest = functools.partial(self._part, part, dtype), digests[part].hexdigest()
             return LazyRows(read, numbers, self._shapes[part], dtype, digest, is_indexed=True)
 
         return jax.tree.unflatten(self._structure, map(leaf, range(len(kept))))
+
+    def _check_unchanged(self, numbers: np.ndarray, parts: dict[int, np.ndarray]) -> None:
+        """Refuses a source that draws its rows anew, which shows in the labels that were kept."""
+        for part, kept in self._kept.items():
+            if not np.array_equal(kept[numbers], parts[part], equal_nan=kept.dtype.kind == "f"):
+                raise DpshiftError(
+                    f"{self._name} gave other rows when it was read again; make each index give "
+                    "one fixed example"
+                )
 
     def _blocks(self) -> Iterator[tuple[int, list[np.ndarray]]]:
         for start in range(0, self._count, self._block):
@@ -194,6 +204,7 @@ class _Source:
         wanted, unread = getattr(self._last, "read", ((), {}))
         if part not in unread or not np.array_equal(wanted, distinct):
             unread = dict(enumerate(self._read(distinct.tolist())))
+            self._check_unchanged(distinct, unread)
             self._last.read = distinct, unread
         return unread.pop(part).astype(dtype, copy=False)[places]
 
@@ -210,7 +221,7 @@ class _Source:
                     )
                 rows.append(leaves)
         for part, column in enumerate(zip(*rows, strict=True)):
-            self._check_pixels(part, {value.dtype for value in column})
+            self._check_types(part, {value.dtype for value in column})
         return [np.stack(column) for column in zip(*rows, strict=True)]
 
     def _fetched(self, numbers: Any) -> Any:
@@ -239,11 +250,16 @@ class _Source:
             ) from None
         return found if self._is_whole else found[0]
 
-    def _check_pixels(self, part: int, dtypes: set[np.dtype]) -> None:
+    def _check_types(self, part: int, dtypes: set[np.dtype]) -> None:
         if len(dtypes) > 1 and np.dtype(np.uint8) in dtypes:
             raise DpshiftError(
                 f"{self._name_of(part)} are uint8 in some rows only, and that alone is read as "
                 "pixels; give every row one type"
+            )
+        # Or one row would choose the type that a released model states.
+        if self._shapes[part] and len({dtype.kind == "f" for dtype in dtypes}) > 1:
+            raise DpshiftError(
+                f"{self._name_of(part)} are floats in some rows only; give every row one type"
             )
 
     def _name_of(self, part: int) -> str:

@@ -118,7 +118,7 @@ class FeatureExtractor:
         is_normalized: bool = True,
     ) -> None:
         self.model, self.source, self.reads_texts = model, model, False
-        size = default_size(model) if size is None else size
+        usual = default_size(model)
         # ScatterNet's features are twenty times an image's size, and take milliseconds to make.
         self._is_cached, least = is_cached and model != SCATTERNET, scatternet.STRIDE
         self._load = functools.partial(_scatternet, is_normalized)
@@ -132,7 +132,10 @@ class FeatureExtractor:
             else:
                 self.reads_texts = family_of(found.name, config).kind != VISION
                 self._load = functools.partial(_transformer, str(found), self.reads_texts)
-        self.size = checks.integer("the features' size", size, at_least=least)
+                usual = min(usual, config.get("max_position_embeddings", math.inf) - 2)
+        self.size = checks.integer(
+            "the features' size", usual if size is None else size, at_least=least
+        )
         limits.IMAGE_SIDE.check("the features' size", self.size, "is")
 
     @functools.cached_property

@@ -45,6 +45,11 @@ class ReleaseJournal:
     state: SearchState
     folder: Path | None = None
 
+    @property
+    def has_trained(self) -> bool:
+        """Whether a trial has finished, or has left a checkpoint."""
+        return bool(self.state.done or (self.folder and any(self.folder.glob("trial-*"))))
+
     def file_of(self, trial: int) -> Path | None:
         """Returns the path of the trainer's checkpoint for this trial, if there is a folder."""
         return self.folder and self.folder / f"trial-{trial}.npz"
@@ -84,7 +89,7 @@ def opened(folder: Path | None, fresh: ReleaseJournal) -> Iterator[ReleaseJourna
             yield fresh
         except Exception:
             # Nothing was spent, so corrected settings must not be refused.
-            if not any(folder.glob("trial-*")):
+            if not fresh.has_trained:
                 (folder / _RECORD).unlink()
             raise
 

@@ -121,6 +121,8 @@ def charge(
     """
     if not path.parent.is_dir():
         raise DpshiftError(f"there is no folder {path.parent}; create it or choose another")
+    if path.is_dir():
+        raise DpshiftError(f"{path} is a folder; name the ledger's file")
     path = path.resolve()  # or a link would be replaced, and its target would miss this fit
     with files.locked(path):
         if path.exists():

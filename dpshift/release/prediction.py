@@ -2,11 +2,13 @@
 
 import abc
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from dpshift.checks import DpshiftError
 from dpshift.data.readers.delimited import Dialect
 from dpshift.data.readers.frames import is_frame
 from dpshift.privacy.guarantee import Guarantee
@@ -48,13 +50,16 @@ class PrivateModel(abc.ABC):
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a file that `dpshift.load_model` opens."""
 
-    def predict(self, x: Any, *, accept: Collection[str] = ()) -> np.ndarray:
+    def predict(
+        self, x: Any, *, accept: Collection[str] = (), layout: Mapping[str, Any] | None = None
+    ) -> np.ndarray:
         """Predicts the class of each row. This spends no privacy budget.
 
         Args:
           x: for a model of a table, a DataFrame or the path of a table's file. Otherwise rows like
             the training rows, or the path of an .npz file, an image or a folder of images.
           accept: columns of a table that may have another form than they had in training.
+          layout: of a table, as in `fit_table`, where it is not that of the training table.
 
         Returns:
           One of `classes` for each row. It is the likeliest one unless the model has a threshold.
@@ -77,15 +82,18 @@ class PrivateModel(abc.ABC):
           >>> released.predict("new.npz").shape
           (3,)
         """
-        predicted, _ = self.classify(self._rows(x, accept))
+        predicted, _ = self.classify(self._rows(x, accept, layout))
         return np.array(self.classes)[predicted]
 
-    def predict_proba(self, x: Any, *, accept: Collection[str] = ()) -> np.ndarray:
+    def predict_proba(
+        self, x: Any, *, accept: Collection[str] = (), layout: Mapping[str, Any] | None = None
+    ) -> np.ndarray:
         """Gives each row's probability of each class. This spends no privacy budget.
 
         Args:
           x: rows, or the path of a file of them, as in `predict`.
           accept: columns of a table that may have another form than they had in training.
+          layout: of a table, as in `fit_table`, where it is not that of the training table.
 
         Returns:
           An array of shape (rows, classes), whose columns are in the order of `classes`.
@@ -99,12 +107,17 @@ class PrivateModel(abc.ABC):
           >>> released.predict_proba(x[:3]).sum(axis=1)
           array([1., 1., 1.])
         """
-        return self.classify(self._rows(x, accept))[1]
+        return self.classify(self._rows(x, accept, layout))[1]
 
-    def _rows(self, x: Any, accept: Collection[str]) -> Any:
-        if isinstance(table := self.input_spec.table, TableSpec) and is_frame(x):
-            return table.read_features(x, Dialect(), accept=accept)[0]
-        return self.input_spec.rows(x, accept)
+    def _rows(self, x: Any, accept: Collection[str], layout: Mapping[str, Any] | None) -> Any:
+        spec, given = self.input_spec, Dialect.of(layout)
+        if isinstance(spec.table, TableSpec) and is_frame(x):
+            return spec.table.read_features(x, given, accept=accept)[0]
+        if not layout:
+            return spec.rows(x, accept)
+        if not (spec.table and isinstance(x, str | os.PathLike)):
+            raise DpshiftError("layout describes a table; leave it out")
+        return spec.read(Path(x).expanduser(), dialect=given, accept=accept).x
 
 
 class HeldOutScores(NamedTuple):

@@ -16,7 +16,7 @@ import numpy as np
 import optax
 
 from dpshift.data import lazy
-from dpshift.privacy import clipping, noise
+from dpshift.privacy import clipping, keys, noise
 from dpshift.privacy.accounting import gaussian_mu
 from dpshift.privacy.units import Units
 from dpshift.training import batches, sizing
@@ -77,9 +77,9 @@ class Probe(NamedTuple):
           units: whose each of those rows is.
           loss: that of a model that knows nothing, if it is public.
         """
-        sample_key, *noise_keys = jax.random.split(key, 1 + _HISTOGRAMS)
+        sample_key, loss_key, *noise_keys = jax.random.split(key, 2 + _HISTOGRAMS)
         is_drawn = units.drawn(sample_key, self.rate)
-        measured = _measurer(problem, np.flatnonzero(is_drawn))
+        measured = _measurer(keys.ordinary(loss_key), problem, np.flatnonzero(is_drawn))
         weights, mu = units.counted(1)[is_drawn], self.mu / math.sqrt(_HISTOGRAMS)
 
         def typical(values: np.ndarray) -> float | None:
@@ -118,8 +118,11 @@ def noisy_typical(
     return float(2 ** np.average(_OCTAVES, weights=counts * (np.abs(_OCTAVES - median) <= 2)))
 
 
-def _measurer(problem: Problem, rows: np.ndarray) -> Callable[[float], np.ndarray]:
-    """Returns a function from the noise on the parameters to these rows' losses and norms."""
+def _measurer(key: jax.Array, problem: Problem, rows: np.ndarray) -> Callable[[float], np.ndarray]:
+    """Returns a function from the noise on the parameters to these rows' losses and norms.
+
+    `key` must be secret. A row's dropout goes by its position, which another person's rows shift.
+    """
     variables = problem.initial(jax.random.key(0))
     frozen = Frozen.resolve(problem.fixed, variables)
     objective = Objective(problem.loss, frozen, False, True, problem.method)
@@ -127,10 +130,9 @@ def _measurer(problem: Problem, rows: np.ndarray) -> Callable[[float], np.ndarra
     size = sizing.chunk_size(cost, _FEWEST_UNITS, _MOST_UNITS)
     resident, streams = batches.split(problem.data)
     chunks = np.resize(rows, (-(-len(rows) // size), size))
-    key = jax.random.key(1)  # dropout and the direction of the noise are no secret
 
     def measured(stddev: float) -> np.ndarray:
-        moved = _moved(key, frozen, variables, stddev)
+        moved = _moved(jax.random.key(1), frozen, variables, stddev)  # a public direction
         parts = [
             np.asarray(_sizes(key, objective, moved, resident, lazy.read(streams, chunk), chunk))
             for chunk in chunks

@@ -35,6 +35,7 @@ from dpshift.release.rows import Label, declared_classes
 from dpshift.release.table_model import SEED, TableModel
 from dpshift.release.tables import profile
 from dpshift.release.tables.additive import TermEncoder
+from dpshift.release.tables.encoder import CELL_RULES
 from dpshift.release.tables.labelled import ColumnRoles, GroupSpec, LabelSpec, TrainingTable
 from dpshift.release.tables.profile import Profile
 from dpshift.release.tables.spec import TableSpec
@@ -119,37 +120,51 @@ def fit_table(
     """
     values = None if classes is None else declared_classes(classes)
     names = tuple(map(cell_text, values or ()))
-    target = target_of(task, cell_text(label), names, cell_text(positive) or None)
+    target = target_of(task, _column("label", label), names, cell_text(positive) or None)
     roles = ColumnRoles(
         target,
-        None if unit is None else cell_text(unit),
+        None if unit is None else _column("unit", unit),
         text=_texts(text),
         categorical=_texts(categorical),
         drop=_texts(drop),
-        bounds=[(cell_text(name), *_ends(name, ends)) for name, ends in (bounds or {}).items()],
-        categories={cell_text(name): _texts(own) for name, own in (categories or {}).items()},
+        bounds=[(name, *_ends(name, ends)) for name, ends in _items("bounds", bounds)],
+        categories={name: _texts(own) for name, own in _items("categories", categories)},
     )
     if isinstance(class_weight, Mapping):
         class_weight = {cell_text(name): weight for name, weight in class_weight.items()}
-    if unknown := set(layout or ()) - set(vars(Dialect())):
-        raise DpshiftError(f"layout has no {min(unknown)!r}; it has {', '.join(vars(Dialect()))}")
     settings = FitSettings(
         epsilon,
         delta,
         goal_of(target, threshold, class_weight),
         held_out=HELD_OUT * figures if isinstance(figures, bool) else figures,
-        groups=groups_of(groups and cell_text(groups), _texts(group_names)),
+        groups=groups_of(
+            None if groups is None else _column("groups", groups), _texts(group_names)
+        ),
         ledger=None if ledger is None else Path(ledger).expanduser(),
         total_epsilon=total_epsilon,
         seed=seed,
     )
-    data = settings.read(table, roles, Dialect(**layout or {}))
+    data = settings.read(table, roles, Dialect.of(layout))
     model = fit_checked(data, settings)
     return dataclasses.replace(model, class_values=None if values == names else values)
 
 
+def _column(argument: str, name: Any) -> str:
+    """Returns a column's name. Its cells, given by mistake, must not show in a message."""
+    if not np.isscalar(name):
+        raise DpshiftError(f"{argument} takes a column's name, not a {type(name).__name__}")
+    return cell_text(name)
+
+
 def _texts(values: Any) -> tuple[str, ...]:
-    return tuple(map(cell_text, [values] if isinstance(values, str) else values))
+    listed = () if values is None else [values] if np.isscalar(values) else values
+    return tuple(map(cell_text, listed))
+
+
+def _items(argument: str, given: Any) -> list[tuple[str, Any]]:
+    if not isinstance(given, Mapping | None):
+        raise DpshiftError(f"{argument} must be a dict by column name")
+    return [(cell_text(name), value) for name, value in (given or {}).items()]
 
 
 def _ends(name: str, ends: Any) -> tuple[float, float]:
@@ -306,7 +321,7 @@ def fit_checked(data: TrainingTable, settings: FitSettings) -> TableModel:
         )
     ledger = Ledger(guarantee, budget.charges, (), names_delta, scoring.charges)
     ledger = ledger if settings.seed is None else ledger.without_covering(SEED)
-    encoder = TermEncoder.of(data.encoder.names, data.encoder.kinds, model.terms)
+    encoder = TermEncoder.of(data.encoder.names, data.encoder.kinds, model.terms, CELL_RULES)
     table_spec = TableSpec(data.dialect, encoder, noisy_profile)
     return TableModel(target, table_spec, model.linear, ledger, model.shares, figures)
 

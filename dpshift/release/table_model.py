@@ -8,7 +8,7 @@ import functools
 import json
 import math
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -123,19 +123,22 @@ class TableModel(PrivateModel):
         """Returns a regression's prediction for each row of features."""
         return self.linear.log_odds(x)[:, 0]
 
-    def predict(self, x: Any, *, accept: Collection[str] = ()) -> np.ndarray:
+    def predict(
+        self, x: Any, *, accept: Collection[str] = (), layout: Mapping[str, Any] | None = None
+    ) -> np.ndarray:
         """Predicts each row's class, or for a regression its number. This spends no budget.
 
         Args:
           x: a DataFrame, or the path of a table's file. Columns are matched by name.
           accept: columns that may have another form than they had in training.
+          layout: as in `fit_table`, where it is not that of the training table.
 
         Raises:
           DpshiftError: if a column is missing, or most of its cells have changed form.
         """
         if self.target.is_regression:
-            return self.numbers(self._rows(x, accept))
-        return super().predict(x, accept=accept)
+            return self.numbers(self._rows(x, accept, layout))
+        return super().predict(x, accept=accept, layout=layout)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the model as a JSON file, in one piece or not at all.

@@ -12,6 +12,7 @@ import numpy as np
 from dpshift.checks import DpshiftError
 from dpshift.data.readers.cells import fold
 from dpshift.data.readers.delimited import Dialect, Table
+from dpshift.data.readers.frames import is_frame
 from dpshift.data.readers.sources import read_source
 from dpshift.data.readers.totals import refuse_totals
 from dpshift.privacy.units import Units
@@ -55,6 +56,8 @@ class TextSpec(InputSpec):
     def rows(self, x: Any, accept: Collection[str] = ()) -> Any:
         if isinstance(x, str) and not os.path.exists(os.path.expanduser(x)):
             raise DpshiftError("there is no such file; name a table, or give a list of texts")
+        if is_frame(x):
+            return self.texts(read_like(x, self.columns, Dialect(), self.table))
         return self.read(Path(x).expanduser()).x if isinstance(x, str | os.PathLike) else x
 
     def texts(self, table: Table) -> list[str]:

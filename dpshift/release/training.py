@@ -35,7 +35,7 @@ from dpshift.release.probe import Probe
 from dpshift.release.rows import Label, PrivateRows, declared_classes
 from dpshift.release.tuning import CandidateGrid, Optimizer, score_name
 from dpshift.training import loop
-from dpshift.training.network import Model, trace, with_variables
+from dpshift.training.network import Model, check_gives_logits, trace, with_variables
 from dpshift.training.objective import Augment, Loss, check_labels, cross_entropy
 from dpshift.training.problem import Problem, StackedRun
 from dpshift.training.trained import Keys, Trained
@@ -172,6 +172,8 @@ def release_model(
     input_spec = input_spec or InputSpec.of(rows.x)
     _, _, output = trace(model, input_spec.batch)
     classes = _classes(classes, output, loss, rows.y)
+    if classes:
+        check_gives_logits(model)
     grouping = checked_groups(groups, group_names, balance_by, rows.y, classes)
     rows, names = dataclasses.replace(rows, groups=grouping), grouping.names if grouping else ()
     if balance is not None and not grouping:
@@ -298,7 +300,10 @@ class _Trials:
         groups = training.groups and training.groups.numbers
         members: Any = {"units": training.units.index, "groups": groups}
         problem = Problem.of(self.model, (training.x, training.y), **members, **self.options)
-        scale = record.defaults.scale or self._probed(problem, training.units, record)
+        scale = record.defaults.scale
+        # Only a trial's checkpoint shows that the model is still the one that was probed.
+        if not scale or (record.defaults.probe and not record.has_trained):
+            scale = self._probed(problem, training.units, record)
         self.candidates = self.grid.candidates(self.search, scale)
 
         def score(trained: Trained, mu: float) -> float:
@@ -312,7 +317,7 @@ class _Trials:
         return self.search.run(record.state, train, score, record.save)
 
     def _probed(self, problem: Problem, units: Units, record: ReleaseJournal) -> Scale:
-        """Runs the probe, and records its answer: a second one would not be paid for."""
+        """Runs the probe, and records its answer: once that is used, no second one is paid for."""
         probe, plan = record.defaults.probe, self.search.plans[0]
         assert probe
         scale = Scale.probed(keys.secret_key(), probe, problem, units, plan, self.classes)

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,11 +12,12 @@ import pandas as pd
 
 from dpshift import checks
 from dpshift.checks import DpshiftError
-from dpshift.data.readers.columns import Column, parse_columns
+from dpshift.data.readers.columns import Column
 from dpshift.data.readers.delimited import Dialect
 from dpshift.margin.additive import effects
 from dpshift.margin.additive.effects import TermEffects
 from dpshift.margin.additive.figures import PaidFigures
+from dpshift.margin.additive.frames import columns_of
 from dpshift.margin.additive.model import AdditiveModel
 from dpshift.margin.additive.terms import encode
 from dpshift.margin.model import class_probabilities
@@ -34,13 +35,15 @@ class Reasons(NamedTuple):
 
     Attributes:
       prediction: the class or the number.
-      probability: that of the class that `effects` are for; None for a regression.
+      scored, probability: the class that `effects` are for, and its probability; None for a
+        regression.
       score: what `effects` add to, in words.
       baseline: the average score. With the effects it adds up to the row's.
       effects: by term, strongest first: the row's `value`, and its `effect`.
     """
 
     prediction: Any
+    scored: Any
     probability: float | None
     score: str
     baseline: float
@@ -54,8 +57,8 @@ class Reasons(NamedTuple):
         if self.probability is None:
             return f"The prediction {sums}"
         return (
-            f"Predicted: {self.prediction}. The score ({self.score}) {sums} That is a probability "
-            f"of {self.probability:.3f}."
+            f"Predicted: {self.prediction}. The score ({self.score}) {sums} The probability of "
+            f"{self.scored} is {self.probability:.3f}."
         )
 
     def __str__(self) -> str:
@@ -83,7 +86,7 @@ class Explanation:
     classes: tuple[Any, ...]
     ledger: Ledger
     figures: PaidFigures | None
-    read: Callable[[Any, Dialect], list[Column]]
+    read: Callable[[Any, Dialect, Collection[str]], list[Column]]
 
     @functools.cached_property
     def terms(self) -> list[TermEffects]:
@@ -122,35 +125,43 @@ class Explanation:
         """What an effect is measured in."""
         if not self.classes:
             return f"units of {self.label}"
-        return f"log-odds of {self.classes[1] if len(self.classes) == 2 else 'each class'}"
+        if len(self.classes) > 2:
+            return "scores, whose difference is the log-odds of one class against another"
+        return f"log-odds of {self.classes[1]}"
 
-    def reasons(self, table: Any, row: int = 0, **layout: Any) -> Reasons:
+    def reasons(
+        self, table: Any, row: int = 0, *, accept: Collection[str] = (), **layout: Any
+    ) -> Reasons:
         """Splits one prediction into the effects of its row's cells.
 
         Args:
           table: a DataFrame, or the path of a table's file, with the model's columns.
           row: the position of the row, from 0.
+          accept: columns that may have another form than they had in training.
           **layout: of the file, as in `fit_table`.
         """
-        columns = self.read(table, Dialect(**layout))
+        columns = self.read(table, Dialect.of(layout), accept)
         if checks.integer("row", row, at_least=0) >= (count := len(columns[0].codes)):
             raise DpshiftError(f"the table has only {count:,} rows; choose one of them")
         x = encode(self.model.terms, [column.keeping(np.array([row])) for column in columns])
         baseline, added = effects.contributions(self.model, x)
-        scores, place, probability = self.model.linear.log_odds(x), 0, None
-        prediction, score = float(scores[0, 0]), self.score
+        scores, signs, probability = self.model.linear.log_odds(x), np.ones(1), None
+        prediction, score, about = float(scores[0, 0]), self.score, None
         if self.classes:
             number = int(self.model.linear.predict(x)[0])
             prediction, scored = self.classes[number], 1
-            if len(self.classes) > 2:
-                place, scored, score = number, number, f"log-odds of {prediction}"
-            probability = float(class_probabilities(scores)[0, scored])
+            if len(self.classes) > 2:  # one class's score alone says nothing
+                each = np.eye(len(self.classes))
+                rival = int(np.where(each[number], -np.inf, scores[0]).argmax())
+                scored, signs = number, each[number] - each[rival]
+                score = f"log-odds of {prediction} against {self.classes[rival]}, the runner-up"
+            about, probability = self.classes[scored], float(class_probabilities(scores)[0, scored])
         found = pd.DataFrame(
-            {"value": effects.cell_labels(self.model, columns, row), "effect": added[:, place]},
+            {"value": effects.cell_labels(self.model, columns, row), "effect": added @ signs},
             [term.title for term in self._terms],
         )
         found = found.sort_values("effect", key=abs, ascending=False, kind="stable")
-        return Reasons(prediction, probability, score, float(baseline[place]), found)
+        return Reasons(prediction, about, probability, score, float(baseline @ signs), found)
 
     def save(self, path: str | os.PathLike[str], reasons: Reasons | None = None) -> None:
         """Writes a page that needs no network.
@@ -174,7 +185,7 @@ class Explanation:
         rows += [(f"{len(rest)} more", f"{rest.max():.3g}", "or less")] if len(rest) else []
         lines = [
             f"The model of {self.label}: {self.ledger.guarantee}",
-            f"\nEffects are in {self.score}, against the average. Importance is their spread.",
+            f"\nEffects, against the average, are in {self.score}. Importance is their spread.",
             *_aligned([("", "importance", "lowest and highest effect"), *rows]),
         ]
         return "\n".join([*lines, *([f"\n{self.figures}"] if self.figures else [])])
@@ -235,8 +246,9 @@ def explain(model: Any) -> Explanation:
             )
         spec = model.table_spec
 
-        def read(table: Any, given: Dialect) -> list[Column]:
-            return spec.checked_columns(read_like(table, spec.encoder.names, given, spec.dialect))
+        def read(table: Any, given: Dialect, accept: Collection[str]) -> list[Column]:
+            rows = read_like(table, spec.encoder.names, given, spec.dialect)
+            return spec.checked_columns(rows, accept)
 
         classes = model.classes or ()
         return Explanation(
@@ -248,8 +260,8 @@ def explain(model: Any) -> Explanation:
             "fit_table, or by fitting an estimator on a DataFrame"
         )
 
-    def read_frame(table: Any, given: Dialect) -> list[Column]:
-        return parse_columns(read_like(table, additive.columns, given, given), additive.columns, ())
+    def read_frame(table: Any, given: Dialect, accept: Collection[str]) -> list[Column]:
+        return columns_of(read_like(table, additive.columns, given, given), additive.columns)
 
     classes = tuple(getattr(model, "classes_", np.zeros(0)).tolist())
     return Explanation(additive, "y", classes, model.ledger_, None, read_frame)

@@ -22,6 +22,7 @@ from dpshift.storage import files
 from dpshift.version import __version__
 
 _HEADER = "header.json"
+_LAYER = re.compile(r"([^/]+?)(?:_(\d+))?/")
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, KeyError, TypeError, ValueError)
 
 
@@ -37,8 +38,7 @@ class Archive:
         """The stored leaves in the structure of `template`, which may hold only shapes."""
         leaves, structure = jax.tree.flatten(template)
         names = _names(template)
-        if set(names) != set(self.arrays) and _uncounted(names) == _uncounted(list(self.arrays)):
-            names = list(self.arrays)
+        names = matching_names(names, list(self.arrays)) or names
         if extra := sorted(set(self.arrays) - set(names)):
             raise self._mismatch(f"it also has {extra[0]}")
         return jax.tree.unflatten(structure, list(map(self._leaf, names, leaves)))
@@ -65,9 +65,27 @@ def _names(tree: Any) -> list[str]:
     return names if len(set(names)) == len(names) else [f"{n}#{i}" for i, n in enumerate(names)]
 
 
-def _uncounted(names: list[str]) -> list[str]:
-    """Keras numbers its layers across a process, so a model that is built again gets new names."""
-    return [re.sub(r"_\d+(?=/)", "", name) for name in names]
+def matching_names(names: list[str], others: list[str]) -> list[str] | None:
+    """Returns each name's counterpart among `others`, or None if they are of another model.
+
+    Keras numbers its layers across a process, so a model that is built again gets new numbers, in
+    the same order.
+    """
+    if set(names) == set(others):
+        return names
+    own, found = _ranked(names), dict(zip(_ranked(others), others, strict=True))
+    is_same = len(set(own)) == len(names) == len(others) and set(own) == set(found)
+    return [found[name] for name in own] if is_same else None
+
+
+def _ranked(names: list[str]) -> list[str]:
+    """Replaces each layer's number by its rank among the layers of its kind."""
+    layers = {(m[1], int(m[2] or 0)) for name in names for m in _LAYER.finditer(name)}
+
+    def rank(m: re.Match[str]) -> str:
+        return f"{m[1]}_{sum(kind == m[1] and n < int(m[2] or 0) for kind, n in layers)}/"
+
+    return [_LAYER.sub(rank, name) for name in names]
 
 
 def outline(tree: Any, of_leaf: Callable[[Any], Any]) -> Any:

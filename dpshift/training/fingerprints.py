@@ -1,7 +1,9 @@
 """Measures a run's identity, which its checkpoint stores so that it serves no other run."""
 
 import dataclasses
+import functools
 import hashlib
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -96,6 +98,8 @@ def programs(
         return optimizer.update(params, optimizer.init(params), params)
 
     def digest(f: Callable[..., Any], *arguments: Any) -> str:
+        if isinstance(variables["params"], OrderedDict):  # Keras's names change with each build
+            f = functools.partial(_leaves_of, f)
         text = jax.jit(f).trace(*arguments).lower(lowering_platforms=("cpu",)).as_text()
         return hashlib.sha256(text.encode()).hexdigest()[:16]
 
@@ -109,6 +113,10 @@ def programs(
                 "the optimiser": digest(update, problem.frozen.trainable(variables["params"])),
             }
         }
+
+
+def _leaves_of(f: Callable[..., Any], *arguments: Any) -> list[Any]:
+    return jax.tree.leaves(f(*arguments))
 
 
 def of_seed(key: jax.Array) -> str | None:

@@ -3,6 +3,7 @@
 Equinox and Keras are never imported here: whoever has a model of theirs has imported them.
 """
 
+import contextlib
 import dataclasses
 import functools
 import inspect
@@ -11,7 +12,7 @@ import sys
 import warnings
 import zlib
 from collections import OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import flax.errors
@@ -22,6 +23,7 @@ from flax import nnx
 
 from dpshift.checks import DpshiftError
 from dpshift.data import lazy
+from dpshift.storage.archive import matching_names
 
 Model = Any  # a module, or a pair of a module or function and its variables
 _KEY_NAMES = ("key", "rng")
@@ -125,6 +127,8 @@ def split(key: jax.Array, model: Model, x: Any) -> tuple[Network, dict[str, Any]
         network, own = _split_equinox(model) if _is_equinox(model) else _split_keras(model, x)
     if given is None:
         return network, own
+    if _is_keras(model) and isinstance(given, Mapping) and given.keys() == own.keys():
+        given = _named_like(own, given)
     shapes = functools.partial(jax.tree.map, jnp.shape)
     if not isinstance(given, Mapping) or shapes(dict(given)) != shapes(own):
         raise DpshiftError(
@@ -162,24 +166,36 @@ def with_values(model: Any, variables: dict[str, Any]) -> Any:
     elif _is_equinox(model):
         return sys.modules["equinox"].combine(variables["params"], variables["constants"], model)
     elif _is_keras(model):
-        values = [*variables["params"].values(), *variables["constants"].values()]
-        for held, value in zip(_keras_variables(model), values, strict=True):
-            held.assign(value)
+        held = _keras_variables(model)
+        values = jax.tree.leaves(_named_like(held, variables))
+        for one, value in zip(jax.tree.leaves(held), values, strict=True):
+            one.assign(value)
+        for layer in _normalizers(model):
+            layer.finalize_state()
     else:
         return functools.partial(model, _own_variables(variables))
     return model
 
 
 def check_gives_logits(model: Model) -> None:
-    """Refuses a Keras model that ends in a softmax, which cross-entropy would take again."""
-    if _is_keras(model) and getattr(model, "layers", None):
-        keras, last = sys.modules["keras"], model.layers[-1]
-        is_softmax = getattr(last, "activation", None) is keras.activations.softmax
-        if is_softmax or isinstance(last, keras.layers.Softmax):
-            raise DpshiftError(
-                "the model ends in a softmax, and the default loss takes logits; remove that "
-                "activation, or pass your own loss"
-            )
+    """Refuses a Keras model that ends in probabilities, which would be taken for logits."""
+    last = model[0] if isinstance(model, tuple) else model
+    if not _is_keras(last):
+        return
+    while getattr(last, "layers", None):
+        last = last.layers[-1]
+    name = getattr(getattr(last, "activation", None), "__name__", type(last).__name__).lower()
+    if name in ("softmax", "sigmoid"):
+        raise DpshiftError(
+            f"the model ends in a {name}, and classes are read from logits; remove that "
+            "activation, and give a loss of your own from_logits=True"
+        )
+
+
+def check_predicts_logits(network: Network) -> None:
+    """As `check_gives_logits`, for a model that was split."""
+    if isinstance(network.apply_fn, _Keras):
+        check_gives_logits(network.apply_fn.model)
 
 
 def _bound(
@@ -192,7 +208,7 @@ def _bound(
     """
     parameters = dict(list(inspect.signature(f).parameters.items())[skipped:])
     mode = {n: is_training != (n == "deterministic") for n in _MODE_NAMES if n in parameters}
-    if isinstance(x, dict) and len(x) > 1 and x.keys() <= parameters.keys():
+    if isinstance(x, dict) and x.keys() <= parameters.keys():
         return (), x | mode
     needed = [
         name
@@ -201,6 +217,11 @@ def _bound(
         and p.kind <= p.POSITIONAL_OR_KEYWORD
         and name not in (*_MODE_NAMES, *_KEY_NAMES)
     ]
+    if isinstance(x, dict) and len(needed) > 1:
+        raise DpshiftError(
+            f"the inputs have the keys {list(x)}, and the model takes {needed}; drop or rename "
+            "the others"
+        )
     return x if isinstance(x, tuple) and len(needed) == len(x) > 1 else (x,), mode
 
 
@@ -359,8 +380,44 @@ def _is_keras(model: Any) -> bool:
     return "keras" in sys.modules and isinstance(model, sys.modules["keras"].Layer)
 
 
-def _keras_variables(model: Any) -> list[Any]:
-    return [*model.trainable_variables, *model.non_trainable_variables]
+def _keras_variables(model: Any) -> dict[str, OrderedDict[str, Any]]:
+    def by_path(held: list[Any]) -> OrderedDict[str, Any]:
+        paths = [one.path.removeprefix(f"{model.name}/") for one in held]
+        names = [p if paths.count(p) == 1 else f"{p}_{n}" for n, p in enumerate(paths)]
+        return OrderedDict(zip(names, held, strict=True))
+
+    parts = {"params": model.trainable_variables, "constants": model.non_trainable_variables}
+    return {name: by_path(held) for name, held in parts.items()}
+
+
+def _named_like(own: dict[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """Arranges a Keras model's values like `own`, of a copy that may freeze other layers."""
+    values = {**given["params"], **given["constants"]}
+    names = [*own["params"], *own["constants"]]
+    if not (found := matching_names(names, list(values))):
+        raise DpshiftError("these variables are of another model; build the one that made them")
+    renamed = dict(zip(names, found, strict=True))
+    return {part: OrderedDict((n, values[renamed[n]]) for n in held) for part, held in own.items()}
+
+
+def _normalizers(model: Any) -> list[Any]:
+    """The layers that compute with a copy of their variables, which `finalize_state` renews."""
+    kind = sys.modules["keras"].layers.Normalization
+    return [layer for layer in model._flatten_layers() if isinstance(layer, kind)]
+
+
+@contextlib.contextmanager
+def _normalizing_by(model: Any, constants: list[Any]) -> Iterator[None]:
+    earlier = [(layer, layer.mean, layer.variance) for layer in _normalizers(model)]
+    values = list(zip(model.non_trainable_variables, constants, strict=True))
+    try:
+        with sys.modules["keras"].StatelessScope(state_mapping=values):
+            for layer, _, _ in earlier:
+                layer.finalize_state()
+        yield
+    finally:
+        for layer, mean, variance in earlier:
+            layer.mean, layer.variance = mean, variance
 
 
 class _Keras(_Holding):
@@ -372,7 +429,8 @@ class _Keras(_Holding):
             assert key is not None
             constants[number] = jax.random.bits(jax.random.fold_in(key, number), (2,), jnp.uint32)
         constants = [jnp.asarray(c, one.dtype) for c, one in zip(constants, held, strict=True)]
-        outputs, later = self.model.stateless_call(params, constants, x, training=key is not None)
+        with _normalizing_by(model := self.model, constants):
+            outputs, later = model.stateless_call(params, constants, x, training=key is not None)
         if any(later[n] is not constants[n] for n in range(len(held)) if n not in seeds):
             raise DpshiftError(_STATE_UPDATE.format("set trainable=False on such layers"))
         return outputs
@@ -394,11 +452,5 @@ def _split_keras(model: Any, x: Any) -> tuple[Network, dict[str, Any]]:
             "with optax.add_decayed_weights",
             stacklevel=1,
         )
-
-    def by_path(held: list[Any]) -> OrderedDict[str, jax.Array]:
-        paths = [one.path.removeprefix(f"{model.name}/") for one in held]
-        names = [p if paths.count(p) == 1 else f"{p}_{n}" for n, p in enumerate(paths)]
-        return OrderedDict(zip(names, (one.value for one in held), strict=True))
-
-    parts = {"params": model.trainable_variables, "constants": model.non_trainable_variables}
-    return Network(_Keras(_ByIdentity(model))), {name: by_path(v) for name, v in parts.items()}
+    values = jax.tree.map(lambda one: one.value, _keras_variables(model))
+    return Network(_Keras(_ByIdentity(model))), values

@@ -172,7 +172,7 @@ class Problem:
             validation=held_out,
             membership=membership,
             loss=ExampleLoss(structure, loss, augment, multiplicity, precision),
-            variables=None if variables is None else dict(variables),
+            variables=None if variables is None else initial,
             frozen=frozen_params,
             fixed=fixed | ({group_dro.WEIGHTS: False} if group_step_size else {}),
             param_shapes=jax.eval_shape(lambda: params),

@@ -17,7 +17,7 @@ from dpshift.privacy.balancing import GroupSetting
 from dpshift.privacy.clipping import count_rows
 from dpshift.privacy.guarantee import Guarantee
 from dpshift.privacy.plan import Plan
-from dpshift.training.network import Network, as_inputs, with_values
+from dpshift.training.network import Network, as_inputs, check_predicts_logits, with_values
 
 _PREDICT_VALUES = 2**17  # input values in one evaluation batch on a CPU
 _TOKEN_VALUES = 32  # what a token number counts as there, since it becomes a whole vector
@@ -125,6 +125,7 @@ class Trained:
 
     def predict(self, x: Any) -> Any:
         """Returns the most likely class of each row of `x`. A single logit is that of class 1."""
+        check_predicts_logits(self.network)
         return jax.tree.map(_likeliest, self.outputs(x))
 
     def load_into(self, model: Any) -> Any:

@@ -13,7 +13,7 @@ import pytest
 
 import dpshift
 from dpshift import DpshiftError
-from dpshift.data import indexed, lazy
+from dpshift.data import indexed
 from dpshift.models import LogisticRegression
 from plain_loop import flat, normal
 
@@ -132,9 +132,10 @@ def test_a_source_is_never_called_from_two_threads_and_may_reuse_its_buffer():
     np.testing.assert_array_equal(np.concatenate([found[n] for n in range(4)]), X)
 
 
-def test_whole_numbers_in_the_first_row_do_not_truncate_the_others():
-    rows = indexed.as_tree("x", Source(lambda row: [row / 2, 0] if row else [0, 0], 3))
-    assert lazy.read(rows, np.arange(3)).tolist() == [[0, 0], [0.5, 0], [1, 0]]
+def test_a_source_that_draws_its_rows_anew_is_refused():
+    rng = np.random.default_rng(0)
+    with pytest.raises(DpshiftError, match="other rows when it was read again"):
+        train(Source(lambda _: (X[row := rng.integers(ROWS)], Y[row])))
 
 
 def test_a_checkpoint_tells_sources_apart_by_any_row(tmp_path):
@@ -183,6 +184,7 @@ def changed(row, to):
         (changed(150, (X[0, :2], 0)), "row 150 of data differs from row 0"),
         (changed(150, (X[0] * np.nan, 0)), "hold NaN, inf .* first in row 150"),
         (changed(150, (np.zeros(3, np.uint8), 0)), "uint8 in some rows only"),
+        (changed(0, ([0, 0, 0], 0)), "floats in some rows only"),
         (changed(150, None), "row 150 of data is None"),
         (([X, X], Y), "several inputs as a tuple or dict"),
     ],

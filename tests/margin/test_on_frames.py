@@ -74,6 +74,16 @@ def test_a_frame_s_types_do_not_choose_the_model():
         fit(ages, inputs="table", method="paper")
 
 
+def test_columns_without_names_go_by_position():
+    rows = pd.DataFrame({1: X.age, 0: 1.0 * (X.sex == "f")})
+    model = AdditiveRegressor().fit(rows, FARE)
+    np.testing.assert_array_equal(model.predict(rows.to_numpy()), model.predict(rows))
+    with pytest.raises(DpshiftError, match="only some of X's column names"):
+        model.fit(rows.assign(third=1), FARE)
+    with pytest.raises(DpshiftError, match="two dates; convert that text"):
+        model.fit(X.assign(day="01/02/2024"), FARE)
+
+
 def test_one_label_cannot_change_the_type_of_the_classes():
     with pytest.raises(DpshiftError, match="y mixes text"):
         AdaptiveMarginClassifier().fit(X, [*LIVED[1:], "unsure"])

@@ -14,6 +14,7 @@ from dpshift.privacy import noise
 from dpshift.privacy.accounting import gaussian_mu
 from dpshift.privacy.units import Units
 from dpshift.release import probe
+from dpshift.release.journal import ReleaseJournal
 from dpshift.release.probe import Probe
 from dpshift.training.objective import squared_error
 from dpshift.training.problem import Problem
@@ -114,6 +115,19 @@ def test_one_person_moves_each_histogram_by_at_most_one(data, value):
     assert value == 1e30 or moves.min() > 0.49  # its rows have two labels, and so up to four bins
 
 
+def test_the_probe_s_dropout_is_secret(data, histograms):
+    """Known masks would show a row's position, and so how many rows the persons before it have."""
+
+    def model(w, x, key):
+        return x * (1 if key is None else jax.random.bernoulli(key, 0.5, x.shape)) @ w
+
+    problem = Problem.of((model, np.zeros((4, 2), np.float32)), (data[0], np.zeros(200, int)))
+    for _ in range(2):
+        Probe(1.0, 1e-3).sizes(dpshift.secret_key(), problem, Units(200), 1.0)
+    (first, _), (second, _) = histograms
+    assert np.linalg.norm(first - second) > 0.1
+
+
 def test_a_typical_size_is_near_the_median_and_noise_alone_gives_none():
     keys, ones = jax.random.split(jax.random.key(0), 300), np.ones(1000)
     sizes = 37 * np.exp(np.random.default_rng(0).normal(size=1000) / 2)
@@ -123,9 +137,14 @@ def test_a_typical_size_is_near_the_median_and_noise_alone_gives_none():
     assert {probe.noisy_typical(key, 0 * ones, ones, 0.04) for key in keys} == {None}
 
 
-def test_a_resumed_release_does_not_probe_again(release, histograms, tmp_path):
+def test_a_resumed_release_does_not_probe_again(release, histograms, tmp_path, monkeypatch):
+    def crash_later(share):
+        if share > 0.3:
+            raise Crash
+
+    monkeypatch.setenv("DPSHIFT_CHECKPOINT_SECONDS", "0")
     with pytest.raises(Crash):
-        release(checkpoint=tmp_path / "run", on_progress=crash)
+        release(checkpoint=tmp_path / "run", on_progress=crash_later)
     probed = len(histograms)
     assert winner(release(checkpoint=tmp_path / "run")).plan.spent_mu
     assert len(histograms) == probed > 0
@@ -133,14 +152,26 @@ def test_a_resumed_release_does_not_probe_again(release, histograms, tmp_path):
         release(checkpoint=tmp_path / "run", clip_norm=1)
 
 
+def test_a_probe_that_no_training_used_does_not_serve_another_model(release, tmp_path):
+    def clip_norm(scale, **options):
+        model = (lambda w, x: scale * x @ w, np.zeros((4, 2), np.float32))
+        released = release(STORED_ROWS, model, checkpoint=tmp_path / "run", **options)
+        return winner(released).plan.clip_norm
+
+    with pytest.raises(Crash):
+        clip_norm(100, on_progress=crash)
+    assert clip_norm(0.01) < 0.1
+
+
 @pytest.mark.parametrize(
     ("name", "steps", "clip_norm", "rate"),
     [("journal_1_defaults", 20, 1, 0.167), ("journal_2", 40, 1.23, 0.403)],
 )
 def test_a_stored_journal_goes_on_under_its_own_defaults(
-    release, histograms, tmp_path, name, steps, clip_norm, rate
+    release, histograms, tmp_path, monkeypatch, name, steps, clip_norm, rate
 ):
     folder = shutil.copytree(HERE / name, tmp_path / "run")
+    monkeypatch.setattr(ReleaseJournal, "has_trained", True)  # the fixtures hold no weights
     released = release(STORED_ROWS, epochs=None, checkpoint=folder)
     plan, found = winner(released)
     assert (plan.steps, plan.clip_norm, found) == (steps, clip_norm, rate)

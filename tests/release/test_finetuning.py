@@ -9,6 +9,7 @@ import zipfile
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 from PIL import Image
 from safetensors import safe_open
@@ -104,6 +105,8 @@ def test_a_saved_model_predicts_as_the_trained_one_without_its_base(kind, method
         np.testing.assert_array_equal(loaded.predict_proba(x), tuned.predict_proba(x))
         np.testing.assert_allclose(loaded.predict_proba(x), trained[0].predict_proba(x), atol=1e-5)
         assert (loaded.predict(x) == LABELS).mean() > 0.9
+    if kind == "bert":
+        assert (loaded.predict(pd.DataFrame({"text": TEXTS})) == loaded.predict(TEXTS)).all()
 
 
 def test_a_table_by_person_is_interrupted_resumed_and_not_trained_twice(run, monkeypatch):

@@ -119,8 +119,22 @@ def test_a_rare_category_is_named_only_if_it_was_declared(tmp_path):
     assert explanation.effects["code"].value.tolist()[:2] == ["7", "8"]
     assert effects.effect_w["west"] > 1 > -1 > effects.effect_w["east"]
     explanation.save(tmp_path / "page", reasons := explanation.reasons(table, 900))
-    assert (reasons.prediction, reasons.score) == ("w", "log-odds of w")
+    rival, best = np.sort(model.predict_proba(table)[900])[-2:]
+    assert (reasons.prediction, reasons.probability) == ("w", pytest.approx(best))
+    assert reasons.baseline + reasons.effects.effect.sum() == pytest.approx(np.log(best / rival))
     assert "south" not in Page(tmp_path / "page").text
+
+
+def test_importances_are_swelled_neither_by_noise_nor_shrunk_by_a_unit():
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame(rng.normal(size=(2000, 3)).round(2), columns=["a", "weight", "idle"])
+    table = table.assign(y=table.a + table.weight, weight=table.weight.astype(str) + " kg")
+    for seed in range(8):
+        model = dpshift.fit_table(table, label="y", task="regression", epsilon=2, seed=seed)
+        explanation = dpshift.explain(model)
+        found = explanation.importances[["a", "weight", "idle"]].tolist()
+        assert found == pytest.approx([1, 1, 0], abs=0.15)
+        assert explanation.reasons(table).baseline == pytest.approx(0, abs=0.2)
 
 
 def test_a_model_without_terms_is_refused():

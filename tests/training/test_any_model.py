@@ -237,12 +237,56 @@ def test_keras_state_and_softmax_are_refused_and_a_frozen_batchnorm_trains():
         train(keras.layers.BatchNormalization(), keras.layers.Dense(3))
     with pytest.raises(DpshiftError, match="ends in a softmax"):
         train(keras.layers.Dense(3, "softmax"))
+    model = keras.Sequential([keras.Input((LENGTH,)), keras.layers.Dense(1, "sigmoid")])
+    data, loss = (X["mask"], Y["topic"] % 2), lambda chance, y: (chance[0] - y) ** 2
+    with pytest.raises(DpshiftError, match="ends in a sigmoid"):
+        dpshift.release_model(model, data, classes=[0, 1], loss=loss, epsilon=8)
     with pytest.warns(UserWarning, match="regularisers"):
         trained = train(
             keras.layers.BatchNormalization(trainable=False),
             keras.layers.Dense(3, kernel_regularizer="l2"),
         )
     assert [name.split("/")[-1] for name in trained.variables["params"]] == ["kernel", "bias"]
+
+
+def test_a_keras_model_that_is_built_again_takes_the_same_values(tmp_path):
+    keras = pytest.importorskip("keras")
+    x = np.random.default_rng(0).normal(100, 10, (60, 3)).astype(np.float32)
+
+    def build(is_adapted=False, is_frozen=True):
+        keras.utils.set_random_seed(0)
+        layers = keras.layers.Normalization(), keras.layers.Dense(3, "tanh"), keras.layers.Dense(3)
+        model = keras.Sequential([keras.Input((3,)), *layers])
+        layers[1].trainable = not is_frozen
+        if is_adapted:
+            layers[0].adapt(x + 1)
+        return model
+
+    def release(model, **options):
+        data = x, (x[:, 0] > 100).astype(int)
+        return dpshift.release_model(model, data, epsilon=8, epochs=2, learning_rate=0.1, **options)
+
+    released = release(build(True), checkpoint=tmp_path / "run")
+    released.save(tmp_path / "model.npz")
+    for outputs in (
+        dpshift.load_model(tmp_path / "model.npz", model=build()).outputs(x),
+        released.load_into(build(is_frozen=False))(x),
+        release(build(True), checkpoint=tmp_path / "run").outputs(x),
+    ):
+        np.testing.assert_allclose(outputs, released.outputs(x), atol=1e-5)
+    started = release(build(), variables=released.variables).variables["constants"]
+    for own, given in zip(started.values(), released.variables["constants"].values(), strict=True):
+        np.testing.assert_array_equal(own, given)
+
+
+def test_a_dict_s_keys_must_be_the_model_s_arguments():
+    def train(f, **x):
+        model = (f, np.zeros((LENGTH, 3), np.float32))
+        return dpshift.train(KEY, model, (x, Y["topic"]), plan=whole_batch(), optimizer=SGD)
+
+    assert train(lambda w, a, b=None: a @ w, a=X["mask"]).variables["params"].any()
+    with pytest.raises(DpshiftError, match=r"keys \['a', 'b', 'idx'\], and the model takes"):
+        train(lambda w, a, b: (a + b) @ w, a=X["mask"], b=X["mask"], idx=Y["topic"])
 
 
 def test_equinox_state_and_a_function_without_parameters_are_refused():

@@ -80,7 +80,7 @@ def _neighbours(
     others: Any,
     row: np.ndarray = probe.INPUT,
 ) -> dict[bool, Runs]:
-    """The runs with the canary's rows, and without. `label` and `others` are as `Probe` says."""
+    """The runs with the canary's rows, and without. See `DictatedModel` for the labels."""
     x = np.tile(row, (len(owners), 1))
     blank = np.where(canary[:, None], np.zeros(2, np.float32), np.float32(others))
     planted = np.where(canary[:, None], np.float32(label), blank)

@@ -22,7 +22,7 @@ INPUT /= np.linalg.norm(INPUT)
 GRADIENT = np.append(1, INPUT)  # of a row whose label is (1, 0): the bias's, then the kernel's
 
 
-class Probe(nn.Module):
+class DictatedModel(nn.Module):
     """Under `weighted` at step t, the label (a, b) has a + b (-1)^t times `GRADIENT`."""
 
     @nn.compact
@@ -43,7 +43,9 @@ def variables() -> dict[str, Any]:
 
 
 def example_loss() -> ExampleLoss:
-    return ExampleLoss(network.split(jax.random.key(0), Probe(), INPUT[None])[0], weighted, None)
+    return ExampleLoss(
+        network.split(jax.random.key(0), DictatedModel(), INPUT[None])[0], weighted, None
+    )
 
 
 def recorder(steps: int) -> optax.GradientTransformation:

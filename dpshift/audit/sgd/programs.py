@@ -57,7 +57,7 @@ def stack(plan: Plan, *, chunk_size: int, is_streamed: bool = False, **options: 
         x, y = data
         lazy = LazyRows(x.__getitem__, np.arange(len(x)), x.shape[1:], x.dtype)
         problem = Problem.of(
-            probe.Probe(),
+            probe.DictatedModel(),
             (lazy if is_streamed else x, y),
             loss=probe.weighted,
             variables=probe.variables(),

@@ -172,6 +172,26 @@ def date_text(day: float) -> str:
     return str(np.datetime64(_DAY_ZERO) + np.timedelta64(round(day), "D"))
 
 
+# With a space and no seconds, as in 09:00-11:00, the end is more likely a second time.
+_ZONED = re.compile(
+    r"(\d{4}-\d\d-\d\d(?:t\d\d:\d\d| \d\d:\d\d:)[\d:.]*) ?(?:z|utc|([+-]\d\d(?::?\d\d)?))", re.ASCII
+)
+
+
+def in_utc(folded: str) -> str:
+    """Respells a time that has a zone as that instant in UTC. Any other cell stays as it is.
+
+    A DataFrame has one zone for a whole column, which one row can change.
+    """
+    if not (match := _ZONED.fullmatch(folded)):
+        return folded
+    try:
+        time = datetime.datetime.fromisoformat(match[1] + (match[2] or "Z"))
+        return time.astimezone(datetime.UTC).replace(tzinfo=None).isoformat(" ")
+    except (ValueError, OverflowError):
+        return folded
+
+
 _CLOCK = re.compile(
     r"(?:^|[t ])(?P<hour>\d\d?):(?P<minute>[0-5]\d)(?::[\d.]++)? ?(?P<half>[ap]m)?"
     r"[\d:+\- ]{0,8}(?:z|utc)?$",

@@ -77,6 +77,7 @@ def parse_columns(
     as_text: Collection[str],
     *,
     as_written: Collection[str] = (),
+    in_utc: bool = False,
 ) -> list[Column]:
     """Parses some of a table's columns.
 
@@ -85,12 +86,14 @@ def parse_columns(
       names: the columns to parse, in the order of the result.
       as_text: those that are not searched for numbers.
       as_written: those in which a number with a unit, or a date without a century, stays text.
+      in_utc: whether a time with a zone is read in UTC, and not as its clock showed.
     """
     parser = _NumberParser(table)
     columns = []
     for name in names:
         codes, written = distinct(table.columns[name])
         texts = [cells.fold(cell) for cell in written]
+        texts = list(map(cells.in_utc, texts)) if in_utc else texts
         numbers, units, dates = np.full(len(texts), math.nan), {}, []
         # Cells are numbered in order of appearance.
         highest = np.maximum.accumulate(codes[:0] if name in as_text else codes)

@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import difflib
 import warnings
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -50,12 +50,21 @@ class Dialect:
             checks.one_of("--decimal", self.decimal, DECIMALS)
         if self.dates is not None:
             checks.one_of("--dates", self.dates, DATE_ORDERS)
+        if not isinstance(self.sheet, str | None):
+            raise DpshiftError(f"sheet takes the name of a sheet, not {self.sheet!r}")
         if self.encoding is not None:
             check_encoding(self.encoding)
         if self.delimiter is not None and (len(self.delimiter) != 1 or self.delimiter in '" \r\n'):
             raise DpshiftError(
                 f"--delimiter must be `tab` or one character such as ';', not {self.delimiter!r}"
             )
+
+    @classmethod
+    def of(cls, layout: Mapping[str, Any] | None) -> Self:
+        """Checks the `layout` that a user gives in Python."""
+        if unknown := set(layout or ()) - set(vars(cls())):
+            raise DpshiftError(f"layout has no {min(unknown)!r}; it has {', '.join(vars(cls()))}")
+        return cls(**layout or {})
 
     def as_record(self) -> dict[str, Any]:
         """Returns what a model keeps, as JSON values. A sheet's name holds for one file only."""

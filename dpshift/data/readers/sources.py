@@ -50,9 +50,10 @@ def _of_frame(
     limits.CELLS.check(path, rows * width)
     written = frames.text_columns(frame, dialect.decimal or (usual and usual.decimal) or None)
     columns = [(fold(name), cells) for name, cells in written]
-    names = ["" if _SAVED_INDEX.fullmatch(name) else name for name, _ in columns]
+    wanted = [fold(name) for name in wanted]
+    names = ["" if _SAVED_INDEX.fullmatch(n) and n not in wanted else n for n, _ in columns]
     try:
-        check_names(names, [fold(name) for name in wanted], "the table")
+        check_names(names, wanted, "the table")
     except DpshiftError as error:
         raise DpshiftError(f"{path}: {error}") from error
     named = {name: cells for name, (_, cells) in zip(names, columns, strict=True) if name}

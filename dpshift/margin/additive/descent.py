@@ -41,6 +41,7 @@ class AdditiveTask:
       count: about the total weight of the units.
       shares: each class's noisy share of that weight; None for regression.
       weights: of each row in the loss, at most 1.
+      least_clip: for regression, the size of errors that are rare and must not be clipped.
     """
 
     x: sparse.csr_array
@@ -49,6 +50,7 @@ class AdditiveTask:
     count: float
     shares: np.ndarray | None = None
     weights: np.ndarray | float = 1.0
+    least_clip: float = 0.0
 
     @property
     def scores(self) -> int:
@@ -191,6 +193,8 @@ def stage(
         sizes = np.abs(objective.errors(fitted.scores(x, basis))[:, 0]) * lengths / usual
         above = min(3 * math.sqrt(measured + 1) / (count * part.mu), 0.4)
         error_clip, error = noisy_quantile(size_part, sizes, objective.units, above)
+        if objective.least_clip > error_clip:  # noise hid the errors that matter most
+            error_clip, error = objective.least_clip, 1.0
     elif not is_regression:
         error_clip = min(error_clip * (1 + 0.25 * max(math.log10(count * part.mu / 300), 0)), 1)
         error_clip *= math.sqrt(2) if objective.scores > 1 else 1

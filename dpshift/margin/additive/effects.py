@@ -54,12 +54,10 @@ class TermEffects(NamedTuple):
 def term_effects(model: AdditiveModel) -> list[TermEffects]:
     """Returns the effects of each of the model's terms, in order."""
     found: list[TermEffects] = []
-    parts = zip(
-        model.terms, model.term_weights(), model.term_shares(), *model.moments(), strict=True
-    )
-    for term, weights, shares, mean, variance in parts:
+    variances = model.moments()[1]
+    parts = zip(model.terms, model.centred_weights(), model.term_shares(), variances, strict=True)
+    for term, effects, shares, variance in parts:
         if isinstance(term, ColumnTerm):
-            effects = weights if term.kind == "text" else weights - mean
             found.append(_of_column(model, term, variance, shares, effects))
             continue
         sides = tuple(
@@ -69,9 +67,7 @@ def term_effects(model: AdditiveModel) -> list[TermEffects]:
         title = f"{sides[0][0]} with {sides[1][0]}"
         labels = [f"{first} with {second}" for first in sides[0][1] for second in sides[1][1]]
         found.append(
-            TermEffects(
-                title, title, variance, labels, np.zeros(0), shares, weights - mean, sides=sides
-            )
+            TermEffects(title, title, variance, labels, np.zeros(0), shares, effects, sides=sides)
         )
     return found
 

@@ -18,6 +18,7 @@ from dpshift.privacy.units import Units
 
 OVERALL, BY_GROUP, CAP = "figures", "figures by group", "size of the figures' errors"
 _DRAWS = 2000
+_CAPPED = 0.5  # a mean error above this much of the cap shows that the cap is too low
 _VISIBLE = 3  # a total under this many deviations of its noise may well be zero
 
 
@@ -205,7 +206,8 @@ def _error_cap(
     scale = math.sqrt(model.moments()[1].sum()) or 1.0
     part = budget.take(CAP, budget.share_for(0.002 * units.count, 0.2))
     above = float(np.clip(3 / (units.count * budget.mu), 0.002, 0.2))
-    return float(f"{2 * scale * noisy_quantile(part, errors / scale, units, above)[0]:.2g}")
+    top = scale * noisy_quantile(part, errors / scale, units, above)[0]
+    return float(f"{max(2 * top, 1.5 * model.rare_error):.2g}")
 
 
 def _of_errors(errors: np.ndarray, cap: float) -> _Histogram:
@@ -215,7 +217,7 @@ def _of_errors(errors: np.ndarray, cap: float) -> _Histogram:
 
     def estimates(noisy: np.ndarray, mu: float) -> _Estimates:
         names = "mean absolute error", "root mean squared error"
-        if not _shows(noisy, mu):
+        if not _shows(noisy, mu) or noisy[1:].sum() > _CAPPED * noisy.sum():
             return dict.fromkeys(names)
         *normals, sampling = np.random.default_rng(0).normal(size=(4, _DRAWS))
         totals = noisy[:, None] + np.array(normals) / mu

@@ -126,8 +126,9 @@ def fit_additive(
     x = encode(found.terms, columns)
     shares = survey.bin_shares(budget, found, x, units)
     terms: Sequence[Term] = found.terms
+    far = 0.0
     if not classes:
-        terms, linear = _regress(budget, x, y, units, found.terms, shares)
+        terms, linear, far = _regress(budget, x, y, units, found.terms, shares)
     elif method == "default":
         terms, linear = _classify(budget, x, y, units, found.terms, shares, classes, goal)
     else:
@@ -135,9 +136,8 @@ def fit_additive(
         linear = fit_paper(part.key, x / length, y, classes, part.mu, units, goal)
         linear = LinearModel(linear.weights / length, linear.intercept, linear.cut)
     linear = dataclasses.replace(linear, charges=budget.charges)
-    return AdditiveModel(
-        tuple(declared), tuple(terms), linear, np.concatenate([own.mean for own in shares])
-    )
+    shown = [own.shown(term) for term, own in zip(found.terms, shares, strict=True)]
+    return AdditiveModel(tuple(declared), tuple(terms), linear, np.concatenate(shown), far)
 
 
 def _classify(
@@ -190,14 +190,14 @@ def _regress(
     units: Units,
     columns: Sequence[ColumnTerm],
     bins: Sequence[BinShares],
-) -> tuple[list[Term], LinearModel]:
+) -> tuple[list[Term], LinearModel, float]:
     """Brings the target to about unit size, and descends on the squared error."""
-    centre, scale = survey.target_size(budget, y, units)
+    centre, scale, far = survey.target_size(budget, y, units)
     with np.errstate(over="ignore"):
         y = np.clip((y - centre) / scale, -_FARTHEST, _FARTHEST)
-    objective = AdditiveTask(x, y, units, units.count)
+    objective = AdditiveTask(x, y, units, units.count, least_clip=far / scale)
     terms, _, weights, intercept = _descend(budget, objective, columns, bins, np.zeros(1))
-    return terms, LinearModel(weights * scale, intercept * scale + centre, np.zeros(1))
+    return terms, LinearModel(weights * scale, intercept * scale + centre, np.zeros(1)), far
 
 
 def _descend(

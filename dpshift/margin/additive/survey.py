@@ -40,6 +40,7 @@ _MOST_NAMES = 1000  # of one column
 _BUCKETS, _MOST_TEXT_BUCKETS = 256, 2**15
 # A first look's noise against a full column's count, and the most of mu squared that is worth it.
 _PRICES = ((0.01, 0.04), (0.05, 0.12), (0.11, 0.2))
+_TARGET_PRICES = ((0.005, 0.03), (0.001, 0.1), (0.0002, 0.3))
 _CHEAP = 100  # from this strength for each column, all of them are zoomed in on once
 
 
@@ -124,14 +125,17 @@ def survey(
     return Survey(_named(budget, terms, columns, units, delta), guesses)
 
 
-def target_size(budget: RunningBudget, y: np.ndarray, units: Units) -> tuple[float, float]:
-    """Estimates the mean and the standard deviation of the numbers `y`, less their outliers."""
+def target_size(budget: RunningBudget, y: np.ndarray, units: Units) -> tuple[float, float, float]:
+    """Estimates the mean and the standard deviation of the numbers `y`, less their outliers.
+
+    The third number is 0, unless nearly all are one value. It is then how far the others lie.
+    """
     bins, spent = densities.bins_of(y, EDGES), 0.0
     counts, total = np.bincount(bins, units.counted(1), len(EDGES) - 1), np.zeros(len(EDGES) - 1)
-    for most in (0.03, 0.1, 0.3):  # it pays again only if nothing showed
-        part = budget.take(TARGET, budget.share_for(0.005 * units.count, most * budget.left))
+    for noise, most in _TARGET_PRICES:  # it pays again only if nothing but 0 showed
+        part = budget.take(TARGET, budget.share_for(noise * units.count, most * budget.left))
         total, spent = total + part.release(counts) * part.mu**2, spent + part.mu**2
-        if total.max() > densities.FAINT * math.sqrt(spent):
+        if total[EDGES[:-1] != 0].max() > densities.FAINT * math.sqrt(spent):
             break
     # One false peak far out would set the scale, so only a high one counts.
     first = Density.of_octaves(total / math.sqrt(spent), is_whole=False, clear=5.0)
@@ -142,9 +146,17 @@ def target_size(budget: RunningBudget, y: np.ndarray, units: Units) -> tuple[flo
         )
     sample = density.sample()
     low, middle, high = np.quantile(sample, [0.1, 0.5, 0.9])
-    reach = 2 * (high - low) or np.quantile(np.abs(sample - middle), 0.98)
+    if not sample.any() or abs(middle) > EDGES[-2]:
+        raise DpshiftError(
+            "as far as noise shows, the numbers to predict are all 0, or over 1e18; give more "
+            "rows, predict whether they are 0, or change their unit"
+        )
+    # Where nearly all are one value, the others are no outliers but all there is to predict.
+    reaches = 2 * (high - low), np.quantile(np.abs(sample - middle), 0.98), np.inf
+    reach = next(reach for reach in reaches if reach > 0.004 * abs(middle))
     sample = np.clip(sample, middle - reach, middle + reach)
-    return sample.mean(), max(sample.std(), 1e-9 * abs(middle), 1e-12)
+    far = 0.0 if reach == reaches[0] else np.abs(sample - middle).max()
+    return sample.mean(), max(sample.std(), 1e-9 * abs(middle), 1e-12), far
 
 
 def _first_look(
@@ -299,11 +311,26 @@ class BinShares(NamedTuple):
       if_met: the same, given that a new row falls into the bin. It is the larger, since a bin that
         noise hides is probably empty, but is not if a row has it.
       amount: what a cell usually puts in each of its buckets. A phrase of k words has 1 / sqrt(k).
+      stddev: that of the noise in one bin.
     """
 
     mean: np.ndarray
     if_met: np.ndarray
     amount: float = 1.0
+    stddev: float = 0.0
+
+    def shown(self, term: ColumnTerm) -> np.ndarray:
+        """Returns `mean`, with a curve's ends moved inwards as far as they may be only noise.
+
+        The far knots have large effects, so a phantom share there would swell an importance.
+        """
+        shares = self.mean.copy()
+        faint = min(2.5 * self.stddev, 0.03 * shares[term.curve].sum())
+        for own in (shares[term.curve], shares[term.curve][::-1]) if faint else ():
+            first = np.argmax(np.cumsum(own) >= faint)
+            own[first] += own[:first].sum()
+            own[:first] = 0
+        return shares
 
 
 def bin_shares(
@@ -357,4 +384,5 @@ def _denoised(
         rest = max(whole - counts.sum(), min(0.5, 0.2 * whole))
         counts[faint], if_met[faint] = densities.faint_counts(heights[faint], rest)
         amount = max(1 - surplus / counts[term.hashed].sum(), 1 / 3)
-    return BinShares(np.minimum(counts * stddev, 1), np.minimum(if_met * stddev, 1), amount)
+    mean, if_met = np.minimum(counts * stddev, 1), np.minimum(if_met * stddev, 1)
+    return BinShares(mean, if_met, amount, stddev)

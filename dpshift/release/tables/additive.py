@@ -21,9 +21,12 @@ class TermEncoder(TableEncoder):
     terms: tuple[Term, ...] = dataclasses.field(kw_only=True)
 
     @classmethod
-    def of(cls, names: Sequence[str], kinds: Sequence[str], terms: Sequence[Term]) -> Self:
+    def of(
+        cls, names: Sequence[str], kinds: Sequence[str], terms: Sequence[Term], cell_rules: int
+    ) -> Self:
         """Makes the encoder of columns with these names and declared kinds."""
-        return cls(tuple(names), tuple(kinds), np.zeros((len(names), 0)), 0, terms=tuple(terms))
+        no_knots = np.zeros((len(names), 0))
+        return cls(tuple(names), tuple(kinds), no_knots, 0, cell_rules, terms=tuple(terms))
 
     @property
     def size(self) -> int:

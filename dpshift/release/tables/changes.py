@@ -72,7 +72,7 @@ def check(
       profile: what the columns held in training. Without one there are only warnings.
       accepted: columns that the user knows to differ, which are not checked.
     """
-    accepted = {fold(name) for name in accepted}
+    accepted = {fold(name) for name in ([accepted] if isinstance(accepted, str) else accepted)}
     if unknown := sorted(accepted - set(encoder.names)):
         raise DpshiftError(f"--accept names {unknown[0]!r}, which the model does not use")
     found = {}

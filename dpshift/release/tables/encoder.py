@@ -22,7 +22,7 @@ from dpshift.data.readers.words import stable_hash, words_of
 
 KINDS = ("auto", "categorical", "text")
 BUCKETS = 2**15
-CELL_RULES = 2
+CELL_RULES = 3
 KNOTS = 33
 
 # The features of a text or category have norm 1. These weigh the three parts of a number against
@@ -51,7 +51,7 @@ class TableEncoder:
       knots: each column's quantiles at evenly spaced ranks; all equal where none are known.
       buckets: the number of hashed features.
       cell_rules: the version of the rules for cells. In version 1, numbers with units and dates
-        without a century are words.
+        without a century are words. From version 3, a time with a zone is read in UTC.
     """
 
     names: tuple[str, ...]
@@ -78,7 +78,8 @@ class TableEncoder:
         kinds = dict(zip(self.names, self.kinds, strict=True))
         as_text = {name for name, kind in kinds.items() if kind == "text"}
         as_written = {name for name, kind in kinds.items() if kind != "auto" or self.cell_rules < 2}
-        return parse_columns(table, self.names, as_text, as_written=as_written)
+        in_utc = self.cell_rules >= 3
+        return parse_columns(table, self.names, as_text, as_written=as_written, in_utc=in_utc)
 
     def transform(self, columns: Sequence[Column]) -> sparse.csr_matrix:
         """Returns features of shape (rows, size) for the columns that `parse` returned."""

@@ -93,6 +93,12 @@ class LabelSpec:
                     f"{place(int(is_wrong.argmax()))}: the label is not a number; correct it or "
                     "leave it blank"
                 )
+            units = np.array([column.units.get(cell, "") for cell in range(len(column.texts))])
+            if len(set(units[~np.isnan(column.numbers)])) > 1:
+                raise DpshiftError(
+                    f"{table.path}: column {self.column!r} has numbers in several units, which "
+                    "are not converted; write them all in one"
+                )
         if not is_labelled.any():
             raise DpshiftError(f"{table.path}: column {self.column!r} is blank; fill it in")
         return is_labelled, labels if is_labelled.all() else labels[is_labelled]

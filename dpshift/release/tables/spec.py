@@ -123,7 +123,7 @@ class TableSpec:
             profile = Profile(stored_array(stored, "shares", (len(names), SLOTS)), stddev)
         if "terms" in record:
             terms = stored_terms(record["terms"], len(names))
-            return cls(dialect, TermEncoder.of(names, kinds, terms), profile)
+            return cls(dialect, TermEncoder.of(names, kinds, terms, rules), profile)
         knots = stored_array(record, "knots", (len(names), KNOTS))
         if (knots[:, 1:] < knots[:, :-1]).any():
             raise ValueError("its knots are out of order")

@@ -218,6 +218,12 @@ def test_the_intervals_cover_as_often_as_they_say(is_regression, count, mu):
         ({"bounds": {"Age": (9, 5)}}, "upper bound of Age"),
         ({"categories": {"Sick": [0]}}, "--label and --categories"),
         ({"layout": {"shete": "a"}}, "no 'shete'"),
+        ({"layout": {"sheet": 0}}, "the name of a sheet"),
+        ({"unit": pd.Series(["P7"])}, "^unit takes a column's name, not a Series$"),
+        ({"label": pd.Series(["P7"])}, "^label takes a column's name, not a Series$"),
+        ({"groups": pd.Series(["P7"])}, "^groups takes a column's name, not a Series$"),
+        ({"bounds": [("Age", 0, 9)]}, "must be a dict"),
+        ({"ledger": ".", "seed": None}, "is a folder"),
         ({"total_epsilon": 2}, "needs --ledger"),
         ({"ledger": "unwritten.json"}, "--seed has no epsilon"),
         ({"classes": range(4000)}, "1,200,000 scores.*DPSHIFT_MAX_SCORES"),
@@ -229,3 +235,50 @@ def test_bad_input_names_its_cause(options, message, monkeypatch):
     table.loc[:2, "Ward"] = [None, None, "east"]
     with pytest.raises(DpshiftError, match=message):
         fitted(table, **options)
+
+
+def test_a_column_s_time_zone_changes_nothing():
+    table = visits(2000)
+    table["Seen"] = table.Seen.dt.tz_localize("+09:00")
+    table["Sick"] = (table.Seen.dt.hour < 12).astype(int)
+    usual = fitted(table).predict_proba(table)
+    for seen in (table.Seen.dt.tz_convert("-05:00"), table.Seen.astype(str)):
+        other = table.assign(Seen=seen)
+        np.testing.assert_array_equal(fitted(other).predict_proba(other), usual)
+    assert metrics.roc_auc_score(table.Sick, usual[:, 1]) > 0.95
+
+
+def test_a_label_that_is_nearly_always_zero_is_learnt_or_refused():
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame({"a": rng.normal(size=20_000).round(2)})
+    table["y"] = (rng.random(20_000) < 0.03 * (table.a > 0)) * rng.uniform(2000, 8000, 20_000)
+    model = regressed(table, "y", figures=True)
+    predicted, error = model.predict(table), model.figures.scores[1]
+    assert error.low < table.y.std() < error.high
+    assert predicted[table.a > 0.5].mean() > 60 > 30 > predicted[table.a < -0.5].mean()
+    with pytest.raises(DpshiftError, match="all 0"):
+        regressed(table[:500], "y")
+
+
+def test_no_error_is_stated_under_a_cap_that_most_errors_reach():
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame({"a": rng.normal(size=400)})
+    table["y"] = 1000 + 30 * table.a + 100 * rng.normal(size=400)
+    for seed in range(8):
+        score = regressed(table, "y", figures=True, seed=seed).figures.scores[0]
+        assert score.value is None or score.high > 70  # no model's error is below 80
+
+
+def test_a_label_in_two_units_is_refused():
+    with pytest.raises(DpshiftError, match="several units"):
+        regressed(pd.DataFrame({"a": [1, 2], "y": ["950 k", "1.2 m"]}), "y")
+
+
+def test_predict_takes_a_layout_and_a_column_that_pandas_named(tmp_path):
+    table = visits(300).assign(Seen="01/02/2024").rename(columns={"Age": "Unnamed: 0"})
+    table.to_csv(path := tmp_path / "t.csv", index=False)
+    layout = {"dates": "day_first"}
+    for source, new in ((table, path), (path, table)):
+        model = fitted(source, layout=layout)
+        expected = model.predict_proba(source, accept="Dose")
+        np.testing.assert_array_equal(model.predict_proba(new, layout=layout), expected)
