@@ -33,7 +33,7 @@ _NOTES = (
     "manner of NUZ20 and surrogate loss in that of BMS22's Theorem 3.2; neither is its authors' "
     "code. An average is shown only where every task has run.",
     "The default method was developed on Adult's training file, other Fashion-MNIST classes and "
-    "other datasets. None of its constants was chosen on Diabetes, Sentiment, CIFAR-10 or Digits.",
+    "other datasets. Digits and Sentiment were also seen then; Diabetes and CIFAR-10 were not.",
 )
 _PEER = "diffprivlib's guarantee is a stronger one: delta is 0, and a neighbour replaces a row."
 _BOUNDS = ReportTable(
