@@ -18,6 +18,7 @@ from sklearn.preprocessing import FunctionTransformer
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from dpshift import AdaptiveMarginClassifier, DpshiftError
+from dpshift.data.benchmarks.planted import planted
 from dpshift.margin import calibration, estimator
 from dpshift.margin.budget import BudgetPart
 from dpshift.margin.classes import NoisyClassCount
@@ -324,6 +325,12 @@ def test_text_through_a_pipeline_a_clone_and_cross_validation():
     texts = [f"a {label} {rng.integers(500)} thing {rng.integers(500)}" for label in y]
     pipeline = make_pipeline(HashingVectorizer(n_features=2**14), private(classes=["good", "bad"]))
     assert model_selection.cross_val_score(base.clone(pipeline), texts, y, cv=2).min() > 0.97
+
+
+@pytest.mark.parametrize("dimension", [1000, 30_000])
+def test_a_planted_margin_is_found_among_any_number_of_rare_columns(dimension):
+    x, y = planted(np.random.default_rng(0), 6000, dimension, 0.05, 0)[:2]
+    assert private().fit(x[:4000], y[:4000]).score(x[4000:], y[4000:]) > 0.95
 
 
 def test_sparse_and_dense_rows_give_one_model():

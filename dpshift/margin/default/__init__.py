@@ -40,9 +40,7 @@ def fit_default(
     budget_key, sample_key, held_out_key = jax.random.split(key, 3)
     budget, counted = Budget(budget_key, mu, design.shares), units.counted(design.rows_per_person)
     shares = calibration.class_shares(budget[Purpose.CLASSES], y, counted, classes)
-    preprocessor = _fit_preprocessor_on_sample(
-        sample_key, budget, x, units, design.sample_rate, rescale_columns
-    )
+    preprocessor = _fit_preprocessor_on_sample(sample_key, budget, x, units, design.sample_rate)
     rows = preprocessor(x)
 
     held_out = units.drawn(held_out_key, design.held_out_rate)
@@ -81,14 +79,14 @@ def fit_default(
 
 
 def _fit_preprocessor_on_sample(
-    key: jax.Array, budget: Budget, x: Matrix, units: Units, rate: float, rescale_columns: bool
+    key: jax.Array, budget: Budget, x: Matrix, units: Units, rate: float
 ) -> Preprocessor:
     if rate == 1:
-        return fit_preprocessor(budget, x, units, units.count, rescale_columns=rescale_columns)
+        return fit_preprocessor(budget, x, units, units.count)
     drawn = np.flatnonzero(units.drawn(key, rate))
     # The sample's count is its expected size, which is public.
     sample = Units(round(rate * units.count), None if units.index is None else units.index[drawn])
-    return fit_preprocessor(budget, x[drawn], sample, units.count, rescale_columns=rescale_columns)
+    return fit_preprocessor(budget, x[drawn], sample, units.count)
 
 
 def _choose_candidate(

@@ -20,7 +20,6 @@ from dpshift.privacy.units import Units
 
 _LARGEST_CELL = 1e6  # in row lengths; it keeps float32 from overflowing
 _FREQUENT = 0.01  # no direction among columns rarer than this has a larger variance
-_COMMON_WORD = 0.02  # a count for each unit, in which a row's m words count 1/sqrt(m)
 _DENSE_CELLS = 2**26  # the most that a sparse matrix's frequent columns may take
 
 
@@ -128,22 +127,17 @@ def _scaled(block: Matrix, factors: np.ndarray) -> Matrix:
     return cells
 
 
-def fit_preprocessor(
-    budget: Budget, x: Matrix, units: Units, all_units: int, *, rescale_columns: bool
-) -> Preprocessor:
+def fit_preprocessor(budget: Budget, x: Matrix, units: Units, all_units: int) -> Preprocessor:
     """Fits the map, with each of the noisy measurements that `budget` has a share for.
 
     `x` and `units` may be a sample of the `all_units` that the map will be applied to.
     """
     most = _DENSE_CELLS // all_units if sparse.issparse(x) else x.shape[1]
-    (head, counts), factors = _frequent_columns(budget, x, units, most), np.ones(x.shape[1])
+    head, factors = _frequent_columns(budget, x, units, most), np.ones(x.shape[1])
     if Purpose.COLUMNS in budget:
         factors = scales.column_factors(budget[Purpose.COLUMNS], x, units, head)
     elif Purpose.OUTSIZED in budget:
         factors = scales.outsized_factors(budget[Purpose.OUTSIZED], x, units, head)
-    if rescale_columns and x.shape[1] > max(1000, 4 * len(head)):
-        # Many rare columns, as in a text. Its commonest words would use up each row's length.
-        factors[head] *= _COMMON_WORD / np.maximum(counts, _COMMON_WORD)
 
     def length(use: Purpose, lengths: np.ndarray) -> float:
         return scales.typical_length(budget[use], lengths, units) or 1.0
@@ -176,18 +170,15 @@ def fit_preprocessor(
     return fitted
 
 
-def _frequent_columns(
-    budget: Budget, x: Matrix, units: Units, most: int
-) -> tuple[np.ndarray, np.ndarray]:
-    """Returns up to `most` columns that seem to be non-zero in 1% of the rows, with counts."""
+def _frequent_columns(budget: Budget, x: Matrix, units: Units, most: int) -> np.ndarray:
+    """Returns up to `most` columns that seem to be non-zero in 1% of the rows."""
     if Purpose.FREQUENT not in budget:
-        return np.arange(x.shape[1]), np.ones(x.shape[1])
+        return np.arange(x.shape[1])
     part = budget[Purpose.FREQUENT]
     counts = moments.denoised(scales.column_counts(part, x, units), part.mu) / units.count
     # Each of a row's m cells counted 1/sqrt(m), so the counts add up to about sqrt(m).
     frequent = np.flatnonzero(counts * max(counts.sum(), 1) >= _FREQUENT)
-    head = np.sort(frequent[np.argsort(-counts[frequent], kind="stable")[:most]])
-    return head, counts[head]
+    return np.sort(frequent[np.argsort(-counts[frequent], kind="stable")[:most]])
 
 
 def _lengths(x: Matrix, factors: np.ndarray) -> np.ndarray:
