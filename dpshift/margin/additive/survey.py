@@ -41,6 +41,7 @@ _BUCKETS, _MOST_TEXT_BUCKETS = 256, 2**15
 # A first look's noise against a full column's count, and the most of mu squared that is worth it.
 _PRICES = ((0.01, 0.04), (0.05, 0.12), (0.11, 0.2))
 _TARGET_PRICES = ((0.005, 0.03), (0.001, 0.1), (0.0002, 0.3))
+_NARROW = 0.004  # of a label's size: values nearer than this may be one, blurred by noise
 _CHEAP = 100  # from this strength for each column, all of them are zoomed in on once
 
 
@@ -152,10 +153,10 @@ def target_size(budget: RunningBudget, y: np.ndarray, units: Units) -> tuple[flo
             "rows, predict whether they are 0, or change their unit"
         )
     # Where nearly all are one value, the others are no outliers but all there is to predict.
-    reaches = 2 * (high - low), np.quantile(np.abs(sample - middle), 0.98), np.inf
-    reach = next(reach for reach in reaches if reach > 0.004 * abs(middle))
+    bulk, wide = 2 * (high - low), np.quantile(np.abs(sample - middle), 0.98)
+    reach = wide if wide > max(200 * bulk, _NARROW * abs(middle)) else bulk or np.inf
     sample = np.clip(sample, middle - reach, middle + reach)
-    far = 0.0 if reach == reaches[0] else np.abs(sample - middle).max()
+    far = 0.0 if reach == bulk else np.abs(sample - middle).max()
     return sample.mean(), max(sample.std(), 1e-9 * abs(middle), 1e-12), far
 
 
