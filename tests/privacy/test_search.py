@@ -54,7 +54,7 @@ def test_unlike_runs_compose_as_their_privacy_losses_do():
         GaussianSteps(9.0, 1.0, 3): 1,
     }
     accountant = dp_accounting.pld.PLDAccountant()
-    for (sigma, rate, count, _), times in runs.items():
+    for (sigma, rate, count, *_), times in runs.items():
         step = dp_accounting.PoissonSampledDpEvent(rate, dp_accounting.GaussianDpEvent(sigma))
         accountant.compose(step, count * times)
     found = composition_bound(runs, 1e-5)
