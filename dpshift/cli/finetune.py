@@ -11,7 +11,7 @@ from dpshift.checks import DpshiftError
 from dpshift.cli import compile_cache, fitting, progress, table_flags
 from dpshift.cli.arguments import Arguments, Command, Flag
 from dpshift.cli.fitting import Request
-from dpshift.cli.train import hyperparameters, is_search
+from dpshift.cli.train import checkpoint_of, hyperparameters, is_search
 from dpshift.storage import files
 
 if TYPE_CHECKING:
@@ -68,7 +68,7 @@ def _run(args: Arguments) -> None:
     tuning.checked_rank(checks.one_of("--method", args.method, tuning.METHODS), args.rank)
     compile_cache.enable()
     out, target = request.out, _target(request)
-    checkpoint = out.with_name(f"{out.name}.checkpoint")
+    checkpoint = checkpoint_of(out)
     with files.locked(out):
         left = f" (and remove {checkpoint}, which is private)" if checkpoint.exists() else ""
         fitting.check_unused(request, finetuned_model.is_model, left)

@@ -87,7 +87,7 @@ def _run(args: Arguments) -> None:
     from dpshift.release.network_model import is_model
 
     compile_cache.enable()
-    checkpoint = out.with_name(f"{out.name}.checkpoint")
+    checkpoint = checkpoint_of(out)
     with files.locked(out):
         left = f" (and remove {checkpoint}, which is private)" if checkpoint.exists() else ""
         fitting.check_unused(request, is_model, left)
@@ -115,9 +115,12 @@ def _is_for_fit(request: Request) -> bool:
     args, train, _, out = request
     shared = {"threshold", *(flag.name for flag in fitting.flags())}
     is_table = not (train.is_dir() or arrays.is_npz(train))
-    return (
-        is_table and args.given <= shared and not out.with_name(f"{out.name}.checkpoint").exists()
-    )
+    return is_table and args.given <= shared and not checkpoint_of(out).exists()
+
+
+def checkpoint_of(out: Path) -> Path:
+    """The folder of an unfinished run that is to write `out`."""
+    return out.with_name(f"{out.name}.checkpoint")
 
 
 def hyperparameters(args: Arguments) -> dict[str, Any]:

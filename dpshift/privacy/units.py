@@ -62,7 +62,7 @@ class Units:
         its own unit weighs 1.
         """
         if self.index is None:
-            return np.ones(self.count if self.rows is None else self.rows)
+            return np.ones(self._slots)
         return self.weights(np.full(len(self.index), 1 / most)) / most
 
     def drawn(self, key: jax.Array, rate: float) -> np.ndarray:

@@ -34,6 +34,7 @@ from dpshift.release.prediction import PrivateModel
 from dpshift.release.rows import Label, declared_classes
 from dpshift.release.texts import TextSpec
 from dpshift.storage import archive
+from dpshift.storage.files import require_parent
 
 FORMAT, FORMAT_VERSION = "dpshift fine-tuned model", 1
 HEAD, STATEMENT = "head.safetensors", "PRIVACY.txt"
@@ -203,8 +204,7 @@ def check_export(name: str | os.PathLike[str]) -> Path:
     folder = Path(name).expanduser().resolve()
     if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
         raise DpshiftError(f"{folder} exists and is not an empty folder; export to a new one")
-    if not folder.parent.is_dir():
-        raise DpshiftError(f"there is no folder {folder.parent}; create it or choose another")
+    require_parent(folder)
     return folder
 
 

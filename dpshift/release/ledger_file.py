@@ -119,8 +119,7 @@ def charge(
     Raises:
       DpshiftError: if the fit would pass the total, or has another unit. Nothing is then entered.
     """
-    if not path.parent.is_dir():
-        raise DpshiftError(f"there is no folder {path.parent}; create it or choose another")
+    files.require_parent(path)
     if path.is_dir():
         raise DpshiftError(f"{path} is a folder; name the ledger's file")
     path = path.resolve()  # or a link would be replaced, and its target would miss this fit

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 
 from dpshift.checks import DpshiftError
+from dpshift.storage import files
 
 
 def check_destination(path: Path, kind: str, is_model: Callable[[Path], bool]) -> None:
     """Refuses a path in a missing folder, or one that holds anything but a model of this kind."""
     if path.exists() and not (path.is_file() and (is_model(path) or not path.stat().st_size)):
         raise DpshiftError(f"{path} exists and is not a {kind}; choose another name")
-    if not path.parent.is_dir():
-        raise DpshiftError(f"there is no folder {path.parent}; create it or choose another")
+    files.require_parent(path)
 
 
 def damaged(path: Path, file_format: str, problem: object) -> DpshiftError:

@@ -16,6 +16,7 @@ import numpy as np
 import optax
 
 from dpshift.data import lazy
+from dpshift.margin.calibration import interpolated_counts
 from dpshift.privacy import clipping, keys, noise
 from dpshift.privacy.accounting import gaussian_mu
 from dpshift.privacy.units import Units
@@ -107,10 +108,10 @@ def noisy_typical(
     It is read off one histogram, and is mu-GDP if each unit's `weights` add up to at most 1.
     """
     is_counted = np.isfinite(sizes) & (sizes > 0)
-    octaves = np.clip(np.log2(np.where(is_counted, sizes, 1)), _OCTAVES[0], _OCTAVES[-1])
+    octaves = np.log2(np.where(is_counted, sizes, 1))
     # A row's weight is split between the two bins around it, which keeps the bins' mean exact.
-    shares = np.maximum(1 - np.abs(octaves[:, None] - _OCTAVES), 0)
-    counts = noise.release(key, (weights * is_counted) @ shares, mu)
+    totals = interpolated_counts(octaves - _OCTAVES[0], weights * is_counted, len(_OCTAVES))
+    counts = noise.release(key, totals.astype(float), mu)
     counts = np.where(counts > _VISIBLE / mu, counts, 0)
     if counts.sum() < 2.5 * _VISIBLE / mu:  # so that bins of pure noise never hold the median
         return None

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from matplotlib import ticker
 
-from dpshift.checks import DpshiftError
 from dpshift.margin.additive.effects import TermEffects
 from dpshift.report import templates
 from dpshift.storage import files
@@ -39,8 +38,7 @@ class _Card(NamedTuple):
 
 def write(path: Path, explanation: Any, reasons: Any) -> None:
     """Writes the page of an `Explanation`, and of the `Reasons` of one row if there are any."""
-    if not path.parent.is_dir():
-        raise DpshiftError(f"there is no folder {path.parent}; create it or choose another")
+    files.require_parent(path)
     files.refuse_foreign(path, _MARK)
     terms = explanation.terms[:_MOST_TERMS]
     # One scale for all, so that a weak column looks weak.

@@ -61,6 +61,12 @@ def remove_drafts(folder: Path, of: str | re.Pattern[str] | None = None) -> None
             draft.unlink(missing_ok=True)
 
 
+def require_parent(path: Path) -> None:
+    """Refuses a path whose folder does not exist."""
+    if not path.parent.is_dir():
+        raise DpshiftError(f"there is no folder {path.parent}; create it or choose another")
+
+
 def refuse_foreign(path: Path, mark: bytes | None = None) -> None:
     """Refuses to go on if `path` holds something that dpshift did not write.
 

@@ -102,10 +102,6 @@ def curve_features(
     """Returns centred, uncorrelated (knots, features) curves, and the prior variance of each."""
     shares = 0.99 * shares / shares.sum() + 0.01 / len(shares)
     ranks, orders = np.cumsum(shares) - shares / 2, np.arange(1, _COSINES + 1)
-
-    def centred(curves: np.ndarray) -> np.ndarray:
-        return curves - shares @ curves
-
     if term.part == "weekday":
         likely = np.column_stack([0.7 * (term.knots > 4), 0.5 * np.eye(7)])
     elif term.part == "hour":
@@ -113,13 +109,24 @@ def curve_features(
         likely = np.hstack([np.cos(angles) / orders[:6], np.sin(angles) / orders[:6]]) * 0.6
     else:
         sizes = np.append(_RANK, _BEND * 2 / orders[1:])
-        cosines = centred(np.cos(np.pi * np.outer(ranks, orders)))
+        cosines = np.cos(np.pi * np.outer(ranks, orders))
+        cosines -= shares @ cosines
         line = _line(term.knots, shares, _REGRESSION_REACH if is_regression else _REACH)
         line *= np.sqrt(shares @ cosines[:, 0] ** 2)
         likely = np.column_stack([line, cosines * sizes, _OFFSET * np.eye(len(shares))])
-    likely = centred(likely)
+    return uncorrelated(likely, shares, 1e-3)
+
+
+def uncorrelated(
+    likely: np.ndarray, shares: np.ndarray, least: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """Turns (bins, shapes) effects into centred, uncorrelated features, with prior variances.
+
+    One whose spread is under `least` of the largest is left out.
+    """
+    likely = likely - shares @ likely
     _, spreads, turns = np.linalg.svd(likely * np.sqrt(shares)[:, None], full_matrices=False)
-    kept = spreads > 1e-3 * spreads[0]
+    kept = spreads > least * spreads[0]
     curves = likely @ turns[kept].T
     # Scaled like a category's bin, so that one rule can cap the length of a row.
     heights = np.sqrt(np.maximum((shares @ curves**4) / (shares @ curves**2), 1e-300))

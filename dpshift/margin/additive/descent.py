@@ -62,6 +62,11 @@ class AdditiveTask:
         """That of one score's target, which is the loss's curvature while nothing is learnt."""
         return 1.0 if self.shares is None else float(np.mean(self.shares * (1 - self.shares)))
 
+    @property
+    def curvature(self) -> float:
+        """That of the loss in one score, near its minimum."""
+        return 0.8 if self.shares is None else _CURVATURE * self.label_variance
+
     def errors(self, scores: np.ndarray) -> np.ndarray:
         """Returns minus the (rows, scores) gradient of each row's loss in its scores."""
         if self.shares is None:
@@ -182,7 +187,7 @@ def stage(
     """
     x, count, prior = objective.x, objective.count, fitted.prior
     is_regression = objective.shares is None
-    curvature = 0.8 if is_regression else _CURVATURE * objective.label_variance
+    curvature = objective.curvature
     error_clip = 1.5 * fitted.error if is_regression else _CLIP
     squares, measured = _water_filling(basis, prior, error_clip / (curvature * count * final_mu))
     usual = squares @ basis.variance

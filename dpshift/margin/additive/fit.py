@@ -49,16 +49,16 @@ class LabelledRows(NamedTuple):
     y: np.ndarray
     units: Units
 
+    def keeping(self, rows: np.ndarray, units: Units) -> "LabelledRows":
+        """Returns the marked rows, which belong to `units`."""
+        return LabelledRows([column.keeping(rows) for column in self.columns], self.y[rows], units)
+
     def split(
         self, key: jax.Array, count: int
     ) -> tuple[np.ndarray, "LabelledRows", "LabelledRows"]:
         """Draws `count` units. Returns a mask of their rows, those rows, and the others."""
         mask, drawn, others = self.units.split(key, count)
-        first, second = (
-            LabelledRows([column.keeping(rows) for column in self.columns], self.y[rows], units)
-            for rows, units in ((mask, drawn), (~mask, others))
-        )
-        return mask, first, second
+        return mask, self.keeping(mask, drawn), self.keeping(~mask, others)
 
 
 def check_method(method: str, goal: Goal | None) -> None:
@@ -86,7 +86,7 @@ def counted_sample(budget: RunningBudget, rows: LabelledRows) -> LabelledRows:
     """Returns the rows to fit on, with a noisy count of their units if clearly many are blank."""
     if rows.units.count > _enough(budget.mu):
         mask, units, _ = rows.units.split(budget.key(), _enough(budget.mu))
-        rows = LabelledRows([column.keeping(mask) for column in rows.columns], rows.y[mask], units)
+        rows = rows.keeping(mask, units)
     units = rows.units
     part = budget.take(LABELLED, budget.share_for(0.01 * units.count, 0.005))
     noisy = part.release(units.counted(1).sum(keepdims=True))[0]

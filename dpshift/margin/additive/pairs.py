@@ -60,11 +60,7 @@ def _levels(term: ColumnTerm, shares: np.ndarray, count: int) -> _Levels | None:
         within = own[1 : ranges + 1]
         middles, orders = (np.cumsum(within) - within / 2) / within.sum(), np.arange(1, ranges + 1)
         likely[1 : ranges + 1, 1 : ranges + 1] = np.cos(np.pi * np.outer(middles, orders)) / orders
-    likely -= own @ likely
-    _, spreads, turns = np.linalg.svd(likely * np.sqrt(own)[:, None])
-    features = likely @ turns[spreads > 0.1 * spreads[0]].T
-    heights = np.sqrt((own @ features**4) / (own @ features**2))
-    return _Levels(levels, own, features / heights, heights**2)
+    return _Levels(levels, own, *bases.uncorrelated(likely, own, 0.1))
 
 
 def find_pairs(
@@ -112,7 +108,7 @@ def find_pairs(
 
     ranked = []
     spread = 0.7 * error**2 / objective.scores
-    curvature = 0.8 if is_regression else 0.6 * objective.label_variance
+    curvature = objective.curvature
     for pair, span in zip(pairs, spans(pairs), strict=True):
         a, b = (found[t] for t in pair.terms)
         cells, prior = np.kron(a.shares, b.shares), np.kron(a.prior, b.prior)

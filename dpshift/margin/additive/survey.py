@@ -240,6 +240,11 @@ def name_threshold(mu: float, delta: float, most: int) -> float:
     return 1 + (0.002 - special.ndtri(delta / most)) / mu  # the 0.002 is for the noise's rounding
 
 
+def _most_votes(terms: Sequence[ColumnTerm]) -> int:
+    """How many categories and words one unit can vote for."""
+    return sum(_MOST_WORDS if term.kind == "text" else 1 for term in terms)
+
+
 def _named(
     budget: RunningBudget,
     terms: Sequence[ColumnTerm],
@@ -253,7 +258,7 @@ def _named(
         return list(terms)
     full = units.count / math.sqrt(len(worded))
     share = budget.share_for(0.001 * full, 0.04)
-    most = sum(_MOST_WORDS if term.kind == "text" else 1 for term in worded)
+    most = _most_votes(worded)
     if name_threshold(budget.mu * math.sqrt(share), delta, most) > full:  # none could pass
         return list(terms)
     part, named = budget.take(NAMES, share), {}
@@ -294,9 +299,8 @@ def passing_names(
                 votes[index, word] += counts[cell] / math.sqrt(len(some))
     listed = sorted(votes)
     noisy = part.release(np.array([votes[key] for key in listed], float))
-    most = sum(_MOST_WORDS if term.kind == "text" else 1 for term in terms)
     names: list[dict[str, float]] = [{} for _ in terms]
-    passing = np.flatnonzero(noisy > name_threshold(part.mu, delta, most))
+    passing = np.flatnonzero(noisy > name_threshold(part.mu, delta, _most_votes(terms)))
     for place in passing[np.argsort(-noisy[passing], kind="stable")].tolist():
         index, word = listed[place]
         if len(names[index]) < _MOST_NAMES:

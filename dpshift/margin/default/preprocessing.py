@@ -171,7 +171,7 @@ def fit_preprocessor(budget: Budget, x: Matrix, units: Units, all_units: int) ->
 
 
 def _frequent_columns(budget: Budget, x: Matrix, units: Units, most: int) -> np.ndarray:
-    """Returns up to `most` columns that seem to be non-zero in 1% of the rows."""
+    """Returns up to `most` columns that seem to be non-zero in at least 1% of the rows."""
     if Purpose.FREQUENT not in budget:
         return np.arange(x.shape[1])
     part = budget[Purpose.FREQUENT]

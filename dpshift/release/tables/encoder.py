@@ -104,7 +104,7 @@ class TableEncoder:
         measured = np.array(list(column.units), int)
         units = _Tokens("unit", measured, list(column.units.values()), np.ones(len(measured)))
         parts = [self._hashed(name, t) for t in (words, units, *_number_tokens(numbered, values))]
-        if knots[0] < knots[-1]:
+        if self.has_knots(index):
             ranks = np.interp(values, knots, np.linspace(0, 1, len(knots)))
             for order, weight in enumerate(_COSINE_WEIGHTS):
                 feature = np.full(len(values), index * len(_COSINE_WEIGHTS) + order)
